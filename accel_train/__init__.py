@@ -1,0 +1,3 @@
+"""Fast, exact and resumable training of Transformers models, on Hugging Face Accelerate."""
+
+__version__ = "0.1.0"

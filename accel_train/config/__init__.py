@@ -1,0 +1,1 @@
+"""The settings' types, and how recipes and overrides become settings."""

@@ -1,0 +1,202 @@
+"""Every setting, typed and documented where it is declared."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, SerializeAsAny, field_validator
+
+from accel_train.config.generation import GenerationSettings
+from accel_train.config.reading import ReadingSettings
+from accel_train.config.section import INCIDENTAL, Count, PositiveCount, Section, Share
+
+Switch = Literal["auto"] | bool
+Interval = Count | Literal["epoch"]
+Precision = Literal["fp32", "bf16", "fp16"]
+
+
+class TaskOptions(Section):
+    """Each task adds its own options to these."""
+
+    name: str
+    """A registered task."""
+
+
+class ModelSettings(Section):
+    name: str | None = None
+    """A Hub id, a model folder or a run folder. Giving it loads those weights and that tokenizer."""
+    type: str | None = None
+    """In place of `name`: a Transformers model type such as `bert`, built from its defaults with no download."""
+    pretrained: bool = True
+    """False takes only the architecture, and starts from random weights."""
+    revision: str | None = None
+    """A branch, tag or commit on the Hub."""
+    trust_remote_code: Annotated[bool, INCIDENTAL] = False
+    """Lets the model's repository run its own code."""
+    config: dict[str, Any] = Field(default={})
+    """Overrides fields of the Transformers config."""
+
+
+class TokenizerSettings(Section):
+    name: str | None = None
+    """A Hub id, a model folder or a run folder; by default the model's."""
+    vocab_size: PositiveCount | None = None
+    """Trains a new tokenizer of the same kind, and of this size, on the training text."""
+    max_records: PositiveCount = 1_000_000
+    """A new tokenizer learns from a seeded sample of at most this many records."""
+    parse_special_tokens: bool = False
+    """Whether `[SEP]` or `<|endoftext|>` in the data is that token. By default it is text like any other."""
+
+
+class DataSettings(ReadingSettings):
+    train: list[str] = Field(default=[])
+    """Files, folders, globs, URLs or Hub data sets, concatenated."""
+    validation: list[str] = Field(default=[])
+    """The same, for validation."""
+    test: Annotated[list[str], INCIDENTAL] = Field(default=[])
+    """The same, scored once and whole at the end."""
+    validation_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.02
+    """With no `validation`, this share of the records is held out, 10,000 at most."""
+    max_records: PositiveCount | None = None
+    """Trains on a seeded sample of this many records."""
+    max_length: PositiveCount = 512
+    """Most tokens in an example, or in its source side, special ones included."""
+    max_target_length: PositiveCount = 128
+    """Most tokens in a target, special ones included."""
+    on_too_long: Literal["truncate", "skip", "stop"] = "truncate"
+    """What happens to a record that does not fit. Each one is counted."""
+    shuffle: bool = True
+    """A fresh order each epoch; false keeps the order of the files."""
+    cache_dir: Annotated[str | None, INCIDENTAL] = None
+    """Where tokens are cached; by default `$XDG_CACHE_HOME/accel-train` or `~/.cache/accel-train`."""
+
+    @property
+    def cache(self) -> Path:
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "accel-train")
+        return Path(self.cache_dir or default).expanduser()
+
+
+class TrainSettings(Section):
+    steps: PositiveCount | None = None
+    """The length of the run in optimizer steps. Giving it replaces `epochs`."""
+    epochs: PositiveFloat | None = None
+    """The length of the run in passes over the data. Giving it replaces `steps`."""
+    batch_size: PositiveCount = 32
+    """Examples in one optimizer step, over all processes."""
+    micro_batch_size: Annotated[PositiveCount | Literal["auto"], INCIDENTAL] = "auto"
+    """Most examples in one forward pass on one process."""
+    precision: Literal["auto"] | Precision = "auto"
+    """`auto` takes the launcher's mixed precision, or else the fastest that is safe here."""
+    fast_path: Annotated[Switch, INCIDENTAL] = "auto"
+    """Whether to run without padding. For a model that cannot, `auto` falls back and `true` refuses."""
+    compile: Annotated[Switch, INCIDENTAL] = "auto"
+    """Whether to run each layer through `torch.compile`. `auto` does if the launcher has a dynamo backend."""
+    gradient_checkpointing: Annotated[bool, INCIDENTAL] = False
+    """Recomputes each layer in the backward pass, trading time for memory."""
+    stop_after: Annotated[PositiveCount | None, INCIDENTAL] = None
+    """Saves and stops after this step, the schedule unchanged."""
+    max_minutes: Annotated[PositiveFloat | None, INCIDENTAL] = None
+    """Saves and stops after this long."""
+
+
+class OptimizerSettings(Section):
+    """Each optimizer is a subclass that adds its own options and builds itself."""
+
+    name: str = "adamw"
+    """A registered optimizer."""
+    lr: NonNegativeFloat = 5e-5
+    """The peak learning rate."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Applies to matrices; vectors (biases, norms) get none."""
+    max_grad_norm: NonNegativeFloat = 1.0
+    """Gradients are clipped to this norm; 0 turns clipping off."""
+
+
+class ScheduleSettings(Section):
+    """Each schedule is a subclass that gives the curve after the warm-up."""
+
+    name: str = "linear"
+    """A registered schedule."""
+    warmup: NonNegativeFloat = 0
+    """Steps of linear warm-up or, below 1, their share of the run (rounded up)."""
+    min_lr: NonNegativeFloat = 0.0
+    """After the warm-up, the rate never falls below this."""
+
+
+class EvalSettings(Section):
+    every: Interval = "epoch"
+    """Steps between validations, `epoch`, or 0 for only at the end."""
+    max_examples: PositiveCount | None = 2000
+    """The loss is taken over a fixed sample of this many validation examples; null takes all."""
+    generate_examples: Count = 200
+    """Outputs are generated for this many; 0 leaves out the metrics that need them."""
+    metrics: list[str] = Field(default=[])
+    """More metrics of the outputs, each by its `evaluate` name or path."""
+
+
+class CheckpointSettings(Section):
+    every: Annotated[Interval, INCIDENTAL] = 1000
+    """Steps between checkpoints, `epoch`, or 0 for only at the end of each stage."""
+    minutes: Annotated[PositiveFloat | None, INCIDENTAL] = 30
+    """Also saves when this long has passed since the last one."""
+    keep: Annotated[Count | None, INCIDENTAL] = 2
+    """How many of the newest to keep; null keeps all, and 0 saves none."""
+    best: str | None = None
+    """A validation metric. Its best checkpoint is kept as well, and becomes the final model."""
+
+
+class LogSettings(Section):
+    every: PositiveCount = 10
+    """Steps between lines of `metrics.jsonl`."""
+    trackers: list[str] = Field(default=[])
+    """Must be empty: metrics go to `metrics.jsonl` and the terminal."""
+
+    @field_validator("trackers")
+    @classmethod
+    def _none_yet(cls, trackers: list[str]) -> list[str]:
+        if trackers:
+            raise ValueError("this version has no trackers; metrics are written to metrics.jsonl")
+        return trackers
+
+
+class Stage(Section):
+    """A consecutive part of a run. Its overrides have the shape of the settings that they replace."""
+
+    share: Share | None = None
+    """Its share of the steps or epochs; 0 skips it. The last stage takes the rest."""
+    task: dict[str, Any] = Field(default={})
+    data: dict[str, Any] = Field(default={})
+    train: dict[str, Any] = Field(default={})
+
+
+class Settings(Section):
+    name: Annotated[str | None, INCIDENTAL] = Field(default=None, pattern=r"^[^/\\]+$")
+    """By default `<recipe>[-demo]-<hash of the settings that change the result>`."""
+    output_dir: Annotated[str | None, INCIDENTAL] = None
+    """The run folder; by default `runs/<name>`."""
+    resume: Annotated[Literal["auto", "restart"], INCIDENTAL] = "auto"
+    """`auto` continues from the newest whole checkpoint; `restart` moves the old folder aside."""
+    seed: Annotated[Count, Field(lt=2**63)] = 42
+    """Decides random weights, the order of examples, masks and dropout."""
+    demo: Annotated[bool, INCIDENTAL] = False
+    """Applies the recipe's `demo` section. By default true exactly when there is no `data.train`."""
+    task: SerializeAsAny[TaskOptions]
+    model: ModelSettings = ModelSettings()
+    tokenizer: TokenizerSettings = TokenizerSettings()
+    data: DataSettings = DataSettings()
+    train: TrainSettings = TrainSettings()
+    stages: dict[str, Stage] = Field(default={})
+    """Consecutive parts of the run, with one optimizer and one schedule."""
+    optimizer: SerializeAsAny[OptimizerSettings]
+    schedule: SerializeAsAny[ScheduleSettings]
+    eval: Annotated[EvalSettings, INCIDENTAL] = EvalSettings()
+    generation: Annotated[GenerationSettings, INCIDENTAL] = GenerationSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    log: Annotated[LogSettings, INCIDENTAL] = LogSettings()
+
+    def in_stage(self, stage: Stage) -> Self:
+        """These settings with a stage's overrides applied."""
+        overrides = stage.model_dump(exclude={"share"})
+        return self.model_copy(
+            update={name: getattr(self, name).model_copy(update=values) for name, values in overrides.items()}
+        )

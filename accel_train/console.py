@@ -1,0 +1,51 @@
+"""Messages and progress, on standard error. Only the first process of a launch speaks."""
+
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+T = TypeVar("T")
+
+SECONDS_BETWEEN_LINES = 30
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def plain_console(*, stderr: bool, quiet: bool = False) -> Console:
+    """A console that reads no markup into text and wraps no line, so that commands can be copied."""
+    return Console(stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+terminal = plain_console(stderr=True, quiet=os.environ.get("RANK", "0") != "0")
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelled out, so that data cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def say(message: str, style: str | None = None) -> None:
+    terminal.print(printable(message), style=style)
+
+
+def warn(message: str) -> None:
+    say(f"Warning: {message}", style="yellow")
+
+
+def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
+    """Passes `items` through, under a bar on a terminal and with an occasional line elsewhere."""
+    if terminal.is_terminal:
+        columns = (description, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+        with Progress(*columns, console=terminal, transient=True, redirect_stdout=False) as bar:
+            yield from bar.track(items, total)
+        return
+    last_line = time.monotonic()
+    for done, item in enumerate(items):
+        if time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+            say(f"{description}: {done:,}" + (f" of {total:,}" if total else ""))
+            last_line = time.monotonic()
+        yield item

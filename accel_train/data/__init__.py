@@ -1,0 +1,1 @@
+"""From the user's files to flat batches. Nothing here imports torch."""

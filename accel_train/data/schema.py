@@ -1,0 +1,29 @@
+"""What a task asks of each record, and the record that a reader hands back."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+Value = str | int | list[int]
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    """The key in `Record.values`. The setting `data.<name>_field` names the column in the user's files."""
+    aliases: tuple[str, ...] = ()
+    """Other names that it usually has, after `name` and in order of preference."""
+    kind: Literal["text", "label"] = "text"
+    """Text is a string, or a list of token ids. A label is a string or a whole number."""
+    required: bool = True
+
+
+Schema = tuple[Column, ...]
+
+
+class Record(NamedTuple):
+    values: dict[str, Value]
+    """By column name; an optional column that the record lacks is absent."""
+    place: str
+    """`file:line`, for messages."""
+    group: str | None = None
+    """The value of `data.group_field`."""

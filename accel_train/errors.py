@@ -1,0 +1,26 @@
+"""The two failures that are reported as a message, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """The settings or the data are wrong (exit status 2).
+
+    Each problem names the key or `file:line`, the value, and the remedy.
+    """
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__("\n".join(problems))
+        self.problems = problems
+
+
+class RunError(Exception):
+    """A run cannot go on, for a known reason (exit status 1)."""
+
+
+def suggest(wrong: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `known`, or all of them if none is near."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(wrong, names, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from {', '.join(names)}."

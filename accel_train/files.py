@@ -1,0 +1,84 @@
+"""Writes that a kill cannot leave half done, and the files that ship with the package."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+_PACKAGE = Path(__file__).parent
+
+
+def shipped(folder: str) -> dict[str, Path]:
+    """The YAML files of a top-level folder by name: inside the package in a wheel, beside it in a checkout."""
+    root = _PACKAGE / "_shipped" if (_PACKAGE / "_shipped").is_dir() else _PACKAGE.parent
+    return {path.stem: path for path in sorted((root / folder).glob("*.yaml"))}
+
+
+def fingerprint(value: Any) -> str:
+    """A digest of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes())
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replaces `path` at one stroke."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_text(text, "utf-8")
+    _sync(draft)
+    draft.replace(path)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yields a draft folder that becomes `path` once it is whole and on disk. The caller is the only writer."""
+    draft = path.with_name(f".{path.name}.draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for each in [*draft.rglob("*"), draft]:
+            _sync(each)
+        draft.rename(path)
+        _sync(path.parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def built_once(path: Path, build: Callable[[Path], object]) -> Path:
+    """The folder `path`, filled by `build` unless it exists. Of several processes, one builds and the rest wait."""
+    if not path.is_dir():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_name(f".{path.name}.lock")):
+            if not path.is_dir():
+                with new_folder(path) as draft:
+                    build(draft)
+    return path
+
+
+def move_aside(path: Path, label: str) -> Path:
+    """Renames `path` to the first free `<label>-<n>-<name>`, and returns that."""
+    number = 1
+    while (target := path.with_name(f"{label}-{number}-{path.name}")).exists():
+        number += 1
+    return path.rename(target)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

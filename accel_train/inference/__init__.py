@@ -1,0 +1,1 @@
+"""Getting outputs from a model."""

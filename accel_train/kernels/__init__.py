@@ -1,0 +1,1 @@
+"""Tensor operations that beat the stock ones and give the same gradients."""

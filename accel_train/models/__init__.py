@@ -1,0 +1,1 @@
+"""Loading Transformers models and tokenizers, and running them on flat batches."""

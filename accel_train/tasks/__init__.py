@@ -1,0 +1,1 @@
+"""What a recipe trains for: one file a task."""

@@ -1,0 +1,1 @@
+"""Showing and recording a run's progress."""
