@@ -1,0 +1,113 @@
+"""Adafactor (Shazeer and Stern 2018) as Transformers defines it; `torch.optim.Adafactor` is another algorithm."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+from torch.optim.optimizer import ParamsT
+
+from accel_train.optim.batched import BatchedOptimizer
+
+# Most elements in a stack: on a CPU it should stay in the cache, and on a GPU it should repay its launches.
+CPU_STACK = 2**20
+GPU_STACK = 2**26
+
+
+class Adafactor(BatchedOptimizer):
+    """Tensors of one shape are stacked and share their kernels. Weights are fp32 or wider.
+
+    The options are Transformers', except that `lr` multiplies the rate that `relative_step` chooses.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        *,
+        lr: float,
+        eps: tuple[float, float],
+        clip_threshold: float,
+        decay_rate: float,
+        beta1: float | None,
+        weight_decay: float,
+        scale_parameter: bool,
+        relative_step: bool,
+        warmup_init: bool,
+    ) -> None:
+        options = {
+            "lr": lr,
+            "eps": eps,
+            "clip_threshold": clip_threshold,
+            "decay_rate": decay_rate,
+            "beta1": beta1,
+            "weight_decay": weight_decay,
+            "scale_parameter": scale_parameter,
+            "relative_step": relative_step,
+            "warmup_init": warmup_init,
+        }
+        super().__init__(params, options)
+
+    def initial_state(self, parameter: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
+        shapes: dict[str, tuple[int, ...]]
+        if parameter.ndim > 1:
+            *leading, rows, columns = parameter.shape
+            shapes = {"exp_avg_sq_row": (*leading, rows), "exp_avg_sq_col": (*leading, columns)}
+        else:
+            shapes = {"exp_avg_sq": parameter.shape}
+        if group["beta1"]:
+            shapes["exp_avg"] = parameter.shape
+        return {key: parameter.new_zeros(shape) for key, shape in shapes.items()}
+
+    def update(self, parameters: list[Tensor], gradients: list[Tensor], group: dict[str, Any], step: int) -> None:
+        count = max(1, (CPU_STACK if parameters[0].is_cpu else GPU_STACK) // parameters[0].numel())
+        for start in range(0, len(parameters), count):
+            part = slice(start, start + count)
+            self._update_stack(parameters[part], torch.stack(gradients[part]), group, step)
+
+    def _update_stack(self, parameters: list[Tensor], stack: Tensor, group: dict[str, Any], step: int) -> None:
+        """`stack` is [tensors, *shape]. It comes as the gradients, and is turned into the update in place."""
+        count, root_size = len(parameters), math.sqrt(parameters[0].numel())
+
+        def average(key: str, squares: Tensor) -> Tensor:
+            """Moves that state toward `squares`, and returns it stacked."""
+            states = self.states(parameters, key)
+            averages = torch.stack(states).lerp_(squares.add_(group["eps"][0]), step ** group["decay_rate"])
+            torch._foreach_copy_(states, averages.unbind())
+            return averages
+
+        # The update is stack * row_scale. That product waits for the clipping and the rate, so that one pass does all.
+        if parameters[0].ndim > 1:
+            rows = average("exp_avg_sq_row", _mean_square(stack, dim=-1))  # [tensors, ..., rows]
+            columns = average("exp_avg_sq_col", _mean_square(stack, dim=-2))  # [tensors, ..., columns]
+            stack *= columns.rsqrt_().unsqueeze(-2)
+            row_scale = (rows / rows.mean(-1, keepdim=True)).rsqrt_().view(count, -1)  # [tensors, all rows]
+        else:
+            row_scale = average("exp_avg_sq", stack.square()).rsqrt_().view(count, -1)  # each element is a row
+        by_row = stack.view(*row_scale.shape, -1)  # [tensors, all rows, columns]
+        rms = vector_norm(vector_norm(by_row, dim=2) * row_scale, dim=1, keepdim=True) / root_size  # [tensors, 1]
+
+        rate = group["lr"]
+        if group["relative_step"]:
+            rate *= min(1e-6 * step if group["warmup_init"] else 1e-2, step**-0.5)
+        rates = torch.full_like(rms, rate)  # [tensors, 1]
+        if group["scale_parameter"]:
+            rates *= (torch.stack(torch._foreach_norm(parameters))[:, None] / root_size).clamp_(min=group["eps"][1])
+        by_row *= (row_scale * (rates / (rms / group["clip_threshold"]).clamp_(min=1))).unsqueeze(2)
+
+        updates = list(stack)
+        if group["beta1"]:
+            momenta = self.states(parameters, "exp_avg")
+            torch._foreach_lerp_(momenta, updates, 1 - group["beta1"])
+            updates = momenta
+        if group["weight_decay"] and group["scale_parameter"]:
+            torch._foreach_addcmul_(parameters, parameters, rates.view(count).unbind(), value=-group["weight_decay"])
+        elif group["weight_decay"]:
+            torch._foreach_add_(parameters, parameters, alpha=-group["weight_decay"] * rate)
+        torch._foreach_sub_(parameters, updates)
+
+
+def _mean_square(stack: Tensor, dim: int) -> Tensor:
+    if stack.is_cpu and dim != -1:  # there a norm down the columns takes ten times as long as this
+        return stack.square().mean(dim)
+    return vector_norm(stack, dim=dim).square_().div_(stack.shape[dim])

@@ -1,0 +1,182 @@
+"""The optimizers that `optimizer.name` can choose, each with its own options.
+
+Torch is imported only to build one, so that settings are checked without it.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+
+from pydantic import Field, NegativeFloat, NonNegativeFloat, PositiveFloat, model_validator
+
+from accel_train.config.settings import OptimizerSettings
+from accel_train.registry import OPTIMIZERS
+
+if TYPE_CHECKING:
+    from torch.nn import Parameter
+    from torch.optim import Optimizer
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class OptimizerChoice(OptimizerSettings):
+    """Settings that build their optimizer. The loop sets each group's `lr` before every step."""
+
+    needs_whole_tensors: ClassVar[bool] = False
+    """Whether the update reads a tensor's shape or norm, and so would be silently wrong on shards."""
+
+    @abstractmethod
+    def build(self, parameters: Sequence[Parameter]) -> Optimizer:
+        """An optimizer whose state for each parameter is made of tensors alone."""
+
+    @property
+    @abstractmethod
+    def state_floats(self) -> int:
+        """How many floats of state it keeps for each weight."""
+
+    @property
+    def global_clip(self) -> float:
+        """The norm to which the loop clips all the gradients together; 0 for none."""
+        return self.max_grad_norm
+
+    def groups(self, parameters: Sequence[Parameter], *, decay_vectors: bool = False) -> list[dict[str, Any]]:
+        """The matrices, then the vectors. An empty group is left out, since it cannot be flattened into shards."""
+        matrices = [parameter for parameter in parameters if parameter.ndim > 1]
+        vectors = [parameter for parameter in parameters if parameter.ndim <= 1]
+        decays = [(matrices, self.weight_decay), (vectors, self.weight_decay if decay_vectors else 0.0)]
+        return [{"params": members, "weight_decay": decay} for members, decay in decays if members]
+
+
+@OPTIMIZERS.register("adamw")
+class AdamWChoice(OptimizerChoice):
+    """Adam with decoupled weight decay, in PyTorch's fused kernel."""
+
+    name: str = "adamw"
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """How slowly the averages of the gradient and of its square forget."""
+    eps: PositiveFloat = 1e-8
+    """Added to the root of the average square."""
+
+    @property
+    def state_floats(self) -> int:
+        return 2
+
+    def build(self, parameters: Sequence[Parameter]) -> Optimizer:
+        from torch.optim import AdamW
+
+        return AdamW(self.groups(parameters), lr=self.lr, betas=self.betas, eps=self.eps, fused=True)
+
+
+@OPTIMIZERS.register("sgd")
+class SGDChoice(OptimizerChoice):
+    """Gradient descent. Weight decay is added to the gradient."""
+
+    name: str = "sgd"
+    momentum: Beta = 0.0
+    """The share of the last update that is added to this one."""
+
+    @property
+    def state_floats(self) -> int:
+        return 1 if self.momentum else 0
+
+    def build(self, parameters: Sequence[Parameter]) -> Optimizer:
+        from torch.optim import SGD
+
+        return SGD(self.groups(parameters), lr=self.lr, momentum=self.momentum)
+
+
+@OPTIMIZERS.register("adafactor")
+class AdafactorChoice(OptimizerChoice):
+    """Adafactor as Transformers defines it, with the defaults that T5 is fine-tuned with."""
+
+    needs_whole_tensors: ClassVar[bool] = True
+
+    name: str = "adafactor"
+    lr: NonNegativeFloat = 1e-3
+    """The peak learning rate."""
+    max_grad_norm: NonNegativeFloat = 0.0
+    """Gradients are clipped to this norm; off by default, since `clip_threshold` already bounds the update."""
+    eps: tuple[PositiveFloat, NonNegativeFloat] = (1e-30, 1e-3)
+    """What is added to each squared gradient, and the least scale of a tensor under `scale_parameter`."""
+    clip_threshold: PositiveFloat = 1.0
+    """A tensor's update is scaled down to this root mean square, before the learning rate."""
+    decay_rate: NegativeFloat = -0.8
+    """At step t the newest squared gradient has the weight t ** decay_rate in the average."""
+    beta1: Beta | None = None
+    """Momentum of the update, at one more float for each weight."""
+    scale_parameter: bool = False
+    """Multiplies a tensor's rate by the root mean square of its weights."""
+    relative_step: bool = False
+    """The rate at step t is min(0.01, 1/√t). It needs `lr=1`, and the schedule multiplies it."""
+    warmup_init: bool = False
+    """With `relative_step`, the rate is min(t/1e6, 1/√t)."""
+
+    @model_validator(mode="after")
+    def _nothing_ignored(self) -> Self:
+        if self.warmup_init and not self.relative_step:
+            raise ValueError(
+                "optimizer.warmup_init=true has no effect without optimizer.relative_step=true; "
+                "set that, or use schedule.warmup"
+            )
+        if self.relative_step and self.lr != 1:
+            raise ValueError(
+                f"optimizer.relative_step=true chooses its own rate, in place of optimizer.lr={self.lr}; "
+                "set optimizer.lr=1, or optimizer.relative_step=false"
+            )
+        if not self.scale_parameter and self.eps[1] != AdafactorChoice.model_fields["eps"].default[1]:
+            raise ValueError(
+                f"the second value of optimizer.eps, {self.eps[1]}, has no effect without "
+                "optimizer.scale_parameter=true; set that, or leave the value at 0.001"
+            )
+        return self
+
+    @property
+    def state_floats(self) -> int:
+        return 1 if self.beta1 else 0  # a matrix's row and column averages round to nothing
+
+    def build(self, parameters: Sequence[Parameter]) -> Optimizer:
+        from accel_train.optim.adafactor import Adafactor
+
+        return Adafactor(self.groups(parameters), **self.model_dump(exclude={"name", "max_grad_norm"}))
+
+
+@OPTIMIZERS.register("openai_adam")
+class OpenAIAdamChoice(OptimizerChoice):
+    """The Adam that OpenAI GPT was trained with."""
+
+    needs_whole_tensors: ClassVar[bool] = True
+
+    name: str = "openai_adam"
+    max_grad_norm: NonNegativeFloat = 1.0
+    """Each tensor's gradient is clipped to this norm on its own; 0 turns clipping off."""
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """How slowly the averages of the gradient and of its square forget."""
+    eps: PositiveFloat = 1e-8
+    """Added to the root of the average square, before its bias is corrected."""
+    decay_vectors: bool = False
+    """Applies `weight_decay` to biases and norms too."""
+
+    @model_validator(mode="after")
+    def _nothing_ignored(self) -> Self:
+        if self.decay_vectors and not self.weight_decay:
+            raise ValueError(
+                "optimizer.decay_vectors=true has no effect with optimizer.weight_decay=0; "
+                "set a decay, or optimizer.decay_vectors=false"
+            )
+        return self
+
+    @property
+    def state_floats(self) -> int:
+        return 2
+
+    @property
+    def global_clip(self) -> float:
+        return 0.0
+
+    def build(self, parameters: Sequence[Parameter]) -> Optimizer:
+        from accel_train.optim.openai_adam import OpenAIAdam
+
+        groups = self.groups(parameters, decay_vectors=self.decay_vectors)
+        return OpenAIAdam(groups, **self.model_dump(exclude={"name", "decay_vectors"}))

@@ -1,0 +1,85 @@
+"""Learning-rate schedules. The rate is a function of the step, so there is no state to save or to share."""
+
+import math
+from abc import abstractmethod
+from fractions import Fraction
+
+from pydantic import PositiveFloat, field_validator
+
+from accel_train.config.settings import ScheduleSettings
+from accel_train.registry import SCHEDULES
+
+
+def _in_steps(length: float, total: int) -> int:
+    """`length` itself or, below 1, that share of `total`, rounded up."""
+    # Through the decimal that was typed: in floats 0.07 * 100 is 7.000000000000001, which rounds up to 8.
+    return math.ceil(Fraction(str(length)) * total) if length < 1 else int(length)
+
+
+class Schedule(ScheduleSettings):
+    """A linear warm-up, and then the curve that a subclass gives as `factor`."""
+
+    @field_validator("warmup", "decay", check_fields=False)
+    @classmethod
+    def _steps_or_share(cls, length: float) -> float:
+        if length > 1 and length != int(length):
+            raise ValueError("give a whole number of steps, or a share of the run below 1")
+        return length
+
+    def warmup_steps(self, total: int) -> int:
+        return _in_steps(self.warmup, total)
+
+    def rate(self, step: int, total: int, peak: float) -> float:
+        """The learning rate of `step`, which counts from 1 to `total`."""
+        warmup = self.warmup_steps(total)
+        if step <= warmup:
+            return peak * step / warmup
+        return max(self.min_lr, peak * self.factor(step, total))
+
+    @abstractmethod
+    def factor(self, step: int, total: int) -> float:
+        """The share of the peak rate at a step after the warm-up."""
+
+
+@SCHEDULES.register("constant")
+class Constant(Schedule):
+    """Stays at the peak."""
+
+    name: str = "constant"
+
+    def factor(self, step: int, total: int) -> float:
+        return 1.0
+
+
+@SCHEDULES.register("linear")
+class Linear(Schedule):
+    """Falls in a line that would reach zero one step after the last, so that every step trains."""
+
+    name: str = "linear"
+
+    def factor(self, step: int, total: int) -> float:
+        return (total - step + 1) / (total - self.warmup_steps(total))
+
+
+@SCHEDULES.register("cosine")
+class Cosine(Schedule):
+    """Falls along half a cosine that would reach zero one step after the last."""
+
+    name: str = "cosine"
+
+    def factor(self, step: int, total: int) -> float:
+        warmup = self.warmup_steps(total)
+        return (1 + math.cos(math.pi * (step - warmup - 1) / (total - warmup))) / 2
+
+
+@SCHEDULES.register("wsd")
+class WarmupStableDecay(Schedule):
+    """Stays at the peak, and falls in a line at the end."""
+
+    name: str = "wsd"
+    decay: PositiveFloat = 0.1
+    """Steps of the fall or, below 1, their share of the run (rounded up). It starts no sooner than the warm-up ends."""
+
+    def factor(self, step: int, total: int) -> float:
+        decay = min(_in_steps(self.decay, total), total - self.warmup_steps(total))
+        return min(1.0, (total - step + 1) / decay)
