@@ -27,3 +27,16 @@ class Record(NamedTuple):
     """`file:line`, for messages."""
     group: str | None = None
     """The value of `data.group_field`."""
+
+
+class BadRecord(Exception):
+    """Why one record cannot be read, where the records after it still can."""
+
+    def __init__(self, reason: str, remedy: str = "Correct it") -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.remedy = remedy
+
+
+Row = tuple[int, object]
+"""What a format finds at a line: a dict of columns, a bare text, or the `BadRecord` that stands in its place."""
