@@ -1,0 +1,24 @@
+"""What a task hands to decoding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass
+class Prompt:
+    """The tokens that a decoder continues, or that an encoder reads."""
+
+    ids: Sequence[int]
+    positions: Sequence[int] | None = None
+    """One for each id, by default 0, 1, 2, …. New tokens count on from the last. Only for decoder-only models."""
+    token_types: Sequence[int] | None = None
+    """One for each id. New tokens repeat the last. Only for decoder-only models."""
+
+    def __post_init__(self) -> None:
+        for name, values in (("positions", self.positions), ("token_types", self.token_types)):
+            if values is not None and len(values) != len(self.ids):
+                raise ValueError(f"A prompt of {len(self.ids)} ids has {len(values)} {name}.")
+
+    @property
+    def position_ids(self) -> Sequence[int]:
+        return range(len(self.ids)) if self.positions is None else self.positions

@@ -1,0 +1,140 @@
+"""Running a model one token at a time, with a key-value cache.
+
+A stepper reads each prompt once, and then holds the same number of drafts for every unfinished prompt. A draft's
+row is its index among them all, prompt by prompt. Prompts only ever leave, so while the shape [prompts, drafts]
+stays the same, so do the prompts.
+"""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
+
+from accel_train.errors import UserError
+from accel_train.inference.prompt import Prompt
+
+
+class Stepper(Protocol):
+    def start(self) -> Tensor:
+        """Reads the prompts, each of which becomes one empty draft. Returns the logits [prompts, vocabulary]."""
+
+    def advance(self, parents: Tensor, tokens: Tensor) -> Tensor:
+        """Makes new drafts, each an old row of `parents` and one of `tokens`, both [prompts, drafts].
+
+        Returns the logits [prompts * drafts, vocabulary].
+        """
+
+
+def pad(rows: Sequence[Sequence[int]], device: torch.device, *, side: str) -> Tensor:
+    """[rows, longest], filled with zeros."""
+    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
+    return pad_sequence(tensors, batch_first=True, padding_side=side).to(device)
+
+
+def decoder_inputs(prompts: Sequence[Prompt], device: torch.device) -> dict[str, Tensor]:
+    """A decoder's arguments, each [prompts, longest]. Padding is on the left, so that all end in the last column."""
+    columns: dict[str, list[Sequence[int]]] = {
+        "input_ids": [prompt.ids for prompt in prompts],
+        "attention_mask": [[1] * len(prompt.ids) for prompt in prompts],
+        "position_ids": [prompt.position_ids for prompt in prompts],
+    }
+    if token_types := [prompt.token_types for prompt in prompts if prompt.token_types is not None]:
+        if len(token_types) < len(prompts):
+            raise ValueError("Either every prompt of a batch has token types, or none has.")
+        columns["token_type_ids"] = token_types
+    return {name: pad(rows, device, side="left") for name, rows in columns.items()}
+
+
+def following(inputs: dict[str, Tensor], parents: Tensor, tokens: Tensor) -> dict[str, Tensor]:
+    """The ids, positions and any token types, each [prompts * drafts, 1], of `tokens` coming after `inputs`."""
+    rows = parents.flatten()
+    after = {"input_ids": tokens.reshape(-1, 1), "position_ids": inputs["position_ids"][rows, -1:] + 1}
+    if "token_type_ids" in inputs:
+        after["token_type_ids"] = inputs["token_type_ids"][rows, -1:]
+    return after
+
+
+def _cache_name(model: PreTrainedModel) -> str:
+    """What the model calls its cache, as argument and as output: Transformers renamed it between 5.17 and 5.27."""
+    accepted = inspect.signature(model.forward).parameters
+    for name in ("cache", "past_key_values"):
+        if name in accepted:
+            return name
+    raise UserError(
+        f"model.name is a {type(model).__name__}, which has no key-value cache to decode with. "
+        "Set eval.generate_examples=0 to train it, and generate with Transformers."
+    )
+
+
+class DecoderStepper:
+    """A decoder-only model, by its own forward pass and cache."""
+
+    def __init__(self, model: PreTrainedModel, prompts: Sequence[Prompt]) -> None:
+        self._accepted = inspect.signature(model.forward).parameters
+        if prompts[0].token_types is not None and "token_type_ids" not in self._accepted:
+            raise ValueError(f"{type(model).__name__} takes no token types.")
+        self._model = model
+        self._inputs = decoder_inputs(prompts, model.device)
+        self._cache: Any = None
+        self._cache_name = _cache_name(model)
+
+    def start(self) -> Tensor:
+        return self._forward()
+
+    def advance(self, parents: Tensor, tokens: Tensor) -> Tensor:
+        rows, mask = parents.flatten(), self._inputs["attention_mask"]  # [rows, tokens so far]
+        if parents.shape != (len(mask), 1):  # otherwise each row is its own parent
+            self._cache.reorder_cache(rows)
+        self._inputs = following(self._inputs, parents, tokens)
+        self._inputs["attention_mask"] = torch.nn.functional.pad(mask[rows], (0, 1), value=1)
+        return self._forward()
+
+    def _forward(self) -> Tensor:
+        arguments = {**self._inputs, self._cache_name: self._cache, "use_cache": True, "logits_to_keep": 1}
+        output = self._model(**{name: value for name, value in arguments.items() if name in self._accepted})
+        self._cache = output[self._cache_name]
+        return output.logits[:, -1]
+
+
+class EncoderDecoderStepper:
+    """An encoder-decoder, by its own forward pass and cache."""
+
+    def __init__(self, model: PreTrainedModel, prompts: Sequence[Prompt], start_id: int) -> None:
+        if any(prompt.positions is not None or prompt.token_types is not None for prompt in prompts):
+            raise ValueError("An encoder-decoder's prompts take no positions or token types.")
+        self._model = model
+        # On the right, since BART's encoder numbers positions by column.
+        ids = pad([prompt.ids for prompt in prompts], model.device, side="right")
+        self._mask = pad([[1] * len(prompt.ids) for prompt in prompts], model.device, side="right")  # [rows, longest]
+        self._encoded = model.get_encoder()(input_ids=ids, attention_mask=self._mask)[0]  # [rows, longest, hidden]
+        self._tokens = torch.full_like(ids[:, :1], start_id)  # [prompts, drafts]
+        self._cache: Any = None
+        self._cache_name = _cache_name(model)
+
+    def start(self) -> Tensor:
+        return self._forward()
+
+    def advance(self, parents: Tensor, tokens: Tensor) -> Tensor:
+        rows = parents.flatten()
+        if tokens.shape != self._tokens.shape:
+            self._mask, self._encoded = self._mask[rows], self._encoded[rows]
+            self._cache.reorder_cache(rows)
+        elif tokens.shape[1] > 1:  # a prompt's drafts all have the same encoder side, which need not move
+            self._cache.self_attention_cache.reorder_cache(rows)
+        self._tokens = tokens
+        return self._forward()
+
+    def _forward(self) -> Tensor:
+        output = self._model(
+            encoder_outputs=(self._encoded,),
+            attention_mask=self._mask,
+            decoder_input_ids=self._tokens.reshape(-1, 1),
+            use_cache=True,
+            **{self._cache_name: self._cache},
+        )
+        self._cache = output[self._cache_name]
+        return output.logits[:, -1]
