@@ -67,7 +67,8 @@ def find_source(entry: str, key: str) -> Source:
         else:
             fs, path = fsspec.url_to_fs(entry) if "://" in entry else (_LOCAL, os.path.expanduser(entry))  # noqa: PTH111
             fs.invalidate_cache()
-            files = [file for match, info in _matches(fs, path) for file in _walk(fs, match, info, split)]
+            matches = _matches(fs, path, folders_only=entry.endswith("/"))
+            files = [file for match, info in matches for file in _walk(fs, match, info, split)]
     if not files:
         raise UserError(f"{key}={entry} matches no file. Check the path; hidden files in a folder do not count.")
     return Source(entry, tuple(dict.fromkeys(files)))  # `**` matches a folder, and then its files again.
@@ -102,7 +103,7 @@ def _stamp(file: File) -> str | None:
     return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}" if settled else None
 
 
-def _matches(fs: AbstractFileSystem, pattern: str) -> list[tuple[str, dict[str, Any]]]:
+def _matches(fs: AbstractFileSystem, pattern: str, folders_only: bool) -> list[tuple[str, dict[str, Any]]]:
     """The path itself if it exists, or else what it matches as a glob."""
     if fs is _LOCAL:  # fsspec's glob follows no links, and takes the working directory for part of the pattern.
         paths = [pattern] if os.path.lexists(pattern) else glob.glob(pattern, recursive=True)  # noqa: PTH207
@@ -111,7 +112,8 @@ def _matches(fs: AbstractFileSystem, pattern: str) -> list[tuple[str, dict[str, 
         return [(pattern, fs.info(pattern))]
     except FileNotFoundError:
         found = fs.glob(pattern, detail=True) if glob.has_magic(pattern) else {}
-    return [(path, found[path]) for path in sorted(found) if path.count("/.") <= pattern.count("/.")]
+    visible = (path for path in sorted(found) if path.count("/.") <= pattern.count("/."))
+    return [(path, found[path]) for path in visible if found[path]["type"] == "directory" or not folders_only]
 
 
 def _walk(fs: AbstractFileSystem, path: str, info: dict[str, Any], split: str) -> Iterator[File]:
@@ -152,6 +154,6 @@ def _explained(name: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
-        remedy = "Check the address, the connection and your credentials" if "://" in name else "Check its permissions"
+        access = "the address, the connection, your credentials" if "://" in name else "the path, its permissions"
         cause = f"{type(error).__name__}: {error}"
-        raise UserError(f"{name} cannot be read ({cause}). {remedy}, and that the data is whole.") from error
+        raise UserError(f"{name} cannot be read ({cause}). Check {access}, and that the data is whole.") from error

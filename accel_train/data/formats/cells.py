@@ -30,9 +30,7 @@ def read_cells(text: Text, fields: Fields, format: str) -> tuple[str, Iterator[C
     elif separator == "\t" and format == "auto":
         rows = _bare_or_quoted(text, lines)
     else:
-        later_cells = [cell for row in _roughly(sample, separator) for cell in row[1:]]
-        padded = len(later_cells) > 1 and all(cell.startswith(" ") for cell in later_cells)
-        rows = _quoted(text, lines, separator, padded)
+        rows = _quoted(text, lines, separator, _is_padded(sample, separator))
     return separator, (row for row in rows if isinstance(row[1], BadRecord) or any(map(str.strip, row[1])))
 
 
@@ -52,6 +50,13 @@ def _roughly(sample: list[Line], separator: str) -> list[list[str]]:
     return [
         next(csv.reader([line[:4096].replace("\r", "").replace("\n", "")], delimiter=separator)) for _, line in sample
     ]
+
+
+def _is_padded(sample: list[Line], separator: str) -> bool:
+    """Whether a space follows every separator, and so belongs to it. Lines with quotes count only if all have them."""
+    plain = [line for line in sample if '"' not in line[1] and separator in line[1]]
+    cells = [cell for row in _roughly(plain if len(plain) > 1 else sample, separator) for cell in row[1:]]
+    return len(cells) > 1 and all(cell.startswith(" ") for cell in cells)
 
 
 def _bare(lines: Iterable[Line]) -> Iterator[Cells]:

@@ -27,6 +27,8 @@ def read_table(text: Text, fields: Fields, settings: ReadingSettings) -> Iterato
     remedy = (
         "Remove the stray tab or line break" if separator == "\t" else f'Put "quotes" round text with {separator!r}'
     )
+    # With no header to stand above, a title passes for a record whose last cell is empty.
+    title_line = top[0][0] if top and settings.header is None and len(top[0][1]) < width else 0
     for line, cells in chain(first, rows):
         if line <= header_line:
             continue
@@ -34,6 +36,8 @@ def read_table(text: Text, fields: Fields, settings: ReadingSettings) -> Iterato
             yield line, cells
         elif header_line and width > 1 and cells[:width] == names:
             yield line, BadRecord("the header is repeated, as where files were joined", "Remove it")
+        elif line == title_line and len(cells) >= width:
+            yield line, BadRecord("this may be a title, as it ends in an empty cell", "If not, set data.header=false")
         elif len(cells) == width or len(_trimmed(cells)) <= width < len(cells):
             yield line, dict(zip(names, cells, strict=False))
         else:
