@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 import webencodings
 from xopen import xopen
@@ -11,7 +11,7 @@ from xopen import xopen
 from accel_train.data.sources import File
 from accel_train.errors import UserError
 
-CHUNK_BYTES = 1 << 18
+CHUNK_BYTES = 1 << 16
 MAX_RECORD_CHARACTERS = 1 << 27
 MAX_EXPANSION = 500
 """Text packs about 4 to 1. The limit holds only past `FREE_BYTES`, so that a small repetitive file is read."""
@@ -21,24 +21,26 @@ Line = tuple[int, str]
 
 
 class _Unnamed(io.RawIOBase):
-    """A stream without its name, which `xopen` would trust over the content."""
+    """A stream without its name, which `xopen` would trust over the content. It counts what is read."""
 
     def __init__(self, stream: Any) -> None:
-        self.stream = stream
+        self.stream = io.BufferedReader(stream)
+        self.peek = self.stream.peek
         self.bytes_read = 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        count = self.stream.readinto(buffer)
+        # Short reads keep a decompressor from reading far ahead, which would hide a bomb for 250 MB.
+        count = self.stream.readinto(memoryview(buffer)[:CHUNK_BYTES])
         self.bytes_read += count
         return count
 
 
 def read_bytes(file: File) -> Iterator[bytes]:
     """The content in chunks, decompressed."""
-    with file.open() as opened, xopen(io.BufferedReader(packed := _Unnamed(opened)), "rb", threads=0) as stream:
+    with file.open() as opened, xopen(cast(BinaryIO, packed := _Unnamed(opened)), "rb", threads=0) as stream:
         size = 0
         while chunk := stream.read(CHUNK_BYTES):
             size += len(chunk)
