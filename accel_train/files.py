@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -68,12 +69,9 @@ def built_once(path: Path, build: Callable[[Path], object]) -> Path:
     return path
 
 
-def move_aside(path: Path, label: str) -> Path:
-    """Renames `path` to the first free `<label>-<n>-<name>`, and returns that."""
-    number = 1
-    while (target := path.with_name(f"{label}-{number}-{path.name}")).exists():
-        number += 1
-    return path.rename(target)
+def unused(path: Path) -> Path:
+    """The first of `<path>-1`, `<path>-2`, … that does not exist."""
+    return next(each for number in count(1) if not (each := path.with_name(f"{path.name}-{number}")).exists())
 
 
 def _sync(path: Path) -> None:

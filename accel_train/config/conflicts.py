@@ -1,0 +1,50 @@
+"""Settings that are valid one by one, and wrong together."""
+
+from collections.abc import Iterator
+
+from accel_train.config.identity import changed_values
+from accel_train.config.settings import Settings
+from accel_train.registry import TASKS
+
+
+def conflicts(settings: Settings, mistaken: set[str]) -> Iterator[str]:
+    """The problems. Keys in `mistaken` have been reported already, and stand at their defaults."""
+    model, train = settings.model, settings.train
+    for values, keys in [
+        ((train.steps, train.epochs), ("train.steps", "train.epochs")),
+        ((model.name, model.type), ("model.name", "model.type")),
+    ]:
+        if None not in values:
+            yield f"{keys[0]}={values[0]} and {keys[1]}={values[1]} are both given. Give one of them."
+        elif values == (None, None) and mistaken.isdisjoint(keys):
+            yield f"Neither {keys[0]} nor {keys[1]} is given. Give one of them."
+    if model.type and model.pretrained:
+        yield f"model.type={model.type} has no pretrained weights. Add model.pretrained=false, or give model.name."
+    if model.type and not (settings.tokenizer.name or settings.tokenizer.vocab_size):
+        yield f"model.type={model.type} comes with no vocabulary. Give tokenizer.name or tokenizer.vocab_size."
+    if model.name and model.pretrained and settings.tokenizer.vocab_size:
+        yield (
+            f"tokenizer.vocab_size={settings.tokenizer.vocab_size} trains a new tokenizer, which the pretrained "
+            f"weights of {model.name} cannot read. Add tokenizer.vocab_size=null or model.pretrained=false."
+        )
+    yield from _stage_conflicts(settings)
+    yield from _unread(settings)
+
+
+def _stage_conflicts(settings: Settings) -> Iterator[str]:
+    shares = {name: stage.share for name, stage in settings.stages.items() if stage.share != 0}
+    if settings.stages and not shares:
+        yield "Every stage has share 0. Give one of them a share, or add stages=null."
+    earlier = dict(list(shares.items())[:-1])
+    for name in (name for name, share in earlier.items() if share is None):
+        yield f"stages.{name}.share is missing. Only the last stage may leave it out, and takes the rest."
+    if sum(share or 0 for share in earlier.values()) > 1 + 1e-9:
+        listed = ", ".join(f"stages.{name}.share={share}" for name, share in earlier.items())
+        yield f"{listed} add up to more than 1. Lower one of them."
+
+
+def _unread(settings: Settings) -> Iterator[str]:
+    task = TASKS[settings.task.name]
+    for key, value in changed_values(settings, incidental=True).items():
+        if not task.reads(key.split(".", 2)[2] if key.startswith("stages.") else key):
+            yield f"{key}={value}: the task {settings.task.name} has no use for this setting. Remove it."

@@ -1,0 +1,60 @@
+"""What makes two runs the same run, and how settings are saved."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import yaml
+from pydantic_core import to_jsonable_python
+
+from accel_train.config.section import INCIDENTAL, Section
+from accel_train.config.settings import Settings
+from accel_train.files import fingerprint
+
+Identity = dict[str, Any]
+
+
+def changed_values(settings: Settings, *, incidental: bool) -> dict[str, Any]:
+    """The settings that differ from their defaults, by dotted key."""
+    return dict(_changed(settings, "", incidental))
+
+
+def identify(settings: Settings, digests: Mapping[str, Sequence[str]]) -> Identity:
+    """The settings that change the result, with `digests` of the data's content in place of its paths.
+
+    Defaults are left out, so that a run keeps its identity when a later version adds a setting.
+    """
+    identity = changed_values(settings, incidental=False)
+    if len(settings.stages) > 1:
+        identity["stages"] = list(settings.stages)
+    return identity | {key: fingerprint(list(each)) for key, each in digests.items() if each}
+
+
+def differences(saved: Identity, given: Identity) -> list[str]:
+    def describe(key: str) -> str:
+        if key in ("data.train", "data.validation"):
+            return f"{key} has other content"
+        return f"{key} was {saved.get(key, 'the default')} and is now {given.get(key, 'the default')}"
+
+    return [describe(key) for key in sorted(saved | given) if saved.get(key) != given.get(key)]
+
+
+def as_recipe(settings: Settings) -> str:
+    """YAML that `recipe=` reads back as these settings, less where the run is put."""
+    values = settings.model_dump(mode="json", exclude={"name", "output_dir", "resume"})
+    values["stages"] = {
+        name: {key: value for key, value in stage.items() if value != {}} for name, stage in values["stages"].items()
+    }
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
+def _changed(value: Any, key: str, incidental: bool) -> Iterator[tuple[str, Any]]:
+    prefix = f"{key}." if key else ""
+    if isinstance(value, Section):
+        for name, field in type(value).model_fields.items():
+            if (incidental or INCIDENTAL not in field.metadata) and getattr(value, name) != field.default:
+                yield from _changed(getattr(value, name), prefix + name, incidental)
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            yield from _changed(item, prefix + name, incidental)
+    else:
+        yield key, to_jsonable_python(value)

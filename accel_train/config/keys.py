@@ -1,0 +1,71 @@
+"""Which dotted keys exist, and how each one's text is read."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from types import NoneType
+from typing import Any, get_args, get_origin
+
+from accel_train.config.section import Section
+from accel_train.config.settings import Settings
+from accel_train.registry import OPTIMIZERS, SCHEDULES, TASKS
+
+FAMILIES = {"task": TASKS, "optimizer": OPTIMIZERS, "schedule": SCHEDULES}
+"""The groups whose `name` picks a registered class, which decides what else the group holds."""
+
+_LIST_ITEM = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)'|([^,]+?))\s*(?:,|$)""")
+
+
+def family_member(family: str, name: object) -> type[Section] | None:
+    """The type of the group `family` under this name (None: the default name), if that is registered."""
+    if name is None:
+        name = Settings.model_fields[family].annotation.model_fields["name"].default  # type: ignore[union-attr]
+    if name not in FAMILIES[family].names():
+        return None
+    member = FAMILIES[family][str(name)]
+    return getattr(member, "Options", member)
+
+
+def key_types(section: type[Section], members: Mapping[str, type[Section]], prefix: str = "") -> dict[str, Any]:
+    """The annotation of every key of `section`, with `members` standing in for the groups that they name."""
+    types = {}
+    for name, field in section.model_fields.items():
+        annotation = members.get(name, field.annotation)
+        if isinstance(annotation, type) and issubclass(annotation, Section):
+            types |= key_types(annotation, {}, f"{prefix}{name}.")
+        else:
+            types[prefix + name] = annotation
+    return types
+
+
+def read_value(value: Any, annotation: Any) -> Any:
+    """Gives text the shape that its type has. Pydantic then converts the scalars."""
+    kinds = {get_origin(each) or each for each in (annotation, *get_args(annotation))}
+    if annotation is Any:
+        return _guess(value)
+    if kinds & {list, tuple} and isinstance(value, str):
+        return _split(value)
+    if kinds & {list, dict} and value is None and NoneType not in kinds:
+        return [] if list in kinds else {}
+    return value
+
+
+def _split(text: str) -> list[str]:
+    if text and Path(text).exists():  # a file's name may hold a comma
+        return [text]
+    if text[:1] + text[-1:] in ("[]", "()"):
+        text = text[1:-1]
+    return ["".join(groups) for groups in _LIST_ITEM.findall(text.strip())]
+
+
+def _guess(value: Any) -> Any:
+    """For keys with no declared type, such as the fields of a Transformers config."""
+    if isinstance(value, list):
+        return [_guess(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value.lower() if value in ("True", "False") else value)
+    except ValueError:
+        return _guess(_split(value)) if value.startswith("[") and value.endswith("]") else value

@@ -1,0 +1,72 @@
+"""Lays one source of settings over another, with the rules for keys that displace each other."""
+
+from accel_train.config.keys import FAMILIES, family_member
+from accel_train.config.recipes import Given, Layer, Recipe
+
+_RIVALS = [("train.steps", "train.epochs"), ("model.name", "model.type")]
+_TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+
+
+def merge(recipe: Recipe, typed: Layer, *, demo_by_default: bool) -> Layer:
+    """The recipe, then its demo section if that applies, then the command line."""
+    undemoed = _stack([*recipe.layers, typed])
+    if _value(undemoed, "demo") is None:
+        demo = demo_by_default and _value(undemoed, "data.train") is None
+        typed = {**typed, "demo": Given(demo)}
+    else:
+        demo = str(_value(undemoed, "demo")).lower() in _TRUE
+    demo_layers = recipe.demo if demo else []
+    if _value(typed, "model.name") is not None:  # the demo's shape, vocabulary and rate suit only its own model
+        own = ("model.", "tokenizer.", "optimizer.")
+        demo_layers = [{key: layer[key] for key in layer if not key.startswith(own)} for layer in demo_layers]
+    merged = _stack([*recipe.layers, *demo_layers, typed])
+    # What is typed holds in every stage, unless it is also typed for that stage.
+    return {
+        key: given
+        for key, given in merged.items()
+        if key in typed or not (key.startswith("stages.") and key.split(".", 2)[-1] in typed)
+    }
+
+
+def _stack(layers: list[Layer]) -> Layer:
+    merged: Layer = {}
+    for layer in layers:
+        for key in _displaced(merged, layer):
+            merged.pop(key, None)
+        merged |= layer
+    return merged
+
+
+def _displaced(merged: Layer, layer: Layer) -> list[str]:
+    """The keys of `merged` that go back to their defaults when `layer` is laid over it."""
+    keys = []
+    for one, other in [*_RIVALS, *(pair[::-1] for pair in _RIVALS)]:
+        if _value(layer, one) is not None:
+            keys.append(other)
+    if _value(layer, "model.name") is not None:
+        keys += ["model.pretrained", "model.revision"]
+        if str(_value(layer, "model.pretrained")).lower() not in _FALSE:
+            keys += ["tokenizer.name", "tokenizer.vocab_size"]
+    for key in layer:  # `stages=null` takes every stage with it, and `stages.a.share=1` undoes that
+        keys += [old for old in merged if old.startswith(f"{key}.") or key.startswith(f"{old}.")]
+    for family in FAMILIES:
+        keys += _foreign_options(family, merged, layer)
+    return keys
+
+
+def _foreign_options(family: str, merged: Layer, layer: Layer) -> list[str]:
+    """When `layer` picks another optimizer, say: the old one's options that the new one lacks or types otherwise."""
+    if f"{family}.name" not in layer:
+        return []
+    old, new = (family_member(family, _value(each, f"{family}.name")) for each in (merged, layer))
+    if old is None or new is None:
+        return []
+    return [
+        f"{family}.{name}"
+        for name, field in old.model_fields.items()
+        if name not in new.model_fields or new.model_fields[name].annotation != field.annotation
+    ]
+
+
+def _value(layer: Layer, key: str) -> object:
+    return layer[key].value if key in layer else None

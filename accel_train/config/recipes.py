@@ -1,0 +1,109 @@
+"""Reads recipe files and command-line words into one form: dotted keys with values that are still text."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from accel_train.errors import UserError, suggest
+from accel_train.files import shipped
+
+
+class Given(NamedTuple):
+    value: Any
+    """None, text or a list. Only the key's type says whether `007` is a number."""
+    place: str = ""
+    """`file:line`; empty for the command line."""
+
+
+Layer = dict[str, Given]
+
+
+@dataclass
+class Recipe:
+    name: str
+    description: str = ""
+    layers: list[Layer] = field(default_factory=list)
+    """One for each file in the chain of `extends`, the oldest first."""
+    demo: list[Layer] = field(default_factory=list)
+    """Their `demo` sections."""
+    for_pretrained: str | None = None
+    """In a recipe for random weights: the one to recommend when it is given a pretrained model."""
+
+
+def read_words(words: Sequence[str]) -> tuple[Layer, list[str]]:
+    """The settings in `key=value` or `--key=value` words, and what is wrong with the other words."""
+    layer, problems = {}, []
+    for word in words:
+        key, equals, value = word.removeprefix("--").partition("=")
+        if key and equals:
+            layer[key] = Given(None if value in ("null", "None") else value)
+        else:
+            problems.append(f"{word!r} is not a setting. Write key=value with no spaces, such as train.steps=100.")
+    return layer, problems
+
+
+def read_recipe(name: str) -> Recipe:
+    """The recipe with this name or path."""
+    return _read_chain(_locate(name, Path(), "recipe"), ())
+
+
+def _locate(name: str, folder: Path, key: str) -> Path:
+    built_in, path = shipped("recipes"), folder / Path(name).expanduser()
+    if name in built_in:
+        return built_in[name]
+    if path.is_file():
+        return path
+    raise UserError(f"{key}={name} is neither a recipe nor a file. {suggest(name, built_in)}")
+
+
+def _read_chain(path: Path, children: tuple[Path, ...]) -> Recipe:
+    if path.resolve() in children:
+        raise UserError(f"{path} extends itself, through {children[-1]}. Remove one of the `extends` lines.")
+    layer = _read_file(path)
+    parent, description = layer.pop("extends", Given(None)), layer.pop("description", Given(""))
+    recipe = Recipe(path.stem)
+    if parent.value is not None:
+        parent_path = _locate(str(parent.value), path.parent, f"{parent.place}: extends")
+        recipe = _read_chain(parent_path, (*children, path.resolve()))
+    demo = {key.removeprefix("demo."): layer.pop(key) for key in list(layer) if key.startswith("demo.")}
+    instead = layer.pop("for_pretrained", Given(recipe.for_pretrained)).value
+    return Recipe(path.stem, str(description.value or ""), [*recipe.layers, layer], [*recipe.demo, demo], instead)
+
+
+def _read_file(path: Path) -> Layer:
+    try:
+        with path.open("rb") as file:
+            root = yaml.compose(file, yaml.SafeLoader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path}:{mark.line + 1}" if mark else str(path)
+        raise UserError(f"{place}: this is not YAML in UTF-8: {getattr(error, 'problem', error)}.") from None
+    if not isinstance(root, yaml.MappingNode):
+        raise UserError(
+            f"{path}:1: a recipe holds `key: value` lines. `accel-train config recipe=bert_mlm` prints one."
+        )
+    layer: Layer = {}
+    for key, given in _flatten(root, "", path):
+        if key in layer:
+            raise UserError(f"{given.place}: {key} is already set at {layer[key].place}. Remove one of them.")
+        layer[key] = given
+    return layer
+
+
+def _flatten(mapping: yaml.MappingNode, prefix: str, path: Path) -> Iterator[tuple[str, Given]]:
+    for key, node in mapping.value:
+        if isinstance(node, yaml.MappingNode):
+            yield from _flatten(node, f"{prefix}{key.value}.", path)
+        else:
+            yield f"{prefix}{key.value}", Given(_untyped(node), f"{path}:{key.start_mark.line + 1}")
+
+
+def _untyped(node: yaml.Node) -> Any:
+    if isinstance(node, yaml.SequenceNode):
+        return [_untyped(item) for item in node.value]
+    if isinstance(node, yaml.MappingNode):
+        return {key.value: _untyped(item) for key, item in node.value}
+    return None if node.tag.endswith(":null") else node.value

@@ -1,0 +1,170 @@
+"""Turns a command line into checked settings, reporting every mistake at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, get_origin
+
+from pydantic import ValidationError, create_model
+
+from accel_train.config.conflicts import conflicts
+from accel_train.config.keys import FAMILIES, family_member, key_types, read_value
+from accel_train.config.merging import merge
+from accel_train.config.recipes import Given, Layer, read_recipe, read_words
+from accel_train.config.section import Section
+from accel_train.config.settings import Settings, Stage
+from accel_train.errors import UserError, suggest
+from accel_train.files import shipped
+
+_STAGE_KEYS = ("data.max_length", "data.max_target_length", "train.batch_size")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for."""
+
+    settings: Settings
+    recipe: str
+    typed: frozenset[str]
+    """The keys that were given on the command line."""
+    for_pretrained: str | None = None
+    """The recipe that this one recommends for a pretrained model."""
+
+
+def resolve(words: Sequence[str], *, demo_by_default: bool = True) -> Request:
+    typed, problems = read_words(words)
+    name = typed.pop("recipe", Given(None)).value
+    if not name:
+        raise UserError(*problems, f"No recipe is given. Add recipe=NAME, one of {', '.join(shipped('recipes'))}.")
+    try:
+        recipe = read_recipe(name)
+    except UserError as error:
+        raise UserError(*problems, *error.problems) from None
+
+    checker = _Checker(merge(recipe, typed, demo_by_default=demo_by_default))
+    settings = checker.settings()
+    if problems or checker.problems:
+        raise UserError(*problems, *checker.problems)
+    assert settings is not None
+    return Request(settings, recipe.name, frozenset(typed), recipe.for_pretrained)
+
+
+class _Checker:
+    """Validates merged keys. A wrong key is noted and left out, so that the others are still checked."""
+
+    def __init__(self, layer: Layer) -> None:
+        self.problems: list[str] = []
+        self._layer = layer
+        self._members = {family: member for family in FAMILIES if (member := self._member(family))}
+        self._types = key_types(Settings, self._members)
+        fields: dict[str, Any] = {family: (member, ...) for family, member in self._members.items()}
+        self._model = create_model("Settings", __base__=Settings, **fields)
+
+    def settings(self) -> Settings | None:
+        lost = tuple(f"{family}." for family in FAMILIES if family not in self._members)
+        own = {key: key for key in self._layer if not key.startswith(("stages.", *lost))}
+        values = self._read(own, self._types)
+        values.setdefault("task.name", "")
+        base = self._validate(self._model, values, own, empty_groups=FAMILIES)
+        if base is None or lost:
+            return None
+        names = dict.fromkeys(key.split(".")[1] for key in self._layer if key.startswith("stages."))
+        stages = {name: stage for name in names if (stage := self._stage(name, values))}
+        settings = Settings.model_construct(**{**dict(base), "stages": stages})
+        mistaken = {key for key in own if key not in values}
+        self.problems += conflicts(settings, mistaken)
+        return settings
+
+    def _member(self, family: str) -> type[Section] | None:
+        key = f"{family}.name"
+        name = self._layer.get(key, Given(None)).value
+        member = family_member(family, name)
+        if member is None:
+            self._note(key, f"there is no such {family}. {suggest(str(name), FAMILIES[family].names())}")
+        return member
+
+    def _stage(self, name: str, base: dict[str, Any]) -> Stage | None:
+        prefix = f"stages.{name}."
+        sources = {key.removeprefix(prefix): key for key in self._layer if key.startswith(prefix)}
+        if not sources:
+            if self._layer[f"stages.{name}"].value is not None:
+                self._note(f"stages.{name}", f"a stage is a group of settings. Did you mean {prefix}share?")
+            return None
+        allowed = {
+            key: annotation
+            for key, annotation in self._types.items()
+            if key in _STAGE_KEYS or (key.startswith("task.") and key != "task.name")
+        }
+        values = self._read(sources, {"share": float, **allowed}, prefix)
+        stage = self._validate(Stage, {"share": values.pop("share", None)}, sources)
+        staged = self._validate(self._model, base | values, sources, empty_groups=FAMILIES)
+        if stage is None or staged is None:
+            return None
+        typed = {key: getattr(getattr(staged, key.split(".")[0]), key.split(".")[1]) for key in values}
+        return stage.model_copy(update=_nest(typed))
+
+    def _read(self, sources: dict[str, str], types: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+        """The values of the keys that `types` knows. `sources` maps each key to its name in the layer."""
+        open_ended = tuple(f"{key}." for key, annotation in types.items() if get_origin(annotation) is dict)
+        values = {}
+        for key, source in sources.items():
+            value = self._layer[source].value
+            members = [prefix + each for each in types if each.startswith(f"{key}.")]
+            if key in types or key.startswith(open_ended):
+                values[key] = read_value(value, types.get(key, Any))
+            elif members and value is not None:
+                self._note(source, f"this is a group of settings. Choose from {', '.join(members)}.")
+            elif not members:
+                self._note(source, f"there is no such setting. {_nearest(key, types, prefix)}")
+        return values
+
+    def _validate(self, model: Any, values: dict[str, Any], sources: dict[str, str], empty_groups: Any = ()) -> Any:
+        """An instance of `model` from the valid ones of `values`; the others are noted and removed."""
+        while True:
+            try:
+                return model.model_validate({group: {} for group in empty_groups} | _nest(values))
+            except ValidationError as failure:
+                reasons: dict[str, list[str]] = {}
+                for error in failure.errors():
+                    path = ".".join(map(str, error["loc"]))
+                    key = next((key for key in values if f"{path}.".startswith(f"{key}.")), path)
+                    reason = error["msg"].removeprefix("Value error, ").replace("Input should be", "it should be")
+                    reasons.setdefault(key, []).append(reason.split(", unable to")[0].rstrip("."))
+                for key, each in reasons.items():
+                    self._note(sources.get(key, key), ", or".join([each[0], *_alternatives(each[1:])]) + ".")
+                if not reasons.keys() <= values.keys():
+                    return None
+                for key in reasons:
+                    del values[key]
+
+    def _note(self, key: str, problem: str) -> None:
+        given = self._layer.get(key)
+        place = f"{given.place}: " if given and given.place else ""
+        value = f"={'null' if given.value is None else given.value}" if given else ""
+        self.problems.append(f"{place}{key}{value}: {problem}")
+
+
+def _alternatives(reasons: list[str]) -> list[str]:
+    return [" " + reason.removeprefix("it should be ") for reason in reasons]
+
+
+def _nearest(key: str, types: dict[str, Any], prefix: str) -> str:
+    """Prefers a key of the same name in another group, since `lr=` and `train.lr=` are the usual slips."""
+    namesakes = [prefix + each for each in types if each.rpartition(".")[2] == key.rpartition(".")[2]]
+    if namesakes:
+        return f"Did you mean {' or '.join(namesakes)}?"
+    group = [each for each in types if each.startswith(key.rpartition(".")[0] + ".")]
+    offer = suggest(prefix + key, [prefix + each for each in group or types])
+    return offer if group or prefix or offer.endswith("?") else "`accel-train config` prints all that there are."
+
+
+def _nest(values: dict[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in sorted(values.items(), key=lambda item: item[0].count(".")):
+        *groups, leaf = key.split(".")
+        branch = tree
+        for group in groups:
+            if not isinstance(branch.get(group), dict):
+                branch[group] = {}
+            branch = branch[group]
+        branch[leaf] = value
+    return tree
