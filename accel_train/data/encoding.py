@@ -1,0 +1,135 @@
+"""Records' text to token ids, with no special tokens: framing is the task's."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from tokenizers import Encoding, Tokenizer
+
+from accel_train.data.ragged import Ragged
+from accel_train.data.schema import Record
+from accel_train.errors import UserError
+from accel_train.files import fingerprint
+
+_UNSPELLABLE = "\uffff"
+
+
+class Frame(NamedTuple):
+    """The special tokens that a tokenizer puts around one text, or around and between two."""
+
+    gaps: list[list[int]]
+    """Before the first text, and after each."""
+    gap_types: list[list[int]]
+    text_types: list[int]
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.gaps))
+
+    def around(self, *texts: Ragged) -> Ragged:
+        return _interleaved(self.gaps, texts)
+
+    def token_types(self, *texts: Ragged) -> Ragged:
+        return _interleaved(
+            self.gap_types, [each.like(kind) for each, kind in zip(texts, self.text_types, strict=True)]
+        )
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, *, parse_special_tokens: bool) -> None:
+        self._tokenizer, self._parse_special_tokens = tokenizer, parse_special_tokens
+        self.vocab_size = len(tokenizer)
+
+    @cached_property
+    def key(self) -> str:
+        """Changes whenever the ids could."""
+        return fingerprint([self._definition, self._parse_special_tokens])
+
+    def column(self, records: Sequence[Record], name: str, prefix: str = "") -> Ragged:
+        """The ids of one column. A value that is a list of ids already is checked, and stays as it is."""
+        values = [record.values.get(name, "") for record in records]
+        texts = [prefix + value for value in values if isinstance(value, str)]
+        encodings = iter(self._backend.encode_batch_fast(texts, add_special_tokens=False))
+        lead = self.ids(prefix.rstrip()) if prefix else []
+        return Ragged.of(
+            [
+                [*lead, *self._checked(value, record)] if isinstance(value, list) else next(encodings).ids
+                for value, record in zip(values, records, strict=True)
+            ]
+        )
+
+    def words(self, records: Sequence[Record], name: str) -> tuple[Ragged, Ragged]:
+        """The ids of one column, and for each whether it begins a word."""
+        for record in records:
+            if not isinstance(record.values[name], str):
+                raise UserError(f"{record.place}: ids do not say where words begin. Add task.whole_word=false.")
+        encodings = self._backend.encode_batch([record.values[name] for record in records], add_special_tokens=False)
+        ids, words = Ragged.of([each.ids for each in encodings]), Ragged.of([each.word_ids for each in encodings])
+        return ids, ids.like((ids.column == 0) | (words.values != np.roll(words.values, 1)))
+
+    def ids(self, text: str) -> list[int]:
+        return self._backend.encode(text, add_special_tokens=False).ids
+
+    def text(self, value: Any) -> str:
+        """A record's value, or a model's output, as text."""
+        if not isinstance(value, list):
+            return str(value)
+        return self._tokenizer.decode(value, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def frame(self, texts: int = 1) -> Frame:
+        """Read off a framed probe, since each kind of tokenizer describes its template in its own way."""
+        probe: Encoding = self._backend.encode(*["a"] * texts)
+        frame, current = Frame([[]], [[]], []), None
+        for token, kind, text in zip(probe.ids, probe.type_ids, probe.sequence_ids, strict=True):
+            if text is None:
+                frame.gaps[-1].append(token)
+                frame.gap_types[-1].append(kind)
+            elif text != current:
+                current = text
+                frame.gaps.append([])
+                frame.gap_types.append([])
+                frame.text_types.append(kind)
+        return frame
+
+    @cached_property
+    def special_ids(self) -> list[int]:
+        flagged = (each["id"] for each in json.loads(self._definition)["added_tokens"] if each["special"])
+        return sorted({*self._tokenizer.all_special_ids, *flagged})
+
+    @cached_property
+    def _definition(self) -> str:
+        return self._tokenizer.backend_tokenizer.to_str()
+
+    @cached_property
+    def _backend(self) -> Tokenizer:
+        definition = json.loads(self._definition) | {"truncation": None, "padding": None}
+        if not self._parse_special_tokens:
+            _hide_special_tokens(definition, self._tokenizer.unk_token, self._tokenizer.eos_token)
+        backend = Tokenizer.from_str(json.dumps(definition))
+        backend.encode_special_tokens = not self._parse_special_tokens
+        return backend
+
+    def _checked(self, ids: list[int], record: Record) -> list[int]:
+        if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
+            raise UserError(
+                f"{record.place}: token id {max(ids) if min(ids) >= 0 else min(ids)} is outside the vocabulary of "
+                f"{self.vocab_size:,}. Give the model.name whose tokenizer made these ids."
+            )
+        return ids
+
+
+def _hide_special_tokens(definition: dict[str, Any], unknown: str | None, end: str | None) -> None:
+    """Leaves no way for text to spell a special token, but for `<unk>`, which corpora use as a word."""
+    specials = {each["content"]: each for each in definition["added_tokens"] if each["special"]}
+    if unknown in specials and unknown != end:
+        specials.pop(unknown)["special"] = False
+    if definition["model"]["type"] == "Unigram":  # it would still match them, as pieces of its own vocabulary
+        for piece in definition["model"]["vocab"]:
+            if piece[0] in specials and piece[0] != unknown:
+                piece[0] = specials[piece[0]]["content"] = _UNSPELLABLE + piece[0]
+
+
+def _interleaved(gaps: list[list[int]], texts: Sequence[Ragged]) -> Ragged:
+    return Ragged.joined(gaps[0], *(part for pair in zip(texts, gaps[1:], strict=True) for part in pair))

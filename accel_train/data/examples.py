@@ -1,0 +1,119 @@
+"""The two ways in which cached records become examples: cut into blocks, or one example a record."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from accel_train.data.cache import TokenCache, TokenColumn
+from accel_train.data.hashing import Ints
+from accel_train.data.ragged import Ragged
+
+
+class Overflow(NamedTuple):
+    """Records with a side that is longer than its setting allows."""
+
+    setting: str
+    limit: int
+    records: int
+    first: int
+    """The index of the first such record."""
+    fits_most: int
+    """The length that 99% of the records fit."""
+
+
+class Examples(Protocol):
+    @property
+    def overflows(self) -> list[Overflow]: ...
+
+    def __len__(self) -> int: ...
+
+    def lengths(self, indices: Ints) -> Ints:
+        """Tokens in each of these examples, over all its sides."""
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """The stream of all records, cut every `stride` tokens into blocks of `size`. The last may be short."""
+
+    cache: TokenCache
+    size: int
+    stride: int
+    framing: int = 0
+    """Tokens that the task adds to each block."""
+    shortest: int = 1
+    """A last block with fewer tokens has nothing to predict."""
+    unused_tail: int = 0
+    """Tokens at the end of the stream that the task has no use for."""
+
+    @property
+    def overflows(self) -> list[Overflow]:
+        return []
+
+    @property
+    def text(self) -> TokenColumn:
+        return self.cache["text"]
+
+    def __len__(self) -> int:
+        count = 1 + max(0, -((self.size - self._end) // self.stride))
+        return count - (self._end - (count - 1) * self.stride < self.shortest)
+
+    def lengths(self, indices: Ints) -> Ints:
+        return np.minimum(self.size, self._end - indices * self.stride) + self.framing
+
+    def rows(self, indices: Ints, column: str = "text") -> Ragged:
+        return self.cache[column].cut(indices * self.stride, self.lengths(indices) - self.framing)
+
+    def document_starts(self, indices: Ints) -> Ragged:
+        """For each token of these blocks, whether a record begins with it."""
+        rows = self.rows(indices)
+        places = (indices * self.stride)[rows.row] + rows.column
+        return rows.like(self.text.offsets[np.searchsorted(self.text.offsets, places)] == places)
+
+    @property
+    def _end(self) -> int:
+        return len(self.text.stream) - self.unused_tail
+
+
+class Side(NamedTuple):
+    """Columns that together may hold `limit` tokens, of which the task adds `framing`."""
+
+    columns: tuple[str, ...]
+    setting: str
+    limit: int
+    framing: int
+
+
+class WholeRecords:
+    """An example for each record, cut to fit or, with `skip`, left out if it does not."""
+
+    def __init__(self, cache: TokenCache, sides: Mapping[str, Side], *, skip: bool) -> None:
+        self.cache, self._sides = cache, sides
+        self.overflows: list[Overflow] = []
+        every = np.arange(len(next(iter(cache.columns.values()))))
+        fits = np.ones(len(every), bool)
+        for side in sides.values():
+            lengths = self._uncut(side, every)
+            if (over := lengths > side.limit).any():
+                fits_most = int(np.quantile(lengths, 0.99, method="higher"))
+                self.overflows.append(
+                    Overflow(side.setting, side.limit, int(over.sum()), int(over.argmax()), fits_most)
+                )
+                fits &= ~over
+        self.records = every[fits] if skip else every
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def lengths(self, indices: Ints) -> Ints:
+        records = self.records[indices]
+        return np.sum([np.minimum(self._uncut(side, records), side.limit) for side in self._sides.values()], axis=0)
+
+    def rows(self, indices: Ints, name: str) -> Ragged:
+        """The side `name`, which is one column, cut to leave room for its framing."""
+        side = self._sides[name]
+        return self.cache[side.columns[0]].rows(self.records[indices], side.limit - side.framing)
+
+    def _uncut(self, side: Side, records: Ints) -> Ints:
+        return np.sum([self.cache[name].lengths(records) for name in side.columns], axis=0) + side.framing

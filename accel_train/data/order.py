@@ -1,0 +1,114 @@
+"""Which examples each step trains on: a pure function of the step, so that resuming is a seek."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from accel_train.config.settings import Settings
+from accel_train.data.hashing import Ints, key_of, permute
+
+
+class StageShape(NamedTuple):
+    share: float | None
+    examples: int
+    batch_size: int
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int
+    """From 1."""
+    stage: int
+    indices: Ints
+    key: int
+    """Seeds the random parts of these examples; the same throughout an epoch."""
+    epochs: float
+    """Passes over the data, once this step is done."""
+    ends_epoch: bool
+    ends_stage: bool
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """A stage's part of the endless sequence of epochs, counted in its own examples."""
+
+    size: int
+    batch_size: int
+    start: int
+    end: int
+
+    @property
+    def steps(self) -> int:
+        if self.end <= self.start:
+            return 0
+        epoch, last = divmod(self.end - 1, self.size)
+        if epoch == self.start // self.size:
+            return math.ceil((self.end - self.start) / self.batch_size)
+        whole_epochs = epoch - self.start // self.size - 1
+        return self._first_epoch_steps + whole_epochs * self._epoch_steps + last // self.batch_size + 1
+
+    def position(self, steps: int) -> int:
+        """Where the stage stands after this many steps. A batch never crosses the end of an epoch."""
+        if steps < self._first_epoch_steps:
+            return self.start + steps * self.batch_size
+        epochs, rest = divmod(steps - self._first_epoch_steps, self._epoch_steps)
+        return (self.start // self.size + 1 + epochs) * self.size + rest * self.batch_size
+
+    @property
+    def _epoch_steps(self) -> int:
+        return math.ceil(self.size / self.batch_size)
+
+    @property
+    def _first_epoch_steps(self) -> int:
+        return math.ceil((self.size - self.start % self.size) / self.batch_size)
+
+
+class Order:
+    """A stage takes up the data where the last one left it, so stages with the same examples share their epochs."""
+
+    def __init__(self, settings: Settings, stages: Sequence[StageShape]) -> None:
+        self._seed, self._shuffle = settings.seed, settings.data.shuffle
+        self.stretches: list[Stretch] = []
+        epochs, done = Fraction(0), Fraction(0)
+        for number, stage in enumerate(stages, 1):
+            done = Fraction(1) if number == len(stages) else min(Fraction(1), done + Fraction(str(stage.share)))
+            start = round(epochs * stage.examples)
+            if settings.train.steps is None:
+                end = math.ceil(done * Fraction(str(settings.train.epochs)) * stage.examples)
+            else:
+                unbounded = Stretch(stage.examples, stage.batch_size, start, start)
+                end = unbounded.position(round(done * settings.train.steps) - self.total_steps)
+            self.stretches.append(Stretch(stage.examples, stage.batch_size, start, end))
+            epochs = Fraction(end, stage.examples)
+        self.epochs = float(epochs)
+
+    @property
+    def total_steps(self) -> int:
+        return sum(stretch.steps for stretch in self.stretches)
+
+    @property
+    def stage_ends(self) -> list[int]:
+        return list(accumulate(stretch.steps for stretch in self.stretches))
+
+    def steps(self, after: int = 0) -> Iterator[Step]:
+        before = 0
+        for stage, stretch in enumerate(self.stretches):
+            for done in range(max(0, after - before), stretch.steps):
+                start, end = stretch.position(done), min(stretch.position(done + 1), stretch.end)
+                epoch, first = divmod(start, stretch.size)
+                indices, key = np.arange(first, first + end - start), key_of(self._seed, epoch)
+                yield Step(
+                    number=before + done + 1,
+                    stage=stage,
+                    indices=permute(indices, stretch.size, key) if self._shuffle else indices,
+                    key=key,
+                    epochs=end / stretch.size,
+                    ends_epoch=end % stretch.size == 0,
+                    ends_stage=end == stretch.end,
+                )
+            before += stretch.steps

@@ -1,0 +1,92 @@
+"""Rows of unequal length, held end to end and handled with array operations."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from accel_train.data.hashing import Ints
+
+
+def counting(lengths: Ints) -> Ints:
+    """0, 1, 2, … starting again for each length."""
+    return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+
+
+def spans(starts: Ints, lengths: Ints) -> Ints:
+    """The indices of `[start, start + length)` for each pair, end to end."""
+    return np.repeat(starts, lengths) + counting(lengths)
+
+
+@dataclass(frozen=True)
+class Ragged:
+    values: NDArray[Any]  # [sum(lengths)]
+    lengths: Ints  # [rows]
+
+    @classmethod
+    def of(cls, rows: Sequence[Sequence[int]]) -> Self:
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+        return cls(np.fromiter(chain.from_iterable(rows), np.int64, int(lengths.sum())), lengths)
+
+    @classmethod
+    def repeated(cls, row: Sequence[int], count: int) -> Self:
+        return cls(np.tile(np.array(row, np.int64), count), np.full(count, len(row)))
+
+    @classmethod
+    def joined(cls, *parts: "Ragged | Sequence[int]") -> Self:
+        """Row by row, the parts one after another. A plain sequence stands in every row."""
+        count = next(len(part.lengths) for part in parts if isinstance(part, Ragged))
+        columns = [part if isinstance(part, Ragged) else cls.repeated(part, count) for part in parts]
+        lengths = np.sum([column.lengths for column in columns], axis=0)
+        values, starts = np.empty(lengths.sum(), np.int64), np.cumsum(lengths) - lengths
+        for column in columns:
+            values[spans(starts, column.lengths)] = column.values
+            starts = starts + column.lengths
+        return cls(values, lengths)
+
+    @cached_property
+    def starts(self) -> Ints:
+        return np.cumsum(self.lengths) - self.lengths
+
+    @cached_property
+    def row(self) -> Ints:
+        """For each value, the row that it is in."""
+        return np.repeat(np.arange(len(self.lengths)), self.lengths)
+
+    @cached_property
+    def column(self) -> Ints:
+        """For each value, its place in its row."""
+        return counting(self.lengths)
+
+    def like(self, values: ArrayLike) -> "Ragged":
+        """The same rows with other values; a scalar fills them."""
+        return Ragged(np.broadcast_to(values, self.values.shape).copy(), self.lengths)
+
+    def count(self, flags: NDArray[np.bool_]) -> Ints:
+        """How many values of each row are flagged."""
+        return np.bincount(self.row[flags], minlength=len(self.lengths))
+
+    def where(self, flags: NDArray[np.bool_]) -> "Ragged":
+        return Ragged(self.values[flags], self.count(flags))
+
+    def split_at(self, flags: NDArray[np.bool_]) -> "Ragged":
+        """The same values, with a new row beginning at each flagged one."""
+        return Ragged(self.values, np.diff(np.flatnonzero(flags | (self.column == 0)), append=len(self.values)))
+
+    def running_total(self) -> Ints:
+        """The cumulative sum within each row."""
+        totals = np.cumsum(self.values)
+        return totals - (totals - self.values)[self.starts[self.row]]
+
+    def padded(self, filler: int) -> Ints:
+        """[rows, longest]"""
+        table = np.full((len(self.lengths), self.lengths.max()), filler)
+        table[self.row, self.column] = self.values
+        return table
+
+    def tolist(self) -> list[list[int]]:
+        return [row.tolist() for row in np.split(self.values, np.cumsum(self.lengths))[:-1]]

@@ -1,0 +1,73 @@
+"""The built-in sample: Python's own documentation, written out as files in the formats that recipes read."""
+
+import ast
+import json
+import platform
+import re
+import sysconfig
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from accel_train.data.hashing import key_of
+from accel_train.files import built_once
+
+_VERSION = 1
+_PACKAGES = ("", "asyncio", "email", "http", "importlib", "logging", "multiprocessing", "tkinter", "unittest", "urllib")
+_LABELLED = ("asyncio", "email", "tkinter")
+
+
+def sample_folder(cache: Path) -> Path:
+    """The folder with `prose.txt`, `tweets.jsonl`, `summaries.jsonl`, `pairs.tsv` and `labels.jsonl`."""
+    return built_once(cache / "sample" / f"v{_VERSION}-python{platform.python_version()}", _write)
+
+
+def _write(folder: Path) -> None:
+    docstrings = {package: list(dict.fromkeys(_docstrings(package))) for package in _PACKAGES}
+    texts = [paragraphs for each in docstrings.values() for paragraphs in each]
+    manual = [paragraph for topic in topics.values() for paragraph in _prose(topic)]
+    short = list(dict.fromkeys(each[0] for each in texts if len(each[0]) <= 100))
+
+    _write_lines(folder / "prose.txt", dict.fromkeys([*manual, *(paragraph for each in texts for paragraph in each)]))
+    _write_lines(folder / "tweets.jsonl", (json.dumps({"tweet": line}) for line in short))
+    _write_lines(folder / "pairs.tsv", (f"{_garbled(line, number)}\t{line}" for number, line in enumerate(short)))
+    summaries = ({"text": " ".join(body), "summary": head} for head, *body in texts if body and len(head) <= 100)
+    _write_lines(folder / "summaries.jsonl", map(json.dumps, summaries))
+    labelled = ({"text": " ".join(each), "label": package} for package in _LABELLED for each in docstrings[package])
+    _write_lines(folder / "labels.jsonl", map(json.dumps, labelled))
+
+
+def _docstrings(package: str) -> Iterator[tuple[str, ...]]:
+    """The paragraphs of each docstring. They are parsed from the source, since importing a module runs it."""
+    for path in sorted(Path(sysconfig.get_path("stdlib"), package).glob("*.py")):
+        for node in _definitions(ast.parse(path.read_bytes())):
+            if paragraphs := tuple(_prose(ast.get_docstring(node) or "")):
+                yield paragraphs
+
+
+def _definitions(node: ast.Module | ast.ClassDef) -> Iterator[ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef]:
+    for child in node.body:
+        if isinstance(child, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+            yield child
+        if isinstance(child, ast.ClassDef):
+            yield from _definitions(child)
+
+
+def _prose(text: str) -> Iterator[str]:
+    """The paragraphs that are sentences, rather than code, tables or headings."""
+    for paragraph in re.split(r"\n\s*\n", text):
+        line = " ".join(re.sub(r'[*"`]', "", paragraph).split())
+        is_sentence = line[:1].isupper() and line.endswith(".") and line.count(" ") >= 3
+        if is_sentence and line.isprintable() and len(re.findall(r"[A-Za-z ]", line)) > 0.9 * len(line):
+            yield line
+
+
+def _garbled(line: str, number: int) -> str:
+    """The line with one word typed twice and no full stop."""
+    words = line.removesuffix(".").split()
+    place = key_of(number) % len(words)
+    return " ".join([*words[: place + 1], *words[place:]])
+
+
+def _write_lines(path: Path, lines: Iterable[str]) -> None:
+    path.write_text("".join(f"{line}\n" for line in lines), "utf-8")
