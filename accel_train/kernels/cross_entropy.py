@@ -1,0 +1,121 @@
+"""The output layer and its cross-entropy as one operation, which never holds all the logits."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel_train.kernels.products import product
+
+_CHUNK_ON_CPU, _CHUNK_ON_GPU = 2**26, 2**28
+"""Logits held at once. Each chunk makes a pass over the weight's gradient, so chunks are large."""
+_PIECE_ON_CPU = 2**19
+"""The softmax takes a chunk in pieces that stay in the processor's cache."""
+_FP16_GAIN = 2.0**12
+"""Most probabilities are below fp16's smallest normal number, and the loss scale arrives only in backward."""
+
+
+def linear_cross_entropy(
+    hidden: Tensor,  # [labels, width]
+    weight: Tensor,  # [vocabulary, width]
+    bias: Tensor | None,  # [vocabulary]
+    targets: Tensor,  # [labels]
+    weights: Tensor,  # [labels], at most 1
+) -> tuple[Tensor, Tensor | None]:
+    """The weighted sum of the labels' losses and, where no gradient is recorded, each label's likeliest class."""
+    device = hidden.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+    with torch.autocast(device, enabled=False):
+        if torch.is_grad_enabled():
+            return _LinearCrossEntropy.apply(hidden, weight, bias, targets, weights, dtype), None
+        head = _Head(weight, bias, dtype)
+        loss, guesses = weights.new_zeros(()), torch.empty_like(targets)
+        for chunk in head.chunks(len(hidden)):
+            logits = head.logits(hidden[chunk])
+            for piece, wanted, share, guess in head.pieces(logits, targets[chunk], weights[chunk], guesses[chunk]):
+                loss += torch.nn.functional.cross_entropy(piece.float(), wanted, reduction="none") @ share
+                guess.copy_(piece.argmax(1))
+        return loss, guesses
+
+
+class _Head:
+    """The output layer in the precision of the products."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        self.size, self._on_cpu = len(weight), weight.device.type == "cpu"
+        # Products are slow on an odd vocabulary. Padding is free where the weight has to be cast anyway.
+        rows = self.size if dtype == weight.dtype else -(-self.size // 64) * 64
+        self.weight = _resized(weight, rows, dtype)
+        self.bias = None if bias is None else _resized(bias, rows, dtype)
+
+    def chunks(self, labels: int) -> list[slice]:
+        count = max(1, -(-labels * self.size // (_CHUNK_ON_CPU if self._on_cpu else _CHUNK_ON_GPU)))
+        return [slice(labels * each // count, labels * (each + 1) // count) for each in range(count)]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, padded vocabulary]; zero in the padding."""
+        return product(hidden.to(self.weight.dtype), self.weight, self.bias)
+
+    def pieces(self, logits: Tensor, *columns: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """Views of some rows of the real logits at a time, with the same rows of `columns`."""
+        rows = max(1, _PIECE_ON_CPU // self.size if self._on_cpu else len(logits))
+        return zip(*(each.split(rows) for each in (logits[:, : self.size], *columns)), strict=True)
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    """Makes the gradients during the forward pass, while each chunk's logits are at hand."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        weights: Tensor,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        head, loss = _Head(weight, bias, dtype), weights.new_zeros(())
+        ctx.gain = _FP16_GAIN if dtype == torch.float16 else 1.0
+        d_hidden, d_weight, d_bias = torch.empty_like(hidden, dtype=torch.float32), None, None
+        for chunk in head.chunks(len(hidden)):
+            rows = hidden[chunk].to(dtype)
+            logits = head.logits(rows)
+            for piece, wanted, share in head.pieces(logits, targets[chunk, None], weights[chunk, None]):
+                log_p = piece.log_softmax(1, dtype=torch.float32)
+                loss -= (log_p.gather(1, wanted) * share).sum()
+                error = log_p.exp_().scatter_add_(1, wanted, torch.full_like(share, -1))
+                piece.copy_(error.mul_(share * ctx.gain))  # the logits become their own gradient
+            d_hidden[chunk] = _fp32_product(logits, head.weight.T)
+            if ctx.needs_input_grad[1]:
+                d_weight = _added(d_weight, _fp32_product(logits.T, rows.T)[: head.size])
+            if ctx.needs_input_grad[2]:
+                d_bias = _added(d_bias, logits.sum(0, dtype=torch.float32)[: head.size])
+        ctx.gradients = d_hidden, d_weight, d_bias
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        # Scaled in place and let go, so that autograd can keep the weight's gradient without copying it.
+        gradients, ctx.gradients = ctx.gradients, None
+        return *(each if each is None else each.mul_(grad / ctx.gain) for each in gradients), None, None, None
+
+
+def _fp32_product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b.T` in fp32: sums over thousands of labels overflow fp16."""
+    if a.is_cuda and a.dtype != torch.float32:
+        return torch.mm(a, b.T, out_dtype=torch.float32)
+    return product(a.float(), b.float()) if a.dtype == torch.float16 else product(a, b).float()
+
+
+def _added(total: Tensor | None, part: Tensor) -> Tensor:
+    return part if total is None else total.add_(part)
+
+
+def _resized(tensor: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
+    if rows == len(tensor):
+        return tensor.to(dtype)
+    padded = tensor.new_empty((rows, *tensor.shape[1:]), dtype=dtype)
+    padded[: len(tensor)], padded[len(tensor) :] = tensor, 0
+    return padded

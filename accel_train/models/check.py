@@ -1,0 +1,125 @@
+"""The start-up check: a fast network is used only once it has reproduced the stock model's gradients."""
+
+import copy
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from accel_train.data.batch import Batch
+from accel_train.data.hashing import below, hashed
+from accel_train.data.ragged import Ragged, counting
+from accel_train.kernels.attention import Pattern, flash_attention, grouped_attention, suits_flash
+from accel_train.kernels.layout import plan_layout
+from accel_train.models.configs import edited
+from accel_train.models.kinds import ModelKind
+from accel_train.models.leaves import swap_leaves
+from accel_train.models.networks.base import Network
+from accel_train.models.networks.padded import Padded
+
+_LENGTHS = np.array([2, 23, 7, 19])
+_VOCABULARY, _SPECIALS = 100, 10
+_TOLERANCE = 1e-3
+_SMALL = {
+    "vocab_size": _VOCABULARY,
+    "num_attention_heads": 4,
+    **dict.fromkeys(["hidden_size", "embedding_size", "pooler_hidden_size"], 64),
+    **dict.fromkeys(["head_dim", "d_kv"], 16),
+    **dict.fromkeys(["intermediate_size", "moe_intermediate_size", "hidden_dim", "n_inner", "d_ff", "ffn_dim"], 96),
+    "num_decoder_layers": 2,
+}
+_REACH = re.compile(r"sliding_window|window_size|local_attention|attention_chunk_size")
+
+
+class Mismatch(Exception):
+    pass
+
+
+def check_network(network: type[Network], model: PreTrainedModel, kind: ModelKind) -> None:
+    """Raises unless `network` matches a small copy of `model` run one example at a time, in fp32 without dropout."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        stock = _small_copy(model)
+    fast = copy.deepcopy(stock)
+    swap_leaves(fast)
+    examples = np.arange(len(_LENGTHS))
+    got = _gradients(network(fast), [_batch(kind, examples)])
+    wanted = _gradients(Padded(stock), [_batch(kind, example) for example in examples[:, None]])
+    noise = 1e-2 * torch.cat([each.flatten() for each in wanted.values()]).norm()  # some are zero but for rounding
+    for name, gradient in wanted.items():
+        error = (got.get(name, 0) - gradient).norm() / (gradient.norm() + noise)
+        if not error <= _TOLERANCE:
+            raise Mismatch(f"the gradient of {name} differs from the stock model's by {error:.0e}")
+
+
+def check_flash_attention(device: torch.device, dtype: torch.dtype) -> None:
+    """Raises if this device would use the flash kernel, and that disagrees with the grouped one."""
+    generator, layout = torch.Generator().manual_seed(0), plan_layout(_LENGTHS, device)
+    q, k, v, probe = (torch.randn(_LENGTHS.sum(), heads, 64, generator=generator) for heads in (4, 2, 2, 4))
+    if not suits_flash(q.to(device, dtype)):
+        return
+
+    def results(kernel: Callable[..., Tensor], pattern: Pattern, precision: torch.dtype) -> Tensor:
+        inputs = [each.to(device, dtype).to(precision).requires_grad_() for each in (q, k, v)]
+        output = kernel(*inputs, layout, pattern)
+        gradients = torch.autograd.grad(output, inputs, probe.to(output))
+        return torch.cat([each.float().flatten() for each in (output, *gradients)])
+
+    for pattern in (Pattern(0.2, causal, window=window) for causal in (False, True) for window in (None, 5)):
+        got, wanted = results(flash_attention, pattern, dtype), results(grouped_attention, pattern, torch.float32)
+        if not (error := (got - wanted).norm() / wanted.norm()) <= 0.02:
+            raise Mismatch(f"this device's flash attention is off by {error:.0e}")
+
+
+def _small_copy(model: PreTrainedModel) -> PreTrainedModel:
+    small = type(model)(_small_config(model.config)).float().eval()
+    with torch.no_grad():
+        # Fresh biases and norms are constants and fresh attention is nearly uniform, which would hide mistakes.
+        for parameter in small.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+        if (head := small.get_output_embeddings()) is not None:
+            head.weight *= 8 / (head.weight.norm(dim=1).mean())  # logits large enough for a cap on them to show
+    return small
+
+
+def _small_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    values = config.to_dict()
+    changes: dict[str, Any] = {
+        key: size for key, size in _SMALL.items() if values.get(config.attribute_map.get(key, key))
+    }
+    if shared_heads := values.get("num_key_value_heads"):
+        changes["num_key_value_heads"] = 2 if shared_heads < config.num_attention_heads else 4
+    kinds = values.get("layer_types") or [None]
+    changes["num_hidden_layers"] = min(config.num_hidden_layers, max(2, 1 + max(map(kinds.index, kinds))))
+    for key, value in values.items():
+        if _REACH.fullmatch(key) and type(value) is int:  # short enough to matter in these sequences
+            changes[key] = 8
+        elif key.endswith("_token_id") and value is not None:
+            changes[key] = min(value, _SPECIALS - 1) if isinstance(value, int) else _SPECIALS - 1
+    return edited(config, changes)
+
+
+def _batch(kind: ModelKind, examples: np.ndarray) -> Batch:
+    """Made-up examples, each the same in whichever batch it stands."""
+
+    def ids(lengths: np.ndarray, salt: int) -> Ragged:
+        bits = hashed(salt, np.repeat(examples, lengths), counting(lengths))
+        return Ragged(_SPECIALS + below(bits, _VOCABULARY - _SPECIALS), lengths)
+
+    tokens = ids(_LENGTHS[examples], 0)
+    if kind is ModelKind.CLASSIFIER:
+        return Batch(tokens, tokens.starts, examples % 2)
+    rows = np.flatnonzero(tokens.column % 3 != 1)
+    source = ids(_LENGTHS[::-1][examples], 1) if kind is ModelKind.SEQ2SEQ else None
+    return Batch(tokens, rows, ids(tokens.lengths, 2).values[rows], source=source)
+
+
+def _gradients(network: Network, batches: Iterable[Batch]) -> dict[str, Tensor]:
+    with torch.enable_grad():
+        for batch in batches:
+            network.cross_entropy(network.load(batch, torch.device("cpu")))[0].backward()
+    return {name: each.grad for name, each in network.model.named_parameters() if each.grad is not None}

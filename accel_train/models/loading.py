@@ -1,0 +1,78 @@
+"""Stock Transformers models in fp32, from random or saved weights."""
+
+import copy
+from collections.abc import Iterable
+
+import torch
+import transformers
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from accel_train.console import say
+from accel_train.errors import UserError
+from accel_train.models.kinds import ModelKind
+from accel_train.models.origin import Origin
+
+
+def silence_transformers() -> None:
+    """What its warnings and bars would say is either handled here or said in fewer words."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+
+def random_model(kind: ModelKind, config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
+    """Draws from PyTorch's generator, on the default device."""
+    auto_class = getattr(transformers, kind.auto_class)
+    return auto_class.from_config(copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust_remote_code)
+
+
+def saved_model(kind: ModelKind, config: PreTrainedConfig, origin: Origin) -> PreTrainedModel:
+    with origin.opened() as arguments:
+        model, report = getattr(transformers, kind.auto_class).from_pretrained(
+            **arguments,
+            config=copy.deepcopy(config),
+            dtype=torch.float32,  # or a bf16 checkpoint would be trained in bf16
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    reshaped = [name for name, *_ in report["mismatched_keys"]]
+    # A classifier may get a head for other labels; anything else that does not fit would be thrown away.
+    lost = [name for name in reshaped if kind is not ModelKind.CLASSIFIER or name.startswith(model.base_model_prefix)]
+    if lost:
+        raise UserError(
+            f"The weights of {origin.key}={origin.name} do not have the shapes that model.config.* asks for "
+            f"({_modules(lost)}). Leave those settings out, or add model.pretrained=false."
+        )
+    if fresh := [*report["missing_keys"], *reshaped]:
+        say(f"These start from random weights, as {origin.name} has none that fit: {_modules(fresh)}.")
+    return model
+
+
+def grow_embeddings(model: PreTrainedModel, size: int) -> None:
+    """Makes room for added tokens, each starting near the mean of the others."""
+    if size <= model.get_input_embeddings().num_embeddings:
+        return
+    # T5's config always claims a tied head, and resizing would then overwrite Flan-T5's separate one.
+    head, claimed = model.get_output_embeddings(), model.config.tie_word_embeddings
+    model.config.tie_word_embeddings = claimed if head is None else head.weight is model.get_input_embeddings().weight
+    model.resize_token_embeddings(size)
+    model.config.tie_word_embeddings = claimed
+
+
+def first_position(model: PreTrainedModel) -> int:
+    """The position id of a sequence's first token: RoBERTa and its kin start after their padding id."""
+    for name, module in model.named_modules():
+        if "position" in name and isinstance(module, nn.Embedding) and module.padding_idx is not None:
+            return module.padding_idx + 1
+    return 0
+
+
+def position_limit(model: PreTrainedModel) -> int | None:
+    """The longest sequence that the model has positions for, if it has a limit."""
+    limit = getattr(model.config, "max_position_embeddings", None)
+    return limit - first_position(model) if limit else None
+
+
+def _modules(parameters: Iterable[str]) -> str:
+    names = sorted({name.rpartition(".")[0] or name for name in parameters})
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

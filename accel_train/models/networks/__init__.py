@@ -1,0 +1,1 @@
+"""The ways of running a Transformers model on a `Batch`."""

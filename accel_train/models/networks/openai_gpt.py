@@ -1,0 +1,54 @@
+"""The first GPT on a flat batch. Its stock attention cannot be replaced."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from accel_train.data.batch import Batch
+from accel_train.kernels.attention import Pattern, attend
+from accel_train.kernels.layout import Layout, plan_layout, to_device
+from accel_train.models.networks.base import Inputs, Network
+
+
+class OpenAIGPT(Network):
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__(model)
+        for block in self.blocks:
+            self._run_as(block, partial(_block, block))
+
+    def arguments(self, batch: Batch, device: torch.device) -> dict[str, Any]:
+        return {
+            "ids": to_device(batch.tokens.values, device),
+            "positions": to_device(self._positions(batch), device),
+            "types": None if batch.token_types is None else to_device(batch.token_types, device),
+            "layout": plan_layout(batch.tokens.lengths, device),
+        }
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        body, given = self.model.transformer, inputs.arguments
+        x = body.tokens_embed(given["ids"]) + body.positions_embed(given["positions"])  # [tokens, width]
+        if given["types"] is not None:
+            x = x + body.tokens_embed(given["types"])
+        x = body.drop(x)
+        for block in body.h:
+            x = block(x, given["layout"])
+        return x.index_select(0, inputs.rows)
+
+
+def widen_causal_mask(model: PreTrainedModel) -> None:
+    """The stock mask has a row for each position, yet a sequence whose positions restart is up to twice as long."""
+    size = 2 * model.config.n_positions
+    mask = torch.ones(1, 1, size, size).tril()
+    for block in model.transformer.h:
+        block.attn.bias = mask
+
+
+def _block(block: Any, x: Tensor, layout: Layout) -> Tensor:
+    layer = block.attn
+    q, k, v = layer.c_attn(x).unflatten(1, (3, layer.n_head, -1)).unbind(1)
+    pattern = Pattern(q.shape[-1] ** -0.5, causal=True, dropout=layer.attn_dropout.p if layer.training else 0.0)
+    x = block.ln_1(x + layer.resid_dropout(layer.c_proj(attend(q, k, v, layout, pattern).flatten(1))))
+    return block.ln_2(x + block.mlp(x))

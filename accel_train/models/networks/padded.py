@@ -1,0 +1,41 @@
+"""The model's own forward pass on a padded batch: slower, and right for anything."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel_train.data.batch import Batch
+from accel_train.data.hashing import Ints
+from accel_train.kernels.layout import to_device
+from accel_train.models.networks.base import Inputs, Network
+
+
+class Padded(Network):
+    pads = True
+
+    @property
+    def head(self) -> None:
+        return None
+
+    def arguments(self, batch: Batch, device: torch.device) -> dict[str, Any]:
+        tokens, pad = batch.tokens, getattr(self.model.config, "pad_token_id", None) or 0
+        read = batch.source or tokens
+        arrays = {"input_ids": read.padded(pad), "attention_mask": read.like(1).padded(0)}
+        if batch.source:  # a causal decoder never sees its padding
+            arrays["decoder_input_ids"] = tokens.padded(pad)
+        if batch.positions is not None:
+            arrays["position_ids"] = tokens.like(self._positions(batch)).padded(0)
+        if batch.token_types is not None:
+            arrays["token_type_ids"] = tokens.like(batch.token_types).padded(0)
+        no_cache = {"use_cache": False} if hasattr(self.model.config, "use_cache") else {}
+        return {name: to_device(array, device) for name, array in arrays.items()} | no_cache
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        logits = self.model(**inputs.arguments).logits
+        is_classifier = logits.ndim == 2
+        return logits if is_classifier else logits.flatten(0, 1).index_select(0, inputs.rows)
+
+    def _rows(self, batch: Batch) -> Ints:
+        tokens = batch.tokens
+        return tokens.row[batch.rows] * tokens.lengths.max() + tokens.column[batch.rows]

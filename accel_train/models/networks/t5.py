@@ -1,0 +1,72 @@
+"""T5, v1.1, Flan-T5 and mT5 on a flat batch. The stock forward pass would build a [tokens, tokens] bias."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from accel_train.data.batch import Batch
+from accel_train.kernels.attention import Pattern, attend
+from accel_train.kernels.layout import Layout, plan_layout, to_device
+from accel_train.models.networks.base import Inputs, Network
+
+
+class T5(Network):
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__(model)
+        for block in self.blocks:
+            self._run_as(block, partial(_block, block))
+        self._scale = model.model_dim**-0.5 if getattr(model.config, "scale_decoder_outputs", False) else 1.0
+
+    def arguments(self, batch: Batch, device: torch.device) -> dict[str, Any]:
+        assert batch.source is not None
+        source, target = batch.source, batch.tokens
+        return {
+            "source": to_device(source.values, device),
+            "target": to_device(target.values, device),
+            "within_source": plan_layout(source.lengths, device),
+            "within_target": plan_layout(target.lengths, device),
+            "across": plan_layout(target.lengths, device, source.lengths),
+        }
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        given = inputs.arguments
+        memory = _stack(self.model.encoder, given["source"], given["within_source"])
+        hidden = _stack(self.model.decoder, given["target"], given["within_target"], memory, given["across"])
+        return hidden.index_select(0, inputs.rows) * self._scale
+
+
+def _stack(stack: Any, ids: Tensor, within: Layout, *across: Any) -> Tensor:
+    """[tokens] to [tokens, width]"""
+    x, bias = stack.dropout(stack.embed_tokens(ids)), None
+    for block in stack.block:
+        x, bias = block(x, bias, within, *across)
+    return stack.dropout(stack.final_layer_norm(x))
+
+
+def _block(
+    block: Any,
+    x: Tensor,  # [tokens, width]
+    bias: Tensor | None,  # [heads, longest, longest]; the first block makes it, and all use it
+    within: Layout,
+    memory: Tensor | None = None,  # [source tokens, width]
+    across: Layout | None = None,
+) -> tuple[Tensor, Tensor]:
+    own, *cross, feed_forward = block.layer
+    if bias is None:
+        bias = own.SelfAttention.compute_bias(within.keys.longest, within.keys.longest).squeeze(0)
+    normed = own.layer_norm(x)
+    x = x + own.dropout(_attention(own.SelfAttention, normed, normed, within, causal=block.is_decoder, bias=bias))
+    for layer in cross:
+        assert memory is not None
+        assert across is not None
+        x = x + layer.dropout(_attention(layer.EncDecAttention, layer.layer_norm(x), memory, across))
+    return feed_forward(x), bias
+
+
+def _attention(layer: Any, x: Tensor, memory: Tensor, layout: Layout, **pattern: Any) -> Tensor:
+    q, k, v = (each.unflatten(1, (layer.n_heads, -1)) for each in (layer.q(x), layer.k(memory), layer.v(memory)))
+    rate = layer.dropout if layer.training else 0.0
+    return layer.o(attend(q, k, v, layout, Pattern(scale=1.0, dropout=rate, **pattern)).flatten(1))

@@ -1,0 +1,46 @@
+"""Where a model's or a tokenizer's files come from."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from accel_train.errors import UserError
+
+
+@dataclass(frozen=True)
+class Origin:
+    key: str
+    """The setting that names it, for messages."""
+    name: str
+    """A Hub id, a model folder or a run folder."""
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+    @contextmanager
+    def opened(self) -> Iterator[dict[str, Any]]:
+        """The arguments for `from_pretrained`. What goes wrong with them inside is the user's to mend."""
+        try:
+            yield {
+                "pretrained_model_name_or_path": self._location(),
+                "revision": self.revision,
+                "trust_remote_code": self.trust_remote_code,
+            }
+        except (OSError, ValueError) as error:
+            remedy = "Give a Hub id, a model folder or a run folder; a private model needs HF_TOKEN."
+            if "trust_remote_code" in str(error):
+                remedy = "If you trust that code, add model.trust_remote_code=true."
+            reason = str(error).strip().partition("\n")[0]
+            raise UserError(f"{self.key}={self.name} cannot be loaded: {reason} {remedy}") from error
+
+    def _location(self) -> str:
+        folder = Path(self.name).expanduser()
+        if not (folder / "run.json").is_file():
+            return str(folder) if folder.is_dir() else self.name
+        if not (folder / "model").is_dir():
+            raise UserError(
+                f"{self.key}={self.name} is a run that has not finished. "
+                f"Finish it, or name one of the folders in {folder / 'checkpoints'}."
+            )
+        return str(folder / "model")

@@ -1,0 +1,62 @@
+"""Loading a tokenizer, and training a new one of the same kind."""
+
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from transformers import TOKENIZER_MAPPING, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+
+from accel_train.config.settings import Settings
+from accel_train.console import say, track, warn
+from accel_train.data.corpus import Corpus
+from accel_train.errors import UserError
+from accel_train.files import built_once, fingerprint
+from accel_train.models.configs import model_origin
+from accel_train.models.origin import Origin
+
+
+def read_tokenizer(origin: Origin) -> PreTrainedTokenizerBase:
+    with origin.opened() as arguments:
+        tokenizer = AutoTokenizer.from_pretrained(**arguments)
+    # Given a folder with no tokenizer files, Transformers returns one that knows only the special tokens.
+    if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise UserError(f"{origin.key}={origin.name} has no tokenizer.json or vocabulary. Give tokenizer.name.")
+    return tokenizer
+
+
+def starting_tokenizer(settings: Settings, config: PreTrainedConfig, corpus: Corpus) -> PreTrainedTokenizerBase:
+    """The tokenizer that the settings name or, with `tokenizer.vocab_size`, one like it for this corpus."""
+    origin = model_origin(settings.model)
+    if settings.tokenizer.name:
+        origin = Origin("tokenizer.name", settings.tokenizer.name, None, settings.model.trust_remote_code)
+    template = read_tokenizer(origin) if origin else TOKENIZER_MAPPING[type(config)]()
+    size, most = settings.tokenizer.vocab_size, settings.tokenizer.max_records
+    if size is None:
+        return template
+
+    def train(folder: Path) -> None:
+        say(f"Training a tokenizer of {size:,} entries")
+        texts = _texts(corpus, most)
+        batches = iter(lambda: list(islice(texts, 1000)), [])
+        template.train_new_from_iterator(batches, size, show_progress=False).save_pretrained(folder)
+
+    # Training is not deterministic, so it is done once and cached.
+    sampling = (most, settings.seed) if corpus.count("train") > most else None
+    key = fingerprint([template.backend_tokenizer.to_str(), size, corpus.key("train"), sampling])
+    folder = built_once(settings.data.cache / "tokenizers" / key, train)
+    tokenizer = read_tokenizer(Origin("data.cache_dir", str(folder)))
+    if len(tokenizer) != size:
+        reason = "holds no more distinct words" if len(tokenizer) < size else "needs that many for its characters"
+        warn(f"tokenizer.vocab_size={size}, but the tokenizer has {len(tokenizer):,} entries: the text {reason}.")
+    return tokenizer
+
+
+def _texts(corpus: Corpus, most: int) -> Iterator[str]:
+    total = corpus.count("train")
+    for record in track(corpus.sampled(corpus.records("train"), total, most), "Counting words", min(total, most)):
+        for column in corpus.schema:
+            value = record.values.get(column.name)
+            if isinstance(value, list):
+                raise UserError(f"{record.place}: a tokenizer cannot learn from ids. Add tokenizer.vocab_size=null.")
+            if column.kind == "text" and isinstance(value, str):
+                yield value
