@@ -1,0 +1,25 @@
+"""What the commands share."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+
+def command_with_settings(function: Callable[..., None]) -> click.Command:
+    """A command whose other words are settings, in either form: `key=value` or `--key=value`."""
+    function = click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="SETTINGS")(function)
+    return click.command(context_settings={"ignore_unknown_options": True})(function)
+
+
+def print_json(value: Any) -> None:
+    """One line. Non-ASCII text is escaped, since some readers also split lines at U+2028 and U+0085."""
+    print(json.dumps(value))
+
+
+def import_transformers() -> None:
+    """Commands call this only once their settings are checked, since it takes seconds."""
+    from accel_train.models.loading import silence_transformers
+
+    silence_transformers()

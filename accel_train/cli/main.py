@@ -1,0 +1,33 @@
+"""The command group, and how its failures end."""
+
+import os
+import time
+from typing import Any
+
+import click
+
+from accel_train import __version__
+from accel_train.cli import inspecting, training
+from accel_train.console import plain_console, printable
+from accel_train.errors import RunError, UserError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (UserError, RunError) as error:
+            if os.environ.get("LOCAL_RANK", "0") != "0":
+                time.sleep(5)  # if the first rank has the same error, the launcher ends this one before it repeats it
+            for problem in error.args:
+                plain_console(stderr=True).print(f"Error: {printable(problem)}", style="red")
+            ctx.exit(2 if isinstance(error, UserError) else 1)
+
+
+@click.group(cls=_Commands, commands=[*training.COMMANDS, *inspecting.COMMANDS])
+@click.version_option(__version__)
+def main() -> None:
+    """Fast, exact and resumable training of Transformers models.
+
+    SETTINGS are dotted.key=value words, one of them recipe=NAME. Try: accel-train train recipe=bert_mlm
+    """

@@ -1,0 +1,101 @@
+"""The first examples of a run, and the figures that say whether its settings suit its data."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from rich.text import Text
+
+from accel_train.config.resolving import Request
+from accel_train.console import plain_console, printable
+from accel_train.data.batch import Batch
+from accel_train.data.corpus import Corpus
+from accel_train.data.hashing import sample
+from accel_train.models.kinds import ModelKind
+from accel_train.models.loading import first_position
+from accel_train.training.blueprint import Blueprint
+from accel_train.training.curriculum import Curriculum, Phase
+from accel_train.training.hardware import Hardware
+from accel_train.training.plan import describe_plan, unknown_rate
+
+_NO_LABEL = -100
+_LABELLED = "bold green"
+
+
+class Preview:
+    def __init__(self, request: Request, corpus: Corpus) -> None:
+        self._request, self._corpus = request, corpus
+        self._blueprint = Blueprint.new(request.settings, corpus)
+        self._curriculum = Curriculum(self._blueprint, corpus)
+        self._first_position = first_position(self._blueprint.skeleton)
+
+    def examples(self, count: int) -> Iterator[dict[str, Any]]:
+        """In training order, with the keys that the stock model takes."""
+        phases, steps = self._curriculum.phases, self._curriculum.order.steps()
+        batches = (phases[step.stage].train.collate(one, step.key) for step in steps for one in step.indices[:, None])
+        return map(self._as_stock, islice(batches, count))
+
+    def show(self, count: int) -> None:
+        console = plain_console(stderr=False)
+        for number, example in enumerate(self.examples(count), 1):
+            console.print(f"Example {number}, {len(example['input_ids'])} tokens", style="bold")
+            console.print(self._coloured(example), end="\n\n")
+        describe_plan(self._request, self._blueprint, self._corpus, self._curriculum, console)
+        for phase in self._curriculum.phases:
+            console.print(self._statistics(phase))
+
+    def _as_stock(self, batch: Batch) -> dict[str, Any]:
+        """`batch` holds one example."""
+        kind, tokens = self._blueprint.kind, batch.tokens
+        labels = np.full(len(tokens.values), _NO_LABEL)
+        labels[batch.rows + (kind is ModelKind.CAUSAL)] = batch.targets  # the stock model shifts them back
+        example = {
+            "input_ids": (batch.source or tokens).values,
+            "labels": batch.targets[0] if kind is ModelKind.CLASSIFIER else labels,
+        }
+        if batch.positions is not None or len(tokens.lengths) > 1:
+            example["position_ids"] = batch.position_ids + self._first_position
+        if batch.token_types is not None:
+            example["token_type_ids"] = batch.token_types
+        return {key: value.tolist() for key, value in example.items()}
+
+    def _coloured(self, example: dict[str, Any]) -> Text:
+        def spelled(token: int) -> str:
+            return printable(self._blueprint.tokenizer.convert_ids_to_tokens(token))
+
+        ids, labels = example["input_ids"], example["labels"]
+        if self._blueprint.kind is ModelKind.CLASSIFIER:
+            answer = printable(self._blueprint.config.id2label[labels])
+        elif self._blueprint.kind is ModelKind.SEQ2SEQ:
+            answer = " ".join(map(spelled, labels))
+        else:
+            return Text(" ").join(
+                Text(spelled(token))
+                if label == _NO_LABEL
+                else Text(spelled(token) + (f"→{spelled(label)}" if label != token else ""), _LABELLED)
+                for token, label in zip(ids, labels, strict=True)
+            )
+        return Text.assemble(" ".join(map(spelled, ids)), "\n→ ", (answer, _LABELLED))
+
+    def _statistics(self, phase: Phase) -> str:
+        blueprint, settings, examples = self._blueprint, phase.settings, phase.train.examples
+        lengths = examples.lengths(sample(len(examples), 100_000, 0))
+        median, most = np.quantile(lengths, [0.5, 0.99], method="higher")
+        cut = max((each.records for each in examples.overflows), default=0) / self._corpus.count("train")
+
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        hardware, padded = Hardware.choose(device, settings, blueprint.config), settings.train.fast_path is False
+        fixed, per_token = hardware.memory_needed(blueprint, settings, padded=padded)
+        capacity = hardware.capacity(blueprint, settings, padded=padded)
+        tokens = min(capacity.examples or np.inf, settings.train.batch_size) * lengths.max()
+        tokens = min(tokens, max(capacity.tokens or tokens, lengths.max()))
+        return (
+            (f"Stage {phase.name}\n" if settings.stages else "")
+            + f"  lengths     {lengths.min()} to {lengths.max()} tokens; median {median}, 99% within {most}\n"
+            f"  too long    {cut:.1%} of the records\n"
+            f"  unknown     {unknown_rate(phase.train):.2%} of the tokens\n"
+            f"  memory      about {(fixed + tokens * per_token) / 2**30:.1f} GiB a process in {hardware.precision}, "
+            f"at {tokens:,.0f} tokens a micro-batch"
+        )

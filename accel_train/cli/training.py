@@ -1,0 +1,69 @@
+"""The commands that run a recipe, or get ready to."""
+
+import shlex
+from pathlib import Path
+
+from accel_train.cli.common import command_with_settings, import_transformers
+from accel_train.config.resolving import Request, resolve
+from accel_train.console import say
+from accel_train.training.naming import find_corpus
+from accel_train.training.run_folder import RunFolder
+from accel_train.training.stopping import Stopper
+
+
+@command_with_settings
+def train(words: tuple[str, ...]) -> None:
+    """Train in one process. The same command resumes."""
+    request = resolve(words)
+    stopper, corpus = Stopper(request.settings.train), find_corpus(request.settings)
+    if request.settings.demo:
+        say(f"This is a demo: a short run on {', '.join(corpus.names('train'))}")
+    import_transformers()
+    from accel_train.training import train
+
+    folder = train.train(request, corpus, stopper)
+    if request.settings.demo and folder.facts().get("status") == "finished":
+        _close_demo(request, folder, words)
+
+
+@command_with_settings
+def prepare(words: tuple[str, ...]) -> None:
+    """Download and tokenise, so that the run needs no network."""
+    request = resolve(words)
+    corpus = find_corpus(request.settings)
+    import_transformers()
+    from accel_train.training.blueprint import Blueprint
+    from accel_train.training.curriculum import Curriculum
+    from accel_train.training.plan import describe_plan
+
+    blueprint = Blueprint.new(request.settings, corpus)
+    curriculum = Curriculum(blueprint, corpus)
+    describe_plan(request, blueprint, corpus, curriculum)
+    if blueprint.weights:
+        blueprint.model()
+    if name := request.settings.model.name:
+        print(f"model: {_local_copy(name, request.settings.model.revision)}")
+    print(f"tokenizer: {_local_copy(blueprint.tokenizer.name_or_path, None)}")
+    for split, folder in dict.fromkeys((each.split, each.cache.folder) for each in curriculum.materials()):
+        print(f"{split} tokens: {folder}")
+
+
+def _local_copy(name: str, revision: str | None) -> str:
+    from huggingface_hub import try_to_load_from_cache
+
+    found = None if Path(name).expanduser().exists() else try_to_load_from_cache(name, "config.json", revision=revision)
+    return str(Path(found).parent) if isinstance(found, str) else name
+
+
+def _close_demo(request: Request, folder: RunFolder, words: tuple[str, ...]) -> None:
+    samples = folder.samples.rows()
+    last = [row for row in samples if row["step"] == samples[-1]["step"]]
+    for row in last[:5]:
+        say(f"\n  input      {row['input'][:200]}\n  output     {row['output']}\n  reference  {row['reference']}")
+    recipe = [word for word in words if word.removeprefix("--").startswith("recipe=")][-1]
+    say(
+        f"\nFor a real run, give it your own data:\n  accelerate launch -m accel_train {shlex.quote(recipe)} data.train=PATH"
+    )
+
+
+COMMANDS = [train, prepare]

@@ -1,0 +1,131 @@
+"""What a task is. The loop and the commands know nothing more of any task than this."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+
+from accel_train.config.settings import Settings, TaskOptions
+from accel_train.data.batch import Batch
+from accel_train.data.cache import TokenCache
+from accel_train.data.corpus import Corpus
+from accel_train.data.encoding import Encoder
+from accel_train.data.examples import Examples
+from accel_train.data.hashing import Ints
+from accel_train.data.ragged import Ragged
+from accel_train.data.schema import Record, Schema
+from accel_train.errors import UserError
+from accel_train.metrics.loading import Scorer
+from accel_train.models.kinds import ModelKind
+
+if TYPE_CHECKING:  # settings are checked against the tasks, and that must not wait for torch
+    from torch import Tensor
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+    from accel_train.inference.predictor import Predictor
+    from accel_train.models.networks.base import Inputs, Network
+
+Counts = Mapping[str, Any]
+"""Tensors or arrays that add up over batches and ranks."""
+
+OptionsT = TypeVar("OptionsT", bound=TaskOptions)
+ExamplesT = TypeVar("ExamplesT", bound=Examples)
+
+
+class Task(ABC, Generic[OptionsT, ExamplesT]):
+    """A dataset builder, a collator and a loss. Each stage of a run has its own instance."""
+
+    Options: ClassVar[type[TaskOptions]] = TaskOptions
+    kind: ClassVar[ModelKind]
+    schema: ClassVar[Schema]
+    sample: ClassVar[str]
+    """The file of the built-in sample that the demo trains on."""
+    reference: ClassVar[str | None] = None
+    """The column that outputs are compared with. The others are the input."""
+    validation_options: ClassVar[Mapping[str, Any]] = {}
+    """Options that hold whenever the model is scored, so that scores compare across stages and runs."""
+
+    def __init__(self, settings: Settings, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> None:
+        self.options: OptionsT = settings.task  # type: ignore[assignment]
+        self.data, self.tokenizer, self.config = settings.data, tokenizer, config
+        self.encoder = Encoder(tokenizer, parse_special_tokens=settings.tokenizer.parse_special_tokens)
+
+    @classmethod
+    def reads(cls, key: str) -> bool:
+        """Whether the setting has any effect on this task."""
+        generates = cls.kind in (ModelKind.CAUSAL, ModelKind.SEQ2SEQ)
+        if key.endswith("_field") and key.startswith("data."):
+            return key in [f"data.{name}_field" for name in ("group", *(column.name for column in cls.schema))]
+        if key == "data.max_target_length":
+            return generates and cls.reference is not None
+        return generates if key.startswith("generation.") else key != "eval.metrics" or cls.reference is not None
+
+    def customise(self, corpus: Corpus) -> None:  # noqa: B027
+        """Called once, before a new run's model is built, to add to `tokenizer` and `config` what the task needs."""
+
+    def positions(self) -> dict[str, int]:
+        """How many of the model's positions each length setting takes."""
+        return {"data.max_length": self.data.max_length}
+
+    def encoding_options(self) -> Any:
+        """What `encode` depends on, besides the records and the tokenizer. It keys the cache."""
+        return None
+
+    @abstractmethod
+    def encode(self, records: Sequence[Record]) -> dict[str, Ragged]:
+        """The columns of the token cache, with a row for each record."""
+
+    @abstractmethod
+    def examples(self, cache: TokenCache) -> ExamplesT: ...
+
+    @abstractmethod
+    def collate(self, examples: ExamplesT, indices: Ints, key: int) -> Batch:
+        """Pure: an example's random parts depend on `key` and its index alone, never on its batch."""
+
+    def loss(self, network: Network, inputs: Inputs) -> tuple[Tensor, Counts]:
+        """A sum over the batch, which the loop divides once a step; and, when scoring, counts for `metrics`."""
+        loss, guesses = network.cross_entropy(inputs)
+        return loss, {} if guesses is None else self.count(guesses, inputs)
+
+    def count(self, guesses: Tensor, inputs: Inputs) -> Counts:
+        return {"correct": ((guesses == inputs.targets) * inputs.weights).sum()}
+
+    def metrics(self, counts: Counts) -> dict[str, float]:
+        """From the totals over a data set of `count`, and of "loss" and "weight"."""
+        loss = float(counts["loss"] / counts["weight"])
+        accuracy = float(counts["correct"] / counts["weight"])
+        return {"loss": loss, "perplexity": float(np.exp(min(loss, 700))), "accuracy": accuracy}
+
+    def scorers(self) -> list[Scorer]:
+        """The metrics of `predict`'s outputs."""
+        return []
+
+    def question(self, record: Record) -> tuple[Record, str]:
+        """An input for `predict` made from a record, and the output that it should give."""
+        assert self.reference is not None
+        given = {name: value for name, value in record.values.items() if name != self.reference}
+        return record._replace(values=given), self.encoder.text(record.values[self.reference])
+
+    @abstractmethod
+    def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> list[str]: ...
+
+    def usage(self) -> str:
+        """For the model card: what someone without this package must know to prompt the model."""
+        return ""
+
+    def token_id(self, role: str) -> int:
+        """The id of a special token that the task cannot do without."""
+        token = getattr(self.tokenizer, f"{role}_token_id")
+        if token is None:
+            raise UserError(
+                f"The tokenizer has no {role}_token, which the task {self.options.name} needs. "
+                f"Give a model.name or tokenizer.name of {self.kind.description}."
+            )
+        return token
+
+    def require_length(self, key: str, least: int) -> None:
+        if (value := getattr(self.data, key)) < least:
+            raise UserError(f"data.{key}={value} leaves no room beside the special tokens. Give at least {least}.")

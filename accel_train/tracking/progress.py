@@ -1,0 +1,51 @@
+"""How far a run has come: a bar on a terminal, and plain lines anywhere else."""
+
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Self
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from accel_train.console import say, terminal
+
+
+def describe_metrics(metrics: Mapping[str, float]) -> str:
+    """The headline ones, in one line."""
+    shown = {key.rpartition("/")[2]: value for key, value in metrics.items()}
+    return "  ".join(
+        f"{key} {value:.4g}" for key, value in shown.items() if not key.endswith(("_precision", "_recall"))
+    )
+
+
+class ProgressDisplay:
+    def __init__(self, step: int, total: int) -> None:
+        self._total, self._status = total, ""
+        self._since = (step, time.monotonic())
+        columns = (
+            TextColumn("step"),
+            MofNCompleteColumn(),
+            BarColumn(),
+            TextColumn("{task.description}", markup=False),
+        )
+        self._bar = Progress(*columns, console=terminal, disable=not terminal.is_terminal, refresh_per_second=4)
+        self._task = self._bar.add_task("", total=total, completed=step)
+
+    def __enter__(self) -> Self:
+        if terminal.is_terminal:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if terminal.is_terminal:
+            self._bar.stop()
+
+    def update(self, step: int, loss: float, tokens_per_second: float) -> None:
+        first_step, started = self._since
+        left = (time.monotonic() - started) / (step - first_step) * (self._total - step)
+        self._status = f"loss {loss:.4f}  {tokens_per_second:,.0f} tokens/s  {timedelta(seconds=round(left))} left"
+        self._bar.update(self._task, completed=step, description=self._status)
+
+    def print_line(self, step: int) -> None:
+        if not terminal.is_terminal:
+            say(f"step {step}/{self._total}  {self._status}")

@@ -1,0 +1,107 @@
+"""Scores a model on a data set, and gets its outputs. The work is split over the ranks, and each example counts once."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from accel_train.config.settings import Settings
+from accel_train.console import track
+from accel_train.data.hashing import key_of, sample
+from accel_train.data.schema import Record
+from accel_train.errors import UserError
+from accel_train.inference.predictor import Predictor
+from accel_train.metrics.loading import Scorer, load_metric
+from accel_train.tasks.base import Counts, Task
+from accel_train.training.curriculum import Material
+from accel_train.training.engine import Engine
+
+SAMPLES_KEPT = 8
+_KEY = 0
+"""Not from the seed: every run is scored on the same examples, with the same masks."""
+_INPUTS_PER_BATCH = 16
+
+
+class Prediction(NamedTuple):
+    input: str
+    output: str
+    reference: str
+
+
+class Evaluation(NamedTuple):
+    metrics: dict[str, float]
+    predictions: list[Prediction]
+
+
+class Evaluator:
+    def __init__(self, engine: Engine, task: Task) -> None:
+        """Loads the metrics now, so that one which cannot work is refused before any training."""
+        self._engine, self._settings = engine, engine.blueprint.settings.eval
+        extra = [load_metric(name) for name in self._settings.metrics]
+        if extra and not self._settings.generate_examples:
+            raise UserError("eval.metrics score outputs, and eval.generate_examples=0 makes none. Raise that.")
+        self._scorers: list[Scorer] = [*task.scorers(), *extra] if self._settings.generate_examples else []
+
+    def metric_names(self, material: Material) -> list[str]:
+        """What `evaluate` will give, found by scoring a single example."""
+        example = Prediction("a", "a", "a")
+        return list(self._metrics(material, self._counts(material, most=1), [example]))
+
+    def evaluate(self, material: Material, *, predict_all: bool = False) -> Evaluation:
+        """Validation takes the samples that the settings ask for; a test set is taken whole."""
+        settings, whole = self._settings, material.split == "test"
+        wanted = settings.generate_examples if self._scorers else min(settings.generate_examples, SAMPLES_KEPT)
+        records = material.cache.records()
+        chosen = sample(len(records), None if predict_all or (whole and self._scorers) else wanted, _KEY)
+        questions = [material.task.question(records[index]) for index in chosen]
+        outputs = predict(self._engine, material.task, [asked for asked, _ in questions], chosen.tolist())
+        predictions = [
+            Prediction(input_text(material.task, asked), output, reference)
+            for (asked, reference), output in zip(questions, outputs, strict=True)
+        ]
+        counts = self._counts(material, None if whole else settings.max_examples)
+        return Evaluation(self._metrics(material, counts, predictions), predictions)
+
+    def _counts(self, material: Material, most: int | None) -> Counts:
+        engine, totals = self._engine, defaultdict[str, Any](float)
+        settings: Settings = engine.blueprint.settings.model_copy(update={"data": material.task.data})
+        batches = engine.share(material, sample(len(material.examples), most, _KEY), _KEY, engine.capacity(settings))
+        with engine.evaluating():
+            for batch, _ in track(batches, "Scoring"):
+                loss, counts = material.task.loss(engine.network, engine.network.load(batch, engine.hardware.device))
+                totals["weight"] += batch.weight
+                for name, tensor in {"loss": loss, **counts}.items():
+                    totals[name] += tensor.cpu().double().numpy()
+        ranks = engine.cluster.gather(dict(totals))
+        counts = {name: np.sum([each[name] for each in ranks], axis=0) for name in totals}
+        return counts | {"weight": counts["weight"] or np.nan}
+
+    def _metrics(self, material: Material, counts: Counts, predictions: Sequence[Prediction]) -> dict[str, float]:
+        def score() -> dict[str, float]:
+            metrics = material.task.metrics(counts)
+            for scorer in self._scorers:
+                metrics |= scorer([each.output for each in predictions], [each.reference for each in predictions])
+            return metrics
+
+        prefix = "test" if material.split == "test" else "eval"
+        return {f"{prefix}/{name}": value for name, value in self._engine.cluster.on_main(score).items()}
+
+
+def input_text(task: Task, record: Record) -> str:
+    return "\t".join(map(task.encoder.text, record.values.values()))
+
+
+def predict(engine: Engine, task: Task, inputs: Sequence[Record], numbers: Sequence[int]) -> list[str]:
+    """The task's output for each input, on every rank. What is sampled follows the seed and the input's number."""
+    settings, cluster = engine.blueprint.settings, engine.cluster
+    size = _INPUTS_PER_BATCH if settings.train.micro_batch_size == "auto" else settings.train.micro_batch_size
+    by_length = sorted(range(len(inputs)), key=lambda place: -len(input_text(task, inputs[place])))
+    own, outputs = by_length[cluster.rank :: cluster.size], {}
+    with engine.evaluating():
+        for places in track([own[start : start + size] for start in range(0, len(own), size)], "Generating"):
+            seeds = [key_of(settings.seed, numbers[place]) for place in places]
+            predictor = Predictor(engine.network, engine.hardware.device, settings.generation, seeds)
+            outputs |= dict(zip(places, task.predict(predictor, [inputs[place] for place in places]), strict=True))
+    gathered = {place: output for each in cluster.gather(outputs) for place, output in each.items()}
+    return [gathered[place] for place in range(len(inputs))]

@@ -1,0 +1,128 @@
+"""What is decided by the machine: precision, threads, libraries and the size of a micro-batch."""
+
+import ctypes
+import os
+import platform
+import resource
+from dataclasses import dataclass
+from typing import Self
+
+import psutil
+import torch
+from transformers import PreTrainedConfig
+
+from accel_train.config.settings import Precision, Settings
+from accel_train.data.dealing import Capacity
+from accel_train.errors import UserError
+from accel_train.kernels import products
+from accel_train.training.blueprint import Blueprint
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5", "gemma3_text")
+"""Their forward pass overflows, where loss scaling cannot help."""
+_TOKENS_ON_CPU, _TOKENS_ON_GPU = 4096, 65_536
+"""Larger micro-batches are no faster."""
+_USABLE_MEMORY = 0.7
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: Precision
+
+    @classmethod
+    def choose(cls, device: torch.device, settings: Settings, config: PreTrainedConfig) -> Self:
+        precision, launcher = settings.train.precision, os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+        if precision != "auto":
+            return cls(device, precision)
+        if launcher not in ("no", "bf16", "fp16"):
+            raise UserError(f"The launcher's --mixed_precision={launcher} is not supported. Give bf16 or fp16.")
+        fp16_is_safe = config.model_type not in _OVERFLOW_IN_FP16
+        if launcher == "fp16" and fp16_is_safe:
+            return cls(device, "fp16")
+        if launcher == "bf16" or _has_bf16(device):
+            return cls(device, "bf16")
+        return cls(device, "fp16" if device.type == "cuda" and fp16_is_safe else "fp32")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.precision]
+
+    def autocast(self) -> torch.autocast:
+        half = self.precision != "fp32"
+        return torch.autocast(self.device.type, self.dtype if half else None, enabled=half)
+
+    def describe(self) -> str:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        return f"CPU, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
+
+    def prefers_onednn(self) -> bool:
+        return self.device.type == "cpu" and self.precision == "fp32" and products.onednn_is_faster()
+
+    def capacity(self, blueprint: Blueprint, settings: Settings, *, padded: bool) -> Capacity:
+        """What a micro-batch may hold. `auto` goes by total memory, not free memory, so that a run repeats."""
+        if settings.train.micro_batch_size != "auto":
+            return Capacity(examples=settings.train.micro_batch_size)
+        fixed, per_token = self.memory_needed(blueprint, settings, padded=padded)
+        fitting = int(_USABLE_MEMORY * self._memory() - fixed) // per_token
+        return Capacity(
+            tokens=max(1, min(fitting, _TOKENS_ON_GPU if self.device.type == "cuda" else _TOKENS_ON_CPU)), padded=padded
+        )
+
+    def memory_needed(self, blueprint: Blueprint, settings: Settings, *, padded: bool) -> tuple[int, int]:
+        """An estimate, in bytes: for the model, and for each token of a micro-batch."""
+        costs, checkpointing = blueprint.costs, settings.train.gradient_checkpointing
+        flash = self.device.type == "cuda" and self.precision != "fp32" and not blueprint.config.is_encoder_decoder
+        scores = 0 if flash else settings.data.max_length
+        per_token = costs.bytes_per_token(scores, self.dtype.itemsize, checkpointing=checkpointing, padded=padded)
+        return costs.state_bytes(settings.optimizer.state_floats), per_token  # type: ignore[attr-defined]
+
+    def peak_memory_mb(self) -> float:
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device) / 2**20
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if psutil.MACOS else 2**10)
+
+    def _memory(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_properties(self.device).total_memory
+        return psutil.virtual_memory().total // _processes_on_node()
+
+
+def tune_process(device: torch.device) -> None:
+    """Undoes two defaults that each slow a run on a CPU."""
+    if device.type != "cpu":
+        return
+    if _launcher_chose_one_thread():
+        cores = min(psutil.cpu_count(logical=False) or 1, len(os.sched_getaffinity(0)) if psutil.LINUX else 2**16)
+        torch.set_num_threads(max(1, cores // _processes_on_node()))
+    if platform.libc_ver()[0] == "glibc":  # it hands each large tensor back to the kernel, then faults it in again
+        trim_threshold, mmap_max = -1, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+
+
+def _launcher_chose_one_thread() -> bool:
+    """`accelerate launch` sets OMP_NUM_THREADS=1 unless it is told otherwise, however many cores there are."""
+    if os.environ.get("OMP_NUM_THREADS") != "1" or "ACCELERATE_MIXED_PRECISION" not in os.environ:
+        return False
+    try:
+        launcher = psutil.Process(os.getppid())
+        told = "OMP_NUM_THREADS" in launcher.environ() or "threads_per_process" in " ".join(launcher.cmdline()).replace(
+            "-", "_"
+        )
+    except psutil.Error:
+        return False
+    return not told
+
+
+def _processes_on_node() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def _has_bf16(device: torch.device) -> bool:
+    """In hardware: emulated, it is many times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()

@@ -1,0 +1,113 @@
+"""The one training loop."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from accel_train.config.settings import Interval
+from accel_train.data.hashing import key_of
+from accel_train.data.order import Step
+from accel_train.models.networks.base import Inputs
+from accel_train.optim.schedules import Schedule
+from accel_train.training.backend import Backend
+from accel_train.training.curriculum import Curriculum, Phase
+from accel_train.training.engine import Engine
+from accel_train.training.meter import Meter, Outcome
+from accel_train.training.state import State
+
+
+@dataclass(frozen=True)
+class Moment:
+    """Just after a step."""
+
+    step: Step
+    phase: Phase
+    rate: float
+    ends_run: bool
+    stopping: bool
+    """The run is about to stop short of its end."""
+
+    def falls_on(self, interval: Interval) -> bool:
+        return self.step.ends_epoch if interval == "epoch" else interval > 0 and self.step.number % interval == 0
+
+
+Callback = Callable[[Moment], None]
+"""Called on every rank."""
+
+
+class _Work(NamedTuple):
+    """This rank's part of a step."""
+
+    step: Step
+    inputs: list[Inputs]
+    weight: float
+    tokens: int
+    flops: float
+
+
+class Loop:
+    def __init__(self, engine: Engine, backend: Backend, curriculum: Curriculum, state: State, meter: Meter) -> None:
+        self._engine, self._backend, self._curriculum = engine, backend, curriculum
+        self._state, self._meter, self._settings = state, meter, engine.blueprint.settings
+        self._capacities = [engine.capacity(phase.settings) for phase in curriculum.phases]
+
+    def run(self, callbacks: Sequence[Callback], wants_stop: Callable[[int], bool]) -> None:
+        """Trains from the step after `state.step` to the last, or until any rank wants to stop."""
+        order, schedule = self._curriculum.order, self._settings.schedule
+        assert isinstance(schedule, Schedule)
+        total, clock = order.total_steps, time.perf_counter()
+        for work in _one_ahead(self._prepare, order.steps(after=self._state.step)):
+            step, phase = work.step, self._curriculum.phases[work.step.stage]
+            rate = schedule.rate(step.number, total, self._settings.optimizer.lr)
+            weight, tokens, flops = self._engine.cluster.sum([work.weight, work.tokens, work.flops])
+
+            loss = self._accumulate(work, phase, weight)
+            grad_norm, skipped = self._backend.update(rate)
+
+            self._state.step = step.number
+            seconds = time.perf_counter() - clock
+            self._meter.add(Outcome(step.number, loss, grad_norm, skipped, weight, tokens, flops, seconds))
+            stopping = step.number < total and self._engine.cluster.any(wants_stop(step.number))
+            for callback in callbacks:
+                callback(Moment(step, phase, rate, step.number == total, stopping))
+            if stopping:
+                return
+            clock = time.perf_counter()
+
+    def _accumulate(self, work: _Work, phase: Phase, weight: float) -> torch.Tensor:
+        losses = []
+        for number, inputs in enumerate(work.inputs, 1):
+            # Dropout is a function of where it happens, so that a resumed run repeats it.
+            torch.manual_seed(key_of(self._settings.seed, work.step.number, self._engine.cluster.rank, number))
+            last = number == len(work.inputs)
+            losses.append(self._backend.accumulate(phase.train.task, inputs, weight or 1.0, last=last))
+        return torch.stack(losses).sum()
+
+    def _prepare(self, step: Step) -> _Work:
+        engine, material = self._engine, self._curriculum.phases[step.stage].train
+        batches = list(engine.share(material, step.indices, step.key, self._capacities[step.stage]))
+        real = [batch for batch, is_real in batches if is_real]
+        return _Work(
+            step,
+            inputs=[engine.network.load(batch, engine.hardware.device) for batch, _ in batches],
+            weight=sum(batch.weight for batch in real),
+            tokens=sum(batch.token_count for batch in real),
+            flops=sum(map(engine.blueprint.costs.flops, real)),
+        )
+
+
+def _one_ahead(prepare: Callable[[Step], _Work], steps: Iterable[Step]) -> Iterator[_Work]:
+    """Prepares each step on a thread, while the one before it trains."""
+    with ThreadPoolExecutor(1, "batches") as thread:
+        ready = None
+        for step in steps:
+            coming = thread.submit(prepare, step)
+            if ready:
+                yield ready.result()
+            ready = coming
+        if ready:
+            yield ready.result()

@@ -1,0 +1,73 @@
+"""Adds up what the steps did, without making the host wait for the device at each one."""
+
+import math
+import time
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from accel_train.errors import RunError
+from accel_train.training.cluster import Cluster
+from accel_train.training.state import State
+
+_MOST_SKIPPED_IN_A_ROW = 40
+"""Each one halves the loss scale, which starts at 2**16, so by now the scale is not the cause."""
+
+
+class Outcome(NamedTuple):
+    """Of one step. The numbers are over all ranks; `loss` is this rank's part."""
+
+    number: int
+    loss: Tensor
+    grad_norm: Tensor
+    skipped: bool
+    weight: float
+    tokens: float
+    flops: float
+    seconds: float
+
+
+class Meter:
+    def __init__(self, state: State, cluster: Cluster) -> None:
+        self.grad_norm = math.nan
+        self._state, self._cluster = state, cluster
+        self._pending: list[Outcome] = []
+
+    def add(self, outcome: Outcome) -> None:
+        self._pending.append(outcome)
+
+    def settle(self) -> None:
+        """Brings `state` up to date, and ends the run if it has diverged. All ranks call it together."""
+        if not self._pending:
+            return
+        started, (pending, self._pending) = time.perf_counter(), (self._pending, [])
+        losses = self._cluster.sum(torch.stack([each.loss for each in pending]).tolist())
+        norms = torch.stack([each.grad_norm for each in pending]).tolist()
+        state, tally = self._state, self._state.unlogged
+        tally.seconds += time.perf_counter() - started
+        for outcome, loss, self.grad_norm in zip(pending, losses, norms, strict=True):
+            state.skipped_steps += outcome.skipped
+            state.skipped_in_a_row = state.skipped_in_a_row + 1 if outcome.skipped else 0
+            self._check(outcome, loss)
+            state.tokens += round(outcome.tokens)
+            tally.steps += 1
+            tally.loss += loss
+            tally.weight += outcome.weight
+            tally.tokens += round(outcome.tokens)
+            tally.flops += outcome.flops
+            tally.seconds += outcome.seconds
+
+    def _check(self, outcome: Outcome, loss: float) -> None:
+        if not math.isfinite(loss):
+            fault = f"the loss is {loss}"
+        elif not (math.isfinite(self.grad_norm) or outcome.skipped):
+            fault = f"the gradient's norm is {self.grad_norm}"
+        elif self._state.skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
+            fault = f"the gradients have overflowed {_MOST_SKIPPED_IN_A_ROW} times in a row"
+        else:
+            return
+        cause = "The rate is probably too high: lower optimizer.lr, or lengthen schedule.warmup."
+        if self._state.precision == "fp16":
+            cause = "The model probably overflows fp16: try train.precision=bf16 or fp32, or a lower optimizer.lr."
+        raise RunError(f"At step {outcome.number} {fault}. {cause} The checkpoints from before it are kept.")

@@ -1,0 +1,41 @@
+"""The reasons to save and stop before the last step."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from accel_train.config.settings import TrainSettings
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+
+
+class Stopper:
+    def __init__(self, settings: TrainSettings) -> None:
+        """`max_minutes` counts from here, start-up included, as a job's time limit does."""
+        self._settings, self._started = settings, time.monotonic()
+        self._signalled_at: float | None = None
+
+    def wants_stop(self, step: int) -> bool:
+        last, minutes = self._settings.stop_after, self._settings.max_minutes
+        out_of_time = minutes is not None and time.monotonic() - self._started >= 60 * minutes
+        return self._signalled_at is not None or out_of_time or (last is not None and step >= last)
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        previous = {number: signal.signal(number, self._note) for number in _SIGNALS if on_main_thread}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def _note(self, number: int, _frame: FrameType | None) -> None:
+        # A second Ctrl-C gives up on saving. The first may come twice at once: the launcher passes it on as well.
+        if self._signalled_at is None:
+            self._signalled_at = time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._signalled_at > 1:
+            raise KeyboardInterrupt

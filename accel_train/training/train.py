@@ -1,0 +1,186 @@
+"""A training run from start to end: sets it up, resumes it if it has begun, runs the loop, and exports the model."""
+
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from accel_train import __version__
+from accel_train.config.identity import Identity, as_recipe
+from accel_train.config.resolving import Request
+from accel_train.console import say, warn
+from accel_train.data.corpus import Corpus
+from accel_train.errors import RunError, UserError, suggest
+from accel_train.files import write_text
+from accel_train.kernels.products import use_onednn
+from accel_train.tracking.progress import ProgressDisplay, describe_metrics
+from accel_train.training.backend import Backend, refuse_unsupported_launch
+from accel_train.training.blueprint import Blueprint
+from accel_train.training.callbacks import Logger, Run, Saver, Validator
+from accel_train.training.checkpoints import damage, saved_state
+from accel_train.training.cluster import Cluster
+from accel_train.training.curriculum import Curriculum
+from accel_train.training.engine import Engine
+from accel_train.training.evaluation import Evaluator
+from accel_train.training.hardware import Hardware, tune_process
+from accel_train.training.loop import Loop
+from accel_train.training.meter import Meter
+from accel_train.training.naming import identity_of, name_and_folder
+from accel_train.training.plan import describe_plan
+from accel_train.training.run_folder import RunFolder
+from accel_train.training.saving import export_model, load_tensors
+from accel_train.training.state import State
+from accel_train.training.stopping import Stopper
+
+
+def train(request: Request, corpus: Corpus, stopper: Stopper) -> RunFolder:
+    refuse_unsupported_launch()
+    with closing(Cluster()) as cluster, ExitStack() as claims:
+        tune_process(cluster.device)
+        identity = identity_of(request.settings, corpus)
+        name, path = name_and_folder(request, identity)
+        trainer = _Trainer(request, corpus, cluster, identity, name, RunFolder(path))
+        cluster.on_main(lambda: claims.enter_context(trainer.folder.claimed()))
+        if cluster.on_main(trainer.has_work):
+            trainer.train(stopper)
+        return trainer.folder
+
+
+@dataclass(frozen=True)
+class _Trainer:
+    request: Request
+    corpus: Corpus
+    cluster: Cluster
+    identity: Identity
+    name: str
+    folder: RunFolder
+
+    def has_work(self) -> bool:
+        if self._restarts:
+            return True
+        self.folder.check_belongs_to(self.identity)
+        finished = self.folder.facts().get("status") == "finished"
+        if finished:
+            say(f"This run has already finished; its model is in {self.folder.model}. To redo it, add resume=restart.")
+        return not finished
+
+    def train(self, stopper: Stopper) -> None:
+        checkpoint = None if self._restarts else self.cluster.on_main(self.folder.checkpoints.newest_whole)
+        run = self._set_up(checkpoint)
+        last, total = run.curriculum.phases[run.curriculum.last], run.curriculum.order.total_steps
+        scored = last.validation or run.curriculum.test
+        evaluator = Evaluator(run.engine, scored.task) if scored else None
+        best_by = self._best_metric(evaluator, run)
+        loop = Loop(run.engine, run.backend, run.curriculum, run.state, run.meter)
+
+        # Nothing is written until here, so that a refused run leaves the folder as it was.
+        with stopper.listening():
+            self.cluster.on_main(lambda: self._begin(run))
+            try:
+                if run.state.step < (self.request.settings.train.stop_after or total):
+                    with ProgressDisplay(run.state.step, total) as display:
+                        validators = [Validator(run, evaluator, best_by)] if evaluator else []
+                        loop.run([Logger(run, display), *validators, Saver(run)], stopper.wants_stop)
+                if run.state.step == total:
+                    self._finish(run, evaluator)
+            except BaseException as error:
+                self._end(run, "stopped" if isinstance(error, KeyboardInterrupt) else "failed")
+                raise
+            self._end(run, "finished" if run.state.step == total else "stopped")
+
+    @property
+    def _restarts(self) -> bool:
+        return self.request.settings.resume == "restart"
+
+    def _set_up(self, checkpoint: Path | None) -> Run:
+        settings, cluster = self.request.settings, self.cluster
+        if checkpoint:
+            blueprint, state = Blueprint.saved(settings, checkpoint), State(**saved_state(checkpoint))
+        else:
+            blueprint, state = Blueprint.new(settings, self.corpus, cluster.on_main), State()
+        curriculum = Curriculum(blueprint, self.corpus)
+        hardware = Hardware.choose(cluster.device, settings, blueprint.config)
+        say(f"Run {self.name}, in {self.folder.path}", style="bold")
+        processes = f"{cluster.size} processes, each on " if cluster.size > 1 else ""
+        say(f"  device      {processes}{hardware.describe()}, in {hardware.precision}")
+        describe_plan(self.request, blueprint, self.corpus, curriculum)
+
+        if state.precision not in (None, hardware.precision):
+            warn(f"The run began in {state.precision}, and goes on in {hardware.precision}.")
+        if state.precision != hardware.precision:
+            state.precision, state.onednn = hardware.precision, cluster.on_main(hardware.prefers_onednn)
+        use_onednn(state.onednn)
+        engine = Engine.start(blueprint, hardware, cluster)
+        backend = Backend(engine.network, settings, cluster, hardware)
+        if checkpoint:
+            backend.set_optimizer_state(load_tensors(checkpoint, "optimizer"))
+            backend.set_scaler_state(state.scaler)
+            say(f"Resuming from {checkpoint}.")
+        return Run(self.folder, engine, backend, curriculum, state, Meter(state, cluster))
+
+    def _best_metric(self, evaluator: Evaluator | None, run: Run) -> str | None:
+        given, validation = run.settings.checkpoint.best, run.curriculum.phases[0].validation
+        if given is None:
+            return None
+        if evaluator is None or validation is None:
+            if "checkpoint.best" in self.request.typed:
+                raise UserError(f"checkpoint.best={given} needs validation, and there is none. Give data.validation.")
+            say(f"With no validation, checkpoint.best={given} lapses: the final model is the last one.")
+            return None
+        metric, known = f"eval/{given.removeprefix('eval/')}", evaluator.metric_names(validation)
+        if metric not in known:
+            raise UserError(f"checkpoint.best={given} is not one of this run's metrics. {suggest(metric, known)}")
+        return metric
+
+    def _begin(self, run: Run) -> None:
+        if self._restarts:
+            self.folder.move_aside()
+        libraries = {name: version(name) for name in ("torch", "transformers", "accelerate", "tokenizers")}
+        self.folder.record(
+            name=self.name,
+            status="running",
+            step=run.state.step,
+            total_steps=run.curriculum.order.total_steps,
+            best=run.state.best and run.state.best.model_dump(),
+            world_size=self.cluster.size,
+            backend=run.backend.name,
+            precision=run.engine.hardware.precision,
+            fast_path=not run.engine.network.pads,
+            train_records=self.corpus.count("train"),
+            validation_records=self.corpus.count("validation"),
+            skipped_records=self.corpus.survey("train").skipped + self.corpus.survey("validation").skipped,
+            versions={"accel-train": __version__, **libraries},
+            identity=self.identity,
+        )
+        write_text(self.folder.config, as_recipe(run.settings))
+        self.folder.rewind(run.state.step)
+
+    def _finish(self, run: Run, evaluator: Evaluator | None) -> None:
+        step = run.state.best.step if run.state.best else run.state.step
+        if step != run.state.step:
+            best = self.folder.checkpoints.path(step)
+            if fault := self.cluster.on_main(lambda: damage(best)):
+                raise RunError(f"The best checkpoint, {best}, is damaged: {fault}. The last one is whole.")
+            run.backend.set_weights(load_tensors(best, "model"))
+            say(f"The final model has the weights of step {step}, the best by {run.settings.checkpoint.best}.")
+        rows = [row for row in self.folder.metrics.rows() if row["step"] == step]
+        scores = {key: value for row in rows for key, value in row.items() if key.startswith("eval/")}
+        if evaluator and run.curriculum.test:
+            tested = evaluator.evaluate(run.curriculum.test).metrics
+            say(f"test: {describe_metrics(tested)}")
+            scores |= tested
+            if run.writes:
+                self.folder.metrics.append(run.state.step, tested)
+        export_model(self.folder.model, run.engine, self.name, step, scores)
+        if run.writes and run.settings.checkpoint.keep == 0 and run.state.best:
+            self.folder.checkpoints.discard(step)
+
+    def _end(self, run: Run, status: str) -> None:
+        if not run.writes:
+            return
+        self.folder.record(status=status, step=run.state.step)
+        if status == "finished":
+            say(f"Finished. The model is in {self.folder.model}", style="bold")
+        elif status == "stopped":
+            saved = max(self.folder.checkpoints.steps(), default=0)
+            say(f"Stopped at step {run.state.step}. The same command goes on from step {saved}.", style="bold")
