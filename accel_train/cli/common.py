@@ -9,8 +9,9 @@ import click
 
 def command_with_settings(function: Callable[..., None]) -> click.Command:
     """A command whose other words are settings, in either form: `key=value` or `--key=value`."""
-    function = click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="SETTINGS")(function)
-    return click.command(context_settings={"ignore_unknown_options": True})(function)
+    command = click.command(context_settings={"ignore_unknown_options": True})(function)
+    command.params.append(click.Argument(["words"], nargs=-1, type=click.UNPROCESSED, metavar="SETTINGS"))
+    return command
 
 
 def print_json(value: Any) -> None:

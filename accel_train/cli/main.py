@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from accel_train import __version__
-from accel_train.cli import inspecting, training
+from accel_train.cli import inspecting, training, using
 from accel_train.console import plain_console, printable
 from accel_train.errors import RunError, UserError
 
@@ -24,7 +24,7 @@ class _Commands(click.Group):
             ctx.exit(2 if isinstance(error, UserError) else 1)
 
 
-@click.group(cls=_Commands, commands=[*training.COMMANDS, *inspecting.COMMANDS])
+@click.group(cls=_Commands, commands=[*training.COMMANDS, *inspecting.COMMANDS, *using.COMMANDS])
 @click.version_option(__version__)
 def main() -> None:
     """Fast, exact and resumable training of Transformers models.

@@ -62,7 +62,7 @@ def _close_demo(request: Request, folder: RunFolder, words: tuple[str, ...]) -> 
         say(f"\n  input      {row['input'][:200]}\n  output     {row['output']}\n  reference  {row['reference']}")
     recipe = [word for word in words if word.removeprefix("--").startswith("recipe=")][-1]
     say(
-        f"\nFor a real run, give it your own data:\n  accelerate launch -m accel_train {shlex.quote(recipe)} data.train=PATH"
+        f"\nFor a real run, on your own data:\n  accelerate launch -m accel_train {shlex.quote(recipe)} data.train=PATH"
     )
 
 

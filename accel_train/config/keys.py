@@ -29,7 +29,7 @@ def family_member(family: str, name: object) -> type[Section] | None:
 
 def key_types(section: type[Section], members: Mapping[str, type[Section]], prefix: str = "") -> dict[str, Any]:
     """The annotation of every key of `section`, with `members` standing in for the groups that they name."""
-    types = {}
+    types: dict[str, Any] = {}
     for name, field in section.model_fields.items():
         annotation = members.get(name, field.annotation)
         if isinstance(annotation, type) and issubclass(annotation, Section):

@@ -194,6 +194,11 @@ class Settings(Section):
     checkpoint: CheckpointSettings = CheckpointSettings()
     log: Annotated[LogSettings, INCIDENTAL] = LogSettings()
 
+    @property
+    def active_stages(self) -> dict[str, Stage]:
+        """Those that are not skipped. A run without stages has one."""
+        return {name: stage for name, stage in self.stages.items() if stage.share != 0} or {"main": Stage()}
+
     def in_stage(self, stage: Stage) -> Self:
         """These settings with a stage's overrides applied."""
         overrides = stage.model_dump(exclude={"share"})

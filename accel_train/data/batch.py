@@ -1,6 +1,7 @@
 """A micro-batch as a task builds it: flat, on the host, with every index worked out."""
 
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +26,12 @@ class Batch:
     """[tokens]: token type ids, where the model is given any."""
     source: Ragged | None = None
     """What an encoder-decoder's encoder reads: a row for each row of `tokens`."""
+
+    @classmethod
+    def of_pairs(cls, source: Ragged, target: Ragged, start: int) -> Self:
+        """For an encoder-decoder: the decoder reads `start` and then the target, and predicts all of the target."""
+        tokens = target.like(np.where(target.column == 0, start, np.roll(target.values, 1)))
+        return cls(tokens, np.arange(len(target.values)), target.values, source=source)
 
     @property
     def position_ids(self) -> Ints:

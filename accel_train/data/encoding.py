@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from tokenizers import Encoding, Tokenizer
@@ -66,7 +66,10 @@ class Encoder:
             if not isinstance(record.values[name], str):
                 raise UserError(f"{record.place}: ids do not say where words begin. Add task.whole_word=false.")
         encodings = self._backend.encode_batch([record.values[name] for record in records], add_special_tokens=False)
-        ids, words = Ragged.of([each.ids for each in encodings]), Ragged.of([each.word_ids for each in encodings])
+        ids, words = (
+            Ragged.of([each.ids for each in encodings]),
+            Ragged.of([cast(list[int], each.word_ids) for each in encodings]),
+        )
         return ids, ids.like((ids.column == 0) | (words.values != np.roll(words.values, 1)))
 
     def ids(self, text: str) -> list[int]:
@@ -76,11 +79,12 @@ class Encoder:
         """A record's value, or a model's output, as text."""
         if not isinstance(value, list):
             return str(value)
-        return self._tokenizer.decode(value, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        shown = [token for token in value if token not in self._unwritten]
+        return self._tokenizer.decode(shown, clean_up_tokenization_spaces=False)
 
     def frame(self, texts: int = 1) -> Frame:
         """Read off a framed probe, since each kind of tokenizer describes its template in its own way."""
-        probe: Encoding = self._backend.encode(*["a"] * texts)
+        probe: Encoding = self._backend.encode("a", "a" if texts == 2 else None)
         frame, current = Frame([[]], [[]], []), None
         for token, kind, text in zip(probe.ids, probe.type_ids, probe.sequence_ids, strict=True):
             if text is None:
@@ -97,6 +101,11 @@ class Encoder:
     def special_ids(self) -> list[int]:
         flagged = (each["id"] for each in json.loads(self._definition)["added_tokens"] if each["special"])
         return sorted({*self._tokenizer.all_special_ids, *flagged})
+
+    @cached_property
+    def _unwritten(self) -> set[int]:
+        """The special ids, but for the unknown token: dropping that would hide that a word is missing."""
+        return set(self.special_ids) - ({self._tokenizer.unk_token_id} - {self._tokenizer.eos_token_id})
 
     @cached_property
     def _definition(self) -> str:

@@ -1,6 +1,6 @@
 """The two ways in which cached records become examples: cut into blocks, or one example a record."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -40,8 +40,8 @@ class Blocks:
     cache: TokenCache
     size: int
     stride: int
-    framing: int = 0
-    """Tokens that the task adds to each block."""
+    framing: Callable[[Ints], Ints | int] = lambda _: 0
+    """How many tokens the task adds to blocks of these sizes."""
     shortest: int = 1
     """A last block with fewer tokens has nothing to predict."""
     unused_tail: int = 0
@@ -60,16 +60,19 @@ class Blocks:
         return count - (self._end - (count - 1) * self.stride < self.shortest)
 
     def lengths(self, indices: Ints) -> Ints:
-        return np.minimum(self.size, self._end - indices * self.stride) + self.framing
+        return self._sizes(indices) + self.framing(self._sizes(indices))
 
     def rows(self, indices: Ints, column: str = "text") -> Ragged:
-        return self.cache[column].cut(indices * self.stride, self.lengths(indices) - self.framing)
+        return self.cache[column].cut(indices * self.stride, self._sizes(indices))
 
     def document_starts(self, indices: Ints) -> Ragged:
         """For each token of these blocks, whether a record begins with it."""
         rows = self.rows(indices)
         places = (indices * self.stride)[rows.row] + rows.column
         return rows.like(self.text.offsets[np.searchsorted(self.text.offsets, places)] == places)
+
+    def _sizes(self, indices: Ints) -> Ints:
+        return np.minimum(self.size, self._end - indices * self.stride)
 
     @property
     def _end(self) -> int:
@@ -88,8 +91,9 @@ class Side(NamedTuple):
 class WholeRecords:
     """An example for each record, cut to fit or, with `skip`, left out if it does not."""
 
-    def __init__(self, cache: TokenCache, sides: Mapping[str, Side], *, skip: bool) -> None:
-        self.cache, self._sides = cache, sides
+    def __init__(self, cache: TokenCache, sides: Mapping[str, Side], *, skip: bool, joining: int = 0) -> None:
+        """`joining` tokens stand between the sides, and count towards neither limit."""
+        self.cache, self._sides, self._joining = cache, sides, joining
         self.overflows: list[Overflow] = []
         every = np.arange(len(next(iter(cache.columns.values()))))
         fits = np.ones(len(every), bool)
@@ -108,7 +112,8 @@ class WholeRecords:
 
     def lengths(self, indices: Ints) -> Ints:
         records = self.records[indices]
-        return np.sum([np.minimum(self._uncut(side, records), side.limit) for side in self._sides.values()], axis=0)
+        sides = [np.minimum(self._uncut(side, records), side.limit) for side in self._sides.values()]
+        return np.sum(sides, axis=0) + self._joining
 
     def rows(self, indices: Ints, name: str) -> Ragged:
         """The side `name`, which is one column, cut to leave room for its framing."""

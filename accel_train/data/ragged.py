@@ -82,9 +82,14 @@ class Ragged:
         totals = np.cumsum(self.values)
         return totals - (totals - self.values)[self.starts[self.row]]
 
-    def padded(self, filler: int) -> Ints:
+    def smallest(self, ranks: Ints) -> NDArray[Any]:
+        """For each value, the one in its row that is the rank-th smallest, counting from 1."""
+        ordered = np.sort(self.padded(np.iinfo(self.values.dtype).max))
+        return ordered[np.arange(len(ranks)), ranks - 1][self.row]
+
+    def padded(self, filler: int) -> NDArray[Any]:
         """[rows, longest]"""
-        table = np.full((len(self.lengths), self.lengths.max()), filler)
+        table = np.full((len(self.lengths), self.lengths.max()), filler, self.values.dtype)
         table[self.row, self.column] = self.values
         return table
 

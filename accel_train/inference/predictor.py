@@ -1,12 +1,15 @@
 """What a task is given to run its model on new inputs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
 from accel_train.config.generation import GenerationSettings
 from accel_train.data.batch import Batch
+from accel_train.data.hashing import Ints
+from accel_train.data.ragged import Ragged
 from accel_train.inference.decoding import decode
 from accel_train.inference.prompt import Prompt
 from accel_train.models.loading import position_limit
@@ -22,10 +25,17 @@ class Predictor:
     generation: GenerationSettings
     seeds: Sequence[int]
     """One for each input, so that what is sampled for it does not depend on its batch."""
+    truncated: set[int] = field(default_factory=set)
+    """The inputs that `cut` has shortened."""
 
     @property
     def longest(self) -> int | None:
         return position_limit(self.network.model)
+
+    def cut(self, inputs: Ragged, most: Ints | int) -> Ragged:
+        """The first `most` tokens of each input."""
+        self.truncated.update(np.flatnonzero(inputs.lengths > most).tolist())
+        return inputs.where(inputs.column < np.minimum(inputs.lengths, most)[inputs.row])
 
     def guess(self, batch: Batch) -> list[int]:
         """The likeliest class at each of the batch's labelled rows."""

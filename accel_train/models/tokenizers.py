@@ -24,7 +24,7 @@ def read_tokenizer(origin: Origin) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def starting_tokenizer(settings: Settings, config: PreTrainedConfig, corpus: Corpus) -> PreTrainedTokenizerBase:
+def starting_tokenizer(settings: Settings, config: PreTrainedConfig, corpus: Corpus | None) -> PreTrainedTokenizerBase:
     """The tokenizer that the settings name or, with `tokenizer.vocab_size`, one like it for this corpus."""
     origin = model_origin(settings.model)
     if settings.tokenizer.name:
@@ -33,6 +33,8 @@ def starting_tokenizer(settings: Settings, config: PreTrainedConfig, corpus: Cor
     size, most = settings.tokenizer.vocab_size, settings.tokenizer.max_records
     if size is None:
         return template
+    if corpus is None:
+        raise UserError(f"tokenizer.vocab_size={size} trains a tokenizer, which only `train` does. Remove it.")
 
     def train(folder: Path) -> None:
         say(f"Training a tokenizer of {size:,} entries")

@@ -13,7 +13,7 @@ from accel_train.data.batch import Batch
 from accel_train.data.cache import TokenCache
 from accel_train.data.corpus import Corpus
 from accel_train.data.encoding import Encoder
-from accel_train.data.examples import Examples
+from accel_train.data.examples import Examples, Side
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
 from accel_train.data.schema import Record, Schema
@@ -63,12 +63,19 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
             return generates and cls.reference is not None
         return generates if key.startswith("generation.") else key != "eval.metrics" or cls.reference is not None
 
-    def customise(self, corpus: Corpus) -> None:  # noqa: B027
-        """Called once, before a new run's model is built, to add to `tokenizer` and `config` what the task needs."""
+    def customise(self, corpus: Corpus | None) -> None:
+        """Called once, before a new model is built, to add to `tokenizer` and `config` what the task needs.
+
+        There is no corpus when a model from elsewhere is only being tried.
+        """
 
     def positions(self) -> dict[str, int]:
         """How many of the model's positions each length setting takes."""
         return {"data.max_length": self.data.max_length}
+
+    def model_arguments(self) -> dict[str, str]:
+        """What the model's `forward` must take besides its ids, each with the remedy if it does not."""
+        return {}
 
     def encoding_options(self) -> Any:
         """What `encode` depends on, besides the records and the tokenizer. It keys the cache."""
@@ -109,6 +116,10 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         given = {name: value for name, value in record.values.items() if name != self.reference}
         return record._replace(values=given), self.encoder.text(record.values[self.reference])
 
+    def prompt(self, text: str, place: str) -> Record:
+        """An input for `predict` made from what a user typed."""
+        return Record({self.schema[0].name: text}, place)
+
     @abstractmethod
     def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> list[str]: ...
 
@@ -125,6 +136,17 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
                 f"Give a model.name or tokenizer.name of {self.kind.description}."
             )
         return token
+
+    def set_special_tokens(self, tokens: Mapping[str, str]) -> None:
+        """Gives tokens their roles, such as `eos_token`, in the tokenizer and the config. New ones are added."""
+        self.tokenizer.add_special_tokens(dict(tokens))
+        for role in tokens.keys() & {"bos_token", "eos_token", "pad_token"}:
+            setattr(self.config, f"{role}_id", getattr(self.tokenizer, f"{role}_id"))
+
+    def side(self, key: str, columns: Sequence[str], framing: int) -> Side:
+        """Columns that share the length `data.<key>` with `framing` special tokens."""
+        self.require_length(key, framing + len(columns))
+        return Side(tuple(columns), f"data.{key}", getattr(self.data, key), framing)
 
     def require_length(self, key: str, least: int) -> None:
         if (value := getattr(self.data, key)) < least:

@@ -48,7 +48,7 @@ class MaskedLanguageModelling(Task[MaskingOptions, Blocks]):
     schema = (Column("text", ("content", "body", "document")),)
     sample = "prose.txt"
 
-    def customise(self, corpus: Corpus) -> None:
+    def customise(self, corpus: Corpus | None) -> None:
         for role in ("cls", "sep", "mask"):
             self.token_id(role)
 
@@ -65,7 +65,7 @@ class MaskedLanguageModelling(Task[MaskingOptions, Blocks]):
     def examples(self, cache: TokenCache) -> Blocks:
         self.require_length("max_length", 3)
         size = self.data.max_length - 2
-        return Blocks(cache, size, stride=size, framing=2, unused_tail=1)  # the frame ends the last document
+        return Blocks(cache, size, stride=size, framing=lambda _: 2, unused_tail=1)  # the frame ends the last document
 
     def collate(self, examples: Blocks, indices: Ints, key: int) -> Batch:
         tokens = self._framed(examples.rows(indices))
@@ -118,10 +118,10 @@ class MaskedLanguageModelling(Task[MaskingOptions, Blocks]):
 
     def _chosen(self, tokens: Ragged, tickets: Bits) -> NDArray[np.bool_]:
         """In each block, the ordinary tokens with the lowest tickets. The tokens of a word share theirs."""
-        ordinary, never = self._is_ordinary[tokens.values], np.iinfo(np.int64).max
-        ticket = np.where(ordinary, (tickets >> np.uint64(2)).astype(np.int64), never)
+        ordinary = self._is_ordinary[tokens.values]
+        ticket = np.where(ordinary, tickets, np.iinfo(np.uint64).max)
         wanted = np.maximum(1, np.rint(self.options.mask_probability * tokens.count(ordinary))).astype(np.int64)
-        last = np.sort(tokens.like(ticket).padded(never))[np.arange(len(wanted)), wanted - 1][tokens.row]
+        last = tokens.like(ticket).smallest(wanted)
         # A word that straddles the count goes to whichever side is nearer.
         without, with_it = tokens.count(ticket < last), tokens.count(ticket <= last)
         keep_last = (without == 0) | (with_it - wanted <= wanted - without)

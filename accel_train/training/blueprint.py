@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from inspect import signature
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,7 +13,14 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from accel_train.config.settings import Settings
 from accel_train.data.corpus import Corpus
 from accel_train.errors import UserError
-from accel_train.models.configs import follow_tokenizer, misconfigured, model_origin, read_config, starting_config
+from accel_train.models.configs import (
+    follow_tokenizer,
+    generation_config,
+    misconfigured,
+    model_origin,
+    read_config,
+    starting_config,
+)
 from accel_train.models.costs import Costs
 from accel_train.models.kinds import ModelKind
 from accel_train.models.loading import grow_embeddings, position_limit, random_model, saved_model
@@ -31,7 +39,9 @@ class Blueprint:
     """None for random ones."""
 
     @classmethod
-    def new(cls, settings: Settings, corpus: Corpus, once: Callable[[Callable[[], Any]], Any] = lambda f: f()) -> Self:
+    def new(
+        cls, settings: Settings, corpus: Corpus | None, once: Callable[[Callable[[], Any]], Any] = lambda f: f()
+    ) -> Self:
         """For the start of a run. `once` calls its argument on one rank, and gives all ranks the result."""
         task = TASKS[settings.task.name]
         config = starting_config(settings.model, task.kind)
@@ -83,13 +93,19 @@ class Blueprint:
                     f"{key}={value} needs {needed} positions, and the model has {limit}. "
                     f"Add {key}={value - needed + limit}, or choose a model with more."
                 )
+        for argument, remedy in task.model_arguments().items():
+            if argument not in signature(self.skeleton.forward).parameters:
+                raise UserError(f"{type(self.skeleton).__name__} takes no {argument}, which the task needs. {remedy}")
         return task
 
     def model(self) -> PreTrainedModel:
         """On the CPU, so that random weights are the same on any device."""
         torch.manual_seed(self.settings.seed)
         if self.weights is None:
-            return random_model(self.kind, self.config, self.settings.model.trust_remote_code)
-        model = saved_model(self.kind, self.config, self.weights)
-        grow_embeddings(model, len(self.tokenizer))
+            model = random_model(self.kind, self.config, self.settings.model.trust_remote_code)
+        else:
+            model = saved_model(self.kind, self.config, self.weights)
+            grow_embeddings(model, len(self.tokenizer))
+        if model.can_generate():
+            model.generation_config = generation_config(model, self.settings.generation)
         return model

@@ -109,7 +109,7 @@ class Saver:
 
     def __call__(self, moment: Moment) -> None:
         run, settings, number = self._run, self._run.settings.checkpoint, moment.step.number
-        best = run.state.best and run.state.best.step
+        best = run.state.best.step if run.state.best else None
         overdue = settings.minutes is not None and time.monotonic() - self._saved_at > 60 * settings.minutes
         due = moment.falls_on(settings.every) or moment.step.ends_stage or moment.stopping
         # Even where none is to be kept, the best weights have to last until the run ends.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from accel_train.config.settings import Settings, Stage
+from accel_train.config.settings import Settings
 from accel_train.console import track
 from accel_train.data import cache
 from accel_train.data.batch import Batch
@@ -42,11 +42,6 @@ class Phase:
     validation: Material | None
 
 
-def active_stages(settings: Settings) -> dict[str, Stage]:
-    """Those that are not skipped. A run without stages has one."""
-    return {name: stage for name, stage in settings.stages.items() if stage.share != 0} or {"main": Stage()}
-
-
 def load_material(blueprint: Blueprint, settings: Settings, corpus: Corpus, split: Split) -> Material | None:
     """Tokenises the split unless it is cached. None if it has no records."""
     if not corpus.count(split):
@@ -79,7 +74,7 @@ class Curriculum:
     def __init__(self, blueprint: Blueprint, corpus: Corpus) -> None:
         staged = {
             name: (stage, blueprint.settings.in_stage(stage))
-            for name, stage in active_stages(blueprint.settings).items()
+            for name, stage in blueprint.settings.active_stages.items()
         }
         for _, settings in staged.values():  # a length that cannot work is refused before any is tokenised
             blueprint.task(settings)

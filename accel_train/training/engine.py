@@ -12,12 +12,14 @@ from accel_train.config.settings import Settings
 from accel_train.data.batch import Batch
 from accel_train.data.dealing import Capacity, deal
 from accel_train.data.hashing import Ints
+from accel_train.kernels.products import use_onednn
 from accel_train.models.choosing import build_network, choose_network
 from accel_train.models.networks.base import Network
 from accel_train.training.blueprint import Blueprint
 from accel_train.training.cluster import Cluster
 from accel_train.training.curriculum import Material
-from accel_train.training.hardware import Hardware
+from accel_train.training.hardware import Hardware, tune_process
+from accel_train.training.trained import Trained
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,15 @@ class Engine:
         if train.gradient_checkpointing:
             network.checkpoint_blocks()
         return cls(blueprint, network.to(hardware.device).train(), hardware, cluster)
+
+    @classmethod
+    def of_trained(cls, trained: Trained) -> Self:
+        settings, cluster = trained.settings, Cluster()
+        blueprint = Blueprint.saved(settings, trained.folder) if trained.folder else Blueprint.new(settings, None)
+        hardware = Hardware.choose(cluster.device, settings, blueprint.config)
+        tune_process(cluster.device)
+        use_onednn(hardware.prefers_onednn())
+        return cls.start(blueprint, hardware, cluster)
 
     def capacity(self, settings: Settings) -> Capacity:
         """The same on every rank, since each works out the whole deal."""

@@ -1,4 +1,4 @@
-"""Scores a model on a data set, and gets its outputs. The work is split over the ranks, and each example counts once."""
+"""Scores a model on a data set, and gets its outputs. The ranks share the work, and each example counts once."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -55,7 +55,7 @@ class Evaluator:
         records = material.cache.records()
         chosen = sample(len(records), None if predict_all or (whole and self._scorers) else wanted, _KEY)
         questions = [material.task.question(records[index]) for index in chosen]
-        outputs = predict(self._engine, material.task, [asked for asked, _ in questions], chosen.tolist())
+        outputs, _ = predict(self._engine, material.task, [asked for asked, _ in questions], chosen.tolist())
         predictions = [
             Prediction(input_text(material.task, asked), output, reference)
             for (asked, reference), output in zip(questions, outputs, strict=True)
@@ -92,16 +92,21 @@ def input_text(task: Task, record: Record) -> str:
     return "\t".join(map(task.encoder.text, record.values.values()))
 
 
-def predict(engine: Engine, task: Task, inputs: Sequence[Record], numbers: Sequence[int]) -> list[str]:
-    """The task's output for each input, on every rank. What is sampled follows the seed and the input's number."""
+def predict(engine: Engine, task: Task, inputs: Sequence[Record], numbers: Sequence[int]) -> tuple[list[str], int]:
+    """The task's output for each input, and how many inputs were truncated.
+
+    What is sampled for an input follows from the seed and its number.
+    """
     settings, cluster = engine.blueprint.settings, engine.cluster
     size = _INPUTS_PER_BATCH if settings.train.micro_batch_size == "auto" else settings.train.micro_batch_size
     by_length = sorted(range(len(inputs)), key=lambda place: -len(input_text(task, inputs[place])))
-    own, outputs = by_length[cluster.rank :: cluster.size], {}
+    own, truncated = by_length[cluster.rank :: cluster.size], 0
+    outputs: dict[int, str] = {}
     with engine.evaluating():
         for places in track([own[start : start + size] for start in range(0, len(own), size)], "Generating"):
             seeds = [key_of(settings.seed, numbers[place]) for place in places]
             predictor = Predictor(engine.network, engine.hardware.device, settings.generation, seeds)
             outputs |= dict(zip(places, task.predict(predictor, [inputs[place] for place in places]), strict=True))
+            truncated += len(predictor.truncated)
     gathered = {place: output for each in cluster.gather(outputs) for place, output in each.items()}
-    return [gathered[place] for place in range(len(inputs))]
+    return [gathered[place] for place in range(len(inputs))], sum(cluster.gather(truncated))

@@ -16,6 +16,8 @@ from accel_train.tracking.journal import Journal
 from accel_train.training.checkpoints import Checkpoints
 
 FORMAT = 1
+SETTINGS_FILE = "accel_train.yaml"
+"""Beside all saved weights, so that their folder alone is enough for `generate` and `eval`."""
 _CONTENTS = ("checkpoints", "model", "metrics.jsonl", "samples.jsonl", "config.yaml", "run.json")
 
 

@@ -15,10 +15,8 @@ from accel_train.training.backend import Backend
 from accel_train.training.card import model_card
 from accel_train.training.checkpoints import Checkpoints
 from accel_train.training.engine import Engine
+from accel_train.training.run_folder import SETTINGS_FILE
 from accel_train.training.state import State
-
-SETTINGS_FILE = "accel_train.yaml"
-"""Beside the weights, so that the folder alone is enough for `generate` and `eval`."""
 
 
 def save_checkpoint(checkpoints: Checkpoints, engine: Engine, backend: Backend, state: State) -> None:

@@ -1,0 +1,100 @@
+"""The commands that use a trained model."""
+
+import json
+from typing import TextIO
+
+import click
+
+from accel_train.cli.common import command_with_settings, import_transformers, print_json
+from accel_train.console import printable, say, warn
+from accel_train.data.corpus import Corpus, Split
+from accel_train.data.records import read_records
+from accel_train.data.schema import Record
+from accel_train.data.sources import find_source
+from accel_train.errors import UserError
+from accel_train.registry import TASKS
+from accel_train.training.naming import find_corpus
+from accel_train.training.trained import Trained, find_trained
+
+_run_argument = click.argument("run")
+_checkpoint_option = click.option("--checkpoint", metavar="best|last|STEP", help="Other weights than the final ones.")
+
+
+@command_with_settings
+@_run_argument
+@_checkpoint_option
+@click.option("--predictions", type=click.File("w", "utf-8"), help="Write every input, output and reference here.")
+def eval(run: str, words: tuple[str, ...], checkpoint: str | None, predictions: TextIO | None) -> None:
+    """Print a model's validation metrics as JSON or, with data.test=FILE, its test metrics."""
+    trained = find_trained(run, words, checkpoint)
+    split: Split = "test" if "data.test" in trained.request.typed else "validation"
+    corpus = _corpus_with(split, trained)
+    import_transformers()
+    from accel_train.training.curriculum import load_material
+    from accel_train.training.engine import Engine
+    from accel_train.training.evaluation import Evaluator
+    from accel_train.training.plan import report_overflows
+
+    engine = Engine.of_trained(trained)
+    material = load_material(engine.blueprint, trained.settings, corpus, split)
+    if material is None:
+        raise UserError(f"{run} has no validation records. Give data.validation=FILE or data.test=FILE.")
+    corpus.report_skips([split])
+    report_overflows(material, corpus)
+    evaluation = Evaluator(engine, material.task).evaluate(material, predict_all=predictions is not None)
+    print_json(evaluation.metrics)
+    if predictions:
+        predictions.writelines(json.dumps(each._asdict()) + "\n" for each in evaluation.predictions)
+
+
+@command_with_settings
+@_run_argument
+@_checkpoint_option
+@click.option("--prompt", "prompts", multiple=True, help="An input; give it again for more.")
+@click.option("--input", "file", metavar="FILE", help="Inputs in any format that training reads.")
+@click.option("--json", "as_json", is_flag=True, help='Print {"input", "output"} a line.')
+def generate(
+    run: str, words: tuple[str, ...], checkpoint: str | None, prompts: tuple[str, ...], file: str | None, as_json: bool
+) -> None:
+    """Run the task on new inputs. RUN may also be a Hub id, with recipe=NAME."""
+    trained = find_trained(run, words, checkpoint, defaults=["train.precision=fp32"])  # so that no batch matters
+    records = _read_inputs(file, trained) if file else []
+    import_transformers()
+    from accel_train.training.engine import Engine
+    from accel_train.training.evaluation import input_text, predict
+
+    engine = Engine.of_trained(trained)
+    task = engine.blueprint.task(trained.settings)
+    if not (prompts or records):
+        if task.reference:
+            raise UserError("There is no input. Give --prompt TEXT or --input FILE.")
+        prompts = ("",)
+    inputs = [*(task.prompt(text, f"--prompt {number}") for number, text in enumerate(prompts, 1)), *records]
+    outputs, cut = predict(engine, task, inputs, range(len(inputs)))
+    for record, output in zip(inputs, outputs, strict=True):
+        if as_json:
+            print_json({"input": input_text(task, record), "output": output})
+        else:
+            print(printable(output))
+    if cut:
+        warn(f"Inputs truncated at data.max_length={trained.settings.data.max_length}: {cut} of {len(inputs)}.")
+
+
+def _corpus_with(split: Split, trained: Trained) -> Corpus:
+    """Looks for no data that the split does not need, since a model outlives its training files."""
+    settings = trained.settings
+    if not getattr(settings.data, split):
+        return find_corpus(settings.model_copy(update={"data": settings.data.model_copy(update={"test": []})}))
+    others = {key: [] for key in ("train", "validation", "test") if key != split}  # type: ignore[var-annotated]
+    return Corpus(settings.data.model_copy(update=others), TASKS[settings.task.name].schema, settings.seed)
+
+
+def _read_inputs(file: str, trained: Trained) -> list[Record]:
+    task = TASKS[trained.settings.task.name]
+    schema = tuple(column for column in task.schema if column.name != task.reference)
+    return list(
+        read_records(find_source(file, "--input"), schema, trained.settings.data, lambda why: say(f"Skipped {why}"))
+    )
+
+
+COMMANDS = [eval, generate]

@@ -1,0 +1,104 @@
+"""Next-token prediction on blocks of a stream of documents."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from accel_train.config.section import PositiveCount
+from accel_train.config.settings import TaskOptions
+from accel_train.data.batch import Batch
+from accel_train.data.cache import TokenCache
+from accel_train.data.corpus import Corpus
+from accel_train.data.examples import Blocks
+from accel_train.data.hashing import Ints
+from accel_train.data.ragged import Ragged
+from accel_train.data.schema import Column, Record
+from accel_train.errors import UserError
+from accel_train.inference.prompt import Prompt
+from accel_train.models.kinds import ModelKind
+from accel_train.registry import TASKS
+from accel_train.tasks.base import Task
+
+if TYPE_CHECKING:
+    from accel_train.inference.predictor import Predictor
+
+_WORDS_IN_QUESTION, _WORDS_IN_ANSWER = 3, 50
+
+
+class CausalOptions(TaskOptions):
+    stride: PositiveCount | None = None
+    """Tokens from the start of one block to the next; by default the block's length. Less overlaps them."""
+    isolate_documents: bool = False
+    """Keeps attention, positions and labels within each document of a block."""
+    bos_token: str | None = None
+    """Begins each document, and is added to the vocabulary if it is new; by default the tokenizer's own."""
+    eos_token: str | None = None
+    """The same, for the end of each document."""
+    unk_token: str | None = None
+    """The same, for the unknown token."""
+
+
+@TASKS.register("causal_lm")
+class CausalLanguageModelling(Task[CausalOptions, Blocks]):
+    Options = CausalOptions
+    kind = ModelKind.CAUSAL
+    schema = (Column("text", ("tweet", "full_text", "content", "body", "document")),)
+    sample = "tweets.jsonl"
+    validation_options = {"stride": None}  # noqa: RUF012
+
+    def customise(self, corpus: Corpus | None) -> None:
+        self.set_special_tokens(
+            self.options.model_dump(include={"bos_token", "eos_token", "unk_token"}, exclude_none=True)
+        )
+        self.token_id("eos")
+
+    def encoding_options(self) -> list[int | None]:
+        return [self.tokenizer.bos_token_id, self.tokenizer.eos_token_id]
+
+    def encode(self, records: Sequence[Record]) -> dict[str, Ragged]:
+        start = [] if self._start == self.token_id("eos") else [self._start]
+        return {"text": Ragged.joined(start, self.encoder.column(records, "text"), [self.token_id("eos")])}
+
+    def examples(self, cache: TokenCache) -> Blocks:
+        self.require_length("max_length", 2)
+        size, stride = self.data.max_length, self.options.stride
+        if stride and stride > size:
+            raise UserError(
+                f"task.stride={stride} would skip the text between blocks of data.max_length={size}. Lower it."
+            )
+        return Blocks(cache, size, stride or size, shortest=2)
+
+    def collate(self, examples: Blocks, indices: Ints, key: int) -> Batch:
+        tokens = examples.rows(indices)
+        if self.options.isolate_documents:
+            tokens = tokens.split_at(examples.document_starts(indices).values)
+        predicted = np.flatnonzero(tokens.column > 0)
+        return Batch(tokens, predicted - 1, tokens.values[predicted])
+
+    def question(self, record: Record) -> tuple[Record, str]:
+        words = self.encoder.text(record.values["text"]).split()
+        start, rest = words[:_WORDS_IN_QUESTION], words[_WORDS_IN_QUESTION:][:_WORDS_IN_ANSWER]
+        return record._replace(values={"text": " ".join(start)}), "".join(f" {word}" for word in rest)
+
+    def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> list[str]:
+        """What follows each input, up to the end of its document."""
+        texts, end = self.encoder.column(inputs, "text").tolist(), self.token_id("eos")
+        never = {self.tokenizer.bos_token_id, self.tokenizer.unk_token_id, self.tokenizer.pad_token_id} - {end, None}
+        outputs = predictor.generate([Prompt([self._start, *ids]) for ids in texts], [end], sorted(never))
+        # Decoded together with its prompt, since some tokenizers drop the space that a text begins with.
+        return [
+            self.encoder.text(ids + new).removeprefix(self.encoder.text(ids))
+            for ids, new in zip(texts, outputs, strict=True)
+        ]
+
+    def usage(self) -> str:
+        start = self.tokenizer.convert_ids_to_tokens(self._start)
+        return f"Begin a prompt with `{start}`. A document ends at `{self.tokenizer.eos_token}`."
+
+    @property
+    def _start(self) -> int:
+        """What comes before a document: without a start token, the end of the previous one."""
+        return self.token_id("eos" if self.tokenizer.bos_token_id is None else "bos")

@@ -1,0 +1,115 @@
+"""A decoder that reads an article and goes on with its summary, after Hoang et al. 2019."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from accel_train.config.section import PositiveCount
+from accel_train.config.settings import TaskOptions
+from accel_train.data.batch import Batch
+from accel_train.data.cache import TokenCache
+from accel_train.data.corpus import Corpus
+from accel_train.data.examples import WholeRecords
+from accel_train.data.hashing import Ints
+from accel_train.data.ragged import Ragged
+from accel_train.data.schema import Column, Record
+from accel_train.inference.prompt import Prompt
+from accel_train.metrics.loading import Scorer, load_metric
+from accel_train.models.kinds import ModelKind
+from accel_train.registry import TASKS
+from accel_train.tasks.base import Task
+
+if TYPE_CHECKING:
+    from accel_train.inference.predictor import Predictor
+
+START, DELIMITER, END, ARTICLE, SUMMARY = TOKENS = ("_start_", "_delimiter_", "_classify_", "_article_", "_summary_")
+
+
+class SummarizationOptions(TaskOptions):
+    source_embeddings: bool = True
+    """Adds to each token a learned vector that says whether it is in the article or the summary."""
+    loss_on: Literal["summary", "all"] = "summary"
+    """The summary and its end token, or every token but the first and the delimiter."""
+    loss_average: Literal["token", "example"] = "token"
+    """A mean over tokens, or a mean of each example's mean."""
+    rouge_max_words: PositiveCount | None = 110
+    """Outputs and references are cut to this many words before ROUGE."""
+
+
+@TASKS.register("summarization")
+class Summarization(Task[SummarizationOptions, WholeRecords]):
+    Options = SummarizationOptions
+    kind = ModelKind.CAUSAL
+    schema = (Column("source", ("text", "article", "document")), Column("target", ("summary", "highlights")))
+    sample = "summaries.jsonl"
+    reference = "target"
+    validation_options = {"loss_on": "summary", "loss_average": "token"}  # noqa: RUF012
+
+    def customise(self, corpus: Corpus | None) -> None:
+        self.tokenizer.add_tokens(list(TOKENS), special_tokens=True)
+        self.set_special_tokens({"bos_token": START, "eos_token": END})
+
+    def positions(self) -> dict[str, int]:
+        return {"data.max_length": self.data.max_length, "data.max_target_length": self.data.max_target_length + 1}
+
+    def model_arguments(self) -> dict[str, str]:
+        sides = {"token_type_ids": "Add task.source_embeddings=false."} if self.options.source_embeddings else {}
+        return {"position_ids": "Choose another model.name.", **sides}
+
+    def encode(self, records: Sequence[Record]) -> dict[str, Ragged]:
+        return {name: self.encoder.column(records, name) for name in ("source", "target")}
+
+    def examples(self, cache: TokenCache) -> WholeRecords:
+        sides = {
+            "source": self.side("max_length", ["source"], 1),
+            "target": self.side("max_target_length", ["target"], 1),
+        }
+        return WholeRecords(cache, sides, skip=self.data.on_too_long == "skip", joining=1)
+
+    def collate(self, examples: WholeRecords, indices: Ints, key: int) -> Batch:
+        summaries = Ragged.joined(examples.rows(indices, "target"), [self._id(END)])
+        tokens, positions, in_summary = self._laid_out(examples.rows(indices, "source"), summaries)
+        predicted = np.flatnonzero((positions.values > 0) & (in_summary | (self.options.loss_on == "all")))
+        weights = None
+        if self.options.loss_average == "example":
+            example = tokens.row[predicted]
+            weights = (1 / np.bincount(example)[example]).astype(np.float32)
+        return Batch(
+            tokens, predicted - 1, tokens.values[predicted], weights, positions.values, self._sides(in_summary)
+        )
+
+    def scorers(self) -> list[Scorer]:
+        return [load_metric("rouge", max_words=self.options.rouge_max_words)]
+
+    def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> list[str]:
+        articles = predictor.cut(self.encoder.column(inputs, "source"), self.data.max_length - 1)
+        tokens, positions, in_summary = self._laid_out(articles, Ragged.repeated([], len(inputs)))
+        sides = self._sides(in_summary)
+        types = [None] * len(inputs) if sides is None else tokens.like(sides).tolist()
+        prompts = list(map(Prompt, tokens.tolist(), positions.tolist(), types))
+        outputs = predictor.generate(prompts, [self._id(END)], [self._id(each) for each in TOKENS if each != END])
+        return [self.encoder.text(ids).strip() for ids in outputs]
+
+    def usage(self) -> str:
+        sides = f" Its `token_type_ids` are the id of `{ARTICLE}` before the delimiter, and of `{SUMMARY}` from it on."
+        return (
+            f"Prompt it with `{START} article {DELIMITER}`, and stop at `{END}`. Its `position_ids` count from 0, and "
+            f"from 0 again at the delimiter.{sides if self.options.source_embeddings else ''} The stock model may "
+            f"refuse a sequence that is longer in all than its {self.config.max_position_embeddings} positions; "
+            "`accel-train generate` has no such limit."
+        )
+
+    def _laid_out(self, articles: Ragged, summaries: Ragged) -> tuple[Ragged, Ragged, np.ndarray]:
+        """The tokens, their positions, and whether each is on the summary's side."""
+        left, right = Ragged.joined([self._id(START)], articles), Ragged.joined([self._id(DELIMITER)], summaries)
+        positions = Ragged.joined(left.like(left.column), right.like(right.column))
+        return Ragged.joined(left, right), positions, Ragged.joined(left.like(0), right.like(1)).values == 1
+
+    def _sides(self, in_summary: np.ndarray) -> Ints | None:
+        return np.where(in_summary, self._id(SUMMARY), self._id(ARTICLE)) if self.options.source_embeddings else None
+
+    def _id(self, token: str) -> int:
+        return self.tokenizer.convert_tokens_to_ids(token)

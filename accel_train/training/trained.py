@@ -1,0 +1,68 @@
+"""Finds the weights and the settings of a model that is to be used rather than trained."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from accel_train.config.recipes import read_words
+from accel_train.config.resolving import Request, resolve
+from accel_train.config.settings import Settings
+from accel_train.console import say
+from accel_train.errors import UserError
+from accel_train.training.checkpoints import damage
+from accel_train.training.run_folder import SETTINGS_FILE, RunFolder
+
+_STILL_MATTER = (
+    *("data.", "eval.", "generation.", "task.", "seed", "model.trust_remote_code"),
+    *("train.precision", "train.micro_batch_size", "train.fast_path"),
+)
+
+
+@dataclass(frozen=True)
+class Trained:
+    request: Request
+    folder: Path | None
+    """None for a model that was trained elsewhere, which `model.name` names."""
+
+    @property
+    def settings(self) -> Settings:
+        """As they were in the last stage."""
+        settings = self.request.settings
+        return settings.in_stage([*settings.active_stages.values()][-1])
+
+
+def find_trained(run: str, words: Sequence[str], checkpoint: str | None, defaults: Sequence[str] = ()) -> Trained:
+    """`run` is a run folder, a model that a run wrote or, with `recipe=` among the words, any model."""
+    path, typed = Path(run).expanduser(), read_words(words)[0]
+    folder = RunFolder(path)
+    if folder.facts():
+        path = _weights(folder, checkpoint)
+    elif checkpoint:
+        raise UserError(f"--checkpoint {checkpoint} needs a run folder, and {run} is not one.")
+    elif "recipe" in typed:
+        return Trained(resolve([f"model.name={run}", *defaults, *words], demo_by_default=False), None)
+    if not (path / SETTINGS_FILE).is_file():
+        raise UserError(f"{run} is not a run folder or a run's model. For any other model, add recipe=NAME.")
+    if idle := [key for key in typed if not key.startswith(_STILL_MATTER) or key == "task.name"]:
+        raise UserError(*(f"{key}={typed[key].value} has no effect on a trained model. Remove it." for key in idle))
+    # Whoever made the folder does not get to decide that its code is trusted.
+    saved = [f"recipe={path / SETTINGS_FILE}", "model.trust_remote_code=false"]
+    return Trained(resolve([*saved, *defaults, *words]), path)
+
+
+def _weights(run: RunFolder, checkpoint: str | None) -> Path:
+    if checkpoint is None and run.model.is_dir():
+        return run.model
+    steps, best = run.checkpoints.steps(), run.facts().get("best")
+    choices = {str(step): step for step in steps}
+    choices |= {"last": steps[-1]} if steps else {}
+    choices |= {"best": best["step"]} if best and best["step"] in steps else {}
+    if not choices:
+        raise UserError(f"{run.path} has no checkpoint. Train it further; checkpoint.keep=0 saves none.")
+    if (step := choices.get((checkpoint or "last").removeprefix("step-").lstrip("0"))) is None:
+        raise UserError(f"--checkpoint {checkpoint}: {run.path} has only {', '.join(choices)}.")
+    if fault := damage(run.checkpoints.path(step)):
+        raise UserError(f"{run.checkpoints.path(step)} is damaged: {fault}. Choose another with --checkpoint.")
+    if checkpoint is None:
+        say(f"The run has not finished; this is its checkpoint of step {step}.")
+    return run.checkpoints.path(step)
