@@ -137,7 +137,7 @@ def _hide_special_tokens(definition: dict[str, Any], unknown: str | None, end: s
     if definition["model"]["type"] == "Unigram":  # it would still match them, as pieces of its own vocabulary
         for piece in definition["model"]["vocab"]:
             if piece[0] in specials and piece[0] != unknown:
-                piece[0] = specials[piece[0]]["content"] = _UNSPELLABLE + piece[0]
+                specials[piece[0]]["content"] = piece[0] = _UNSPELLABLE + piece[0]
 
 
 def _interleaved(gaps: list[list[int]], texts: Sequence[Ragged]) -> Ragged:

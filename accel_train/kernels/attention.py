@@ -62,8 +62,8 @@ def grouped_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, pattern: 
 
 def _attend_group(q: Tensor, k: Tensor, v: Tensor, keys: Group, pattern: Pattern) -> Tensor:
     """All are [size, heads, length, dim]."""
-    # PyTorch's fused CPU kernel has neither dropout nor a gradient for the bias, and what it falls back to is slow.
-    fused = q.device.type != "cpu" or not (pattern.dropout or pattern.bias is not None)
+    # PyTorch's fused CPU kernel has no dropout and no gradient for a bias, and in bf16 it took 2 to 4 times as long.
+    fused = q.device.type != "cpu" or (q.dtype == torch.float32 and not pattern.dropout and pattern.bias is None)
     if fused and pattern.causal and pattern.window is None and pattern.bias is None:
         return F.scaled_dot_product_attention(q, k, v, None, pattern.dropout, is_causal=True, scale=pattern.scale)
     offset = _score_offset(q, keys, pattern)

@@ -100,7 +100,7 @@ def tune_process(device: torch.device) -> None:
         trim_threshold, mmap_max = -1, -4
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(trim_threshold, -1)
 
 
 def _launcher_chose_one_thread() -> bool:
