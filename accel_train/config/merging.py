@@ -21,11 +21,8 @@ def merge(recipe: Recipe, typed: Layer, *, demo_by_default: bool) -> Layer:
         demo_layers = [{key: layer[key] for key in layer if not key.startswith(own)} for layer in demo_layers]
     merged = _stack([*recipe.layers, *demo_layers, typed])
     # What is typed holds in every stage, unless it is also typed for that stage.
-    return {
-        key: given
-        for key, given in merged.items()
-        if key in typed or not (key.startswith("stages.") and key.split(".", 2)[-1] in typed)
-    }
+    staged = [key for key in merged if key.startswith("stages.") and key not in typed]
+    return merged | {key: typed[own] for key in staged if (own := key.split(".", 2)[-1]) in typed}
 
 
 def _stack(layers: list[Layer]) -> Layer:

@@ -25,8 +25,7 @@ class Pattern:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, pattern: Pattern) -> Tensor:
     """`q` and the result are [tokens, heads, dim]. `k` and `v` may have fewer heads, each shared by several."""
-    if torch.is_autocast_enabled(q.device.type):  # rotary embeddings leave q and k in fp32
-        q, k, v = (each.to(torch.get_autocast_dtype(q.device.type)) for each in (q, k, v))
+    q, k = q.to(v.dtype), k.to(v.dtype)  # under autocast, rotary embeddings leave them in fp32
     kernel = flash_attention if suits_flash(q) and pattern.bias is None else grouped_attention
     return kernel(q, k, v, layout, pattern)
 

@@ -89,7 +89,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 piece.copy_(error.mul_(share * ctx.gain))  # the logits become their own gradient
             d_hidden[chunk] = _fp32_product(logits, head.weight.T)
             if ctx.needs_input_grad[1]:
-                d_weight = _added(d_weight, _fp32_product(logits.T, rows.T)[: head.size])
+                d_weight = _added(d_weight, _fp32_product(logits.T, rows.T, head.size))
             if ctx.needs_input_grad[2]:
                 d_bias = _added(d_bias, logits.sum(0, dtype=torch.float32)[: head.size])
         ctx.gradients = d_hidden, d_weight, d_bias
@@ -102,11 +102,13 @@ class _LinearCrossEntropy(torch.autograd.Function):
         return *(each if each is None else each.mul_(grad / ctx.gain) for each in gradients), None, None, None
 
 
-def _fp32_product(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b.T` in fp32: sums over thousands of labels overflow fp16."""
+def _fp32_product(a: Tensor, b: Tensor, rows: int | None = None) -> Tensor:
+    """The first `rows` of `a @ b.T`, in fp32: sums over thousands of labels overflow fp16."""
     if a.is_cuda and a.dtype != torch.float32:
-        return torch.mm(a, b.T, out_dtype=torch.float32)
-    return product(a.float(), b.float()) if a.dtype == torch.float16 else product(a, b).float()
+        return torch.mm(a, b.T, out_dtype=torch.float32)[:rows]
+    if a.dtype == torch.bfloat16:  # cut before the cast, since autograd copies a gradient that is a view
+        return product(a, b)[:rows].float()
+    return product(a[:rows].float(), b.float())
 
 
 def _added(total: Tensor | None, part: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from accelerate import PartialState
+from accelerate.state import AcceleratorState
 
 from accel_train.errors import RunError, UserError
 
@@ -64,3 +65,4 @@ class Cluster:
     def close(self) -> None:
         if dist.is_initialized():
             dist.destroy_process_group()
+        AcceleratorState._reset_state(reset_partial_state=True)  # or the next run in this process keeps its precision

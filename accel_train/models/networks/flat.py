@@ -23,6 +23,8 @@ class Flat(Network):
         model.set_attn_implementation(_ATTENTION)
         if model.config._attn_implementation != _ATTENTION:  # Transformers only warns
             raise NotImplementedError("its attention cannot be replaced")
+        # It looks for padding, which there never is, by reading ids back from the device.
+        model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
 
     def arguments(self, batch: Batch, device: torch.device) -> dict[str, Any]:
         arrays = {

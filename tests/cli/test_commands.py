@@ -1,0 +1,109 @@
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import yaml
+from support import Run, cli, json_lines, load, refusal, train, write_lines
+
+from accel_train.files import shipped
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_recipes_lists_each_with_a_description():
+    lines = [line.split(maxsplit=1) for line in cli("recipes").stdout.splitlines()]
+    assert [name for name, _ in lines] == list(shipped("recipes"))
+
+
+def test_config_applies_the_demo_only_when_typed():
+    assert yaml.safe_load(cli("config", "recipe=bert_mlm", "--seed=7").stdout)["train"]["steps"] == 10**6
+    assert yaml.safe_load(cli("config", "recipe=bert_mlm", "demo=true").stdout)["model"]["type"] == "bert"
+
+
+def test_mistakes_end_with_status_2():
+    assert "Did you mean bert_mlm?" in refusal("config", "recipe=bert-mml")
+    assert "recipe=NAME" in refusal("train")
+    assert "nowhere" in refusal("train", "recipe=bert_mlm", "data.train=nowhere/*.txt")
+    assert "demo=true" in refusal("train", "recipe=bert_mlm", "demo=false")
+    assert "not a run folder" in refusal("generate", "nowhere")
+
+
+@pytest.mark.parametrize("command", ["--help", "recipes", "config recipe=t5_denoising", "records recipe=gpt2_tweets"])
+def test_light_commands_import_no_torch(command):
+    arguments = [sys.executable, "-X", "importtime", "-m", "accel_train", *command.split()]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "click" in imported
+    assert not imported & {"torch", "transformers", "datasets", "evaluate"}
+
+
+def test_records_counts_what_it_skips():
+    write_lines("pairs.tsv", ["a\tb", "no tab", "c\td"])
+    result = cli("records", "recipe=seq2seq", "data.train=pairs.tsv", "data.on_bad_record=skip")
+    assert json_lines(result.stdout) == [{"source": "a", "target": "b"}, {"source": "c", "target": "d"}]
+    assert "pairs.tsv:2" in result.stderr
+
+
+def test_prepare_fills_the_cache_that_the_run_then_uses(job):
+    settings = job("bert") | {"model.pretrained": False, "tokenizer.vocab_size": 200, "data.cache_dir": "cache"}
+    places = dict(line.split(": ") for line in cli("prepare", **settings).stdout.splitlines())
+    assert Path(places["tokenizer"], "tokenizer.json").exists()
+    before = {path: path.stat().st_mtime_ns for path in Path("cache").glob("token*/*/*")}
+    assert Path(places["train tokens"], "text.ids") in before
+    train("run", settings)
+    assert {path: path.stat().st_mtime_ns for path in Path("cache").glob("token*/*/*")} == before
+
+
+@pytest.mark.parametrize("name", ["bert", "gpt2", "t5", "labels"])
+def test_preview_shows_examples_and_figures(job, name):
+    shown = cli("preview", "--count", 2, **job(name)).stdout
+    assert shown.count("Example ") == 2
+    assert all(label in shown for label in ("3 steps", "lengths", "too long", "unknown", "memory"))
+
+
+def test_text_cannot_drive_the_terminal():
+    message = refusal("config", "recipe=bert_mlm", "seed=\x1b[2J[bold]x")
+    assert "seed=\\x1b[2J[bold]x" in message
+
+
+def test_a_trained_model_refuses_settings_that_can_no_longer_matter(job):
+    run = train("run", job("gpt2"))
+    assert "optimizer.lr=1 has no effect" in refusal("generate", run.folder, "optimizer.lr=1")
+    assert "has only 3, last" in refusal("generate", run.folder, "--checkpoint", "best")
+    assert "no validation records" in refusal("eval", run.folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", sorted(set(shipped("recipes")) - {"mlm_continue"}))
+def test_each_demo_learns_without_a_download(recipe):
+    settings = {"recipe": recipe, "train.steps": 30, "log.every": 5, "eval.every": 0, "eval.generate_examples": 2}
+    messages = cli("train", **settings).stderr
+    (run,) = map(Run, Path("runs").glob(f"{recipe}-demo-*"))
+    assert (run.facts["status"], run.facts["fast_path"]) == ("finished", True)
+    assert yaml.safe_load((run.folder / "config.yaml").read_text())["model"]["name"] is None
+    assert run.values("train/loss")[-1] < run.values("train/loss")[0]
+    assert load(run.model).num_parameters() < 2e6
+    assert messages.count("  output  ") == 2
+    assert f"accelerate launch -m accel_train recipe={recipe} data.train=PATH" in messages
+
+
+def test_continuing_has_a_demo_and_bert_mlm_points_to_it(tiny):
+    settings = {"model.name": tiny("bert"), "train.steps": 1, "data.max_length": 32, "data.max_records": 20}
+    assert "see recipe=mlm_continue" in cli("train", "recipe=bert_mlm", **settings).stderr
+    assert "[MASK]" in cli("train", "recipe=mlm_continue", **settings).stderr
+
+
+@pytest.mark.slow
+def test_a_wheel_finds_its_recipes_and_launch_configs():
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd()], cwd=ROOT, check=True)
+    zipfile.ZipFile(next(Path().glob("*.whl"))).extractall("site")
+
+    def output(*arguments):
+        command, environment = [sys.executable, "-m", "accel_train", *arguments], {**os.environ, "PYTHONPATH": "site"}
+        return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
+
+    assert Path(output("launch-config", "ddp").strip()).is_relative_to(Path("site").resolve())
+    assert output("recipes") == cli("recipes").stdout

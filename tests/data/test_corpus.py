@@ -1,0 +1,69 @@
+import pytest
+from support import write_lines
+
+from accel_train.config.settings import DataSettings
+from accel_train.data import corpus as module
+from accel_train.data.corpus import Corpus
+from accel_train.data.schema import Column
+from accel_train.errors import UserError
+
+LINES = [f"record {number}" for number in range(2000)]
+
+
+def corpus(rows=LINES, seed=0, name="data.txt", **settings):
+    settings = {"train": [write_lines(name, rows)], "cache_dir": "cache", "validation_fraction": 0.1, **settings}
+    return Corpus(DataSettings(**settings), (Column("text"),), seed)
+
+
+def texts(corpus, split):
+    found = [record.values["text"] for record in corpus.records(split)]
+    assert len(found) == corpus.count(split)
+    return found
+
+
+def test_the_split_is_by_content_alone():
+    held_out, train = texts(corpus(), "validation"), texts(corpus(), "train")
+    assert sorted(held_out + train) == sorted(LINES)
+    assert 160 < len(held_out) < 240
+    grown = corpus([*LINES[::-1], *LINES[:500], "new"], seed=7)
+    assert set(texts(grown, "validation")) - {"new"} == set(held_out)
+
+
+def test_a_group_stays_on_one_side():
+    rows = [{"text": f"{number % 100} note {number}", "patient": number % 100} for number in range(1000)]
+    grouped = corpus(rows, name="notes.jsonl", group_field="patient")
+    train, held_out = ({text.split()[0] for text in texts(grouped, split)} for split in ("train", "validation"))
+    assert held_out
+    assert not train & held_out
+
+
+def test_what_is_held_out_is_capped(monkeypatch):
+    monkeypatch.setattr(module, "MOST_HELD_OUT", 50)
+    assert (len(texts(corpus(), "validation")), len(texts(corpus(), "train"))) == (50, 1950)
+
+
+def test_a_validation_file_holds_nothing_out():
+    given = corpus(validation=[write_lines("validation.txt", ["own"])])
+    assert (texts(given, "train"), texts(given, "validation")) == (LINES, ["own"])
+
+
+def test_max_records_is_a_seeded_sample_of_the_training_side():
+    first, other = (corpus(max_records=30, seed=seed) for seed in (0, 1))
+    assert len(texts(first, "train")) == 30
+    assert set(texts(first, "train")) < set(texts(corpus(), "train"))
+    assert texts(first, "train") != texts(other, "train")
+    assert first.key("train") != other.key("train")
+    assert first.key("validation") == other.key("validation")
+
+
+def test_the_key_follows_content_and_options_but_not_the_path():
+    key = corpus().key("train")
+    assert corpus(name="copy.txt").key("train") == key
+    others = [corpus(LINES[1:]).key("train"), corpus(format="paragraph").key("train"), corpus().key("validation")]
+    assert len({key, *others, corpus(validation_fraction=0.2).key("train")}) == 5
+
+
+def test_every_missing_source_is_reported():
+    with pytest.raises(UserError) as refusal:
+        corpus(validation=["gone"], test=["also-gone"])
+    assert len(refusal.value.problems) == 2

@@ -1,0 +1,161 @@
+"""Each network against the stock model, run on one unpadded example at a time."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import transformers as tf
+from support import roughened
+
+from accel_train.data.batch import Batch
+from accel_train.data.ragged import Ragged
+from accel_train.errors import UserError
+from accel_train.models.choosing import build_network, choose_network
+from accel_train.models.kinds import ModelKind
+from accel_train.models.loading import grow_embeddings, random_model
+from accel_train.models.networks import flat
+from accel_train.models.networks.padded import Padded
+
+CPU = torch.device("cpu")
+MASKED, CAUSAL, SEQ2SEQ, CLASSIFIER = ModelKind
+WIDE = {"vocab_size": 99, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 48}
+GROUPED = {**WIDE, "num_key_value_heads": 2, "head_dim": 8}
+GPT = {"vocab_size": 99, "n_embd": 32, "n_layer": 2, "n_head": 4}
+T5 = {"vocab_size": 99, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}
+IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+MODERN = {**WIDE, **IDS, "local_attention": 8, "cls_token_id": 1, "sep_token_id": 2}
+DISTIL = {"vocab_size": 99, "dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48}
+BART = {"vocab_size": 99, "d_model": 32, "encoder_layers": 1, "decoder_layers": 1}
+
+MODELS = {
+    "bert": (MASKED, "Flat", tf.BertConfig(**WIDE)),
+    "roberta": (MASKED, "Flat", tf.RobertaConfig(**WIDE)),
+    "distilbert": (MASKED, "Flat", tf.DistilBertConfig(**DISTIL)),
+    "modernbert": (MASKED, "Flat", tf.ModernBertConfig(**MODERN)),
+    "electra": (MASKED, "Flat", tf.ElectraConfig(**WIDE)),
+    "deberta": (MASKED, "Padded", tf.DebertaV2Config(**WIDE)),
+    "gpt2": (CAUSAL, "Flat", tf.GPT2Config(**GPT, **IDS)),
+    "llama": (CAUSAL, "Flat", tf.LlamaConfig(**GROUPED)),
+    "qwen3": (CAUSAL, "Flat", tf.Qwen3Config(**GROUPED)),
+    "mistral": (CAUSAL, "Flat", tf.MistralConfig(**GROUPED, sliding_window=5)),
+    "capped logits": (CAUSAL, "FlatWithStockHead", tf.Gemma2Config(**GROUPED, attn_logit_softcapping=None)),
+    "capped scores": (CAUSAL, "Padded", tf.Gemma2Config(**GROUPED)),
+    "convolutions": (CAUSAL, "Padded", tf.Lfm2Config(**GROUPED, full_attn_idxs=[1])),
+    "openai-gpt": (CAUSAL, "OpenAIGPT", tf.OpenAIGPTConfig(**GPT)),
+    "t5": (SEQ2SEQ, "T5", tf.T5Config(**T5)),
+    "t5 v1.1": (SEQ2SEQ, "T5", tf.T5Config(**T5, feed_forward_proj="gated-gelu", tie_word_embeddings=False)),
+    "mt5": (SEQ2SEQ, "T5", tf.MT5Config(**T5)),
+    "bart": (SEQ2SEQ, "Padded", tf.BartConfig(**BART, encoder_ffn_dim=48, decoder_ffn_dim=48)),
+    "bert classifier": (CLASSIFIER, "Flat", tf.BertConfig(**WIDE)),
+    "roberta classifier": (CLASSIFIER, "Flat", tf.RobertaConfig(**WIDE)),
+    "distilbert classifier": (CLASSIFIER, "Flat", tf.DistilBertConfig(**DISTIL)),
+    "mean-pooling classifier": (CLASSIFIER, "Padded", tf.ModernBertConfig(**MODERN, classifier_pooling="mean")),
+    "gpt2 classifier": (CLASSIFIER, "Padded", tf.GPT2Config(**GPT, **IDS)),
+}
+SIZES = {"one token": [1], "equal": [6, 6], "one huge": [2, 300, 1, 9, 8], "no labels": [4, 3]}
+
+
+def stock_model(name):
+    kind, _, config = MODELS[name]
+    torch.manual_seed(0)
+    model = random_model(kind, config).eval()
+    return model if kind is SEQ2SEQ else roughened(model)  # T5's own attention is far from uniform already
+
+
+def network_for(name, model, device=CPU):
+    chosen = choose_network(model, MODELS[name][0], "auto", device, torch.float32)
+    return build_network(chosen, copy.deepcopy(model), "auto").to(device)
+
+
+def make_batch(kind, lengths, labelled=True):
+    random = np.random.default_rng(0)
+    tokens = Ragged.of([random.integers(3, 99, length) for length in lengths])
+    if kind is CLASSIFIER:
+        return Batch(tokens, tokens.starts, random.integers(2, size=len(lengths)))
+    rows = np.flatnonzero((tokens.column % 3 == 0) & labelled)
+    source = Ragged.of([random.integers(3, 99, length) for length in lengths[::-1]]) if kind is SEQ2SEQ else None
+    return Batch(tokens, rows, random.integers(99, size=len(rows)), random.random(len(rows), np.float32), source=source)
+
+
+def stock_loss(model, batch):
+    inputs = [{"input_ids": ids} for ids in (batch.source or batch.tokens).tolist()]
+    if batch.source:
+        inputs = [{**each, "decoder_input_ids": ids} for each, ids in zip(inputs, batch.tokens.tolist(), strict=True)]
+    logits = [model(**{key: torch.tensor([ids]) for key, ids in each.items()}).logits for each in inputs]
+    logits = torch.cat(logits) if logits[0].ndim == 2 else torch.cat(logits, 1)[0, batch.rows]
+    losses = torch.nn.functional.cross_entropy(logits, torch.tensor(batch.targets), reduction="none")
+    return losses.sum() if batch.weights is None else losses @ torch.tensor(batch.weights)
+
+
+def gradient(model, loss):
+    parts = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+    return torch.cat([part.flatten().cpu() for part in parts])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", MODELS)
+def test_loss_and_gradients_are_the_stock_models(name, device):
+    (kind, expected_network, _), stock, device = MODELS[name], stock_model(name), torch.device(device)
+    network = network_for(name, stock, device)
+    assert type(network).__name__ == expected_network
+    for size, lengths in SIZES.items():
+        batch = make_batch(kind, lengths, labelled=size != "no labels")
+        loss, expected = network.cross_entropy(network.load(batch, device))[0], stock_loss(stock, batch)
+        assert loss.item() == pytest.approx(expected.item(), rel=1e-5), size
+        got, wanted = gradient(network, loss), gradient(stock, expected)
+        assert (got - wanted).norm() <= 1e-4 * wanted.norm(), size
+
+
+@pytest.mark.parametrize("name", ["bert", "modernbert", "gpt2", "llama", "openai-gpt", "t5"])
+def test_a_forward_pass_reads_nothing_back_from_the_device(name):
+    """A `meta` tensor has no values, so whatever would stall a GPU fails on it."""
+    meta = torch.device("meta")
+    network = network_for(name, stock_model(name), meta).train()
+    batch = make_batch(MODELS[name][0], SIZES["one huge"])
+    assert len(network(network.load(batch, meta))) == len(batch.rows)
+
+
+@pytest.mark.parametrize("name", ["bert", "openai-gpt", "t5", "deberta"])
+def test_gradient_checkpointing_repeats_the_dropout(name):
+    network, batch = network_for(name, stock_model(name)).train(), make_batch(MODELS[name][0], [5, 9, 2])
+
+    def seeded_gradient(seed):
+        torch.manual_seed(seed)
+        return gradient(network, network.cross_entropy(network.load(batch, CPU))[0])
+
+    plain, calls = seeded_gradient(1), []
+    network.checkpoint_blocks()
+    [each for each in network.blocks[0].modules() if hasattr(each, "weight")][-1].register_forward_pre_hook(
+        lambda *_: calls.append(1)
+    )
+    assert torch.equal(seeded_gradient(1), plain)
+    assert len(calls) == 2
+    assert not torch.equal(seeded_gradient(2), plain)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "openai-gpt", "t5"])
+def test_the_stock_model_can_be_had_back_for_a_while(name):
+    stock, batch = stock_model(name), make_batch(MODELS[name][0], [5, 9])
+    network, expected = network_for(name, stock), stock_loss(stock, batch)
+    with network.stock() as model:
+        torch.testing.assert_close(stock_loss(model, batch), expected)
+    torch.testing.assert_close(network.cross_entropy(network.load(batch, CPU))[0], expected)
+
+
+def test_the_check_catches_a_wrong_kernel(monkeypatch, capsys):
+    right, model = flat.attend, stock_model("bert")
+    monkeypatch.setattr(flat, "attend", lambda q, *others: right(1.02 * q, *others))
+    assert choose_network(model, MASKED, "auto", CPU, torch.float32) is Padded
+    assert "differs from the stock model's" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"train\.fast_path=true"):
+        choose_network(model, MASKED, True, CPU, torch.float32)
+
+
+def test_growing_the_embeddings_keeps_a_separate_head():
+    model = stock_model("t5 v1.1")
+    model.lm_head.weight = torch.nn.Parameter(head := torch.randn_like(model.lm_head.weight))
+    grow_embeddings(model, 103)
+    assert torch.equal(model.lm_head.weight[:99], head)
+    assert model.decoder.embed_tokens.weight is model.encoder.embed_tokens.weight is model.shared.weight
+    assert len(model.lm_head.weight) == len(model.shared.weight) == model.config.vocab_size == 103

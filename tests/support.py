@@ -1,0 +1,183 @@
+"""Drives the command as a user would, and works out the right answers in plain PyTorch."""
+
+import json
+import os
+import socket
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import torch
+import transformers
+from click.testing import CliRunner
+from safetensors.torch import load_file
+
+from accel_train.cli.main import main
+from accel_train.files import shipped
+
+PATIENCE = 600  # seconds; only a hang takes this long
+
+
+def words(settings):
+    return [f"{key}={'null' if value is None else value}" for key, value in settings.items()]
+
+
+def cli(*arguments, status=0, **settings):
+    """Runs `accel-train` in this process."""
+    result = CliRunner().invoke(main, [*map(str, arguments), *words(settings)], catch_exceptions=False)
+    assert result.exit_code == status, result.stderr
+    return result
+
+
+def refusal(*arguments, **settings):
+    return cli(*arguments, status=2, **settings).stderr
+
+
+def json_lines(text):
+    return [json.loads(line) for line in text.split("\n") if line]
+
+
+def write_lines(path, rows):
+    Path(path).write_text("".join((row if isinstance(row, str) else json.dumps(row)) + "\n" for row in rows), "utf-8")
+    return path
+
+
+def preview(settings, count=100_000):
+    return json_lines(cli("preview", "--json", "--count", count, **settings).stdout)
+
+
+def one_epoch(settings):
+    """Every example, in the order of the file."""
+    return preview(settings | {"data.shuffle": False, "train.steps": None, "train.epochs": 1})
+
+
+class Run:
+    def __init__(self, folder, messages=""):
+        self.folder, self.model, self.messages = Path(folder), Path(folder, "model"), messages
+
+    @property
+    def facts(self):
+        return json.loads((self.folder / "run.json").read_text())
+
+    @property
+    def checkpoints(self):
+        return sorted(int(path.name[5:]) for path in self.folder.glob("checkpoints/step-*"))
+
+    def series(self, metric):
+        path = self.folder / "metrics.jsonl"
+        rows = json_lines(path.read_text().rpartition("\n")[0]) if path.exists() else []
+        return [(row["step"], row[metric]) for row in rows if metric in row]
+
+    def values(self, metric):
+        return [value for _, value in self.series(metric)]
+
+    def weights(self):
+        return load_file(self.model / "model.safetensors")
+
+
+def train(folder, settings):
+    return Run(folder, cli("train", **settings, output_dir=folder).stderr)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def launched(folder, settings, config="ddp", processes=2, flags=()):
+    """`accelerate launch` in the background. Nothing of it outlives the block."""
+    command = [
+        *(sys.executable, "-m", "accelerate.commands.launch", "--config_file", shipped("accelerate_configs")[config]),
+        *("--num_processes", processes, "--main_process_port", free_port(), *flags),
+        *("-m", "accel_train", *words(settings | {"output_dir": folder})),
+    ]
+    log = Path(f"{folder}-{time.time_ns()}.log")
+    with log.open("w") as output:
+        process = psutil.Popen(list(map(str, command)), stdout=output, stderr=output, start_new_session=True)
+    process.log = log
+    try:
+        yield process
+    finally:
+        kill(process)
+
+
+def kill(process):
+    if process.poll() is None:
+        for each in [*process.children(recursive=True), process]:
+            if each.is_running():
+                os.kill(each.pid, 9)
+        process.wait()
+
+
+def launch(folder, *arguments, **options):
+    with launched(folder, *arguments, **options) as process:
+        assert process.wait(PATIENCE) == 0, process.log.read_text()
+    return Run(folder, process.log.read_text())
+
+
+def wait_for_step(process, folder, step):
+    deadline = time.monotonic() + PATIENCE
+    while len(Run(folder).series("train/loss")) < step:
+        assert process.poll() is None, process.log.read_text()
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def load(folder):
+    name = transformers.AutoConfig.from_pretrained(folder).architectures[0]
+    model, report = getattr(transformers, name).from_pretrained(folder, output_loading_info=True)
+    assert not report["missing_keys"]
+    assert not report["unexpected_keys"]
+    return model
+
+
+def roughened(model):
+    """Fresh biases and norms are constants, and fresh attention is nearly uniform: both hide mistakes."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def mean_loss(model, examples):
+    """Per label, with each example unpadded through the stock model."""
+    total = count = 0
+    for example in examples:
+        inputs = {key: torch.tensor([value]) for key, value in example.items()}
+        labels = (inputs["labels"] if model.config.is_encoder_decoder else inputs.pop("labels")).flatten()
+        logits = model(**inputs, attention_mask=torch.ones_like(inputs["input_ids"])).logits.flatten(0, -2)
+        if model.can_generate() and not model.config.is_encoder_decoder:
+            logits, labels = logits[:-1], labels[1:]
+        total += torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
+        count += int((labels != -100).sum())
+    return total / count
+
+
+def assert_trains_as_plain_pytorch(run, settings):
+    """For `job`'s settings: SGD at a constant rate, since Adam would hide a wrongly scaled gradient."""
+    model, start = load(settings["model.name"]), load(settings["model.name"]).state_dict()
+    size, steps = settings["train.batch_size"], settings["train.steps"]
+    examples, losses, norms = preview(settings), [], []
+    for step in range(steps):
+        model.zero_grad()
+        loss = mean_loss(model, examples[step * size : (step + 1) * size])
+        loss.backward()
+        limit = settings["optimizer.max_grad_norm"] or torch.inf
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), limit).item())
+        losses.append(loss.item())
+        torch.optim.SGD(model.parameters(), settings["optimizer.lr"]).step()
+    torch.testing.assert_close(run.values("train/loss"), losses, rtol=1e-4, atol=0)
+    torch.testing.assert_close(run.values("train/grad_norm"), norms, rtol=1e-3, atol=0)
+    got = load(run.model).state_dict()
+    for name, wanted in model.state_dict().items():
+        assert (got[name] - wanted).norm() <= 2e-3 * (wanted - start[name]).norm() + 5e-7 * wanted.norm(), name
+
+
+def assert_same_run(run, other):
+    assert run.facts["status"] == "finished"
+    assert run.series("train/loss") == other.series("train/loss")
+    torch.testing.assert_close(run.weights(), other.weights(), rtol=0, atol=0)
