@@ -1,0 +1,37 @@
+# Each target does its own set-up, in .venv, at the versions in constraints.txt.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test quick lint constraints
+
+demo: .venv/.installed
+	$(BIN)/accel-train train recipe=bert_mlm
+
+test: .venv/.installed-dev
+	$(BIN)/pytest
+
+quick: .venv/.installed-dev
+	$(BIN)/pytest -m "not slow"
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Pins what is installed, less the build tag of torch and the GPU libraries that some builds bring.
+constraints: .venv/.installed-dev
+	$(BIN)/pip freeze --exclude-editable | sed 's/+.*//' | grep -vE '^(nvidia|cuda|triton)' > constraints.txt
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing into .venv; the first time takes a few minutes."
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(INSTALL) --editable ".[dev]"
+	touch $@
