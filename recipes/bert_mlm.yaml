@@ -41,6 +41,8 @@ demo:
       max_position_embeddings: 64
       hidden_dropout_prob: 0
       attention_probs_dropout_prob: 0
+      initializer_range: 0.07 # at BERT's 0.02, so narrow a model learns only word frequencies in a minute
+  task.mask_probability: 0.25
   tokenizer.vocab_size: 2000
   data:
     max_length: 16
@@ -48,8 +50,10 @@ demo:
   train:
     steps: 1500
     batch_size: 96
-  stages.long.data.max_length: 32
-  optimizer.lr: 3e-3
+  stages.long.data.max_length: 24
+  optimizer:
+    lr: 3e-3
+    betas: [0.9, 0.98]
   schedule.warmup: 0.1
   eval.every: 500
   log.every: 50

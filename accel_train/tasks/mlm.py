@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 MASK = "[MASK]"
 """In a prompt it stands for the mask token of any tokenizer."""
-_WORDS_IN_QUESTION = 16
+_WORDS_IN_QUESTION = 10
 
 
 class MaskingOptions(TaskOptions):
