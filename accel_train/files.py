@@ -38,7 +38,7 @@ def write_text(path: Path, text: str) -> None:
     """Replaces `path` at one stroke."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     draft.write_text(text, "utf-8")
-    _sync(draft)
+    sync(draft)
     draft.replace(path)
 
 
@@ -51,9 +51,9 @@ def new_folder(path: Path) -> Iterator[Path]:
     try:
         yield draft
         for each in [*draft.rglob("*"), draft]:
-            _sync(each)
+            sync(each)
         draft.rename(path)
-        _sync(path.parent)
+        sync(path.parent)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -74,7 +74,8 @@ def unused(path: Path) -> Path:
     return next(each for number in count(1) if not (each := path.with_name(f"{path.name}-{number}")).exists())
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
+    """Waits until a file, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -17,8 +17,9 @@ from accel_train.models.kinds import ModelKind
 from accel_train.models.loading import first_position
 from accel_train.training.blueprint import Blueprint
 from accel_train.training.curriculum import Curriculum, Phase
-from accel_train.training.hardware import Hardware
+from accel_train.training.hardware import Hardware, Shares
 from accel_train.training.plan import describe_plan, unknown_rate
+from accel_train.training.sizing import capacity_for, estimated_bytes
 
 _NO_LABEL = -100
 _LABELLED = "bold green"
@@ -87,8 +88,8 @@ class Preview:
 
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         hardware, padded = Hardware.choose(device, settings, blueprint.config), settings.train.fast_path is False
-        fixed, per_token = hardware.memory_needed(blueprint, settings, padded=padded)
-        capacity = hardware.capacity(blueprint, settings, padded=padded)
+        fixed, per_token = estimated_bytes(blueprint, settings, hardware, Shares(), padded=padded)
+        capacity = capacity_for(settings, hardware, fixed, per_token, padded=padded)
         tokens = min(capacity.examples or np.inf, settings.train.batch_size) * lengths.max()
         tokens = min(tokens, max(capacity.tokens or tokens, lengths.max()))
         return (

@@ -174,8 +174,9 @@ class Settings(Section):
     """By default `<recipe>[-demo]-<hash of the settings that change the result>`."""
     output_dir: Annotated[str | None, INCIDENTAL] = None
     """The run folder; by default `runs/<name>`."""
-    resume: Annotated[Literal["auto", "restart"], INCIDENTAL] = "auto"
-    """`auto` continues from the newest whole checkpoint; `restart` moves the old folder aside."""
+    resume: Annotated[str, INCIDENTAL] = "auto"
+    """`auto` continues from the newest whole checkpoint; `restart` moves the old run aside; a checkpoint's path
+    branches from it into a new folder."""
     seed: Annotated[Count, Field(lt=2**63)] = 42
     """Decides random weights, the order of examples, masks and dropout."""
     demo: Annotated[bool, INCIDENTAL] = False
@@ -193,6 +194,10 @@ class Settings(Section):
     generation: Annotated[GenerationSettings, INCIDENTAL] = GenerationSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     log: Annotated[LogSettings, INCIDENTAL] = LogSettings()
+
+    @property
+    def branches_from(self) -> Path | None:
+        return None if self.resume in ("auto", "restart") else Path(self.resume).expanduser().absolute()
 
     @property
     def active_stages(self) -> dict[str, Stage]:

@@ -55,10 +55,6 @@ class Costs:
             pairs += np.dot(batch.source.lengths, batch.source.lengths + lengths)
         return float(6 * (products + 2 * self.layers * self.width * pairs))
 
-    def state_bytes(self, optimizer_floats: float) -> int:
-        """Weights, gradients and the optimizer's state in fp32, and the weights again in half precision."""
-        return int(self.parameters * (4 * (2 + optimizer_floats) + 2))
-
     def bytes_per_token(self, length: int, float_bytes: int, *, checkpointing: bool, padded: bool) -> int:
         """What the backward pass needs kept, in sequences of `length`, where attention keeps its scores."""
         kept = (self.features + 3 * self.layers * self.heads * length) * float_bytes + 8 * self.layers * self.width

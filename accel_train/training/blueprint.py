@@ -1,6 +1,5 @@
 """All of a run's model but its weights: the tokenizer, the config and the task."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from inspect import signature
@@ -39,13 +38,10 @@ class Blueprint:
     """None for random ones."""
 
     @classmethod
-    def new(
-        cls, settings: Settings, corpus: Corpus | None, once: Callable[[Callable[[], Any]], Any] = lambda f: f()
-    ) -> Self:
-        """For the start of a run. `once` calls its argument on one rank, and gives all ranks the result."""
+    def new(cls, settings: Settings, corpus: Corpus | None) -> Self:
         task = TASKS[settings.task.name]
         config = starting_config(settings.model, task.kind)
-        tokenizer = once(lambda: starting_tokenizer(settings, config, corpus))
+        tokenizer = starting_tokenizer(settings, config, corpus)
         task(settings, tokenizer, config).customise(corpus)
         follow_tokenizer(config, tokenizer, settings.model)
         blueprint = cls(
@@ -60,6 +56,10 @@ class Blueprint:
         """From a checkpoint or a final model."""
         origin = Origin("model", str(folder), None, settings.model.trust_remote_code)
         return cls(settings, read_tokenizer(origin), read_config(origin), origin)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Travels between ranks without its skeleton."""
+        return type(self), (self.settings, self.tokenizer, self.config, self.weights)
 
     @property
     def kind(self) -> ModelKind:

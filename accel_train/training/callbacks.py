@@ -5,19 +5,19 @@ import time
 from dataclasses import dataclass
 
 from accel_train.config.settings import Settings
-from accel_train.console import say
+from accel_train.console import say, warn
 from accel_train.kernels.products import peak_flops
 from accel_train.metrics.loading import LOWER_IS_BETTER
 from accel_train.tracking.progress import ProgressDisplay, describe_metrics
-from accel_train.training.backend import Backend
 from accel_train.training.curriculum import Curriculum
 from accel_train.training.engine import Engine
 from accel_train.training.evaluation import SAMPLES_KEPT, Evaluator
 from accel_train.training.loop import Moment
 from accel_train.training.meter import Meter
 from accel_train.training.run_folder import RunFolder
-from accel_train.training.saving import save_checkpoint
+from accel_train.training.saving import CheckpointWriter
 from accel_train.training.state import Best, State, Tally
+from accel_train.training.stopping import grace_seconds
 
 _SECONDS_BETWEEN_REFRESHES = 1
 
@@ -28,7 +28,6 @@ class Run:
 
     folder: RunFolder
     engine: Engine
-    backend: Backend
     curriculum: Curriculum
     state: State
     meter: Meter
@@ -65,6 +64,7 @@ class Logger:
 
     def _line(self, moment: Moment, loss: float, tally: Tally) -> dict[str, object]:
         state, hardware = self._run.state, self._run.engine.hardware
+        scaling = {"train/skipped_steps": state.skipped_steps, "train/loss_scale": state.loss_scale.value}
         return {
             "train/loss": loss,
             "train/lr": moment.rate,
@@ -72,7 +72,7 @@ class Logger:
             "train/tokens": state.tokens,
             "train/epoch": moment.step.epochs,
             "train/stage": moment.phase.name,
-            **({"train/skipped_steps": state.skipped_steps} if hardware.precision == "fp16" else {}),
+            **(scaling if hardware.precision == "fp16" else {}),
             "perf/step_seconds": tally.seconds / tally.steps,
             "perf/tokens_per_second": tally.tokens / tally.seconds,
             "perf/mfu": tally.flops / tally.seconds / self._peak,
@@ -105,19 +105,46 @@ class Validator:
 
 class Saver:
     def __init__(self, run: Run) -> None:
-        self._run, self._saved_at = run, time.monotonic()
+        self._run, self._writer = run, CheckpointWriter(run.folder.checkpoints, run.engine)
+        self._begun_at, self._grace = time.monotonic(), grace_seconds()
+        self._quickest_step, self._steps = math.inf, 0
 
     def __call__(self, moment: Moment) -> None:
-        run, settings, number = self._run, self._run.settings.checkpoint, moment.step.number
-        best = run.state.best.step if run.state.best else None
-        overdue = settings.minutes is not None and time.monotonic() - self._saved_at > 60 * settings.minutes
-        due = moment.falls_on(settings.every) or moment.step.ends_stage or moment.stopping
-        # Even where none is to be kept, the best weights have to last until the run ends.
-        if number != best and (settings.keep == 0 or not (due or run.engine.cluster.any(overdue))):
+        self._watch_grace(moment)
+        if not self._is_due(moment):
+            self.complete(wait=False)
             return
-        run.meter.settle()
-        save_checkpoint(run.folder.checkpoints, run.engine, run.backend, run.state)
-        self._saved_at = time.monotonic()
-        if run.writes:
-            run.folder.record(step=number, best=run.state.best and run.state.best.model_dump())
-            run.folder.checkpoints.prune(settings.keep, protected=[best, *run.curriculum.order.stage_ends])
+        self._run.meter.settle()
+        self.complete(wait=True)
+        self._begun_at = time.monotonic()
+        self._writer.begin(self._run.state)
+        if moment.stopping or moment.ends_run:
+            self.complete(wait=True)
+
+    def complete(self, *, wait: bool) -> None:
+        """Older checkpoints are pruned only once the new one is whole."""
+        run, saved = self._run, self._writer.seal(wait=wait)
+        if saved and run.writes:
+            run.folder.record(step=saved.step, best=saved.best and saved.best.model_dump())
+            protected = [saved.best.step if saved.best else None, *run.curriculum.order.stage_ends]
+            run.folder.checkpoints.prune(run.settings.checkpoint.keep, protected)
+
+    def _watch_grace(self, moment: Moment) -> None:
+        self._quickest_step = min(self._quickest_step, moment.seconds)  # the first ones include warming up
+        self._steps += 1
+        seconds = self._quickest_step + self._writer.seconds
+        if self._grace is not None and self._steps >= 3 and seconds > self._grace:
+            warn(
+                f"A step and a save take at least {seconds:.1f} s, and the launcher kills the run {self._grace:.0f} s "
+                "after SIGTERM, so the steps since the last checkpoint would be lost. Raise "
+                "TORCH_ELASTIC_SHUTDOWN_TIMEOUT or, for one process, use `accel-train train`."
+            )
+            self._grace = None
+
+    def _is_due(self, moment: Moment) -> bool:
+        settings, best = self._run.settings.checkpoint, self._run.state.best
+        if best and best.step == moment.step.number:  # even where none is to be kept, it has to last until the end
+            return True
+        overdue = settings.minutes is not None and time.monotonic() - self._begun_at > 60 * settings.minutes
+        due = moment.falls_on(settings.every) or moment.step.ends_stage or moment.stopping
+        return settings.keep != 0 and (due or self._run.engine.cluster.any(overdue))

@@ -10,7 +10,7 @@ from typing import Any
 
 from accel_train.console import warn
 from accel_train.errors import UserError
-from accel_train.files import new_folder, read_json, unused, write_json
+from accel_train.files import read_json, sync, unused, write_json
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -38,20 +38,34 @@ class Checkpoints:
             warn(f"The checkpoint {path.name} is passed over, and kept as {aside}: {fault}.")
         return None
 
+    def draft(self, step: int) -> Path:
+        """Where a checkpoint is written, until it is sealed."""
+        return self.folder / f".step-{step}.draft"
+
     @contextmanager
-    def writing(self, step: int, state: dict[str, Any]) -> Iterator[Path]:
-        """Yields a folder to fill. It gets a manifest, and its name, only once it is whole."""
-        with new_folder(self.path(step)) as draft:
-            yield draft
-            files = {path.relative_to(draft).as_posix(): _digest(path) for path in draft.rglob("*") if path.is_file()}
-            write_json(draft / MANIFEST, {"format": FORMAT, "files": files, "state": state})
+    def sealing(self, step: int, state: dict[str, Any]) -> Iterator[dict[str, str]]:
+        """Yields a dict for the digests that are known. Then the draft gets its manifest and, last, its name."""
+        draft, digests = self.draft(step), dict[str, str]()
+        try:
+            yield digests
+            files = {path.relative_to(draft).as_posix(): path for path in draft.rglob("*") if path.is_file()}
+            digests |= {name: synced_digest(path) for name, path in files.items() if name not in digests}
+            write_json(draft / MANIFEST, {"format": FORMAT, "files": digests, "state": state})
+            sync(draft)
+            draft.rename(self.path(step))
+            sync(self.folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
 
     def prune(self, keep: int | None, protected: Collection[int | None]) -> None:
         steps = self.steps()
         for step in steps[: 0 if keep is None else max(0, len(steps) - keep)]:
             if step not in protected:
                 self.discard(step)
-        for leftover in self.folder.glob(".step-*"):  # of a run that was killed while it saved or pruned
+
+    def clear_leftovers(self) -> None:
+        """Of a run that was killed while it saved or pruned."""
+        for leftover in self.folder.glob(".step-*"):
             shutil.rmtree(leftover)
 
     def discard(self, step: int) -> None:
@@ -70,11 +84,16 @@ def damage(checkpoint: Path) -> str | None:
         if manifest["format"] > FORMAT:
             raise UserError(f"{checkpoint} was written by a newer accel-train. Upgrade to open it.")
         changed = [name for name, digest in manifest["files"].items() if _digest(checkpoint / name) != digest]
-    except FileNotFoundError as error:
+    except (FileNotFoundError, NotADirectoryError) as error:
         return f"{Path(error.filename).name} is missing"
     except (ValueError, KeyError, TypeError):
         return f"its {MANIFEST} cannot be read"
     return f"{changed[0]} is not as it was written" if changed else None
+
+
+def synced_digest(path: Path) -> str:
+    sync(path)
+    return _digest(path)
 
 
 def _digest(path: Path) -> str:

@@ -1,42 +1,68 @@
-"""The processes of a launch, and the small messages between them."""
+"""The processes of a launch, and the messages between them."""
 
+import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
-from accelerate import PartialState
+from accelerate import Accelerator, PartialState
 from accelerate.state import AcceleratorState
+from torch import Tensor
 
 from accel_train.errors import RunError, UserError
 
 T = TypeVar("T")
 
 
+def launcher_asks(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() == "true"
+
+
 class Cluster:
     """Messages go over a gloo group of their own, which drains no GPU's queue and outwaits any data preparation."""
 
     def __init__(self) -> None:
-        expected = int(os.environ.get("WORLD_SIZE", 1))
-        # With no GPU, Accelerate leaves the processes unconnected unless it is told that they are on the CPU.
-        self.cpu_only = not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
-        state = PartialState(cpu=self.cpu_only)
-        self.rank, self.size, self.device = state.process_index, state.num_processes, state.device
-        if self.size != expected:
+        on_cpu = not torch.cuda.is_available() or launcher_asks("ACCELERATE_USE_CPU")
+        # With no GPU, Accelerate leaves the processes unconnected unless it is told `cpu`; but that turns DeepSpeed off.
+        if on_cpu and launcher_asks("ACCELERATE_USE_DEEPSPEED"):
+            _ready_deepspeed_for_cpu()
+            self._cpu_flag, state = False, PartialState(backend="gloo")
+        else:
+            self._cpu_flag, state = on_cpu, PartialState(cpu=on_cpu)
+        self.rank, self.size = state.process_index, state.num_processes
+        self.device = torch.device("cpu") if on_cpu else state.device
+        if self.size != (expected := int(os.environ.get("WORLD_SIZE", 1))):
             raise RunError(f"The launcher started {expected} processes, and only {self.size} found each other.")
         self._group = dist.new_group(backend="gloo", timeout=timedelta(days=30)) if self.size > 1 else None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        # A rank that fails stays connected until it has exited, so its error is printed before the others notice.
+        if error is None and dist.is_initialized():
+            self.sum([0])
+            dist.destroy_process_group()
+        AcceleratorState._reset_state(reset_partial_state=True)  # for the next run in this process
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
+    def accelerator(self, **options: Any) -> Accelerator:
+        """Precision and compiling are applied inside the model, the same way under every backend."""
+        return Accelerator(cpu=self._cpu_flag, mixed_precision="no", dynamo_backend="no", **options)
+
     def sum(self, values: Sequence[float]) -> list[float]:
         if self.size == 1:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(tensor, group=self._group)
+        with _peers_alive():
+            dist.all_reduce(tensor, group=self._group)
         return tensor.tolist()
 
     def any(self, flag: bool) -> bool:
@@ -46,23 +72,52 @@ class Cluster:
         """Every rank's value, by rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self._group)
+            with _peers_alive():
+                dist.all_gather_object(values, value, group=self._group)
         return values
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Does `work` on the first rank, and gives every rank its result or its refusal."""
-        outcome: Any = None
+        outcome: list[Any] = [None]
         if self.is_main:
             try:
-                outcome = work()
+                outcome = [work()]
             except (UserError, RunError) as error:
-                outcome = error
-        outcome = self.gather(outcome)[0]
-        if isinstance(outcome, UserError | RunError):
-            raise outcome
-        return outcome
+                outcome = [error]
+        if self.size > 1:
+            with _peers_alive():
+                dist.broadcast_object_list(outcome, 0, group=self._group)
+        if isinstance(outcome[0], UserError | RunError):
+            raise outcome[0]
+        return outcome[0]
 
-    def close(self) -> None:
-        if dist.is_initialized():
-            dist.destroy_process_group()
-        AcceleratorState._reset_state(reset_partial_state=True)  # or the next run in this process keeps its precision
+    def spread(self, read: Callable[[], Iterable[tuple[str, Tensor]]]) -> Iterator[tuple[str, Tensor]]:
+        """The named CPU tensors that the first rank reads, on every rank, one at a time."""
+        tensors = iter(read() if self.is_main else ())
+        while True:
+            name, tensor = next(tensors, (None, torch.empty(0)))
+            name, shape, dtype = self.gather((name, tensor.shape, tensor.dtype))[0]
+            if name is None:
+                return
+            if self.size > 1:
+                tensor = tensor.contiguous() if self.is_main else torch.empty(shape, dtype=dtype)
+                with _peers_alive():
+                    dist.broadcast(tensor, 0, group=self._group)
+            yield name, tensor
+
+
+@contextmanager
+def _peers_alive() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RunError("Another process of this run has ended. Its own error says why.") from error
+
+
+def _ready_deepspeed_for_cpu() -> None:
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    logging.disable(logging.INFO)  # it announces itself on standard output as it is imported
+    import deepspeed
+
+    logging.disable(logging.NOTSET)
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or the first start compiles it, for a minute

@@ -3,45 +3,54 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Self
 
 import torch
+from torch import Tensor
 
 from accel_train.config.settings import Settings
 from accel_train.data.batch import Batch
 from accel_train.data.dealing import Capacity, deal
 from accel_train.data.hashing import Ints
+from accel_train.errors import RunError
 from accel_train.kernels.products import use_onednn
 from accel_train.models.choosing import build_network, choose_network
 from accel_train.models.networks.base import Network
+from accel_train.models.outline import Outline
+from accel_train.tasks.base import Counts, Task
+from accel_train.training.backends.base import Backend, Parts
+from accel_train.training.backends.replicated import Replicated
 from accel_train.training.blueprint import Blueprint
 from accel_train.training.cluster import Cluster
 from accel_train.training.curriculum import Material
 from accel_train.training.hardware import Hardware, tune_process
+from accel_train.training.sizing import fitting_capacity
 from accel_train.training.trained import Trained
 
 
-@dataclass(frozen=True)
 class Engine:
-    blueprint: Blueprint
-    network: Network
-    hardware: Hardware
-    cluster: Cluster
+    def __init__(self, blueprint: Blueprint, hardware: Hardware, cluster: Cluster, backend: type[Backend]) -> None:
+        """Only the first rank reads or draws weights. The others start blank, and the backend fills them."""
+        self.blueprint, self.hardware, self.cluster = blueprint, hardware, cluster
+        settings, train, loaded = blueprint.settings, blueprint.settings.train, []
 
-    @classmethod
-    def start(cls, blueprint: Blueprint, hardware: Hardware, cluster: Cluster) -> Self:
-        train, model = blueprint.settings.train, blueprint.model()
+        def load() -> Outline:
+            loaded.append(blueprint.model())
+            return Outline.of(loaded[0], blueprint.kind, settings.model.trust_remote_code)
+
+        self.outline = cluster.on_main(load)
+        model = loaded.pop() if loaded else self.outline.blank()
         verdicts = cluster.gather(
             choose_network(model, blueprint.kind, train.fast_path, hardware.device, hardware.dtype)
         )
-        network = build_network(max(verdicts, key=lambda each: each.pads), model, train.fast_path)
+        self.network = build_network(max(verdicts, key=lambda each: each.pads), model, train.fast_path).train()
         launcher_compiles = os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no"
         if launcher_compiles if train.compile == "auto" else train.compile:
-            network.compile_blocks()
+            self.network.compile_blocks()
         if train.gradient_checkpointing:
-            network.checkpoint_blocks()
-        return cls(blueprint, network.to(hardware.device).train(), hardware, cluster)
+            self.network.checkpoint_blocks()
+        self.backend = backend(Parts(self.network, self.outline, settings, cluster, hardware))
+        self._capacities: dict[tuple[int, int], Capacity] = {}
 
     @classmethod
     def of_trained(cls, trained: Trained) -> Self:
@@ -50,28 +59,58 @@ class Engine:
         hardware = Hardware.choose(cluster.device, settings, blueprint.config)
         tune_process(cluster.device)
         use_onednn(hardware.prefers_onednn())
-        return cls.start(blueprint, hardware, cluster)
+        return cls(blueprint, hardware, cluster, Replicated)
 
-    def capacity(self, settings: Settings) -> Capacity:
+    def capacity(self, material: Material) -> Capacity:
         """The same on every rank, since each works out the whole deal."""
-        own = self.hardware.capacity(self.blueprint, settings, padded=self.network.pads)
-        return min(self.cluster.gather(own), key=lambda each: each.tokens or 0)
+        settings: Settings = self.blueprint.settings.model_copy(update={"data": material.task.data})
+        lengths = settings.data.max_length, settings.data.max_target_length
+        if lengths not in self._capacities:
+            own = fitting_capacity(
+                self.blueprint, settings, self.hardware, self.backend.shares, type(self.network), material
+            )
+            self._capacities[lengths] = min(self.cluster.gather(own), key=lambda each: each.tokens or 0)
+        return self._capacities[lengths]
 
-    def share(self, material: Material, indices: Ints, key: int, capacity: Capacity) -> Iterator[tuple[Batch, bool]]:
-        """This rank's micro-batches of these examples, and whether each is real or only keeps the rank in step."""
+    def share(self, material: Material, indices: Ints, key: int, capacity: Capacity) -> Iterator[tuple[Batch, int]]:
+        """This rank's micro-batches, each with how many it holds: 0 if it only keeps the rank in step."""
         lengths = material.examples.lengths(indices)
         for places in deal(lengths, self.cluster.size, capacity)[self.cluster.rank]:
             if len(places):
-                yield material.collate(indices[places], key), True
+                yield material.collate(indices[places], key), len(places)
             else:
-                yield material.collate(indices[[lengths.argmin()]], key).weightless(), False
+                yield material.collate(indices[[lengths.argmin()]], key).weightless(), 0
+
+    def score(self, task: Task, batch: Batch) -> tuple[Tensor, Counts]:
+        with self._evaluating():
+            return self.backend.score(task, self.network.load(batch, self.hardware.device))
 
     @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        was_training = self.network.training
+    def predicting(self) -> Iterator[Network]:
+        """The whole network on this rank's device, free of the other ranks."""
+        with self._evaluating(), self.backend.whole_network(self.hardware.device) as network, self.hardware.autocast():
+            assert network is not None
+            yield network
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
         self.network.eval()
         try:
-            with torch.no_grad(), self.hardware.autocast():
+            with torch.no_grad():
                 yield
         finally:
-            self.network.train(was_training)
+            self.network.train()
+
+
+@contextmanager
+def out_of_memory(examples: int, otherwise: str = "") -> Iterator[None]:
+    """Says what to set, if a pass of this many examples does not fit."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
+            raise
+        remedy = f"Add train.micro_batch_size={examples // 2}, which leaves the result as it is"
+        if examples == 1:
+            remedy = "Add train.gradient_checkpointing=true, lower data.max_length, or launch with the zero3 config"
+        raise RunError(f"Out of memory, with {examples} in a micro-batch. {remedy}{otherwise}.") from error

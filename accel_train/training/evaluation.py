@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from accel_train.config.settings import Settings
 from accel_train.console import track
 from accel_train.data.hashing import key_of, sample
 from accel_train.data.schema import Record
@@ -15,7 +14,7 @@ from accel_train.inference.predictor import Predictor
 from accel_train.metrics.loading import Scorer, load_metric
 from accel_train.tasks.base import Counts, Task
 from accel_train.training.curriculum import Material
-from accel_train.training.engine import Engine
+from accel_train.training.engine import Engine, out_of_memory
 
 SAMPLES_KEPT = 8
 _KEY = 0
@@ -65,14 +64,13 @@ class Evaluator:
 
     def _counts(self, material: Material, most: int | None) -> Counts:
         engine, totals = self._engine, defaultdict[str, Any](float)
-        settings: Settings = engine.blueprint.settings.model_copy(update={"data": material.task.data})
-        batches = engine.share(material, sample(len(material.examples), most, _KEY), _KEY, engine.capacity(settings))
-        with engine.evaluating():
-            for batch, _ in track(batches, "Scoring"):
-                loss, counts = material.task.loss(engine.network, engine.network.load(batch, engine.hardware.device))
-                totals["weight"] += batch.weight
-                for name, tensor in {"loss": loss, **counts}.items():
-                    totals[name] += tensor.cpu().double().numpy()
+        batches = engine.share(material, sample(len(material.examples), most, _KEY), _KEY, engine.capacity(material))
+        for batch, examples in track(batches, "Scoring"):
+            with out_of_memory(max(1, examples)):
+                loss, counts = engine.score(material.task, batch)
+            totals["weight"] += batch.weight
+            for name, tensor in {"loss": loss, **counts}.items():
+                totals[name] += tensor.cpu().double().numpy()
         ranks = engine.cluster.gather(dict(totals))
         counts = {name: np.sum([each[name] for each in ranks], axis=0) for name in totals}
         return counts | {"weight": counts["weight"] or np.nan}
@@ -97,15 +95,17 @@ def predict(engine: Engine, task: Task, inputs: Sequence[Record], numbers: Seque
 
     What is sampled for an input follows from the seed and its number.
     """
+    if not inputs:
+        return [], 0
     settings, cluster = engine.blueprint.settings, engine.cluster
     size = _INPUTS_PER_BATCH if settings.train.micro_batch_size == "auto" else settings.train.micro_batch_size
     by_length = sorted(range(len(inputs)), key=lambda place: -len(input_text(task, inputs[place])))
     own, truncated = by_length[cluster.rank :: cluster.size], 0
     outputs: dict[int, str] = {}
-    with engine.evaluating():
+    with out_of_memory(size, "; or eval.generate_examples=0"), engine.predicting() as network:
         for places in track([own[start : start + size] for start in range(0, len(own), size)], "Generating"):
             seeds = [key_of(settings.seed, numbers[place]) for place in places]
-            predictor = Predictor(engine.network, engine.hardware.device, settings.generation, seeds)
+            predictor = Predictor(network, engine.hardware.device, settings.generation, seeds)
             outputs |= dict(zip(places, task.predict(predictor, [inputs[place] for place in places]), strict=True))
             truncated += len(predictor.truncated)
     gathered = {place: output for each in cluster.gather(outputs) for place, output in each.items()}

@@ -5,24 +5,27 @@ import os
 import platform
 import resource
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import psutil
 import torch
 from transformers import PreTrainedConfig
 
 from accel_train.config.settings import Precision, Settings
-from accel_train.data.dealing import Capacity
 from accel_train.errors import UserError
 from accel_train.kernels import products
-from accel_train.training.blueprint import Blueprint
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5", "gemma3_text")
 """Their forward pass overflows, where loss scaling cannot help."""
-_TOKENS_ON_CPU, _TOKENS_ON_GPU = 4096, 65_536
-"""Larger micro-batches are no faster."""
-_USABLE_MEMORY = 0.7
+
+
+class Shares(NamedTuple):
+    """The part of each that one device holds."""
+
+    weights: float = 1
+    gradients: float = 1
+    optimizer: float = 1
 
 
 @dataclass(frozen=True)
@@ -48,9 +51,9 @@ class Hardware:
     def dtype(self) -> torch.dtype:
         return _DTYPES[self.precision]
 
-    def autocast(self) -> torch.autocast:
+    def autocast(self, *, cache_weights: bool = True) -> torch.autocast:
         half = self.precision != "fp32"
-        return torch.autocast(self.device.type, self.dtype if half else None, enabled=half)
+        return torch.autocast(self.device.type, self.dtype if half else None, enabled=half, cache_enabled=cache_weights)
 
     def describe(self) -> str:
         if self.device.type == "cuda":
@@ -60,30 +63,12 @@ class Hardware:
     def prefers_onednn(self) -> bool:
         return self.device.type == "cpu" and self.precision == "fp32" and products.onednn_is_faster()
 
-    def capacity(self, blueprint: Blueprint, settings: Settings, *, padded: bool) -> Capacity:
-        """What a micro-batch may hold. `auto` goes by total memory, not free memory, so that a run repeats."""
-        if settings.train.micro_batch_size != "auto":
-            return Capacity(examples=settings.train.micro_batch_size)
-        fixed, per_token = self.memory_needed(blueprint, settings, padded=padded)
-        fitting = int(_USABLE_MEMORY * self._memory() - fixed) // per_token
-        return Capacity(
-            tokens=max(1, min(fitting, _TOKENS_ON_GPU if self.device.type == "cuda" else _TOKENS_ON_CPU)), padded=padded
-        )
-
-    def memory_needed(self, blueprint: Blueprint, settings: Settings, *, padded: bool) -> tuple[int, int]:
-        """An estimate, in bytes: for the model, and for each token of a micro-batch."""
-        costs, checkpointing = blueprint.costs, settings.train.gradient_checkpointing
-        flash = self.device.type == "cuda" and self.precision != "fp32" and not blueprint.config.is_encoder_decoder
-        scores = 0 if flash else settings.data.max_length
-        per_token = costs.bytes_per_token(scores, self.dtype.itemsize, checkpointing=checkpointing, padded=padded)
-        return costs.state_bytes(settings.optimizer.state_floats), per_token  # type: ignore[attr-defined]
-
     def peak_memory_mb(self) -> float:
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated(self.device) / 2**20
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if psutil.MACOS else 2**10)
 
-    def _memory(self) -> int:
+    def memory(self) -> int:
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory
         return psutil.virtual_memory().total // _processes_on_node()

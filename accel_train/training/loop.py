@@ -1,5 +1,6 @@
 """The one training loop."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -7,15 +8,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from accel_train.config.settings import Interval
 from accel_train.data.hashing import key_of
 from accel_train.data.order import Step
 from accel_train.models.networks.base import Inputs
 from accel_train.optim.schedules import Schedule
-from accel_train.training.backend import Backend
+from accel_train.training.backends.base import MicroBatch
 from accel_train.training.curriculum import Curriculum, Phase
-from accel_train.training.engine import Engine
+from accel_train.training.engine import Engine, out_of_memory
 from accel_train.training.meter import Meter, Outcome
 from accel_train.training.state import State
 
@@ -27,6 +29,7 @@ class Moment:
     step: Step
     phase: Phase
     rate: float
+    seconds: float
     ends_run: bool
     stopping: bool
     """The run is about to stop short of its end."""
@@ -44,16 +47,17 @@ class _Work(NamedTuple):
 
     step: Step
     inputs: list[Inputs]
+    most_examples: int
     weight: float
     tokens: int
     flops: float
 
 
 class Loop:
-    def __init__(self, engine: Engine, backend: Backend, curriculum: Curriculum, state: State, meter: Meter) -> None:
-        self._engine, self._backend, self._curriculum = engine, backend, curriculum
-        self._state, self._meter, self._settings = state, meter, engine.blueprint.settings
-        self._capacities = [engine.capacity(phase.settings) for phase in curriculum.phases]
+    def __init__(self, engine: Engine, curriculum: Curriculum, state: State, meter: Meter) -> None:
+        self._engine, self._curriculum, self._state, self._meter = engine, curriculum, state, meter
+        self._settings = engine.blueprint.settings
+        self._capacities = [engine.capacity(phase.train) for phase in curriculum.phases]
 
     def run(self, callbacks: Sequence[Callback], wants_stop: Callable[[int], bool]) -> None:
         """Trains from the step after `state.step` to the last, or until any rank wants to stop."""
@@ -65,35 +69,40 @@ class Loop:
             rate = schedule.rate(step.number, total, self._settings.optimizer.lr)
             weight, tokens, flops = self._engine.cluster.sum([work.weight, work.tokens, work.flops])
 
-            loss = self._accumulate(work, phase, weight)
-            grad_norm, skipped = self._backend.update(rate)
+            loss, grad_norm, skipped = self._step(work, phase, weight, rate)
 
             self._state.step = step.number
             seconds = time.perf_counter() - clock
             self._meter.add(Outcome(step.number, loss, grad_norm, skipped, weight, tokens, flops, seconds))
             stopping = step.number < total and self._engine.cluster.any(wants_stop(step.number))
             for callback in callbacks:
-                callback(Moment(step, phase, rate, step.number == total, stopping))
+                callback(Moment(step, phase, rate, seconds, step.number == total, stopping))
             if stopping:
                 return
             clock = time.perf_counter()
 
-    def _accumulate(self, work: _Work, phase: Phase, weight: float) -> torch.Tensor:
-        losses = []
+    def _step(self, work: _Work, phase: Phase, weight: float, rate: float) -> tuple[Tensor, Tensor, bool]:
+        scale = self._state.loss_scale.value if self._engine.hardware.precision == "fp16" else None
+        with out_of_memory(work.most_examples):
+            loss, norm = self._engine.backend.step(phase.train.task, self._seeded(work), weight or 1.0, rate, scale)
+        if scale:
+            self._state.loss_scale.update(overflowed=not math.isfinite(norm))
+        return loss, norm, bool(scale) and not math.isfinite(norm)
+
+    def _seeded(self, work: _Work) -> Iterator[MicroBatch]:
+        """Dropout is a function of where it happens, so that a resumed run repeats it."""
         for number, inputs in enumerate(work.inputs, 1):
-            # Dropout is a function of where it happens, so that a resumed run repeats it.
             torch.manual_seed(key_of(self._settings.seed, work.step.number, self._engine.cluster.rank, number))
-            last = number == len(work.inputs)
-            losses.append(self._backend.accumulate(phase.train.task, inputs, weight or 1.0, last=last))
-        return torch.stack(losses).sum()
+            yield MicroBatch(inputs, last=number == len(work.inputs))
 
     def _prepare(self, step: Step) -> _Work:
         engine, material = self._engine, self._curriculum.phases[step.stage].train
         batches = list(engine.share(material, step.indices, step.key, self._capacities[step.stage]))
-        real = [batch for batch, is_real in batches if is_real]
+        real = [batch for batch, examples in batches if examples]
         return _Work(
             step,
             inputs=[engine.network.load(batch, engine.hardware.device) for batch, _ in batches],
+            most_examples=max(1, *(examples for _, examples in batches)),
             weight=sum(batch.weight for batch in real),
             tokens=sum(batch.token_count for batch in real),
             flops=sum(map(engine.blueprint.costs.flops, real)),

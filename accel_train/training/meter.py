@@ -15,6 +15,10 @@ _MOST_SKIPPED_IN_A_ROW = 40
 """Each one halves the loss scale, which starts at 2**16, so by now the scale is not the cause."""
 
 
+class Diverged(RunError):
+    """Raised on all ranks at once."""
+
+
 class Outcome(NamedTuple):
     """Of one step. The numbers are over all ranks; `loss` is this rank's part."""
 
@@ -70,4 +74,4 @@ class Meter:
         cause = "The rate is probably too high: lower optimizer.lr, or lengthen schedule.warmup."
         if self._state.precision == "fp16":
             cause = "The model probably overflows fp16: try train.precision=bf16 or fp32, or a lower optimizer.lr."
-        raise RunError(f"At step {outcome.number} {fault}. {cause} The checkpoints from before it are kept.")
+        raise Diverged(f"At step {outcome.number} {fault}. {cause} The checkpoints from before it are kept.")

@@ -28,5 +28,7 @@ def identity_of(settings: Settings, corpus: Corpus) -> Identity:
 
 def name_and_folder(request: Request, identity: Identity) -> tuple[str, Path]:
     settings = request.settings
+    if settings.branches_from:
+        identity = {**identity, "resume": settings.branches_from.parts[-3:]}
     name = settings.name or f"{request.recipe}{'-demo' if settings.demo else ''}-{fingerprint(identity)[:8]}"
     return name, Path(settings.output_dir).expanduser() if settings.output_dir else Path("runs", name)

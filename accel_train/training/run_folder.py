@@ -70,11 +70,15 @@ class RunFolder:
         except OSError:  # a timeout is one
             return True
 
-    def check_belongs_to(self, identity: Identity) -> None:
+    def check_belongs_to(self, identity: Identity, branches_from: Path | None) -> None:
         remedy = "Give another output_dir or name, or add resume=restart to move it aside."
         if not (facts := self.facts()):
             if found := self._contents():
                 raise UserError(f"{self.path} is not a run folder, yet holds {found[0].name}. {remedy}")
+        elif branches_from and facts.get("branched_from") != str(branches_from):
+            raise UserError(
+                f"resume={branches_from} starts a branch, and {self.path} holds a run. Give a new output_dir."
+            )
         elif changed := differences(facts["identity"], identity):
             raise UserError(f"{self.path} holds another run: {'; '.join(changed)}. {remedy}")
 
@@ -89,7 +93,8 @@ class RunFolder:
             say(f"The earlier run is now in {aside}.")
 
     def rewind(self, step: int) -> None:
-        """Drops the lines that going on from `step` will write again."""
+        """Drops what going on from `step` will write again."""
+        self.checkpoints.clear_leftovers()
         for journal in (self.metrics, self.samples):
             journal.keep(lambda row: row["step"] <= step and not any(key.startswith("test/") for key in row))
 

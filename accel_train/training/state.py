@@ -1,8 +1,8 @@
 """What a run must remember besides its tensors. It is saved with each checkpoint, as JSON."""
 
-from typing import Any
-
 from pydantic import BaseModel
+
+from accel_train.config.identity import Identity
 
 
 class Tally(BaseModel):
@@ -21,7 +21,22 @@ class Best(BaseModel):
     value: float
 
 
+class LossScale(BaseModel):
+    """For fp16. One rule for every backend, so that each skips the same steps and resumes another's checkpoint."""
+
+    value: float = 2.0**16
+    steps_since_overflow: int = 0
+
+    def update(self, overflowed: bool) -> None:
+        self.steps_since_overflow = 0 if overflowed else self.steps_since_overflow + 1
+        if overflowed:
+            self.value /= 2
+        elif self.steps_since_overflow % 2000 == 0:
+            self.value *= 2
+
+
 class State(BaseModel):
+    identity: Identity
     step: int = 0
     tokens: int = 0
     unlogged: Tally = Tally()
@@ -29,7 +44,7 @@ class State(BaseModel):
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
     best: Best | None = None
-    scaler: dict[str, Any] = {}
+    loss_scale: LossScale = LossScale()
     precision: str | None = None
     onednn: bool = False
     """Measured at the start and kept, since the two libraries round differently."""

@@ -1,5 +1,6 @@
 """The reasons to save and stop before the last step."""
 
+import os
 import signal
 import threading
 import time
@@ -10,6 +11,13 @@ from types import FrameType
 from accel_train.config.settings import TrainSettings
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+
+
+def grace_seconds() -> float | None:
+    """How long the launcher waits between SIGTERM and SIGKILL, if there is one."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        return float(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30))
+    return 5 if "ACCELERATE_MIXED_PRECISION" in os.environ else None
 
 
 class Stopper:

@@ -1,0 +1,127 @@
+"""How much a micro-batch may hold under `train.micro_batch_size=auto`.
+
+Nothing is found by running out of memory, which would strand the other ranks of a sharded run in a collective. The
+answer follows from the device's total memory, so it is the same each time on the same hardware.
+"""
+
+import weakref
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from accel_train.config.settings import Settings
+from accel_train.console import say
+from accel_train.data.dealing import Capacity
+from accel_train.data.hashing import sample
+from accel_train.models.choosing import build_network
+from accel_train.models.loading import random_model
+from accel_train.models.networks.base import Network
+from accel_train.training.blueprint import Blueprint
+from accel_train.training.curriculum import Material
+from accel_train.training.hardware import Hardware, Shares
+
+_TOKENS_ON_CPU, _TOKENS_ON_GPU = 4096, 65_536
+"""Larger micro-batches are no faster."""
+_USABLE = 0.8
+"""The rest is for fragmentation, the libraries' workspaces and communication."""
+_ESTIMATE_MARGIN = 3
+
+
+def estimated_bytes(
+    blueprint: Blueprint, settings: Settings, hardware: Hardware, shares: Shares, *, padded: bool
+) -> tuple[int, int]:
+    """From the model's shapes: for its state on one device, and for each token of a micro-batch."""
+    costs, checkpointing = blueprint.costs, settings.train.gradient_checkpointing
+    floats = shares.weights + shares.gradients + shares.optimizer * settings.optimizer.state_floats  # type: ignore[attr-defined]
+    half_copy = 0 if hardware.precision == "fp32" else shares.weights / 2
+    flash = hardware.device.type == "cuda" and hardware.precision != "fp32" and not blueprint.config.is_encoder_decoder
+    length = 0 if flash else settings.data.max_length
+    per_token = costs.bytes_per_token(length, hardware.dtype.itemsize, checkpointing=checkpointing, padded=padded)
+    return int(4 * costs.parameters * (floats + half_copy)), per_token
+
+
+def capacity_for(settings: Settings, hardware: Hardware, state: int, per_token: int, *, padded: bool) -> Capacity:
+    if settings.train.micro_batch_size != "auto":
+        return Capacity(examples=settings.train.micro_batch_size)
+    most = _TOKENS_ON_GPU if hardware.device.type == "cuda" else _TOKENS_ON_CPU
+    return Capacity(tokens=max(1, min(most, int(_USABLE * hardware.memory() - state) // per_token)), padded=padded)
+
+
+def fitting_capacity(
+    blueprint: Blueprint,
+    settings: Settings,
+    hardware: Hardware,
+    shares: Shares,
+    network: type[Network],
+    material: Material,
+) -> Capacity:
+    state, estimate = estimated_bytes(blueprint, settings, hardware, shares, padded=network.pads)
+    capacity = partial(capacity_for, settings, hardware, state, padded=network.pads)
+    if capacity(_ESTIMATE_MARGIN * estimate) == capacity(1):  # room to spare, so a trace is not worth its seconds
+        return capacity(estimate)
+    try:
+        return capacity(traced_bytes_per_token(blueprint, hardware, network, material))
+    except Exception as error:  # a forward pass that reads values cannot run without them
+        say(f"This model's memory cannot be traced ({type(error).__name__}), so a cautious estimate is used.")
+        return capacity(2 * estimate)
+
+
+def traced_bytes_per_token(blueprint: Blueprint, hardware: Hardware, kind: type[Network], material: Material) -> int:
+    """Runs the longest example forward and backward on tensors that have shapes and no storage, and counts them."""
+    indices = sample(len(material.examples), 100_000, 0)
+    longest, settings = indices[material.examples.lengths(indices).argmax()], blueprint.settings
+    batches = [material.collate(np.full(copies, longest), 0) for copies in (2, 4)]
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.random.fork_rng(devices=[]):
+        with hardware.device:
+            model = random_model(blueprint.kind, blueprint.config, settings.model.trust_remote_code)
+        network = build_network(kind, model, settings.train.fast_path).train()
+        if settings.train.gradient_checkpointing:
+            network.checkpoint_blocks()
+        peaks = []
+        for batch in [batches[0], *batches]:  # the first pass makes the gradients, which count as state
+            inputs = network.load(batch, hardware.device)
+            with _PeakMemory() as memory:
+                with hardware.autocast(cache_weights=False):
+                    loss, _ = material.task.loss(network, inputs)
+                memory.note_activations()
+                loss.backward()
+            peaks.append(memory)
+    _, small, large = peaks
+    # The peak may at first be set by the weights' gradients, which do not grow with the batch as activations do.
+    growth = max(large.peak - small.peak, large.activations - small.activations)
+    return max(1, growth // (batches[1].token_count - batches[0].token_count))
+
+
+class _PeakMemory(TorchDispatchMode):
+    """Adds up the storages that operations create, for as long as each lives."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak = self.activations = self._bytes = 0
+        self._known: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def note_activations(self) -> None:
+        self.activations = self._bytes
+
+    def __torch_dispatch__(self, operation: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._known.update(_storages((args, kwargs)))
+        result = operation(*args, **kwargs or {})
+        for storage in _storages(result):
+            if storage not in self._known:
+                self._known.add(storage)
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size: int) -> None:
+        self._bytes += size
+        self.peak = max(self.peak, self._bytes)
+
+
+def _storages(tree: Any) -> list[torch.UntypedStorage]:
+    return [leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
