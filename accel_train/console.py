@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 T = TypeVar("T")
 
@@ -39,9 +39,14 @@ def warn(message: str) -> None:
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
     """Passes `items` through, under a bar on a terminal and with an occasional line elsewhere."""
     if terminal.is_terminal:
-        columns = (description, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+        )
         with Progress(*columns, console=terminal, transient=True, redirect_stdout=False) as bar:
-            yield from bar.track(items, total)
+            yield from bar.track(items, total, description=printable(description))
         return
     last_line = time.monotonic()
     for done, item in enumerate(items):

@@ -125,7 +125,7 @@ def job(tiny, sample, tmp_path):
         return {
             "recipe": recipe,
             "model.name": tiny(kind, dropout),
-            "data.train": write_lines(tmp_path / file, rows),
+            "data.train": write_lines(tmp_path / f"{name}-{lines}-{file}", rows),
             "data.validation_fraction": 0,
             "stages": None,
             "train.steps": 3,

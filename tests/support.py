@@ -1,11 +1,10 @@
 """Drives the command as a user would, and works out the right answers in plain PyTorch."""
 
 import json
-import os
 import socket
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -88,14 +87,21 @@ def free_port():
 
 
 @contextmanager
-def launched(folder, settings, config="ddp", processes=2, flags=()):
-    """`accelerate launch` in the background. Nothing of it outlives the block."""
+def launched(runs, config="ddp", processes=2, flags=(), port=None, prefix=()):
+    """`accelerate launch` in the background, of settings by folder. Nothing of it outlives the block."""
+    commands = [words(settings | {"output_dir": folder}) for folder, settings in runs.items()]
+    program = ["-m", "accel_train", *commands[0]]
+    if len(commands) > 1:
+        program = [
+            Path(__file__).with_name("many_runs.py"),
+            write_lines(Path.cwd() / f"{time.time_ns()}.json", [commands]),
+        ]
     command = [
+        *prefix,
         *(sys.executable, "-m", "accelerate.commands.launch", "--config_file", shipped("accelerate_configs")[config]),
-        *("--num_processes", processes, "--main_process_port", free_port(), *flags),
-        *("-m", "accel_train", *words(settings | {"output_dir": folder})),
+        *("--num_processes", processes, "--main_process_port", port or free_port(), *flags, *program),
     ]
-    log = Path(f"{folder}-{time.time_ns()}.log")
+    log = Path(f"{time.time_ns()}.log")
     with log.open("w") as output:
         process = psutil.Popen(list(map(str, command)), stdout=output, stderr=output, start_new_session=True)
     process.log = log
@@ -107,16 +113,18 @@ def launched(folder, settings, config="ddp", processes=2, flags=()):
 
 def kill(process):
     if process.poll() is None:
-        for each in [*process.children(recursive=True), process]:
-            if each.is_running():
-                os.kill(each.pid, 9)
-        process.wait()
+        family = [*process.children(recursive=True), process]
+        for each in family:
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+        psutil.wait_procs(family, timeout=3)
 
 
-def launch(folder, *arguments, **options):
-    with launched(folder, *arguments, **options) as process:
-        assert process.wait(PATIENCE) == 0, process.log.read_text()
-    return Run(folder, process.log.read_text())
+def launch(*arguments, status=0, **options):
+    """Returns what it printed."""
+    with launched(*arguments, **options) as process:
+        assert process.wait(PATIENCE) == status, process.log.read_text()
+    return process.log.read_text()
 
 
 def wait_for_step(process, folder, step):
@@ -172,8 +180,12 @@ def assert_trains_as_plain_pytorch(run, settings):
         torch.optim.SGD(model.parameters(), settings["optimizer.lr"]).step()
     torch.testing.assert_close(run.values("train/loss"), losses, rtol=1e-4, atol=0)
     torch.testing.assert_close(run.values("train/grad_norm"), norms, rtol=1e-3, atol=0)
-    got = load(run.model).state_dict()
-    for name, wanted in model.state_dict().items():
+    assert_same_update(load(run.model).state_dict(), model.state_dict(), start)
+
+
+def assert_same_update(got, expected, start):
+    """Each tensor has moved from `start` as expected, give or take a small share of that move."""
+    for name, wanted in expected.items():
         assert (got[name] - wanted).norm() <= 2e-3 * (wanted - start[name]).norm() + 5e-7 * wanted.norm(), name
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 from pydantic_core import to_jsonable_python
 
+from accel_train.config.keys import FAMILIES
 from accel_train.config.section import INCIDENTAL, Section
 from accel_train.config.settings import Settings
 from accel_train.files import fingerprint
@@ -24,8 +25,14 @@ def identify(settings: Settings, digests: Mapping[str, Sequence[str]]) -> Identi
     Defaults are left out, so that a run keeps its identity when a later version adds a setting.
     """
     identity = changed_values(settings, incidental=False)
+    identity |= {f"{family}.name": getattr(settings, family).name for family in FAMILIES}  # each its class's default
     if len(settings.stages) > 1:
         identity["stages"] = list(settings.stages)
+    if best := settings.checkpoint.best:  # scores from before a resume must compare with those after it
+        scoring = ("eval.max_examples", *(() if best.endswith("loss") else ("eval.generate_examples", "generation.")))
+        identity |= {
+            key: value for key, value in changed_values(settings, incidental=True).items() if key.startswith(scoring)
+        }
     return identity | {key: fingerprint(list(each)) for key, each in digests.items() if each}
 
 
@@ -38,13 +45,13 @@ def differences(saved: Identity, given: Identity) -> list[str]:
     return [describe(key) for key in sorted(saved | given) if saved.get(key) != given.get(key)]
 
 
-def as_recipe(settings: Settings) -> str:
+def as_recipe(settings: Settings, **more: str) -> str:
     """YAML that `recipe=` reads back as these settings, less where the run is put."""
     values = settings.model_dump(mode="json", exclude={"name", "output_dir", "resume"})
     values["stages"] = {
         name: {key: value for key, value in stage.items() if value != {}} for name, stage in values["stages"].items()
     }
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(values | more, sort_keys=False, allow_unicode=True)
 
 
 def _changed(value: Any, key: str, incidental: bool) -> Iterator[tuple[str, Any]]:

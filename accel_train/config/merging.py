@@ -22,7 +22,7 @@ def merge(recipe: Recipe, typed: Layer, *, demo_by_default: bool) -> Layer:
     merged = _stack([*recipe.layers, *demo_layers, typed])
     # What is typed holds in every stage, unless it is also typed for that stage.
     staged = [key for key in merged if key.startswith("stages.") and key not in typed]
-    return merged | {key: typed[own] for key in staged if (own := key.split(".", 2)[-1]) in typed}
+    return merged | {key: typed[plain] for key in staged if (plain := key.split(".", 2)[-1]) in typed}
 
 
 def _stack(layers: list[Layer]) -> Layer:

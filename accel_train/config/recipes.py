@@ -31,6 +31,8 @@ class Recipe:
     """Their `demo` sections."""
     for_pretrained: str | None = None
     """In a recipe for random weights: the one to recommend when it is given a pretrained model."""
+    saved_in_stage: str | None = None
+    """In the settings beside saved weights: the stage that those are from."""
 
 
 def read_words(words: Sequence[str]) -> tuple[Layer, list[str]]:
@@ -70,7 +72,10 @@ def _read_chain(path: Path, children: tuple[Path, ...]) -> Recipe:
         recipe = _read_chain(parent_path, (*children, path.resolve()))
     demo = {key.removeprefix("demo."): layer.pop(key) for key in list(layer) if key.startswith("demo.")}
     instead = layer.pop("for_pretrained", Given(recipe.for_pretrained)).value
-    return Recipe(path.stem, str(description.value or ""), [*recipe.layers, layer], [*recipe.demo, demo], instead)
+    stage = layer.pop("saved_in_stage", Given(None)).value
+    return Recipe(
+        path.stem, str(description.value or ""), [*recipe.layers, layer], [*recipe.demo, demo], instead, stage
+    )
 
 
 def _read_file(path: Path) -> Layer:

@@ -12,6 +12,7 @@ from accel_train.config.merging import merge
 from accel_train.config.recipes import Given, Layer, read_recipe, read_words
 from accel_train.config.section import Section
 from accel_train.config.settings import Settings, Stage
+from accel_train.console import warn
 from accel_train.errors import UserError, suggest
 from accel_train.files import shipped
 
@@ -28,6 +29,7 @@ class Request:
     """The keys that were given on the command line."""
     for_pretrained: str | None = None
     """The recipe that this one recommends for a pretrained model."""
+    saved_in_stage: str | None = None
 
 
 def resolve(words: Sequence[str], *, demo_by_default: bool = True) -> Request:
@@ -45,7 +47,12 @@ def resolve(words: Sequence[str], *, demo_by_default: bool = True) -> Request:
     if problems or checker.problems:
         raise UserError(*problems, *checker.problems)
     assert settings is not None
-    return Request(settings, recipe.name, frozenset(typed), recipe.for_pretrained)
+    generation = settings.generation
+    for name in generation.model_fields_set - generation.in_effect().keys():
+        if f"generation.{name}" in typed:
+            mode = "sampling" if generation.do_sample else "greedy search" if generation.beams == 1 else "beam search"
+            warn(f"generation.{name} has no effect on {mode}, which generation.do_sample and num_beams now select.")
+    return Request(settings, recipe.name, frozenset(typed), recipe.for_pretrained, recipe.saved_in_stage)
 
 
 class _Checker:

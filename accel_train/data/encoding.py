@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -74,6 +75,12 @@ class Encoder:
 
     def ids(self, text: str) -> list[int]:
         return self._backend.encode(text, add_special_tokens=False).ids
+
+    def opening(self, value: Any, tokens: int) -> list[str]:
+        """The start of a record's text, as it was typed, cut after each of its first tokens."""
+        text = self.text(value)[: 50 * tokens]
+        ends = sorted({end for _, end in self._backend.encode(text, add_special_tokens=False).offsets[:tokens]})
+        return [text[start:end] for start, end in pairwise([0, *ends])]
 
     def text(self, value: Any) -> str:
         """A record's value, or a model's output, as text."""

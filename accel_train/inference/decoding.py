@@ -78,9 +78,7 @@ def _max_tokens(model: PreTrainedModel, prompt: Prompt, settings: GenerationSett
     if positions is None or getattr(model.config, "rope_parameters", None):  # no table of positions to run out of
         return settings.max_new_tokens
     if (needed := max(prompt.position_ids) + 1) > positions:
-        raise UserError(
-            f"An input needs {needed} positions, and the model has {positions}. Shorten it, or lower data.max_length."
-        )
+        raise UserError(f"An input needs {needed} positions, and the model has {positions}. Shorten it.")
     last = 0 if model.config.is_encoder_decoder else prompt.position_ids[-1]
     return min(settings.max_new_tokens, positions - last)
 

@@ -41,9 +41,7 @@ class Mismatch(Exception):
 
 def check_network(network: type[Network], model: PreTrainedModel, kind: ModelKind) -> None:
     """Raises unless `network` matches a small copy of `model` run one example at a time, in fp32 without dropout."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        stock = _small_copy(model)
+    stock = _small_copy(model)
     fast = copy.deepcopy(stock)
     swap_leaves(fast)
     examples = np.arange(len(_LENGTHS))
@@ -54,6 +52,15 @@ def check_network(network: type[Network], model: PreTrainedModel, kind: ModelKin
         error = (got.get(name, 0) - gradient).norm() / (gradient.norm() + noise)
         if not error <= _TOLERANCE:
             raise Mismatch(f"the gradient of {name} differs from the stock model's by {error:.0e}")
+
+
+def has_idle_parameters(model: PreTrainedModel, kind: ModelKind) -> bool:
+    """Whether some parameter may get no gradient. DDP has to be told, and is then slower."""
+    try:
+        small = _small_copy(model)
+        return len(_gradients(Padded(small), [_batch(kind, np.arange(2))])) < len(list(small.parameters()))
+    except Exception:  # not every architecture can be made small
+        return True
 
 
 def check_flash_attention(device: torch.device, dtype: torch.dtype) -> None:
@@ -75,7 +82,9 @@ def check_flash_attention(device: torch.device, dtype: torch.dtype) -> None:
             raise Mismatch(f"this device's flash attention is off by {error:.0e}")
 
 
+@torch.random.fork_rng(devices=[])
 def _small_copy(model: PreTrainedModel) -> PreTrainedModel:
+    torch.default_generator.manual_seed(0)
     small = type(model)(_small_config(model.config)).float().eval()
     with torch.no_grad():
         # Fresh biases and norms are constants and fresh attention is nearly uniform, which would hide mistakes.

@@ -10,6 +10,7 @@ from accel_train.models.check import check_flash_attention, check_network
 from accel_train.models.kinds import ModelKind
 from accel_train.models.leaves import swap_leaves
 from accel_train.models.networks.base import Network
+from accel_train.models.networks.classifier import FlatClassifier
 from accel_train.models.networks.flat import Flat, FlatWithStockHead
 from accel_train.models.networks.openai_gpt import OpenAIGPT, widen_causal_mask
 from accel_train.models.networks.padded import Padded
@@ -20,6 +21,12 @@ _OWN_NETWORKS: dict[tuple[str, ModelKind], type[Network]] = {
     ("mt5", ModelKind.SEQ2SEQ): T5,
     ("openai-gpt", ModelKind.CAUSAL): OpenAIGPT,
 }
+_GENERAL_NETWORKS: dict[ModelKind, list[type[Network]]] = {
+    ModelKind.MASKED: [Flat, FlatWithStockHead],
+    ModelKind.CAUSAL: [Flat, FlatWithStockHead],
+    ModelKind.CLASSIFIER: [FlatClassifier],
+    ModelKind.SEQ2SEQ: [],
+}
 
 
 def choose_network(
@@ -28,7 +35,7 @@ def choose_network(
     if fast_path is False:
         return Padded
     own = _OWN_NETWORKS.get((model.config.model_type, kind))
-    candidates = [own] if own else [] if kind is ModelKind.SEQ2SEQ else [Flat, FlatWithStockHead]
+    candidates = [own] if own else _GENERAL_NETWORKS[kind]
     reason = "of the encoder-decoders, only the T5 family has one"
     for network in candidates:
         try:

@@ -23,7 +23,12 @@ def silence_transformers() -> None:
 def random_model(kind: ModelKind, config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
     """Draws from PyTorch's generator, on the default device."""
     auto_class = getattr(transformers, kind.auto_class)
-    return auto_class.from_config(copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust_remote_code)
+    model = auto_class.from_config(copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust_remote_code)
+    # The T5s since v1.1 have a head of their own. Transformers ties it anyway, and the first loss is then above 200.
+    if config.model_type in ("t5", "mt5", "umt5") and not getattr(config, "scale_decoder_outputs", False):
+        model.lm_head = nn.Linear(config.d_model, config.vocab_size, bias=False)
+        nn.init.normal_(model.lm_head.weight, std=config.d_model**-0.5)
+    return model
 
 
 def saved_model(kind: ModelKind, config: PreTrainedConfig, origin: Origin) -> PreTrainedModel:

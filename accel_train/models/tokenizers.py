@@ -40,7 +40,13 @@ def starting_tokenizer(settings: Settings, config: PreTrainedConfig, corpus: Cor
         say(f"Training a tokenizer of {size:,} entries")
         texts = _texts(corpus, most)
         batches = iter(lambda: list(islice(texts, 1000)), [])
-        template.train_new_from_iterator(batches, size, show_progress=False).save_pretrained(folder)
+        try:
+            trained = template.train_new_from_iterator(batches, size, show_progress=False)
+        except Exception as error:  # the library raises no narrower type
+            if "not large enough" not in str(error):
+                raise
+            raise UserError(f"tokenizer.vocab_size={size} is less than the text has characters. Raise it.") from None
+        trained.save_pretrained(folder)
 
     # Training is not deterministic, so it is done once and cached.
     sampling = (most, settings.seed) if corpus.count("train") > most else None

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import Field, NegativeFloat, NonNegativeFloat, PositiveFloat, model_validator
 
-from accel_train.config.settings import OptimizerSettings
+from accel_train.config.settings import OptimizerSettings, Settings
 from accel_train.registry import OPTIMIZERS
 
 if TYPE_CHECKING:
@@ -180,3 +180,8 @@ class OpenAIAdamChoice(OptimizerChoice):
 
         groups = self.groups(parameters, decay_vectors=self.decay_vectors)
         return OpenAIAdam(groups, **self.model_dump(exclude={"name", "decay_vectors"}))
+
+
+def optimizer_of(settings: Settings) -> OptimizerChoice:
+    assert isinstance(settings.optimizer, OptimizerChoice)
+    return settings.optimizer

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import numpy as np
@@ -30,6 +31,8 @@ if TYPE_CHECKING:  # settings are checked against the tasks, and that must not w
 
 Counts = Mapping[str, Any]
 """Tensors or arrays that add up over batches and ranks."""
+
+_QUESTION_TOKENS = 16
 
 OptionsT = TypeVar("OptionsT", bound=TaskOptions)
 ExamplesT = TypeVar("ExamplesT", bound=Examples)
@@ -115,6 +118,20 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         assert self.reference is not None
         given = {name: value for name, value in record.values.items() if name != self.reference}
         return record._replace(values=given), self.encoder.text(record.values[self.reference])
+
+    def question_with_gap(self, record: Record, gap: str) -> tuple[Record, str]:
+        """The opening of a record's text with one token taken out: a whole word, if any token is one."""
+        pieces = self.encoder.opening(record.values["text"], max(1, min(_QUESTION_TOKENS, self.data.max_length - 3)))
+        words = [
+            at for at, (one, two) in enumerate(pairwise(pieces)) if one[:1] == two[:1] == " " and one[1:].isalpha()
+        ]
+        at = words[len(words) // 2] if words else len(pieces) // 2
+        asked = "".join([*pieces[:at], " " if words else "", gap, *pieces[at + 1 :]])
+        return record._replace(values={"text": asked}), "".join(pieces)
+
+    def input_schema(self) -> Schema:
+        """The columns that `predict` reads."""
+        return tuple(column for column in self.schema if column.name != self.reference)
 
     def prompt(self, text: str, place: str) -> Record:
         """An input for `predict` made from what a user typed."""

@@ -25,7 +25,7 @@ from accel_train.tasks.base import Task
 if TYPE_CHECKING:
     from accel_train.inference.predictor import Predictor
 
-_WORDS_IN_QUESTION, _WORDS_IN_ANSWER = 3, 50
+_QUESTION_TOKENS, _ANSWER_TOKENS = 4, 60
 
 
 class CausalOptions(TaskOptions):
@@ -79,9 +79,9 @@ class CausalLanguageModelling(Task[CausalOptions, Blocks]):
         return Batch(tokens, predicted - 1, tokens.values[predicted])
 
     def question(self, record: Record) -> tuple[Record, str]:
-        words = self.encoder.text(record.values["text"]).split()
-        start, rest = words[:_WORDS_IN_QUESTION], words[_WORDS_IN_QUESTION:][:_WORDS_IN_ANSWER]
-        return record._replace(values={"text": " ".join(start)}), "".join(f" {word}" for word in rest)
+        pieces = self.encoder.opening(record.values["text"], _QUESTION_TOKENS + _ANSWER_TOKENS)
+        given = min(_QUESTION_TOKENS, self.data.max_length // 2)
+        return record._replace(values={"text": "".join(pieces[:given])}), "".join(pieces[given:])
 
     def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> list[str]:
         """What follows each input, up to the end of its document."""

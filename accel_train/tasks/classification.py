@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -16,7 +17,7 @@ from accel_train.data.encoding import Frame
 from accel_train.data.examples import WholeRecords
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
-from accel_train.data.schema import Column, Record
+from accel_train.data.schema import Column, Record, Schema
 from accel_train.errors import UserError
 from accel_train.metrics.loading import load_metric
 from accel_train.models.kinds import ModelKind
@@ -43,10 +44,16 @@ class Classification(Task[TaskOptions, WholeRecords]):
     sample = "labels.jsonl"
     reference = "label"
 
+    @classmethod
+    def reads(cls, key: str) -> bool:
+        from_data = ("num_labels", "id2label", "label2id", "problem_type")
+        return super().reads(key) and not key.startswith(tuple(f"model.config.{name}" for name in from_data))
+
     def customise(self, corpus: Corpus | None) -> None:
         """The labels, and whether texts come in pairs, go into the config, and so stay with the model."""
         if self.tokenizer.pad_token is None:  # a decoder finds its last token by its padding
             self.set_special_tokens({"pad_token": self.tokenizer.eos_token})
+        self.config.pad_token_id = self.tokenizer.pad_token_id
         if corpus is None:
             return
         labels, self.config.takes_text_pairs = set(), False
@@ -92,6 +99,9 @@ class Classification(Task[TaskOptions, WholeRecords]):
         )
         scores = load_metric("accuracy")(guesses, labels) | load_metric("f1_macro")(guesses, labels)
         return {"loss": float(counts["loss"] / counts["weight"]), **scores}
+
+    def input_schema(self) -> Schema:
+        return tuple(replace(column, required=True) for column in self.schema if column.name in self._texts)
 
     def prompt(self, text: str, place: str) -> Record:
         if len(self._texts) == 1:

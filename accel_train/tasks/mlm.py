@@ -16,7 +16,7 @@ from accel_train.data.batch import Batch
 from accel_train.data.cache import TokenCache
 from accel_train.data.corpus import Corpus
 from accel_train.data.examples import Blocks
-from accel_train.data.hashing import Bits, Ints, below, hashed, key_of
+from accel_train.data.hashing import Bits, Ints, below, hashed
 from accel_train.data.ragged import Ragged
 from accel_train.data.schema import Column, Record
 from accel_train.errors import UserError
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 
 MASK = "[MASK]"
 """In a prompt it stands for the mask token of any tokenizer."""
-_WORDS_IN_QUESTION = 10
 
 
 class MaskingOptions(TaskOptions):
@@ -87,12 +86,7 @@ class MaskedLanguageModelling(Task[MaskingOptions, Blocks]):
         return Batch(masked, rows, tokens.values[rows])
 
     def question(self, record: Record) -> tuple[Record, str]:
-        words = self.encoder.text(record.values["text"]).split()[:_WORDS_IN_QUESTION]
-        # A mask is one token, so it can only be right about a word that is one token.
-        fair = [place for place, word in enumerate(words) if len(self.encoder.ids(f" {word}")) == 1] or [0]
-        place = fair[key_of(len(fair)) % len(fair)]
-        asked = " ".join([*words[:place], MASK, *words[place + 1 :]])
-        return record._replace(values={"text": asked}), " ".join(words)
+        return self.question_with_gap(record, MASK)
 
     def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> list[str]:
         """Each input with its masks filled."""

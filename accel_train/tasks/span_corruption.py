@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 
 _SENTINELS_TO_ADD = 100
 _GAP = re.compile(r"\[MASK\]|<extra_id_\d+>")
-_WORDS_IN_QUESTION = 16
 
 
 class CorruptionOptions(TaskOptions):
@@ -89,10 +88,7 @@ class SpanCorruption(Task[CorruptionOptions, Blocks]):
         )
 
     def question(self, record: Record) -> tuple[Record, str]:
-        words = self.encoder.text(record.values["text"]).split()[:_WORDS_IN_QUESTION]
-        middle = len(words) // 2
-        asked = " ".join([*words[:middle], "<extra_id_0>", *words[middle + 2 :]])
-        return record._replace(values={"text": asked}), " ".join(words)
+        return self.question_with_gap(record, "<extra_id_0>")
 
     def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> list[str]:
         """Each input with its gaps filled."""

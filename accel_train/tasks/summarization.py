@@ -94,12 +94,15 @@ class Summarization(Task[SummarizationOptions, WholeRecords]):
         return [self.encoder.text(ids).strip() for ids in outputs]
 
     def usage(self) -> str:
-        sides = f" Its `token_type_ids` are the id of `{ARTICLE}` before the delimiter, and of `{SUMMARY}` from it on."
+        sides = f"    token_type_ids=[[{self._id(ARTICLE)}] * len(left) + [{self._id(SUMMARY)}]],\n"
         return (
-            f"Prompt it with `{START} article {DELIMITER}`, and stop at `{END}`. Its `position_ids` count from 0, and "
-            f"from 0 again at the delimiter.{sides if self.options.source_embeddings else ''} The stock model may "
-            f"refuse a sequence that is longer in all than its {self.config.max_position_embeddings} positions; "
-            "`accel-train generate` has no such limit."
+            f"The summary follows these inputs, and ends at `{END}`. Its tokens count on from position 0, and keep the "
+            "last token type.\n\n```python\n"
+            f"left = [{self._id(START)}, *tokenizer.encode(article, add_special_tokens=False)]\n"
+            f"inputs = dict(\n    input_ids=[[*left, {self._id(DELIMITER)}]],\n"
+            f"    position_ids=[[*range(len(left)), 0]],\n{sides if self.options.source_embeddings else ''})\n```\n\n"
+            f"The stock model may refuse more than {self.config.max_position_embeddings} tokens in all, whatever their "
+            "positions. `accel-train generate` has no such limit."
         )
 
     def _laid_out(self, articles: Ragged, summaries: Ragged) -> tuple[Ragged, Ragged, np.ndarray]:

@@ -11,13 +11,13 @@ from accel_train.metrics.loading import LOWER_IS_BETTER
 from accel_train.tracking.progress import ProgressDisplay, describe_metrics
 from accel_train.training.curriculum import Curriculum
 from accel_train.training.engine import Engine
-from accel_train.training.evaluation import SAMPLES_KEPT, Evaluator
+from accel_train.training.evaluation import SAMPLES_KEPT, Evaluator, Interrupted
 from accel_train.training.loop import Moment
 from accel_train.training.meter import Meter
 from accel_train.training.run_folder import RunFolder
 from accel_train.training.saving import CheckpointWriter
 from accel_train.training.state import Best, State, Tally
-from accel_train.training.stopping import grace_seconds
+from accel_train.training.stopping import Stopper, grace_seconds
 
 _SECONDS_BETWEEN_REFRESHES = 1
 
@@ -85,11 +85,21 @@ class Validator:
         self._run, self._evaluator, self._best_by = run, evaluator, best_by
 
     def __call__(self, moment: Moment) -> None:
-        run, number, material = self._run, moment.step.number, moment.phase.validation
-        if material is None or not (moment.falls_on(run.settings.eval.every) or moment.ends_run):
+        if moment.phase.validation and (moment.falls_on(self._run.settings.eval.every) or moment.ends_run):
+            self._run.meter.settle()
+            self._run.state.unvalidated = True
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Does the validation that is due, unless a signal comes first: it may well outlast the grace period."""
+        run, number = self._run, self._run.state.step
+        material = next(phase.validation for phase in run.curriculum.phases if phase.name == run.state.stage)
+        assert material is not None
+        try:
+            metrics, predictions = self._evaluator.evaluate(material)
+        except Interrupted:
             return
-        run.meter.settle()
-        metrics, predictions = self._evaluator.evaluate(material)
+        run.state.unvalidated = False
         say(f"step {number} validation: {describe_metrics(metrics)}")
         if run.writes:
             run.folder.metrics.append(number, metrics)
@@ -104,22 +114,24 @@ class Validator:
 
 
 class Saver:
-    def __init__(self, run: Run) -> None:
-        self._run, self._writer = run, CheckpointWriter(run.folder.checkpoints, run.engine)
+    """Saves when it is due, and when the run is to stop."""
+
+    def __init__(self, run: Run, stopper: Stopper) -> None:
+        self._run, self._stopper, self._writer = run, stopper, CheckpointWriter(run.folder.checkpoints, run.engine)
         self._begun_at, self._grace = time.monotonic(), grace_seconds()
         self._quickest_step, self._steps = math.inf, 0
 
-    def __call__(self, moment: Moment) -> None:
+    def __call__(self, moment: Moment) -> bool:
+        run = self._run
         self._watch_grace(moment)
-        if not self._is_due(moment):
-            self.complete(wait=False)
-            return
-        self._run.meter.settle()
-        self.complete(wait=True)
-        self._begun_at = time.monotonic()
-        self._writer.begin(self._run.state)
-        if moment.stopping or moment.ends_run:
+        last = moment.ends_run or run.engine.cluster.any(self._stopper.wants_stop(moment.step.number))
+        if self._is_due(moment, last):
+            run.meter.settle()
             self.complete(wait=True)
+            self._begun_at = time.monotonic()
+            self._writer.begin(run.state)
+        self.complete(wait=last)
+        return last
 
     def complete(self, *, wait: bool) -> None:
         """Older checkpoints are pruned only once the new one is whole."""
@@ -141,10 +153,10 @@ class Saver:
             )
             self._grace = None
 
-    def _is_due(self, moment: Moment) -> bool:
+    def _is_due(self, moment: Moment, last: bool) -> bool:
         settings, best = self._run.settings.checkpoint, self._run.state.best
         if best and best.step == moment.step.number:  # even where none is to be kept, it has to last until the end
             return True
         overdue = settings.minutes is not None and time.monotonic() - self._begun_at > 60 * settings.minutes
-        due = moment.falls_on(settings.every) or moment.step.ends_stage or moment.stopping
+        due = moment.falls_on(settings.every) or moment.step.ends_stage or last
         return settings.keep != 0 and (due or self._run.engine.cluster.any(overdue))

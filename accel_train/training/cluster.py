@@ -1,6 +1,6 @@
 """The processes of a launch, and the messages between them."""
 
-import logging
+import atexit
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,7 +27,9 @@ class Cluster:
 
     def __init__(self) -> None:
         on_cpu = not torch.cuda.is_available() or launcher_asks("ACCELERATE_USE_CPU")
-        # With no GPU, Accelerate leaves the processes unconnected unless it is told `cpu`; but that turns DeepSpeed off.
+        if on_cpu:  # or DeepSpeed, which Accelerate imports wherever it is installed, warns on standard output
+            os.environ.setdefault("DS_ACCELERATOR", "cpu")
+        # With no GPU, Accelerate connects the processes only if it is told `cpu`; but that turns DeepSpeed off.
         if on_cpu and launcher_asks("ACCELERATE_USE_DEEPSPEED"):
             _ready_deepspeed_for_cpu()
             self._cpu_flag, state = False, PartialState(backend="gloo")
@@ -46,7 +48,7 @@ class Cluster:
         # A rank that fails stays connected until it has exited, so its error is printed before the others notice.
         if error is None and dist.is_initialized():
             self.sum([0])
-            dist.destroy_process_group()
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
         AcceleratorState._reset_state(reset_partial_state=True)  # for the next run in this process
 
     @property
@@ -115,9 +117,6 @@ def _peers_alive() -> Iterator[None]:
 
 
 def _ready_deepspeed_for_cpu() -> None:
-    os.environ.setdefault("DS_ACCELERATOR", "cpu")
-    logging.disable(logging.INFO)  # it announces itself on standard output as it is imported
     import deepspeed
 
-    logging.disable(logging.NOTSET)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or the first start compiles it, for a minute

@@ -1,7 +1,8 @@
 """Scores a model on a data set, and gets its outputs. The ranks share the work, and each example counts once."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,10 +34,14 @@ class Evaluation(NamedTuple):
     predictions: list[Prediction]
 
 
+class Interrupted(Exception):
+    """An evaluation was given up, on all ranks, because one was told to stop."""
+
+
 class Evaluator:
-    def __init__(self, engine: Engine, task: Task) -> None:
+    def __init__(self, engine: Engine, task: Task, signalled: Callable[[], bool] = lambda: False) -> None:
         """Loads the metrics now, so that one which cannot work is refused before any training."""
-        self._engine, self._settings = engine, engine.blueprint.settings.eval
+        self._engine, self._settings, self._signalled = engine, engine.blueprint.settings.eval, signalled
         extra = [load_metric(name) for name in self._settings.metrics]
         if extra and not self._settings.generate_examples:
             raise UserError("eval.metrics score outputs, and eval.generate_examples=0 makes none. Raise that.")
@@ -52,20 +57,26 @@ class Evaluator:
         settings, whole = self._settings, material.split == "test"
         wanted = settings.generate_examples if self._scorers else min(settings.generate_examples, SAMPLES_KEPT)
         records = material.cache.records()
-        chosen = sample(len(records), None if predict_all or (whole and self._scorers) else wanted, _KEY)
+        scored = sample(len(records), None if whole and self._scorers else wanted, _KEY)
+        chosen = np.arange(len(records)) if predict_all else scored
         questions = [material.task.question(records[index]) for index in chosen]
-        outputs, _ = predict(self._engine, material.task, [asked for asked, _ in questions], chosen.tolist())
+        outputs, _ = predict(
+            self._engine, material.task, [asked for asked, _ in questions], chosen.tolist(), self._signalled
+        )
         predictions = [
             Prediction(input_text(material.task, asked), output, reference)
             for (asked, reference), output in zip(questions, outputs, strict=True)
         ]
         counts = self._counts(material, None if whole else settings.max_examples)
-        return Evaluation(self._metrics(material, counts, predictions), predictions)
+        metrics = self._metrics(material, counts, [predictions[at] for at in np.searchsorted(chosen, scored)])
+        return Evaluation(metrics, predictions)
 
     def _counts(self, material: Material, most: int | None) -> Counts:
         engine, totals = self._engine, defaultdict[str, Any](float)
         batches = engine.share(material, sample(len(material.examples), most, _KEY), _KEY, engine.capacity(material))
         for batch, examples in track(batches, "Scoring"):
+            if engine.cluster.any(self._signalled()):
+                raise Interrupted
             with out_of_memory(max(1, examples)):
                 loss, counts = engine.score(material.task, batch)
             totals["weight"] += batch.weight
@@ -90,7 +101,13 @@ def input_text(task: Task, record: Record) -> str:
     return "\t".join(map(task.encoder.text, record.values.values()))
 
 
-def predict(engine: Engine, task: Task, inputs: Sequence[Record], numbers: Sequence[int]) -> tuple[list[str], int]:
+def predict(
+    engine: Engine,
+    task: Task,
+    inputs: Sequence[Record],
+    numbers: Sequence[int],
+    signalled: Callable[[], bool] = lambda: False,
+) -> tuple[list[str], int]:
     """The task's output for each input, and how many inputs were truncated.
 
     What is sampled for an input follows from the seed and its number.
@@ -102,11 +119,23 @@ def predict(engine: Engine, task: Task, inputs: Sequence[Record], numbers: Seque
     by_length = sorted(range(len(inputs)), key=lambda place: -len(input_text(task, inputs[place])))
     own, truncated = by_length[cluster.rank :: cluster.size], 0
     outputs: dict[int, str] = {}
-    with out_of_memory(size, "; or eval.generate_examples=0"), engine.predicting() as network:
+
+    def heed_signal(*_: object) -> None:
+        if signalled():
+            raise Interrupted
+
+    with (
+        out_of_memory(size, "; or eval.generate_examples=0"),
+        engine.predicting() as network,
+        network.model.get_input_embeddings().register_forward_pre_hook(heed_signal),  # at every token
+        suppress(Interrupted),
+    ):
         for places in track([own[start : start + size] for start in range(0, len(own), size)], "Generating"):
             seeds = [key_of(settings.seed, numbers[place]) for place in places]
             predictor = Predictor(network, engine.hardware.device, settings.generation, seeds)
             outputs |= dict(zip(places, task.predict(predictor, [inputs[place] for place in places]), strict=True))
             truncated += len(predictor.truncated)
+    if cluster.any(signalled()):
+        raise Interrupted
     gathered = {place: output for each in cluster.gather(outputs) for place, output in each.items()}
     return [gathered[place] for place in range(len(inputs))], sum(cluster.gather(truncated))

@@ -31,15 +31,13 @@ class Moment:
     rate: float
     seconds: float
     ends_run: bool
-    stopping: bool
-    """The run is about to stop short of its end."""
 
     def falls_on(self, interval: Interval) -> bool:
         return self.step.ends_epoch if interval == "epoch" else interval > 0 and self.step.number % interval == 0
 
 
-Callback = Callable[[Moment], None]
-"""Called on every rank."""
+Callback = Callable[[Moment], bool | None]
+"""Called on every rank. One that returns true, as it then must on all of them, stops the run."""
 
 
 class _Work(NamedTuple):
@@ -59,8 +57,8 @@ class Loop:
         self._settings = engine.blueprint.settings
         self._capacities = [engine.capacity(phase.train) for phase in curriculum.phases]
 
-    def run(self, callbacks: Sequence[Callback], wants_stop: Callable[[int], bool]) -> None:
-        """Trains from the step after `state.step` to the last, or until any rank wants to stop."""
+    def run(self, callbacks: Sequence[Callback]) -> None:
+        """Trains from the step after `state.step` to the last, unless a callback stops it."""
         order, schedule = self._curriculum.order, self._settings.schedule
         assert isinstance(schedule, Schedule)
         total, clock = order.total_steps, time.perf_counter()
@@ -71,13 +69,11 @@ class Loop:
 
             loss, grad_norm, skipped = self._step(work, phase, weight, rate)
 
-            self._state.step = step.number
+            self._state.step, self._state.stage = step.number, phase.name
             seconds = time.perf_counter() - clock
             self._meter.add(Outcome(step.number, loss, grad_norm, skipped, weight, tokens, flops, seconds))
-            stopping = step.number < total and self._engine.cluster.any(wants_stop(step.number))
-            for callback in callbacks:
-                callback(Moment(step, phase, rate, seconds, step.number == total, stopping))
-            if stopping:
+            moment = Moment(step, phase, rate, seconds, ends_run=step.number == total)
+            if any(callback(moment) for callback in callbacks):
                 return
             clock = time.perf_counter()
 

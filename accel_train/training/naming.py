@@ -15,6 +15,10 @@ from accel_train.registry import TASKS
 def find_corpus(settings: Settings) -> Corpus:
     """The run's data: the built-in sample, in a demo that names none."""
     data, task = settings.data, TASKS[settings.task.name]
+    try:
+        data.cache.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"data.cache_dir={data.cache} cannot be made: {error.strerror}. Give another folder.") from None
     if not data.train:
         if not settings.demo:
             raise UserError("data.train is not given. Add data.train=PATH, or demo=true for the built-in sample.")

@@ -66,7 +66,8 @@ def unknown_rate(material: Material) -> float:
 def _warn_of_tokenizer(phase: Phase, corpus: Corpus) -> None:
     task, remedy = phase.train.task, "Choose a model whose tokenizer suits this text, or train one with random weights."
     if (rate := unknown_rate(phase.train)) > _MANY_UNKNOWN:
-        warn(f"{rate:.1%} of the training tokens are {task.tokenizer.unk_token}. {remedy}")
+        unknown = task.tokenizer.unk_token
+        warn(f"{rate:.1%} of the training tokens are {unknown}. {remedy} Ignore this if the text says {unknown}.")
     if not any(column.name == task.reference and column.kind == "text" for column in task.schema):
         return
     records = list(islice(corpus.records("train"), 500))
@@ -75,6 +76,8 @@ def _warn_of_tokenizer(phase: Phase, corpus: Corpus) -> None:
     changed = [(text, back) for text, back in pairs if _words(text) != _words(back)]
     if len(changed) > _MANY_CHANGED * len(pairs):
         text, back = min(changed, key=lambda pair: len(pair[0]))
+        if all(_letters(one) == _letters(other) for one, other in changed):
+            remedy = "Only letter case and spacing differ."
         warn(
             f"The tokenizer cannot give back {len(changed)} of the first {len(pairs)} targets, so the model cannot "
             f"write them: {text[:200]!r} comes back as {back[:200]!r}. {remedy}"
@@ -83,6 +86,10 @@ def _warn_of_tokenizer(phase: Phase, corpus: Corpus) -> None:
 
 def _words(text: str) -> list[str]:
     return [word for word in text.strip().split(" ") if word]
+
+
+def _letters(text: str) -> str:
+    return text.lower().replace(" ", "")
 
 
 def _warn_of_settings(request: Request, corpus: Corpus, curriculum: Curriculum) -> None:

@@ -92,11 +92,16 @@ class RunFolder:
                 shutil.move(path, aside)
             say(f"The earlier run is now in {aside}.")
 
-    def rewind(self, step: int) -> None:
+    def rewind(self, step: int, *, unvalidated: bool) -> None:
         """Drops what going on from `step` will write again."""
+        again = ("test/", "eval/", "output") if unvalidated else ("test/",)
         self.checkpoints.clear_leftovers()
         for journal in (self.metrics, self.samples):
-            journal.keep(lambda row: row["step"] <= step and not any(key.startswith("test/") for key in row))
+            journal.keep(
+                lambda row: (
+                    row["step"] < step or (row["step"] == step and not any(key.startswith(again) for key in row))
+                )
+            )
 
     def _contents(self) -> list[Path]:
         return [self.path / name for name in _CONTENTS if (self.path / name).exists()]

@@ -17,6 +17,7 @@ from torch import Tensor
 from accel_train.config.identity import as_recipe
 from accel_train.errors import RunError
 from accel_train.files import new_folder, unused, write_json
+from accel_train.optim.optimizers import optimizer_of
 from accel_train.training.backends.base import Tensors
 from accel_train.training.card import model_card
 from accel_train.training.checkpoints import Checkpoints, synced_digest
@@ -49,16 +50,15 @@ class CheckpointWriter:
         draft, backend = self._checkpoints.draft(state.step), self._engine.backend
         writers = self._ranks_that_see(draft)
         # A copy is needed to write while the steps go on. Without the memory for it, they wait.
-        size = (
-            4 * self._engine.blueprint.costs.parameters * (1 + self._engine.blueprint.settings.optimizer.state_floats)
-        )  # type: ignore[attr-defined]
+        blueprint = self._engine.blueprint
+        size = 4 * blueprint.costs.parameters * (1 + optimizer_of(blueprint.settings).state_floats)
         in_background = not self._cluster.any(psutil.virtual_memory().available < 2 * size)
         weights, homes = self._deal(backend.weights(), "model", writers, copy=in_background)
         optimizer_state, _ = self._deal(backend.optimizer_state(), "optimizer", writers, copy=in_background)
 
         def describe() -> None:
             with _reporting(self._checkpoints.path(state.step)):
-                _save_description(self._engine, draft)
+                _save_description(self._engine, draft, state.stage)
                 if len(writers) > 1:
                     write_json(draft / "model.safetensors.index.json", {"metadata": {}, "weight_map": homes})
 
@@ -130,7 +130,7 @@ def read_tensors(checkpoint: Path, part: str) -> Tensors:
                 yield name, file.get_tensor(name)
 
 
-def export_model(folder: Path, engine: Engine, name: str, step: int, metrics: Mapping[str, float]) -> None:
+def export_model(folder: Path, engine: Engine, name: str, state: State, metrics: Mapping[str, float]) -> None:
     with engine.backend.whole_network(torch.device("cpu") if engine.cluster.is_main else None) as network:
 
         def write() -> None:
@@ -139,8 +139,8 @@ def export_model(folder: Path, engine: Engine, name: str, step: int, metrics: Ma
                 folder.rename(unused(folder.with_name(f"{folder.name}.old")))
             with _reporting(folder), new_folder(folder) as draft, network.stock() as model:
                 model.save_pretrained(draft)
-                _save_description(engine, draft)
-                (draft / "README.md").write_text(model_card(engine.blueprint, name, step, metrics), "utf-8")
+                _save_description(engine, draft, state.stage)
+                (draft / "README.md").write_text(model_card(engine.blueprint, name, state.step, metrics), "utf-8")
 
         engine.cluster.on_main(write)
 
@@ -152,7 +152,7 @@ def _write_files(folder: Path, files: dict[str, dict[str, Tensor]]) -> dict[str,
     return {name: synced_digest(folder / name) for name in files}
 
 
-def _save_description(engine: Engine, folder: Path) -> None:
+def _save_description(engine: Engine, folder: Path, stage: str) -> None:
     """All that `from_pretrained` needs besides the weights."""
     outline, blueprint = engine.outline, engine.blueprint
     outline.config.architectures = [type(blueprint.skeleton).__name__]
@@ -160,7 +160,7 @@ def _save_description(engine: Engine, folder: Path) -> None:
     if outline.generation_config:
         outline.generation_config.save_pretrained(folder)
     blueprint.tokenizer.save_pretrained(folder)
-    (folder / SETTINGS_FILE).write_text(as_recipe(blueprint.settings), "utf-8")
+    (folder / SETTINGS_FILE).write_text(as_recipe(blueprint.settings, saved_in_stage=stage), "utf-8")
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from accel_train.data.hashing import sample
 from accel_train.models.choosing import build_network
 from accel_train.models.loading import random_model
 from accel_train.models.networks.base import Network
+from accel_train.optim.optimizers import optimizer_of
 from accel_train.training.blueprint import Blueprint
 from accel_train.training.curriculum import Material
 from accel_train.training.hardware import Hardware, Shares
@@ -37,7 +38,7 @@ def estimated_bytes(
 ) -> tuple[int, int]:
     """From the model's shapes: for its state on one device, and for each token of a micro-batch."""
     costs, checkpointing = blueprint.costs, settings.train.gradient_checkpointing
-    floats = shares.weights + shares.gradients + shares.optimizer * settings.optimizer.state_floats  # type: ignore[attr-defined]
+    floats = shares.weights + shares.gradients + shares.optimizer * optimizer_of(settings).state_floats
     half_copy = 0 if hardware.precision == "fp32" else shares.weights / 2
     flash = hardware.device.type == "cuda" and hardware.precision != "fp32" and not blueprint.config.is_encoder_decoder
     length = 0 if flash else settings.data.max_length

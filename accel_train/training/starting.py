@@ -43,4 +43,4 @@ def _branched_state(checkpoint: Path, identity: Identity) -> State:
     ]
     if changed := differences(*fixed):
         raise UserError(f"resume={checkpoint} cannot be branched, since {'; '.join(changed)}. Keep those as they were.")
-    return state.model_copy(update={"identity": identity, "best": None, "unlogged": Tally()})
+    return state.model_copy(update={"identity": identity, "best": None, "unvalidated": False, "unlogged": Tally()})

@@ -38,6 +38,9 @@ class LossScale(BaseModel):
 class State(BaseModel):
     identity: Identity
     step: int = 0
+    stage: str = ""
+    unvalidated: bool = False
+    """A validation was due at this step and was interrupted, so a resumed run begins with it."""
     tokens: int = 0
     unlogged: Tally = Tally()
     """The steps since the last line of metrics, so that a resumed run writes the line that an unbroken one would."""

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 from accel_train.config.settings import TrainSettings
+from accel_train.console import terminal
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
@@ -26,10 +27,13 @@ class Stopper:
         self._settings, self._started = settings, time.monotonic()
         self._signalled_at: float | None = None
 
+    def signalled(self) -> bool:
+        return self._signalled_at is not None
+
     def wants_stop(self, step: int) -> bool:
         last, minutes = self._settings.stop_after, self._settings.max_minutes
         out_of_time = minutes is not None and time.monotonic() - self._started >= 60 * minutes
-        return self._signalled_at is not None or out_of_time or (last is not None and step >= last)
+        return self.signalled() or out_of_time or (last is not None and step >= last)
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -45,5 +49,7 @@ class Stopper:
         # A second Ctrl-C gives up on saving. The first may come twice at once: the launcher passes it on as well.
         if self._signalled_at is None:
             self._signalled_at = time.monotonic()
+            if number == signal.SIGINT and not terminal.quiet:
+                os.write(2, b"\nSaving and stopping. Ctrl-C again stops without saving.\n")  # print is not re-entrant
         elif number == signal.SIGINT and time.monotonic() - self._signalled_at > 1:
             raise KeyboardInterrupt

@@ -1,6 +1,8 @@
 """A training run from start to end: sets it up, resumes it if it has begun, runs the loop, and exports the model."""
 
-from contextlib import ExitStack
+import math
+import shlex
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -21,19 +23,20 @@ from accel_train.training.backends.base import MicroBatch
 from accel_train.training.backends.choosing import launched_backend
 from accel_train.training.blueprint import Blueprint
 from accel_train.training.callbacks import Logger, Run, Saver, Validator
-from accel_train.training.checkpoints import damage
+from accel_train.training.checkpoints import damage, saved_state
 from accel_train.training.cluster import Cluster
 from accel_train.training.curriculum import Curriculum, Material
 from accel_train.training.engine import Engine
-from accel_train.training.evaluation import Evaluator
+from accel_train.training.evaluation import Evaluator, Interrupted
 from accel_train.training.hardware import Hardware, tune_process
-from accel_train.training.loop import Callback, Loop
+from accel_train.training.loop import Loop
 from accel_train.training.meter import Diverged, Meter
 from accel_train.training.naming import identity_of, name_and_folder
 from accel_train.training.plan import describe_plan
 from accel_train.training.run_folder import RunFolder
 from accel_train.training.saving import export_model, read_tensors
 from accel_train.training.starting import Start
+from accel_train.training.state import State
 from accel_train.training.stopping import Stopper
 
 
@@ -68,13 +71,15 @@ class _Trainer:
         finished = self.folder.facts().get("status") == "finished"
         if finished:
             say(f"This run has already finished; its model is in {self.folder.model}. To redo it, add resume=restart.")
+        if finished and "data.test" in self.request.typed:
+            say(f"To score it on data.test: accel-train eval {shlex.quote(str(self.folder.path))} data.test=FILE")
         return not finished
 
     def train(self, stopper: Stopper) -> None:
         run = self._set_up(self.cluster.on_main(lambda: Start.find(self.request.settings, self.identity, self.folder)))
         last, total = run.curriculum.phases[run.curriculum.last], run.curriculum.order.total_steps
         scored = last.validation or run.curriculum.test
-        evaluator = Evaluator(run.engine, scored.task) if scored else None
+        evaluator = Evaluator(run.engine, scored.task, stopper.signalled) if scored else None
         best_by = self._best_metric(evaluator, run)
         loop = Loop(run.engine, run.curriculum, run.state, run.meter)
 
@@ -82,14 +87,16 @@ class _Trainer:
         with stopper.listening():
             self.cluster.on_main(lambda: self._begin(run))
             try:
-                if run.state.step < (self.request.settings.train.stop_after or total):
-                    _run_loop(loop, run, [Validator(run, evaluator, best_by)] if evaluator else [], stopper)
-                if run.state.step == total:
-                    self._finish(run, evaluator)
+                _run_loop(loop, run, Validator(run, evaluator, best_by) if evaluator else None, stopper)
+                status = "stopped"
+                if run.state.step == total and not run.state.unvalidated:
+                    with suppress(Interrupted):
+                        self._finish(run, evaluator)
+                        status = "finished"
             except BaseException as error:
                 self._end(run, "stopped" if isinstance(error, KeyboardInterrupt) else "failed")
                 raise
-            self._end(run, "finished" if run.state.step == total else "stopped")
+            self._end(run, status)
 
     @property
     def _restarts(self) -> bool:
@@ -162,15 +169,16 @@ class _Trainer:
             **parent,
         )
         write_text(self.folder.config, as_recipe(run.settings))
-        self.folder.rewind(run.state.step)
+        self.folder.rewind(run.state.step, unvalidated=run.state.unvalidated)
 
     def _finish(self, run: Run, evaluator: Evaluator | None) -> None:
-        step = run.state.best.step if run.state.best else run.state.step
+        step, state = run.state.best.step if run.state.best else run.state.step, run.state
         if step != run.state.step:
             best = self.folder.checkpoints.path(step)
             if fault := self.cluster.on_main(lambda: damage(best)):
                 raise RunError(f"The best checkpoint, {best}, is damaged: {fault}. The last one is whole.")
             run.engine.backend.set_weights(self.cluster.spread(lambda: read_tensors(best, "model")))
+            state = self.cluster.on_main(lambda: State(**saved_state(best)))
             say(f"The final model has the weights of step {step}, the best by {run.settings.checkpoint.best}.")
         rows = [row for row in self.folder.metrics.rows() if row["step"] == step]
         scores = {key: value for row in rows for key, value in row.items() if key.startswith("eval/")}
@@ -180,7 +188,7 @@ class _Trainer:
             scores |= tested
             if run.writes:
                 self.folder.metrics.append(run.state.step, tested)
-        export_model(self.folder.model, run.engine, self.name, step, scores)
+        export_model(self.folder.model, run.engine, self.name, state, scores)
         if run.writes and run.settings.checkpoint.keep == 0 and run.state.best:
             self.folder.checkpoints.discard(step)
 
@@ -192,14 +200,24 @@ class _Trainer:
             say(f"Finished. The model is in {self.folder.model}", style="bold")
         elif status == "stopped":
             saved = max(self.folder.checkpoints.steps(), default=0)
-            say(f"Stopped at step {run.state.step}. The same command goes on from step {saved}.", style="bold")
+            how = (
+                "Without train.stop_after, the"
+                if run.state.step >= (run.settings.train.stop_after or math.inf)
+                else "The"
+            )
+            say(f"Stopped at step {run.state.step}. {how} same command goes on from step {saved}.", style="bold")
 
 
-def _run_loop(loop: Loop, run: Run, validators: list[Callback], stopper: Stopper) -> None:
-    saver = Saver(run)
-    with ProgressDisplay(run.state.step, run.curriculum.order.total_steps) as display:
+def _run_loop(loop: Loop, run: Run, validator: Validator | None, stopper: Stopper) -> None:
+    total = run.curriculum.order.total_steps
+    if validator and run.state.unvalidated:
+        validator.catch_up()
+    if run.state.unvalidated or run.state.step >= (run.settings.train.stop_after or total):
+        return
+    saver = Saver(run, stopper)
+    with ProgressDisplay(run.state.step, total) as display:
         try:
-            loop.run([Logger(run, display), *validators, saver], stopper.wants_stop)
+            loop.run([Logger(run, display), *([validator] if validator else []), saver])
         except Diverged:
             saver.complete(wait=True)  # one that is still being written dates from before
             raise

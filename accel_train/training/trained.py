@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from accel_train.config.recipes import read_words
+from accel_train.config.recipes import Layer, read_words
 from accel_train.config.resolving import Request, resolve
 from accel_train.config.settings import Settings
 from accel_train.console import say
@@ -26,9 +26,10 @@ class Trained:
 
     @property
     def settings(self) -> Settings:
-        """As they were in the last stage."""
+        """As they were in the stage that the weights are from."""
         settings = self.request.settings
-        return settings.in_stage([*settings.active_stages.values()][-1])
+        last = [*settings.active_stages.values()][-1]
+        return settings.in_stage(settings.stages.get(self.request.saved_in_stage or "", last))
 
 
 def find_trained(run: str, words: Sequence[str], checkpoint: str | None, defaults: Sequence[str] = ()) -> Trained:
@@ -40,14 +41,19 @@ def find_trained(run: str, words: Sequence[str], checkpoint: str | None, default
     elif checkpoint:
         raise UserError(f"--checkpoint {checkpoint} needs a run folder, and {run} is not one.")
     elif "recipe" in typed:
+        _refuse_idle(typed, (*_STILL_MATTER, "recipe", "model.", "tokenizer."))
         return Trained(resolve([f"model.name={run}", *defaults, *words], demo_by_default=False), None)
     if not (path / SETTINGS_FILE).is_file():
         raise UserError(f"{run} is not a run folder or a run's model. For any other model, add recipe=NAME.")
-    if idle := [key for key in typed if not key.startswith(_STILL_MATTER) or key == "task.name"]:
-        raise UserError(*(f"{key}={typed[key].value} has no effect on a trained model. Remove it." for key in idle))
+    _refuse_idle(typed, _STILL_MATTER)
     # Whoever made the folder does not get to decide that its code is trusted.
     saved = [f"recipe={path / SETTINGS_FILE}", "model.trust_remote_code=false"]
     return Trained(resolve([*saved, *defaults, *words]), path)
+
+
+def _refuse_idle(typed: Layer, useful: tuple[str, ...]) -> None:
+    if idle := [key for key in typed if not key.startswith(useful) or key == "task.name"]:
+        raise UserError(*(f"{key}={typed[key].value} has no effect on a trained model. Remove it." for key in idle))
 
 
 def _weights(run: RunFolder, checkpoint: str | None) -> Path:

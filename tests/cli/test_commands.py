@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 import yaml
+from rich.console import Console
 from support import Run, cli, json_lines, load, refusal, train, write_lines
 
+from accel_train import console
 from accel_train.files import shipped
 
 ROOT = Path(__file__).parents[2]
@@ -107,3 +109,32 @@ def test_a_wheel_finds_its_recipes_and_launch_configs():
 
     assert Path(output("launch-config", "ddp").strip()).is_relative_to(Path("site").resolve())
     assert output("recipes") == cli("recipes").stdout
+
+
+def test_generate_reads_a_training_file_or_bare_inputs_and_never_feeds_in_the_target(job):
+    pairs = write_lines("pairs.csv", ["q,a", '"the, value",class'])
+    fields = {"data.train": pairs, "data.source_field": "q", "data.target_field": "a", "data.format": "csv"}
+    named, plain = train("named", job("t5") | fields), train("plain", job("t5"))
+    bare, tabbed = write_lines("bare.txt", ["the, value"]), write_lines("tabbed.txt", ["the, value\tclass"])
+    for run, file in [(named, pairs), (named, bare), (plain, bare), (plain, tabbed)]:
+        (row,) = json_lines(
+            cli("generate", run.folder, "--input", file, "--json", "generation.max_new_tokens=1").stdout
+        )
+        assert row["input"] == "the, value"
+
+
+def test_a_decoding_option_that_the_mode_ignores_is_warned_of():
+    assert "generation.top_p has no effect" in cli("config", "recipe=seq2seq", "generation.top_p=0.5").stderr
+    assert cli("config", "recipe=gpt_summarization", "generation.do_sample=true").stderr == ""
+
+
+def test_writing_predictions_leaves_the_metrics_as_they_are(job):
+    run = train("run", job("t5") | {"data.validation_fraction": 0.3, "eval.generate_examples": 2})
+    assert cli("eval", run.folder, "--predictions", "all.jsonl").stdout == cli("eval", run.folder).stdout
+    assert len(json_lines(Path("all.jsonl").read_text())) == run.facts["validation_records"] > 2
+
+
+def test_a_bar_shows_braces_and_markup_as_text(monkeypatch):
+    monkeypatch.setattr(console, "terminal", Console(force_terminal=True, record=True, width=100))
+    assert list(console.track([1], "notes{old}[bold]")) == [1]
+    assert "notes{old}[bold]" in console.terminal.export_text()

@@ -172,6 +172,7 @@ def test_identity_is_what_changes_the_result():
 
     idle = "data.train=moved train.micro_batch_size=2 log.every=3 checkpoint.every=5 train.stop_after=1 name=x"
     assert identity(idle) == identity("")
+    assert identity("optimizer.name=sgd") != identity("") != identity("schedule.name=cosine")
     assert differences(identity(""), identity("seed=1 stages.short.share=0.5", "b")) == [
         "data.train has other content",
         "seed was the default and is now 1",

@@ -47,11 +47,11 @@ MODELS = {
     "t5 v1.1": (SEQ2SEQ, "T5", tf.T5Config(**T5, feed_forward_proj="gated-gelu", tie_word_embeddings=False)),
     "mt5": (SEQ2SEQ, "T5", tf.MT5Config(**T5)),
     "bart": (SEQ2SEQ, "Padded", tf.BartConfig(**BART, encoder_ffn_dim=48, decoder_ffn_dim=48)),
-    "bert classifier": (CLASSIFIER, "Flat", tf.BertConfig(**WIDE)),
-    "roberta classifier": (CLASSIFIER, "Flat", tf.RobertaConfig(**WIDE)),
-    "distilbert classifier": (CLASSIFIER, "Flat", tf.DistilBertConfig(**DISTIL)),
-    "mean-pooling classifier": (CLASSIFIER, "Padded", tf.ModernBertConfig(**MODERN, classifier_pooling="mean")),
-    "gpt2 classifier": (CLASSIFIER, "Padded", tf.GPT2Config(**GPT, **IDS)),
+    "bert classifier": (CLASSIFIER, "FlatClassifier", tf.BertConfig(**WIDE)),
+    "roberta classifier": (CLASSIFIER, "FlatClassifier", tf.RobertaConfig(**WIDE)),
+    "distilbert classifier": (CLASSIFIER, "FlatClassifier", tf.DistilBertConfig(**DISTIL)),
+    "mean-pooling classifier": (CLASSIFIER, "FlatClassifier", tf.ModernBertConfig(**MODERN, classifier_pooling="mean")),
+    "gpt2 classifier": (CLASSIFIER, "FlatClassifier", tf.GPT2Config(**GPT, **IDS)),
 }
 SIZES = {"one token": [1], "equal": [6, 6], "one huge": [2, 300, 1, 9, 8], "no labels": [4, 3]}
 

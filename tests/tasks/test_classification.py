@@ -51,3 +51,8 @@ def test_a_label_that_training_never_saw_is_refused_at_its_line(job):
 def test_one_label_is_refused(job):
     only = write_lines("a.jsonl", [{"text": "a", "label": 0}])
     assert "1 distinct labels" in refusal("train", **job("labels") | {"data.train": only})
+
+
+def test_a_decoder_whose_config_names_no_padding_gets_the_tokenizers(job, tiny):
+    settings = job("labels") | {"model.name": tiny("llama"), "tokenizer.name": tiny("bert"), "train.fast_path": True}
+    assert load(train("run", settings).model).config.pad_token_id == 0

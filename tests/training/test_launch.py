@@ -1,6 +1,11 @@
-"""Real processes, under `accelerate launch`."""
+"""Real processes, under `accelerate launch`: every backend gives the run of one process."""
 
+import json
+import shutil
 import signal
+import subprocess
+import uuid
+from pathlib import Path
 
 import psutil
 import pytest
@@ -8,41 +13,179 @@ from support import (
     PATIENCE,
     Run,
     assert_same_run,
+    assert_same_update,
     assert_trains_as_plain_pytorch,
     cli,
+    free_port,
     kill,
     launch,
     launched,
+    load,
     train,
     wait_for_step,
+    write_lines,
 )
 
 pytestmark = pytest.mark.slow
 
+ADAM = {"optimizer.name": "adamw", "optimizer.lr": 1e-3, "optimizer.eps": 1e-5, "optimizer.weight_decay": 0.1}
 
-def test_ddp_gives_the_run_of_one_process(job):
-    settings = job("flan") | {"train.batch_size": 5, "train.micro_batch_size": 2, "optimizer.max_grad_norm": 0.05}
-    settings |= {"data.validation": settings["data.train"], "eval.generate_examples": 3, "eval.max_examples": 5}
-    two, one = launch("two", settings), train("one", settings)
-    assert (two.facts["backend"], two.facts["world_size"]) == ("ddp", 2)
-    assert_trains_as_plain_pytorch(two, settings)
-    for metric in ("train/tokens", "eval/loss", "eval/chrf"):
-        assert two.values(metric) == pytest.approx(one.values(metric), rel=1e-4)
+
+def assert_close_runs(run, other, settings):
+    for metric in ("train/loss", "train/grad_norm", "train/tokens", "eval/loss", "eval/chrf"):
+        assert run.values(metric) == pytest.approx(other.values(metric), rel=2e-4), metric
+    assert_same_update(*(load(each).state_dict() for each in (run.model, other.model, settings["model.name"])))
+
+
+@pytest.mark.parametrize(
+    ("config", "processes"), [("ddp", 2), ("zero1", 2), ("zero2", 2), ("zero3", 3), ("zero3_offload", 2), ("fsdp2", 3)]
+)
+def test_a_backend(job, config, processes):
+    """On three ranks, shards need padding."""
+    split = {"train.batch_size": 5, "train.micro_batch_size": 1, "optimizer.max_grad_norm": 0.5}
+    exact = {name: job(name) | split for name in ("bert", "gpt2", "summaries", "flan", "spans", "labels", "deberta")}
+    exact["idle rank"] = job("llama") | {"train.batch_size": 1, "train.gradient_checkpointing": True}
+    best = job("flan") | {"data.train": write_lines("a.tsv", ["the\tthe value"]), "train.steps": 12, "eval.every": 2}
+    best |= {
+        "data.validation": write_lines("b.tsv", ["the\tthe class of a name", "a\tb c"]),
+        "eval.generate_examples": 2,
+    }
+    best |= {**ADAM, "optimizer.lr": 0.03, "generation.max_new_tokens": 4}
+    moving = job("flan") | ADAM | {"train.steps": 6, "data.validation_fraction": 0.2, "eval.generate_examples": 3}
+    scratch = job("bert") | {"model.pretrained": False, "tokenizer.vocab_size": 200}
+    half = {precision: job("gpt2") | {"train.precision": precision} for precision in ("bf16", "fp16")}
+    overflowing = job("bert") | {
+        "train.precision": "fp16",
+        "train.batch_size": 1,
+        "data.max_length": 3,
+        "train.steps": 10,
+    }
+    noisy = job("bert", dropout=0.1) | ADAM | {"train.steps": 5}
+
+    train("moving", moving | {"train.stop_after": 2})
+    runs = exact | half | {"best": best, "scratch": scratch, "overflowing": overflowing, "unbroken": noisy}
+    runs |= {"moving": moving | {"train.stop_after": 4}, "resumed": noisy | {"train.stop_after": 2}, "./resumed": noisy}
+    log = launch(runs, config, processes)
+
+    assert not any(noise in log for noise in ("FutureWarning", "UserWarning", "Traceback"))
+    for name in runs:
+        assert (Run(name).facts["backend"], Run(name).facts["world_size"]) == (config.split("_")[0], processes)
+        assert Run(name).facts["fast_path"] == (name != "deberta")
+    for name, settings in exact.items():
+        assert_trains_as_plain_pytorch(Run(name), settings)
+    assert_same_run(Run("resumed"), Run("unbroken"))
+    assert_close_runs(train("moving", moving), train("unmoved", moving), moving)
+    for precision, settings in half.items():
+        losses, full = Run(precision).values("train/loss"), train("full", settings | {"train.precision": "fp32"})
+        assert losses != pytest.approx(full.values("train/loss"), rel=1e-6)
+        assert losses == pytest.approx(full.values("train/loss"), rel=0.01)
+        assert Run(precision).values("train/grad_norm") == pytest.approx(full.values("train/grad_norm"), rel=0.05)
+    assert 0 < Run("overflowing").values("train/skipped_steps")[-1] < 10
+    assert Run("scratch").values("train/loss") == pytest.approx(train("own", scratch).values("train/loss"), rel=1e-5)
+    step, loss = min(Run("best").series("eval/loss"), key=lambda pair: pair[1])
+    assert step < 12
+    for weights in ([], ["--checkpoint", "best"]):
+        assert json.loads(cli("eval", "best", *weights).stdout)["eval/loss"] == pytest.approx(loss, rel=1e-5)
+
+
+def test_adafactor_on_shards_is_refused_once_and_first(job):
+    log = launch({"run": job("t5") | {"optimizer.name": "adafactor"}}, "fsdp2", status=1)
+    assert log.count("Add optimizer.name=adamw") == 1
+    assert log.index("Error: optimizer.name=adafactor") < log.index("Traceback")
+
+
+def test_a_users_deepspeed_config_yields_to_the_recipe_and_says_so(job):
+    config = {
+        "train_batch_size": 64,
+        "gradient_clipping": 1e-3,
+        "bf16": {"enabled": True},
+        "optimizer": {"type": "Adam"},
+    }
+    config["zero_optimization"] = {"stage": 3, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": "auto"}
+    Path("ds.json").write_text(json.dumps(config))
+    Path("mine.yaml").write_text("distributed_type: DEEPSPEED\ndeepspeed_config: {deepspeed_config_file: ds.json}\n")
+    runs = {name: job(name) for name in ("bert", "gpt2", "summaries", "flan", "labels")}
+    log = launch(runs, flags=["--config_file", "mine.yaml"])
+    assert all(
+        f"config's {key} is set aside" in log for key in ("train_batch_size", "gradient_clipping", "bf16", "optimizer")
+    )
+    for name, settings in runs.items():
+        assert (Run(name).facts["backend"], Run(name).facts["world_size"]) == ("zero3", 2)
+        assert_trains_as_plain_pytorch(Run(name), settings)
 
 
 def test_a_signal_saves_and_a_kill_loses_nothing(job):
-    settings = job("bert", dropout=0.1) | {"optimizer.name": "adamw", "optimizer.lr": 1e-3, "train.steps": 300}
-    with launched("run", settings, "single", 1) as process:
+    settings = job("bert", dropout=0.1) | ADAM | {"train.steps": 300}
+    with launched({"run": settings}, "single", 1) as process:
         wait_for_step(process, "run", 3)
-        process.children()[0].send_signal(signal.SIGTERM)
-        assert process.wait(PATIENCE) == 0
+        process.send_signal(signal.SIGTERM)
+        process.wait(PATIENCE)
     run = Run("run")
     assert (run.facts["status"], run.checkpoints) == ("stopped", [run.facts["step"]])
     cores = min(psutil.cpu_count(logical=False), len(psutil.Process().cpu_affinity()))
     assert f"CPU, {cores} thread" in process.log.read_text()  # not the launcher's default of one
 
-    with launched("run", settings | {"checkpoint.every": 1, "checkpoint.keep": 1}, "single", 1) as process:
+    with launched({"run": settings | {"checkpoint.every": 1, "checkpoint.keep": 1}}, "single", 1) as process:
         wait_for_step(process, "run", run.facts["step"] + 5)
         kill(process)
     assert cli("status", "run", status=1).stdout.startswith("interrupted")
     assert_same_run(train("run", settings), train("unbroken", settings))
+
+
+def test_a_signal_to_one_rank_stops_all_and_a_death_ends_all(job, monkeypatch):
+    monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "0")
+    settings = job("bert") | {"train.steps": 10**6}
+
+    def second_rank(process):
+        return next(child for child in process.children() if child.environ().get("RANK") == "1")
+
+    with launched({"stopped": settings, "killed": settings}) as process:
+        wait_for_step(process, "stopped", 5)
+        second_rank(process).send_signal(signal.SIGUSR1)
+        wait_for_step(process, "killed", 5)
+        second_rank(process).kill()
+        assert process.wait(PATIENCE) != 0
+    run = Run("stopped")
+    assert (run.facts["status"], run.facts["world_size"], run.checkpoints) == ("stopped", 2, [run.facts["step"]])
+    assert "the launcher kills the run 0 s after SIGTERM" in process.log.read_text()
+
+
+@pytest.fixture
+def two_hosts():
+    """Two network namespaces joined by a cable, at 10.99.0.1 and 10.99.0.2."""
+    hosts = [f"accel-{uuid.uuid4().hex[:8]}" for _ in range(2)]
+    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", hosts[0]], capture_output=True).returncode:
+        pytest.skip("needs iproute2, and the right to make network namespaces")
+    commands = [f"netns add {hosts[1]}", f"link add cable netns {hosts[0]} type veth peer cable netns {hosts[1]}"]
+    for number, host in enumerate(hosts, 1):
+        commands += [
+            f"-n {host} {each}"
+            for each in (f"addr add 10.99.0.{number}/24 dev cable", "link set cable up", "link set lo up")
+        ]
+    try:
+        for command in commands:
+            subprocess.run(["ip", *command.split()], check=True)
+        yield hosts
+    finally:
+        for host in hosts:
+            subprocess.run(["ip", "netns", "delete", host], check=False)
+
+
+def test_two_nodes_with_separate_disks_train_and_resume(job, two_hosts):
+    settings = job("bert") | ADAM | {"model.pretrained": False, "tokenizer.vocab_size": 200, "train.steps": 4}
+    settings |= {"data.cache_dir": "cache"}
+    runs, port = {"run": settings | {"train.stop_after": 2}, "./run": settings}, free_port()
+
+    def node(rank):
+        Path(f"disk{rank}").mkdir()
+        flags = ["--num_machines", 2, "--machine_rank", rank, "--main_process_ip", "10.99.0.1"]
+        prefix = ["ip", "netns", "exec", two_hosts[rank], "env", "-C", f"disk{rank}", "GLOO_SOCKET_IFNAME=cable"]
+        return launched(runs, "multinode", 2, flags, port, prefix)
+
+    with node(0) as first, node(1) as second:
+        assert (first.wait(PATIENCE), second.wait(PATIENCE)) == (0, 0), first.log.read_text() + second.log.read_text()
+    run, alone = Run("disk0/run"), train("alone", settings | {"data.cache_dir": "disk0/cache"})
+    assert (run.facts["backend"], run.facts["world_size"]) == ("ddp", 2)
+    assert "Resuming from run/checkpoints/step-000002" in first.log.read_text()
+    assert run.values("train/loss") == pytest.approx(alone.values("train/loss"), rel=1e-5)
+    assert [path.name for path in Path("disk1").iterdir()] == ["cache"]

@@ -1,6 +1,7 @@
 """The loop trains as plain PyTorch does, and reports what it did."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from support import (
     assert_same_run,
     assert_trains_as_plain_pytorch,
     cli,
+    json_lines,
     load,
     mean_loss,
     one_epoch,
@@ -165,6 +167,9 @@ def test_saved_settings_repeat_a_run_from_random_weights(job):
         ("bert", {"model.config.hidden_size": 64}, "model.pretrained=false"),
         ("bert", {"model.config.vocab_size": 100}, "embeddings for 100"),
         ("bert", {"tokenizer.name": "./nowhere/at/all"}, "tokenizer.name=./nowhere/at/all"),
+        ("t5", {"model.pretrained": False, "tokenizer.vocab_size": 20}, "tokenizer.vocab_size=20"),
+        ("labels", {"model.config.problem_type": "regression"}, "no use for this setting"),
+        ("bert", {"data.cache_dir": "/dev/null/cache"}, "data.cache_dir"),
         ("deberta", {"train.fast_path": True}, "cannot take the fast path"),
         ("t5", {"eval.metrics": "./gone.py", "data.validation_fraction": 0.2}, "eval.metrics"),
     ],
@@ -173,3 +178,34 @@ def test_a_run_that_cannot_work_is_refused_and_leaves_nothing(job, tiny, tmp_pat
     settings = job(name) | {key: tiny(value) if key == "model.name" else value for key, value in change.items()}
     assert clue in refusal("train", **settings, output_dir="run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("name", ["bert", "gpt2", "spans"])
+def test_samples_are_cut_by_tokens_so_text_without_spaces_is_no_obstacle(job, name):
+    settings = job(name) | {"data.validation": write_lines("long.txt", ["a,b." * 900]), "eval.generate_examples": 1}
+    (sample,) = json_lines((train("run", settings).folder / "samples.jsonl").read_text())
+    assert sample["input"].startswith("a,b")
+    assert len(sample["input"]) < 40
+
+
+def test_a_t5_with_its_own_head_gets_one_from_scratch(job):
+    run = train("run", job("flan") | {"model.pretrained": False})
+    assert not run.weights()["lm_head.weight"].equal(run.weights()["shared.weight"])
+    assert run.values("train/loss")[0] == pytest.approx(math.log(600), abs=1)
+
+
+def test_eval_uses_the_stage_that_the_weights_are_from(job):
+    settings = job("bert") | {"stages.a.share": 0.9, "stages.b.data.max_length": 64, "data.validation_fraction": 0.3}
+    run = train("run", settings)
+    assert run.values("train/stage") == ["a"] * 3
+    assert json.loads(cli("eval", run.folder).stdout)["eval/loss"] == run.values("eval/loss")[-1]
+
+
+def test_fp16_skips_the_steps_that_overflow_and_says_so(job):
+    run = train(
+        "run", job("bert") | {"train.precision": "fp16", "train.batch_size": 1, "data.max_length": 3, "train.steps": 10}
+    )
+    skipped, norms = run.values("train/skipped_steps")[-1], run.values("train/grad_norm")
+    assert 0 < skipped == norms.count(None) < 10
+    assert run.values("train/loss_scale")[-1] == 2 ** (16 - skipped)
+    assert all(each.isfinite().all() for each in run.weights().values())

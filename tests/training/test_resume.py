@@ -3,11 +3,15 @@
 import json
 import resource
 import shutil
+import signal
 from pathlib import Path
 
+import psutil
 import pytest
+import torch
 from support import Run, assert_same_run, cli, refusal, train
 
+from accel_train.inference import predictor
 from accel_train.training.checkpoints import Checkpoints
 from accel_train.training.run_folder import RunFolder
 
@@ -136,3 +140,60 @@ def test_a_newer_format_is_refused_rather_than_taken_for_damage(adam):
     manifest.write_text(json.dumps({"format": 2}))
     assert "newer accel-train" in refusal("train", **adam, output_dir="run")
     assert manifest.exists()
+
+
+@pytest.mark.parametrize("step", [2, 4])
+def test_a_signal_during_validation_saves_at_once_and_the_validation_is_made_up(job, monkeypatch, step):
+    settings = job("t5") | {
+        "train.steps": 4,
+        "eval.every": 2,
+        "eval.generate_examples": 2,
+        "data.validation_fraction": 0.2,
+    }
+    decode, calls = predictor.decode, []
+
+    def interrupted(*arguments, **options):
+        calls.append(None)
+        if 2 * len(calls) == step:
+            signal.raise_signal(signal.SIGUSR1)
+        return decode(*arguments, **options)
+
+    monkeypatch.setattr(predictor, "decode", interrupted)
+    run = train("run", settings)
+    assert (run.facts["status"], run.checkpoints[-1]) == ("stopped", step)
+    assert step not in dict(run.series("eval/loss"))
+    resumed, unbroken = train("run", settings), train("unbroken", settings)
+    assert_same_run(resumed, unbroken)
+    assert resumed.series("eval/loss") == unbroken.series("eval/loss")
+
+
+def test_the_best_score_is_only_compared_with_its_like(job):
+    settings = job("t5") | {"data.validation_fraction": 0.2, "output_dir": "run"}
+    cli("train", **settings | {"train.stop_after": 1})
+    assert "eval.max_examples was the default" in refusal("train", **settings | {"eval.max_examples": 1})
+
+
+def test_a_branch_extends_a_finished_run_in_a_new_folder(adam):
+    short = train("short", adam | {"train.steps": 4})
+    branch = adam | {"resume": short.folder / "checkpoints/step-000004"}
+    before = {path: path.read_bytes() for path in short.folder.rglob("*") if path.is_file()}
+    assert "Give a new output_dir" in refusal("train", **branch, output_dir="short")
+    assert "Raise train.steps" in refusal("train", **branch | {"train.steps": 4})
+    assert "optimizer.name" in refusal("train", **branch | {"optimizer.name": "sgd"})
+    assert "not a whole checkpoint" in refusal("train", **branch | {"resume": "short"})
+
+    train("long", branch | {"train.stop_after": 6})
+    long, unbroken = train("long", adam), train("unbroken", adam)
+    assert long.series("train/loss") == unbroken.series("train/loss")[4:]
+    torch.testing.assert_close(long.weights(), unbroken.weights(), rtol=0, atol=0)
+    assert {path: path.read_bytes() for path in short.folder.rglob("*") if path.is_file()} == before
+
+
+def test_without_the_memory_for_a_copy_a_save_holds_up_the_steps(adam, monkeypatch):
+    settings = adam | {"checkpoint.every": 1, "checkpoint.keep": None}
+    roomy, memory = train("roomy", settings), psutil.virtual_memory()
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory._replace(available=0))
+    tight = train("tight", settings)
+    for step in range(1, 9):
+        one, other = (run.folder / f"checkpoints/step-{step:06d}/model.safetensors" for run in (roomy, tight))
+        assert one.read_bytes() == other.read_bytes()

@@ -1,7 +1,7 @@
 """The fast path for most models: the stock forward pass on `[1, tokens]`, with our attention and a narrowed head."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -38,24 +38,18 @@ class Flat(Network):
     def forward(self, inputs: Inputs) -> Tensor:
         """Each architecture has its own layers between backbone and logits, so the stock model runs them.
 
-        It is handed the labelled rows alone, each as a sequence of one token, and its output layer is passed over.
+        They are handed the labelled rows alone, and the output layer is passed over.
         """
 
-        def narrowed(hidden: Tensor) -> Tensor:  # [1, tokens, width] to [labels, 1, width]
-            return hidden.squeeze(0).index_select(0, inputs.rows).unsqueeze(1)
+        def narrow(_module: nn.Module, _arguments: Any, output: Any) -> None:
+            output["last_hidden_state"] = output["last_hidden_state"].index_select(1, inputs.rows)
 
-        def narrow_output(_module: nn.Module, _arguments: Any, output: Any) -> None:
-            output["last_hidden_state"] = narrowed(output["last_hidden_state"])
-
-        backbone, features = self.model.base_model, []
-        with ExitStack() as hooks:
-            hooks.enter_context(backbone.register_forward_hook(narrow_output))
-            if pooler := getattr(backbone, "pooler", None):  # the start of BERT's classifier
-                hooks.enter_context(pooler.register_forward_pre_hook(lambda _, arguments: narrowed(*arguments)))
-            if self.head is not None:
-                features = hooks.enter_context(_passed_over(self.head))
-            logits = self.model(**inputs.arguments).logits
-        return (features[0] if features else logits).flatten(0, -2)
+        with self.model.base_model.register_forward_hook(narrow):
+            if self.head is None:
+                return self.model(**inputs.arguments).logits.squeeze(0)
+            with _passed_over(self.head) as given:
+                self.model(**inputs.arguments)
+        return given[0].squeeze(0)
 
     @contextmanager
     def stock(self) -> Iterator[PreTrainedModel]:

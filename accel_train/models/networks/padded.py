@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from accel_train.data.batch import Batch
 from accel_train.data.hashing import Ints
+from accel_train.data.ragged import Ragged
 from accel_train.kernels.layout import to_device
 from accel_train.models.networks.base import Inputs, Network
 
@@ -19,17 +21,16 @@ class Padded(Network):
         return None
 
     def arguments(self, batch: Batch, device: torch.device) -> dict[str, Any]:
-        tokens, pad = batch.tokens, getattr(self.model.config, "pad_token_id", None) or 0
-        read = batch.source or tokens
-        arrays = {"input_ids": read.padded(pad), "attention_mask": read.like(1).padded(0)}
+        tokens, arrays = batch.tokens, {}
         if batch.source:  # a causal decoder never sees its padding
-            arrays["decoder_input_ids"] = tokens.padded(pad)
+            arrays["decoder_input_ids"] = tokens.padded(0)
         if batch.positions is not None:
             arrays["position_ids"] = tokens.like(self._positions(batch)).padded(0)
         if batch.token_types is not None:
             arrays["token_type_ids"] = tokens.like(batch.token_types).padded(0)
+        tensors = {name: to_device(array, device) for name, array in arrays.items()}
         no_cache = {"use_cache": False} if hasattr(self.model.config, "use_cache") else {}
-        return {name: to_device(array, device) for name, array in arrays.items()} | no_cache
+        return padded_arguments(batch.source or tokens, self.model.config, device) | tensors | no_cache
 
     def forward(self, inputs: Inputs) -> Tensor:
         logits = self.model(**inputs.arguments).logits
@@ -39,3 +40,8 @@ class Padded(Network):
     def _rows(self, batch: Batch) -> Ints:
         tokens = batch.tokens
         return tokens.row[batch.rows] * tokens.lengths.max() + tokens.column[batch.rows]
+
+
+def padded_arguments(tokens: Ragged, config: PreTrainedConfig, device: torch.device) -> dict[str, Any]:
+    ids, mask = tokens.padded(getattr(config, "pad_token_id", None) or 0), tokens.like(1).padded(0)
+    return {"input_ids": to_device(ids, device), "attention_mask": to_device(mask, device)}

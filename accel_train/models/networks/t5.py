@@ -56,7 +56,7 @@ def _block(
 ) -> tuple[Tensor, Tensor]:
     own, *cross, feed_forward = block.layer
     if bias is None:
-        bias = own.SelfAttention.compute_bias(within.keys.longest, within.keys.longest).squeeze(0)
+        bias = own.SelfAttention.compute_bias(within.keys.longest, within.keys.longest)[0].contiguous()
     normed = own.layer_norm(x)
     x = x + own.dropout(_attention(own.SelfAttention, normed, normed, within, causal=block.is_decoder, bias=bias))
     for layer in cross:

@@ -14,7 +14,7 @@ from accel_train.errors import UserError
 from accel_train.models.choosing import build_network
 from accel_train.models.networks.base import Inputs, Network
 from accel_train.models.outline import Outline, saved_tensors
-from accel_train.optim.optimizers import OptimizerChoice
+from accel_train.optim.optimizers import optimizer_of
 from accel_train.tasks.base import Counts, Task
 from accel_train.training.cluster import Cluster
 from accel_train.training.hardware import Hardware, Shares
@@ -59,16 +59,14 @@ class Backend(ABC):
     _shards_weights = False
 
     def __init__(self, parts: Parts) -> None:
-        assert isinstance(parts.settings.optimizer, OptimizerChoice)
-        self._parts, self._choice = parts, parts.settings.optimizer
+        self._parts, self._choice = parts, optimizer_of(parts.settings)
         self._objective: nn.Module = Objective(parts.network, parts.hardware)
         self._tensors = dict(saved_tensors(parts.network.model))
 
     @classmethod
     def check(cls, settings: Settings) -> None:
         """Refuses what cannot be right, and says where the launcher's config is overruled. Called before any work."""
-        assert isinstance(settings.optimizer, OptimizerChoice)
-        if cls.shards_tensors and settings.optimizer.needs_whole_tensors:
+        if cls.shards_tensors and optimizer_of(settings).needs_whole_tensors:
             raise UserError(
                 f"optimizer.name={settings.optimizer.name} reads the shape and norm of whole tensors, and would be "
                 "wrong on this launch's shards. Add optimizer.name=adamw, or launch with the ddp config."

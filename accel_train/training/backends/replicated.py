@@ -1,10 +1,12 @@
 """Every process holds the whole model: one process, or DDP."""
 
+import warnings
 from contextlib import nullcontext
 
 from accelerate import DistributedDataParallelKwargs
 from torch import Tensor
 
+from accel_train.models.check import has_idle_parameters
 from accel_train.models.networks.base import Inputs
 from accel_train.models.outline import saved_tensors
 from accel_train.tasks.base import Task
@@ -19,10 +21,12 @@ class Replicated(SteppingBackend):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         self.name = "single" if parts.cluster.size == 1 else "ddp"
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # Accelerate knows no other name yet
         options = DistributedDataParallelKwargs(
             broadcast_buffers=False,
             gradient_as_bucket_view=True,
-            find_unused_parameters=parts.network.pads,  # nothing is known of such a model
+            find_unused_parameters=parts.cluster.size > 1
+            and has_idle_parameters(parts.network.model, parts.outline.kind),
         )
         self._accelerator = parts.cluster.accelerator(kwargs_handlers=[options])
         self._objective = self._accelerator.prepare(self._objective)  # DDP copies the first rank's weights

@@ -4,7 +4,9 @@ DeepSpeed is run in fp32, with autocast inside the model and our loss scale, as 
 precision would round the weights before it takes their master copy.
 """
 
+import logging
 import math
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,6 +16,7 @@ from accelerate import DeepSpeedPlugin
 from deepspeed import utils as fragments
 from torch import Tensor
 from torch.nn import functional as F
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from accel_train.config.settings import Settings
 from accel_train.console import say
@@ -37,6 +40,9 @@ _OURS = {
 class ZeRO(Backend):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
+        # It warns that our optimizer is not its own, and at every step PyTorch warns of the names that it calls.
+        deepspeed.utils.logger.setLevel(logging.ERROR)
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
         plugin = DeepSpeedPlugin(zero3_init_flag=False)
         config, self._stage = plugin.deepspeed_config, plugin.zero_stage
         self.name, self._shards_weights = f"zero{self._stage}", self._stage == 3
@@ -55,6 +61,7 @@ class ZeRO(Backend):
             self._partition(config)
         self._objective.config = parts.network.model.config  # for a config's `auto` bucket sizes
         self._accelerator = parts.cluster.accelerator(deepspeed_plugin=plugin)
+        unset_hf_deepspeed_config()  # or Transformers would shard every model that is built from here on
         self._objective, _ = self._accelerator.prepare(self._objective, optimizer)
         self._zero: Any = self._objective.optimizer
         self._tensors = dict(saved_tensors(parts.network.model))
@@ -103,12 +110,14 @@ class ZeRO(Backend):
         return torch.stack(losses).sum(), torch.tensor(norm)
 
     def optimizer_state(self) -> Tensors:
-        state = next(iter(self._zero.optimizer.state.values()), {})
+        self._link_state()
+        state: dict[str, Tensor] = next(iter(self._zero.optimizer.state.values()), {})
         for name, parameter in self._trained.items():
             for key, flat in state.items():
                 yield f"{name}/{key}", fragments.safe_get_full_optimizer_state(parameter, key) if flat.ndim else flat
 
     def set_optimizer_state(self, tensors: Tensors) -> None:
+        self._link_state()
         parameters = self._trained
         for label, whole in tensors:
             name, _, key = label.rpartition("/")
@@ -119,6 +128,12 @@ class ZeRO(Backend):
                 fragments.safe_set_local_optimizer_state(parameters[name], self._own_part(parameters[name], whole), key)
             else:
                 fragments.safe_set_full_optimizer_state(parameters[name], whole, key)
+
+    def _link_state(self) -> None:
+        """ZeRO-1 and -2 link each parameter to its state just once, when only the first group has taken a step."""
+        if self._stage < 3:
+            for members, flat in zip(self._zero.bit16_groups, self._zero.single_partition_of_fp32_groups, strict=True):
+                fragments.lazy_init_hp_params_optimizer_state(members, flat, self._zero.optimizer.state)
 
     def _partition(self, config: dict[str, Any]) -> None:
         """Sends each parameter out from the first rank and shards it, before the next one goes to the device."""

@@ -1,0 +1,12 @@
+"""Launched in place of `accel_train`, to make several runs for the price of one start: `many_runs FILE`."""
+
+import json
+import sys
+from pathlib import Path
+
+from accel_train.cli.main import main
+
+if __name__ == "__main__":
+    for words in json.loads(Path(sys.argv[1]).read_text()):
+        if status := main(["train", *words], standalone_mode=False):
+            sys.exit(status)

@@ -1,0 +1,55 @@
+import re
+
+import pytest
+import torch
+from support import assert_trains_as_plain_pytorch, cli, train
+
+from accel_train.models.networks.flat import Flat
+from accel_train.training import sizing
+from accel_train.training.hardware import Hardware
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """For each real forward pass: its tokens, and the bytes that it kept for the backward one."""
+    seen, loss = [], Flat.cross_entropy
+
+    def watched(network, inputs):
+        if torch._guards.active_fake_mode():
+            return loss(network, inputs)
+        kept, weights = {}, {each.data_ptr() for each in network.parameters()}
+
+        def keep(tensor):
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            result = loss(network, inputs)
+        seen.append((inputs.arguments["input_ids"].numel(), sum(kept[at] for at in kept.keys() - weights)))
+        return result
+
+    monkeypatch.setattr(Flat, "cross_entropy", watched)
+    return seen
+
+
+@pytest.mark.parametrize("name", ["bert", "gpt2"])
+def test_auto_fills_a_small_memory_without_passing_it(job, passes, monkeypatch, name):
+    memory, settings = 4 * 2**20, job(name, dropout=0.1, lines=200) | {"train.batch_size": 64, "train.steps": 1}
+    monkeypatch.setattr(Hardware, "memory", lambda _: memory)
+    run = train("run", settings | {"optimizer.name": "adamw"})
+    room = sizing._USABLE * memory - 16 * sum(each.numel() for each in run.weights().values())
+    assert "cannot be traced" not in run.messages
+    assert room / 4 < max(kept for tokens, kept in passes if tokens > 64) < room
+
+
+def test_running_out_of_memory_names_a_size_that_fits(job, monkeypatch):
+    settings, forward = job("bert"), Flat.forward
+
+    def greedy(network, inputs):
+        torch.empty(2**60 * (inputs.arguments["input_ids"].numel() > 100), dtype=torch.uint8)
+        return forward(network, inputs)
+
+    monkeypatch.setattr(Flat, "forward", greedy)
+    message = cli("train", **settings, output_dir="run", status=1).stderr
+    (size,) = re.findall(r"Out of memory.*train\.micro_batch_size=(\d+)", message)
+    assert_trains_as_plain_pytorch(train("run", settings | {"train.micro_batch_size": size}), settings)
