@@ -1,7 +1,9 @@
 """The command group, and how its failures end."""
 
+import errno
 import os
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import click
@@ -16,12 +18,23 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except (UserError, RunError) as error:
-            if os.environ.get("LOCAL_RANK", "0") != "0":
-                time.sleep(5)  # if the first rank has the same error, the launcher ends this one before it repeats it
-            for problem in error.args:
-                plain_console(stderr=True).print(f"Error: {printable(problem)}", style="red")
-            ctx.exit(2 if isinstance(error, UserError) else 1)
+        except UserError as error:
+            _fail(ctx, error.problems, status=2)
+        except RunError as error:
+            _fail(ctx, error.args, status=1)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            remedy = "Make room where the run folder and the cache are, then run the same command again."
+            _fail(ctx, [f"The disk is full: {error}. The checkpoints are intact. {remedy}"], status=1)
+
+
+def _fail(ctx: click.Context, problems: Sequence[str], status: int) -> None:
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        time.sleep(5)  # if the first rank has the same error, the launcher ends this one before it repeats it
+    for problem in problems:
+        plain_console(stderr=True).print(f"Error: {printable(problem)}", style="red")
+    ctx.exit(status)
 
 
 @click.group(cls=_Commands, commands=[*training.COMMANDS, *inspecting.COMMANDS, *using.COMMANDS])

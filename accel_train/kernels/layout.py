@@ -17,7 +17,10 @@ _SIMILAR = 0.75
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
     tensor = torch.from_numpy(np.ascontiguousarray(array))
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=device.type == "cuda")
+    if device.type != "cuda":
+        return tensor.to(device)
+    with torch.cuda.device(device):  # on a new thread, pinning would open a context on the first GPU
+        return tensor.pin_memory().to(device, non_blocking=True)
 
 
 class Group(NamedTuple):

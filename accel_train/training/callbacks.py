@@ -2,44 +2,19 @@
 
 import math
 import time
-from dataclasses import dataclass
 
-from accel_train.config.settings import Settings
 from accel_train.console import say, warn
 from accel_train.kernels.products import peak_flops
 from accel_train.metrics.loading import LOWER_IS_BETTER
 from accel_train.tracking.progress import ProgressDisplay, describe_metrics
-from accel_train.training.curriculum import Curriculum
-from accel_train.training.engine import Engine
 from accel_train.training.evaluation import SAMPLES_KEPT, Evaluator, Interrupted
 from accel_train.training.loop import Moment
-from accel_train.training.meter import Meter
-from accel_train.training.run_folder import RunFolder
+from accel_train.training.run import Run
 from accel_train.training.saving import CheckpointWriter
-from accel_train.training.state import Best, State, Tally
+from accel_train.training.state import Best, Tally
 from accel_train.training.stopping import Stopper, grace_seconds
 
 _SECONDS_BETWEEN_REFRESHES = 1
-
-
-@dataclass(frozen=True)
-class Run:
-    """The parts of a run that is under way."""
-
-    folder: RunFolder
-    engine: Engine
-    curriculum: Curriculum
-    state: State
-    meter: Meter
-
-    @property
-    def settings(self) -> Settings:
-        return self.engine.blueprint.settings
-
-    @property
-    def writes(self) -> bool:
-        """Whether this rank writes the folder."""
-        return self.engine.cluster.is_main
 
 
 class Logger:

@@ -64,9 +64,9 @@ class Checkpoints:
                 self.discard(step)
 
     def clear_leftovers(self) -> None:
-        """Of a run that was killed while it saved or pruned."""
+        """Of a run that ended while it saved or pruned."""
         for leftover in self.folder.glob(".step-*"):
-            shutil.rmtree(leftover)
+            shutil.rmtree(leftover, ignore_errors=True)
 
     def discard(self, step: int) -> None:
         """Renames it first, so that a kill leaves no half checkpoint."""

@@ -93,9 +93,8 @@ class Curriculum:
             StageShape(each.share, len(each.train.examples), each.settings.train.batch_size) for each in self.phases
         ]
         self.order = Order(blueprint.settings, shapes)
-        self.last = max(number for number, stretch in enumerate(self.order.stretches) if stretch.steps)
-        """The last stage that has any steps."""
-        self.test = load_material(blueprint, self.phases[self.last].settings, corpus, "test")
+        last = max(number for number, stretch in enumerate(self.order.stretches) if stretch.steps)
+        self.test = load_material(blueprint, self.phases[last].settings, corpus, "test")
 
     def materials(self) -> list[Material]:
         every = [*(each for phase in self.phases for each in (phase.train, phase.validation)), self.test]

@@ -24,7 +24,7 @@ from accel_train.training.blueprint import Blueprint
 from accel_train.training.cluster import Cluster
 from accel_train.training.curriculum import Material
 from accel_train.training.hardware import Hardware, tune_process
-from accel_train.training.sizing import fitting_capacity
+from accel_train.training.sizing import estimated_bytes, fitting_capacity
 from accel_train.training.trained import Trained
 
 
@@ -84,6 +84,14 @@ class Engine:
     def score(self, task: Task, batch: Batch) -> tuple[Tensor, Counts]:
         with self._evaluating():
             return self.backend.score(task, self.network.load(batch, self.hardware.device))
+
+    def has_room_to_predict(self) -> bool:
+        blueprint, shares = self.blueprint, self.backend.shares
+        state, _ = estimated_bytes(
+            blueprint, blueprint.settings, self.hardware, shares._replace(gradients=0), padded=False
+        )
+        fits = shares.weights == 1 or state + 4 * blueprint.costs.parameters < self.hardware.memory()
+        return not self.cluster.any(not fits)
 
     @contextmanager
     def predicting(self) -> Iterator[Network]:

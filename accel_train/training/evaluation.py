@@ -45,6 +45,11 @@ class Evaluator:
         extra = [load_metric(name) for name in self._settings.metrics]
         if extra and not self._settings.generate_examples:
             raise UserError("eval.metrics score outputs, and eval.generate_examples=0 makes none. Raise that.")
+        if self._settings.generate_examples and not engine.has_room_to_predict():
+            raise UserError(
+                f"eval.generate_examples={self._settings.generate_examples} needs the whole model on each device, "
+                "and it does not fit beside the shards. Add eval.generate_examples=0."
+            )
         self._scorers: list[Scorer] = [*task.scorers(), *extra] if self._settings.generate_examples else []
 
     def metric_names(self, material: Material) -> list[str]:

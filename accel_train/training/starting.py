@@ -19,15 +19,16 @@ _FIXED_IN_A_BRANCH = ("model.", "tokenizer.", "task.name", "optimizer.name", "op
 class Start:
     state: State
     checkpoint: Path | None = None
+    branches: bool = False
 
     @classmethod
     def find(cls, settings: Settings, identity: Identity, folder: RunFolder) -> Self:
         if settings.resume != "restart" and (own := folder.checkpoints.newest_whole()):
             return cls(State(**saved_state(own)), own)
         if settings.branches_from:
-            return cls(_branched_state(settings.branches_from, identity), settings.branches_from)
+            return cls(_branched_state(settings.branches_from, identity), settings.branches_from, branches=True)
         if settings.resume == "auto" and (parent := folder.facts().get("branched_from")):
-            return cls(_branched_state(Path(parent), identity), Path(parent))
+            return cls(_branched_state(Path(parent), identity), Path(parent), branches=True)
         return cls(State(identity=identity))
 
 

@@ -170,6 +170,7 @@ def test_saved_settings_repeat_a_run_from_random_weights(job):
         ("t5", {"model.pretrained": False, "tokenizer.vocab_size": 20}, "tokenizer.vocab_size=20"),
         ("labels", {"model.config.problem_type": "regression"}, "no use for this setting"),
         ("bert", {"data.cache_dir": "/dev/null/cache"}, "data.cache_dir"),
+        ("t5", {"eval.metrics": "cer"}, "nothing to score"),
         ("deberta", {"train.fast_path": True}, "cannot take the fast path"),
         ("t5", {"eval.metrics": "./gone.py", "data.validation_fraction": 0.2}, "eval.metrics"),
     ],

@@ -12,6 +12,7 @@ import torch
 from support import Run, assert_same_run, cli, refusal, train
 
 from accel_train.inference import predictor
+from accel_train.tracking.journal import Journal
 from accel_train.training.checkpoints import Checkpoints
 from accel_train.training.run_folder import RunFolder
 
@@ -197,3 +198,11 @@ def test_without_the_memory_for_a_copy_a_save_holds_up_the_steps(adam, monkeypat
     for step in range(1, 9):
         one, other = (run.folder / f"checkpoints/step-{step:06d}/model.safetensors" for run in (roomy, tight))
         assert one.read_bytes() == other.read_bytes()
+
+
+def test_a_disk_that_fills_between_checkpoints_ends_the_run_clearly(adam, monkeypatch):
+    run = train("run", adam | {"train.stop_after": 2})
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, "append", lambda *_: Path("/dev/full").write_text("line"))
+        assert "The disk is full" in cli("train", **adam, output_dir="run", status=1).stderr
+    assert (run.facts["status"], run.checkpoints) == ("failed", [2])

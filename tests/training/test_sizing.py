@@ -2,11 +2,12 @@ import re
 
 import pytest
 import torch
-from support import assert_trains_as_plain_pytorch, cli, train
+from support import assert_trains_as_plain_pytorch, cli, refusal, train
 
 from accel_train.models.networks.flat import Flat
 from accel_train.training import sizing
-from accel_train.training.hardware import Hardware
+from accel_train.training.backends.replicated import Replicated
+from accel_train.training.hardware import Hardware, Shares
 
 
 @pytest.fixture
@@ -53,3 +54,11 @@ def test_running_out_of_memory_names_a_size_that_fits(job, monkeypatch):
     message = cli("train", **settings, output_dir="run", status=1).stderr
     (size,) = re.findall(r"Out of memory.*train\.micro_batch_size=(\d+)", message)
     assert_trains_as_plain_pytorch(train("run", settings | {"train.micro_batch_size": size}), settings)
+
+
+def test_generating_from_shards_is_refused_at_the_start_if_a_whole_copy_cannot_fit(job, monkeypatch):
+    monkeypatch.setattr(Hardware, "memory", lambda _: 200_000)
+    monkeypatch.setattr(Replicated, "shares", Shares(0.1, 0.1, 0.1))
+    settings = job("t5") | {"data.validation_fraction": 0.2, "train.micro_batch_size": 2}
+    assert "Add eval.generate_examples=0" in refusal("train", **settings | {"eval.generate_examples": 1})
+    assert train("run", settings).facts["status"] == "finished"

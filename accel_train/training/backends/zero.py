@@ -139,6 +139,8 @@ class ZeRO(Backend):
         """Sends each parameter out from the first rank and shards it, before the next one goes to the device."""
         offloaded = config["zero_optimization"].get("offload_param", {}).get("device", "none") != "none"
         deepspeed.zero.Init(self._objective, remote_device="cpu" if offloaded else None, dtype=torch.float32)
+        for buffer in self._objective.buffers():  # DeepSpeed moves nothing of a model that is sharded already
+            buffer.data = buffer.data.to(self._parts.hardware.device)
         if (head := self._parts.network.head) is not None:  # the loss reads its weights without calling it
             for parameter in head.parameters():
                 deepspeed.zero.register_external_parameter(self._objective, parameter)

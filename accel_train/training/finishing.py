@@ -1,0 +1,38 @@
+"""After the last step: takes the best weights, scores the test set, and writes the model."""
+
+from accel_train.console import say
+from accel_train.errors import RunError
+from accel_train.tracking.progress import describe_metrics
+from accel_train.training.checkpoints import damage, saved_state
+from accel_train.training.evaluation import Evaluator
+from accel_train.training.run import Run
+from accel_train.training.saving import export_model, read_tensors
+from accel_train.training.state import State
+
+
+def finish(run: Run, evaluator: Evaluator | None) -> None:
+    chosen = _take_best(run)
+    rows = [row for row in run.folder.metrics.rows() if row["step"] == chosen.step] if run.writes else []
+    scores = {key: value for row in rows for key, value in row.items() if key.startswith("eval/")}
+    if evaluator and run.curriculum.test:
+        tested = evaluator.evaluate(run.curriculum.test).metrics
+        say(f"test: {describe_metrics(tested)}")
+        scores |= tested
+        if run.writes:
+            run.folder.metrics.append(run.state.step, tested)
+    export_model(run.folder.model, run.engine, run.name, chosen, scores)
+    if run.writes and run.settings.checkpoint.keep == 0 and run.state.best:
+        run.folder.checkpoints.discard(chosen.step)  # it was saved only for this
+
+
+def _take_best(run: Run) -> State:
+    """Puts the best weights into the model, and returns the state that went with them."""
+    best, cluster = run.state.best, run.engine.cluster
+    if best is None or best.step == run.state.step:
+        return run.state
+    path = run.folder.checkpoints.path(best.step)
+    if fault := cluster.on_main(lambda: damage(path)):
+        raise RunError(f"The best checkpoint, {path}, is damaged: {fault}. The last one opens with from_pretrained.")
+    run.engine.backend.set_weights(cluster.spread(lambda: read_tensors(path, "model")))
+    say(f"The final model has the weights of step {best.step}, the best by {run.settings.checkpoint.best}.")
+    return cluster.on_main(lambda: State(**saved_state(path)))
