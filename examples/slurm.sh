@@ -3,9 +3,13 @@
 #
 #   sbatch examples/slurm.sh recipe=bert_mlm data.train=/shared/corpus/
 #
+# Run `accel-train prepare` with the same settings first: a signal during data preparation just ends the job.
+# Leave out resume=restart, which would hold at every requeue.
+#
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=32
 #SBATCH --time=24:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
@@ -20,6 +24,8 @@ export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=540
 run="runs/job-$SLURM_JOB_ID" # a requeued job keeps its id
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 
+before=$(accel-train status "$run" 2>/dev/null)
+
 # Each node learns its rank only once srun has started it.
 srun bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' launch \
     --config_file "$(accel-train launch-config multinode)" \
@@ -27,9 +33,6 @@ srun bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' launch
     --main_process_ip "$first_node" \
     -m accel_train "$@" output_dir="$run"
 
-# The launcher's own status does not tell a stop from a failure, and a failure would only fail again.
-state=$(accel-train status "$run") && exit
-case $state in
-stopped*) scontrol requeue "$SLURM_JOB_ID" ;;
-*) exit 1 ;;
-esac
+# The launcher's status does not tell a stop from a failure. A job that failed or got nowhere would only do so again.
+after=$(accel-train status "$run") && exit
+[[ $after == stopped* && $after != "$before" ]] && scontrol requeue "$SLURM_JOB_ID"

@@ -20,11 +20,14 @@ def use_onednn(enabled: bool) -> None:
 
 
 def onednn_is_faster() -> bool:
-    """Measured, since it depends on the processor. A near tie goes to the default, so that runs agree."""
+    """Measured, since it depends on the processor. A near tie goes to the default."""
     if not torch.backends.mkldnn.is_available():
         return False
     x, weight = torch.ones(512, 768), torch.ones(768, 768)
-    return _seconds(lambda: _onednn(x, weight, None)) < 0.8 * _seconds(lambda: F.linear(x, weight))
+    rivals = (lambda: _onednn(x, weight, None), lambda: F.linear(x, weight))
+    rounds = [[_seconds(each) for each in rivals] for _ in range(5)]  # in turn, so that a busy spell hits both
+    onednn, default = map(min, zip(*rounds, strict=True))
+    return onednn < 0.8 * default
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:

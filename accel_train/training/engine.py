@@ -49,7 +49,8 @@ class Engine:
             self.network.compile_blocks()
         if train.gradient_checkpointing:
             self.network.checkpoint_blocks()
-        self.backend = backend(Parts(self.network, self.outline, settings, cluster, hardware))
+        with out_of_memory(1):
+            self.backend = backend(Parts(self.network, self.outline, settings, cluster, hardware))
         self._capacities: dict[tuple[int, int], Capacity] = {}
 
     @classmethod
@@ -58,7 +59,7 @@ class Engine:
         blueprint = Blueprint.saved(settings, trained.folder) if trained.folder else Blueprint.new(settings, None)
         hardware = Hardware.choose(cluster.device, settings, blueprint.config)
         tune_process(cluster.device)
-        use_onednn(hardware.prefers_onednn())
+        use_onednn(hardware.prefers_onednn(settings.data.cache))
         return cls(blueprint, hardware, cluster, Replicated)
 
     def capacity(self, material: Material) -> Capacity:
@@ -66,9 +67,7 @@ class Engine:
         settings: Settings = self.blueprint.settings.model_copy(update={"data": material.task.data})
         lengths = settings.data.max_length, settings.data.max_target_length
         if lengths not in self._capacities:
-            own = fitting_capacity(
-                self.blueprint, settings, self.hardware, self.backend.shares, type(self.network), material
-            )
+            own = fitting_capacity(self.blueprint, settings, self.hardware, self.backend.shares, self.network, material)
             self._capacities[lengths] = min(self.cluster.gather(own), key=lambda each: each.tokens or 0)
         return self._capacities[lengths]
 
@@ -120,5 +119,5 @@ def out_of_memory(examples: int, otherwise: str = "") -> Iterator[None]:
             raise
         remedy = f"Add train.micro_batch_size={examples // 2}, which leaves the result as it is"
         if examples == 1:
-            remedy = "Add train.gradient_checkpointing=true, lower data.max_length, or launch with the zero3 config"
+            remedy = "Add train.gradient_checkpointing=true, lower data.max_length, or launch with the fsdp2 config"
         raise RunError(f"Out of memory, with {examples} in a micro-batch. {remedy}{otherwise}.") from error

@@ -1,6 +1,6 @@
 """After the last step: takes the best weights, scores the test set, and writes the model."""
 
-from accel_train.console import say
+from accel_train.console import say, warn
 from accel_train.errors import RunError
 from accel_train.tracking.progress import describe_metrics
 from accel_train.training.checkpoints import damage, saved_state
@@ -11,6 +11,10 @@ from accel_train.training.state import State
 
 
 def finish(run: Run, evaluator: Evaluator | None) -> None:
+    if (skipped := run.state.skipped_steps) == run.state.step:
+        raise RunError(f"All {skipped} steps overflowed fp16, and were skipped. Add train.precision=bf16 or fp32.")
+    if skipped:
+        say(f"{skipped:,} of the {run.state.step:,} steps overflowed fp16, and were skipped.")
     chosen = _take_best(run)
     rows = [row for row in run.folder.metrics.rows() if row["step"] == chosen.step] if run.writes else []
     scores = {key: value for row in rows for key, value in row.items() if key.startswith("eval/")}
@@ -21,7 +25,7 @@ def finish(run: Run, evaluator: Evaluator | None) -> None:
         if run.writes:
             run.folder.metrics.append(run.state.step, tested)
     export_model(run.folder.model, run.engine, run.name, chosen, scores)
-    if run.writes and run.settings.checkpoint.keep == 0 and run.state.best:
+    if run.writes and run.settings.checkpoint.keep == 0 and chosen.best and chosen.best.step == chosen.step:
         run.folder.checkpoints.discard(chosen.step)  # it was saved only for this
 
 
@@ -32,7 +36,8 @@ def _take_best(run: Run) -> State:
         return run.state
     path = run.folder.checkpoints.path(best.step)
     if fault := cluster.on_main(lambda: damage(path)):
-        raise RunError(f"The best checkpoint, {path}, is damaged: {fault}. The last one opens with from_pretrained.")
+        warn(f"The best checkpoint, {path}, cannot be used: {fault}. The final model has the last weights instead.")
+        return run.state
     run.engine.backend.set_weights(cluster.spread(lambda: read_tensors(path, "model")))
     say(f"The final model has the weights of step {best.step}, the best by {run.settings.checkpoint.best}.")
     return cluster.on_main(lambda: State(**saved_state(path)))

@@ -5,6 +5,7 @@ import os
 import platform
 import resource
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple, Self
 
 import psutil
@@ -12,8 +13,11 @@ import torch
 from transformers import PreTrainedConfig
 
 from accel_train.config.settings import Precision, Settings
+from accel_train.console import say
 from accel_train.errors import UserError
+from accel_train.files import built_once, fingerprint, read_json, write_json
 from accel_train.kernels import products
+from accel_train.training.host_memory import host_memory
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5", "gemma3_text")
@@ -43,6 +47,8 @@ class Hardware:
         fp16_is_safe = config.model_type not in _OVERFLOW_IN_FP16
         if launcher == "fp16" and fp16_is_safe:
             return cls(device, "fp16")
+        if launcher == "fp16":
+            say(f"The launcher's fp16 is set aside, since {config.model_type} overflows in it.")
         if launcher == "bf16" or _has_bf16(device):
             return cls(device, "bf16")
         return cls(device, "fp16" if device.type == "cuda" and fp16_is_safe else "fp32")
@@ -60,8 +66,14 @@ class Hardware:
             return torch.cuda.get_device_name(self.device)
         return f"CPU, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
 
-    def prefers_onednn(self) -> bool:
-        return self.device.type == "cpu" and self.precision == "fp32" and products.onednn_is_faster()
+    def prefers_onednn(self, cache: Path) -> bool:
+        """Measured once for each kind of machine: the two libraries round differently, and noise must not pick."""
+        if self.device.type != "cpu" or self.precision != "fp32":
+            return False
+        machine = [dict(torch.cpu.get_capabilities()), torch.__version__, torch.get_num_threads()]
+        folder = cache / "machines" / fingerprint(machine)
+        built_once(folder, lambda draft: write_json(draft / "onednn.json", products.onednn_is_faster()))
+        return read_json(folder / "onednn.json")
 
     def peak_memory_mb(self) -> float:
         if self.device.type == "cuda":
@@ -71,7 +83,7 @@ class Hardware:
     def memory(self) -> int:
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory
-        return psutil.virtual_memory().total // _processes_on_node()
+        return host_memory().total // _processes_on_node()
 
 
 def tune_process(device: torch.device) -> None:

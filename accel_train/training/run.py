@@ -45,6 +45,7 @@ class Run:
 
     def record_start(self, corpus: Corpus) -> None:
         engine, state, parent = self.engine, self.state, self.settings.branches_from
+        self.folder.checkpoints.clear_leftovers()
         if self.settings.resume == "restart":
             self.folder.move_aside()
         elif self.folder.facts().get("step") and not state.step:

@@ -95,7 +95,6 @@ class RunFolder:
     def rewind(self, step: int, *, unvalidated: bool) -> None:
         """Drops what going on from `step` will write again."""
         again = ("test/", "eval/", "output") if unvalidated else ("test/",)
-        self.checkpoints.clear_leftovers()
         for journal in (self.metrics, self.samples):
             journal.keep(
                 lambda row: (

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -22,13 +21,19 @@ from accel_train.training.backends.base import Tensors
 from accel_train.training.card import model_card
 from accel_train.training.checkpoints import Checkpoints, synced_digest
 from accel_train.training.engine import Engine
+from accel_train.training.host_memory import host_memory
 from accel_train.training.run_folder import SETTINGS_FILE
 from accel_train.training.state import State
+
+_FILE_BYTES = 2**31
+"""Where memory is short, this much is all that a rank holds of a checkpoint at once."""
+_USUAL_BYTES_PER_SECOND = 5e8
 
 
 class _Unsealed(NamedTuple):
     state: State
-    digests: Future[dict[str, str]]
+    digests: dict[str, Future[str]]
+    """Of this rank's files."""
 
 
 class CheckpointWriter:
@@ -41,40 +46,43 @@ class CheckpointWriter:
         self._checkpoints, self._engine, self._cluster = checkpoints, engine, engine.cluster
         self._thread = ThreadPoolExecutor(1, "checkpoints")
         self._unsealed: _Unsealed | None = None
-        self.seconds = 0.0
-        """How long the last one took on this rank."""
+        self._bytes = 4 * engine.blueprint.costs.parameters * (1 + optimizer_of(engine.blueprint.settings).state_floats)
+        self.seconds = self._bytes / _USUAL_BYTES_PER_SECOND / self._cluster.size
+        """How long the last one took on this rank; until there is one, a guess."""
 
     def begin(self, state: State) -> None:
         """Returns once training can go on. The previous checkpoint must have been sealed."""
-        started = time.monotonic()
-        draft, backend = self._checkpoints.draft(state.step), self._engine.backend
-        writers = self._ranks_that_see(draft)
-        # A copy is needed to write while the steps go on. Without the memory for it, they wait.
-        blueprint = self._engine.blueprint
-        size = 4 * blueprint.costs.parameters * (1 + optimizer_of(blueprint.settings).state_floats)
-        in_background = not self._cluster.any(psutil.virtual_memory().available < 2 * size)
-        weights, homes = self._deal(backend.weights(), "model", writers, copy=in_background)
-        optimizer_state, _ = self._deal(backend.optimizer_state(), "optimizer", writers, copy=in_background)
+        started, draft, backend = time.monotonic(), self._checkpoints.draft(state.step), self._engine.backend
+        writers, digests = self._ranks_that_see(draft), dict[str, Future[str]]()
+        # Writing while the steps go on takes a copy of everything. Without the memory for it, they wait.
+        in_background = not self._cluster.any(host_memory().available < 2 * self._bytes)
+        homes: dict[str, str] = {}
+        for part, tensors in (("model", backend.weights()), ("optimizer", backend.optimizer_state())):
+            for name, content in self._deal(tensors, part, writers, homes if part == "model" else {}):
+                digests[name] = self._thread.submit(_write_file, draft / name, content)
+                if not in_background:
+                    digests[name].exception()
 
         def describe() -> None:
             with _reporting(self._checkpoints.path(state.step)):
                 _save_description(self._engine, draft, state.stage)
-                if len(writers) > 1:
+                if "model.safetensors" not in homes.values():
                     write_json(draft / "model.safetensors.index.json", {"metadata": {}, "weight_map": homes})
 
         self._cluster.on_main(describe)
-        digests = self._thread.submit(_write_files, draft, weights | optimizer_state)
-        digests.add_done_callback(lambda _: setattr(self, "seconds", time.monotonic() - started))
+        self._thread.submit(lambda: setattr(self, "seconds", time.monotonic() - started))
         self._unsealed = _Unsealed(state.model_copy(deep=True), digests)
-        if not in_background:
-            digests.exception()
 
     def seal(self, *, wait: bool) -> State | None:
         """Completes the checkpoint that was begun, if every rank has written its part, and returns its state."""
-        if self._unsealed is None or (not wait and self._cluster.any(not self._unsealed.digests.done())):
+        if self._unsealed is None:
             return None
-        (state, own), self._unsealed = self._unsealed, None
-        outcomes = self._cluster.gather(OSError(str(own.exception())) if own.exception() else own.result())
+        state, own = self._unsealed
+        if not wait and self._cluster.any(not all(each.done() for each in own.values())):
+            return None
+        self._unsealed = None
+        failure = next((OSError(str(error)) for each in own.values() if (error := each.exception())), None)
+        outcomes = self._cluster.gather(failure or {name: each.result() for name, each in own.items()})
 
         def seal() -> None:
             with (
@@ -105,21 +113,22 @@ class CheckpointWriter:
         return [rank for rank, sees in enumerate(seen) if sees]
 
     def _deal(
-        self, tensors: Tensors, part: str, writers: list[int], *, copy: bool
-    ) -> tuple[dict[str, dict[str, Tensor]], dict[str, str]]:
-        """This rank's tensors on the host by file, and the file of every tensor."""
-        loads, homes = dict.fromkeys(writers, 0), {}
-        own: dict[str, dict[str, Tensor]] = {}
-        for name, tensor in tensors:
+        self, tensors: Tensors, part: str, writers: list[int], homes: dict[str, str]
+    ) -> Iterator[tuple[str, dict[str, Tensor]]]:
+        """Yields each of this rank's files as it fills, with host copies of its tensors. Notes every tensor's file."""
+        one_file = len(writers) == 1 and self._bytes <= _FILE_BYTES
+        loads, name, content = dict.fromkeys(writers, 0), "", dict[str, Tensor]()
+        for key, tensor in tensors:
             writer = min(writers, key=loads.__getitem__)
+            homes[key] = f"{part}{'' if one_file else f'-{writer}-{loads[writer] // _FILE_BYTES}'}.safetensors"
             loads[writer] += tensor.nbytes
-            number = f"-{writers.index(writer) + 1:05d}-of-{len(writers):05d}" if len(writers) > 1 else ""
-            homes[name] = f"{part}{number}.safetensors"
             if writer == self._cluster.rank:
-                # A view of a flat shard is always copied, since safetensors takes it for a tied weight.
-                is_view = tensor.nbytes != tensor.untyped_storage().nbytes() or tensor.ndim == 0
-                own.setdefault(homes[name], {})[name] = tensor.to("cpu", copy=copy or is_view).contiguous()
-        return own, homes
+                if content and homes[key] != name:
+                    yield name, content
+                    content = {}
+                name, content[key] = homes[key], tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        if content:
+            yield name, content
 
 
 def read_tensors(checkpoint: Path, part: str) -> Tensors:
@@ -145,11 +154,10 @@ def export_model(folder: Path, engine: Engine, name: str, state: State, metrics:
         engine.cluster.on_main(write)
 
 
-def _write_files(folder: Path, files: dict[str, dict[str, Tensor]]) -> dict[str, str]:
-    for name, tensors in files.items():
-        save_file(tensors, folder / name, {"format": "pt"})
-        tensors.clear()
-    return {name: synced_digest(folder / name) for name in files}
+def _write_file(path: Path, tensors: dict[str, Tensor]) -> str:
+    save_file(tensors, path, {"format": "pt"})
+    tensors.clear()
+    return synced_digest(path)
 
 
 def _save_description(engine: Engine, folder: Path, stage: str) -> None:

@@ -58,7 +58,7 @@ def fitting_capacity(
     settings: Settings,
     hardware: Hardware,
     shares: Shares,
-    network: type[Network],
+    network: Network,
     material: Material,
 ) -> Capacity:
     state, estimate = estimated_bytes(blueprint, settings, hardware, shares, padded=network.pads)
@@ -72,20 +72,20 @@ def fitting_capacity(
         return capacity(2 * estimate)
 
 
-def traced_bytes_per_token(blueprint: Blueprint, hardware: Hardware, kind: type[Network], material: Material) -> int:
+def traced_bytes_per_token(blueprint: Blueprint, hardware: Hardware, real: Network, material: Material) -> int:
     """Runs the longest example forward and backward on tensors that have shapes and no storage, and counts them."""
     indices = sample(len(material.examples), 100_000, 0)
     longest, settings = indices[material.examples.lengths(indices).argmax()], blueprint.settings
     batches = [material.collate(np.full(copies, longest), 0) for copies in (2, 4)]
+    loaded = [real.load(batch, hardware.device) for batch in batches]  # pinning needs real storage
     with FakeTensorMode(allow_non_fake_inputs=True), torch.random.fork_rng(devices=[]):
         with hardware.device:
             model = random_model(blueprint.kind, blueprint.config, settings.model.trust_remote_code)
-        network = build_network(kind, model, settings.train.fast_path).train()
+        network = build_network(type(real), model, settings.train.fast_path).train()
         if settings.train.gradient_checkpointing:
             network.checkpoint_blocks()
         peaks = []
-        for batch in [batches[0], *batches]:  # the first pass makes the gradients, which count as state
-            inputs = network.load(batch, hardware.device)
+        for inputs in [loaded[0], *loaded]:  # the first pass makes the gradients, which count as state
             with _PeakMemory() as memory:
                 with hardware.autocast(cache_weights=False):
                     loss, _ = material.task.loss(network, inputs)

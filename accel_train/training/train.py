@@ -20,7 +20,7 @@ from accel_train.training.blueprint import Blueprint
 from accel_train.training.callbacks import Logger, Saver, Validator
 from accel_train.training.cluster import Cluster
 from accel_train.training.curriculum import Curriculum, Material
-from accel_train.training.engine import Engine
+from accel_train.training.engine import Engine, out_of_memory
 from accel_train.training.evaluation import Evaluator, Interrupted
 from accel_train.training.finishing import finish
 from accel_train.training.hardware import Hardware, tune_process
@@ -46,6 +46,12 @@ def train(request: Request, corpus: Corpus, stopper: Stopper) -> RunFolder:
         name, path = name_and_folder(request, identity)
         folder = RunFolder(path)
         cluster.on_main(lambda: claims.enter_context(folder.claimed()))
+        newest = cluster.gather(max(folder.checkpoints.steps(), default=0))
+        if max(newest) > newest[0] and settings.resume != "restart":
+            raise UserError(
+                f"The node of rank {newest.index(max(newest))} has {path} up to step {max(newest)}, and node 0, which "
+                "alone reads checkpoints, has not. Give that node --machine_rank 0, or copy the folder to node 0."
+            )
         if cluster.on_main(lambda: _has_work(request, identity, folder)):
             start = cluster.on_main(lambda: Start.find(settings, identity, folder))
             _carry_out(_set_up(request, corpus, cluster, start, name, folder), request, corpus, stopper)
@@ -75,7 +81,13 @@ def _set_up(request: Request, corpus: Corpus, cluster: Cluster, start: Start, na
     curriculum = Curriculum(blueprint, corpus)
     if start.branches and state.step >= curriculum.order.total_steps:
         raise UserError(f"{checkpoint} has done {state.step:,} steps already. Raise train.steps or train.epochs.")
-    hardware = Hardware.choose(cluster.device, settings, blueprint.config)
+    if cluster.size > 1 and (
+        dropping := [key for key, rate in vars(blueprint.config).items() if "layerdrop" in key and rate]
+    ):
+        remedy = " ".join(f"model.config.{key}=0" for key in dropping)
+        raise UserError(f"With LayerDrop each process would skip other layers, and they would hang. Add {remedy}.")
+    precision = cluster.on_main(lambda: Hardware.choose(cluster.device, settings, blueprint.config).precision)
+    hardware = Hardware(cluster.device, precision)
     say(f"Run {name}, in {folder.path}", style="bold")
     processes = f"{cluster.size} processes, each on " if cluster.size > 1 else ""
     say(f"  device      {processes}{hardware.describe()}, in {hardware.precision}")
@@ -84,7 +96,8 @@ def _set_up(request: Request, corpus: Corpus, cluster: Cluster, start: Start, na
     if state.precision not in (None, hardware.precision):
         warn(f"The run began in {state.precision}, and goes on in {hardware.precision}.")
     if state.precision != hardware.precision:
-        state.precision, state.onednn = hardware.precision, cluster.on_main(hardware.prefers_onednn)
+        state.precision = hardware.precision
+        state.onednn = cluster.on_main(lambda: hardware.prefers_onednn(settings.data.cache))
     use_onednn(state.onednn)
     engine = Engine(blueprint, hardware, cluster, launched_backend())
     if checkpoint:
@@ -97,7 +110,8 @@ def _set_up(request: Request, corpus: Corpus, cluster: Cluster, start: Start, na
 def _restore_optimizer(engine: Engine, material: Material, checkpoint: Path) -> None:
     """A step that changes nothing makes each backend lay out its state, which is then overwritten."""
     idle = engine.network.load(material.collate(np.zeros(1, np.int64), 0).weightless(), engine.hardware.device)
-    engine.backend.step(material.task, [MicroBatch(idle, last=True)], total_weight=1, rate=0, loss_scale=None)
+    with out_of_memory(1):
+        engine.backend.step(material.task, [MicroBatch(idle, last=True)], total_weight=1, rate=0, loss_scale=None)
     engine.backend.set_optimizer_state(engine.cluster.spread(lambda: read_tensors(checkpoint, "optimizer")))
 
 

@@ -46,8 +46,8 @@ def find_trained(run: str, words: Sequence[str], checkpoint: str | None, default
     if not (path / SETTINGS_FILE).is_file():
         raise UserError(f"{run} is not a run folder or a run's model. For any other model, add recipe=NAME.")
     _refuse_idle(typed, _STILL_MATTER)
-    # Whoever made the folder does not get to decide that its code is trusted.
-    saved = [f"recipe={path / SETTINGS_FILE}", "model.trust_remote_code=false"]
+    # Whoever made the folder does not get to decide that its code is trusted, nor where this machine is written to.
+    saved = [f"recipe={path / SETTINGS_FILE}", "model.trust_remote_code=false", "data.cache_dir=null"]
     return Trained(resolve([*saved, *defaults, *words]), path)
 
 

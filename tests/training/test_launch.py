@@ -94,6 +94,11 @@ def test_adafactor_on_shards_is_refused_once_and_first(job):
     assert log.index("Error: optimizer.name=adafactor") < log.index("Traceback")
 
 
+def test_layerdrop_is_refused_on_several_processes(job):
+    log = launch({"run": job("bart") | {"model.config.encoder_layerdrop": 0.3}}, status=1)
+    assert "Add model.config.encoder_layerdrop=0" in log
+
+
 def test_a_users_deepspeed_config_yields_to_the_recipe_and_says_so(job):
     config = {
         "train_batch_size": 64,
@@ -176,16 +181,20 @@ def test_two_nodes_with_separate_disks_train_and_resume(job, two_hosts):
     settings |= {"data.cache_dir": "cache"}
     runs, port = {"run": settings | {"train.stop_after": 2}, "./run": settings}, free_port()
 
-    def node(rank):
-        Path(f"disk{rank}").mkdir()
+    def node(rank, disk):
+        Path(disk).mkdir(exist_ok=True)
         flags = ["--num_machines", 2, "--machine_rank", rank, "--main_process_ip", "10.99.0.1"]
-        prefix = ["ip", "netns", "exec", two_hosts[rank], "env", "-C", f"disk{rank}", "GLOO_SOCKET_IFNAME=cable"]
+        prefix = ["ip", "netns", "exec", two_hosts[rank], "env", "-C", disk, "GLOO_SOCKET_IFNAME=cable"]
         return launched(runs, "multinode", 2, flags, port, prefix)
 
-    with node(0) as first, node(1) as second:
+    with node(0, "disk0") as first, node(1, "disk1") as second:
         assert (first.wait(PATIENCE), second.wait(PATIENCE)) == (0, 0), first.log.read_text() + second.log.read_text()
     run, alone = Run("disk0/run"), train("alone", settings | {"data.cache_dir": "disk0/cache"})
     assert (run.facts["backend"], run.facts["world_size"]) == ("ddp", 2)
     assert "Resuming from run/checkpoints/step-000002" in first.log.read_text()
     assert run.values("train/loss") == pytest.approx(alone.values("train/loss"), rel=1e-5)
     assert [path.name for path in Path("disk1").iterdir()] == ["cache"]
+
+    with node(0, "disk1") as first, node(1, "disk0") as second:
+        assert (first.wait(PATIENCE), second.wait(PATIENCE)) == (1, 1)
+    assert "Give that node --machine_rank 0" in first.log.read_text()

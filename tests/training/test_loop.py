@@ -21,6 +21,9 @@ from support import (
 )
 from transformers import AutoTokenizer
 
+from accel_train.kernels import products
+from accel_train.training.checkpoints import saved_state
+
 
 @pytest.mark.parametrize("name", ["bert", "roberta", "gpt2", "llama", "summaries", "t5", "flan", "spans", "labels"])
 def test_the_fast_path(job, name):
@@ -210,3 +213,15 @@ def test_fp16_skips_the_steps_that_overflow_and_says_so(job):
     assert 0 < skipped == norms.count(None) < 10
     assert run.values("train/loss_scale")[-1] == 2 ** (16 - skipped)
     assert all(each.isfinite().all() for each in run.weights().values())
+
+
+def test_a_run_whose_steps_are_all_skipped_fails(job):
+    settings = job("bert") | {"train.precision": "fp16", "train.batch_size": 1, "data.max_length": 3, "train.steps": 1}
+    assert "All 1 steps overflowed" in cli("train", **settings, status=1).stderr
+
+
+def test_runs_on_one_machine_use_the_same_library_however_noisy_its_timing(job, monkeypatch):
+    verdicts = iter([True, False])
+    monkeypatch.setattr(products, "onednn_is_faster", lambda: next(verdicts))
+    runs = [train(folder, job("bert") | {"data.cache_dir": "cache"}) for folder in ("first", "second")]
+    assert [saved_state(run.folder / "checkpoints/step-000003")["onednn"] for run in runs] == [True, True]

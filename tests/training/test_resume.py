@@ -9,10 +9,11 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from support import Run, assert_same_run, cli, refusal, train
+from support import Run, assert_same_run, cli, load, refusal, train
 
 from accel_train.inference import predictor
 from accel_train.tracking.journal import Journal
+from accel_train.training import saving
 from accel_train.training.checkpoints import Checkpoints
 from accel_train.training.run_folder import RunFolder
 
@@ -194,10 +195,21 @@ def test_without_the_memory_for_a_copy_a_save_holds_up_the_steps(adam, monkeypat
     settings = adam | {"checkpoint.every": 1, "checkpoint.keep": None}
     roomy, memory = train("roomy", settings), psutil.virtual_memory()
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory._replace(available=0))
-    tight = train("tight", settings)
+    monkeypatch.setattr(saving, "_FILE_BYTES", 40_000)
+    tight = train("tight", settings | {"train.stop_after": 3})
+    assert len(list(tight.folder.glob("checkpoints/step-000003/model-*.safetensors"))) > 1
+    assert_same_run(train("tight", settings), roomy)
     for step in range(1, 9):
-        one, other = (run.folder / f"checkpoints/step-{step:06d}/model.safetensors" for run in (roomy, tight))
-        assert one.read_bytes() == other.read_bytes()
+        one, other = (load(run.folder / f"checkpoints/step-{step:06d}").state_dict() for run in (roomy, tight))
+        torch.testing.assert_close(one, other, rtol=0, atol=0)
+
+
+def test_a_lost_best_checkpoint_gives_way_to_the_last(job):
+    settings = job("t5") | {"data.validation_fraction": 0.2, "eval.every": 1, "optimizer.lr": 0}
+    run = train("run", settings | {"train.stop_after": 2})
+    shutil.rmtree(run.folder / "checkpoints/step-000001")
+    assert "has the last weights instead" in train("run", settings).messages
+    assert run.facts["status"] == "finished"
 
 
 def test_a_disk_that_fills_between_checkpoints_ends_the_run_clearly(adam, monkeypatch):

@@ -8,6 +8,7 @@ from accel_train.models.networks.flat import Flat
 from accel_train.training import sizing
 from accel_train.training.backends.replicated import Replicated
 from accel_train.training.hardware import Hardware, Shares
+from accel_train.training.host_memory import host_memory
 
 
 @pytest.fixture
@@ -62,3 +63,12 @@ def test_generating_from_shards_is_refused_at_the_start_if_a_whole_copy_cannot_f
     settings = job("t5") | {"data.validation_fraction": 0.2, "train.micro_batch_size": 2}
     assert "Add eval.generate_examples=0" in refusal("train", **settings | {"eval.generate_examples": 1})
     assert train("run", settings).facts["status"] == "finished"
+
+
+def test_host_memory_is_what_the_jobs_control_groups_allow(tmp_path):
+    for group, limit in (("job", 1000), ("job/step", "max")):
+        (tmp_path / group).mkdir()
+        (tmp_path / group / "memory.max").write_text(f"{limit}\n")
+        (tmp_path / group / "memory.stat").write_text("anon 300\nfile 500\n")
+    (tmp_path / "cgroup").write_text("0::/job/step\n")
+    assert host_memory(tmp_path, tmp_path / "cgroup") == (1000, 700)
