@@ -67,10 +67,10 @@ class Hardware:
         return f"CPU, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
 
     def prefers_onednn(self, cache: Path) -> bool:
-        """Measured once for each kind of machine: the two libraries round differently, and noise must not pick."""
+        """Measured once for each machine: the two libraries round differently, and noise must not pick."""
         if self.device.type != "cpu" or self.precision != "fp32":
             return False
-        machine = [dict(torch.cpu.get_capabilities()), torch.__version__, torch.get_num_threads()]
+        machine = [platform.node(), torch.backends.cpu.get_cpu_capability(), torch.__version__, torch.get_num_threads()]
         folder = cache / "machines" / fingerprint(machine)
         built_once(folder, lambda draft: write_json(draft / "onednn.json", products.onednn_is_faster()))
         return read_json(folder / "onednn.json")
