@@ -9,4 +9,7 @@ schedule:
   name: constant
 
 demo:
-  optimizer.lr: 5e-3
+  # The demo starts from random weights, whose scales differ widely, so each tensor's rate follows its own.
+  optimizer:
+    lr: 0.02
+    scale_parameter: true
