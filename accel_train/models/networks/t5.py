@@ -40,9 +40,10 @@ class T5(Network):
 
 def _stack(stack: Any, ids: Tensor, within: Layout, *across: Any) -> Tensor:
     """[tokens] to [tokens, width]"""
-    x, bias = stack.dropout(stack.embed_tokens(ids)), None
-    for block in stack.block:
-        x, bias = block(x, bias, within, *across)
+    first, *others = stack.block
+    x, bias = first(stack.dropout(stack.embed_tokens(ids)), None, within, *across)
+    for block in others:
+        x, _ = block(x, bias, within, *across)
     return stack.dropout(stack.final_layer_norm(x))
 
 
@@ -53,17 +54,19 @@ def _block(
     within: Layout,
     memory: Tensor | None = None,  # [source tokens, width]
     across: Layout | None = None,
-) -> tuple[Tensor, Tensor]:
-    own, *cross, feed_forward = block.layer
+) -> tuple[Tensor, Tensor | None]:
+    """Also returns the bias if it made it. Never a view, or an input: FSDP2 hangs its hooks on what a block returns."""
+    (own, *cross, feed_forward), made = block.layer, None
     if bias is None:
-        bias = own.SelfAttention.compute_bias(within.keys.longest, within.keys.longest)[0].contiguous()
+        table = own.SelfAttention.compute_bias(within.keys.longest, within.keys.longest)
+        bias = made = table[0].clone(memory_format=torch.contiguous_format)
     normed = own.layer_norm(x)
     x = x + own.dropout(_attention(own.SelfAttention, normed, normed, within, causal=block.is_decoder, bias=bias))
     for layer in cross:
         assert memory is not None
         assert across is not None
         x = x + layer.dropout(_attention(layer.EncDecAttention, layer.layer_norm(x), memory, across))
-    return feed_forward(x), bias
+    return feed_forward(x), made
 
 
 def _attention(layer: Any, x: Tensor, memory: Tensor, layout: Layout, **pattern: Any) -> Tensor:
