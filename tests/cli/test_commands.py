@@ -81,8 +81,8 @@ def test_a_trained_model_refuses_settings_that_can_no_longer_matter(job):
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", sorted(set(shipped("recipes")) - {"mlm_continue"}))
 def test_each_demo_learns_without_a_download(recipe):
-    settings = {"recipe": recipe, "train.steps": 30, "log.every": 5, "eval.every": 0, "eval.generate_examples": 2}
-    messages = cli("train", **settings).stderr
+    settings = {"recipe": recipe, "demo": True, "train.steps": 30, "log.every": 5, "eval.every": 0}
+    messages = cli("train", **settings, **{"eval.generate_examples": 2}).stderr
     (run,) = map(Run, Path("runs").glob(f"{recipe}-demo-*"))
     assert (run.facts["status"], run.facts["fast_path"]) == ("finished", True)
     assert yaml.safe_load((run.folder / "config.yaml").read_text())["model"]["name"] is None
