@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from importlib.util import find_spec
 
 
 class UserError(Exception):
@@ -27,3 +28,12 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
     names = sorted(known)
     nearest = difflib.get_close_matches(wrong, names, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from {', '.join(names)}."
+
+
+def require_extra(extra: str, purpose: str, *modules: str) -> None:
+    """Refuses `purpose` unless the modules, which `extra` installs, are there. It does not import them."""
+    if missing := [module for module in modules if find_spec(module) is None]:
+        raise UserError(
+            f"{purpose} needs {' and '.join(missing)}. Install the extra {extra}, in accel-train's checkout: "
+            f'pip install ".[{extra}]"'
+        )

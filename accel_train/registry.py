@@ -43,3 +43,4 @@ class Registry:
 TASKS = Registry("accel_train.tasks")
 OPTIMIZERS = Registry("accel_train.optim.optimizers")
 SCHEDULES = Registry("accel_train.optim.schedules")
+CALLBACKS = Registry("accel_train.tracking.trackers")

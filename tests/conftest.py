@@ -10,6 +10,7 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     MASTER_ADDR="127.0.0.1",
     WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
 )
 pytest.register_assert_rewrite("support")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)

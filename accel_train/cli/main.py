@@ -9,9 +9,11 @@ from typing import Any
 import click
 
 from accel_train import __version__
-from accel_train.cli import inspecting, training, using
+from accel_train.cli import benching, caching, inspecting, shipping, training, using, watching
 from accel_train.console import plain_console, printable
 from accel_train.errors import RunError, UserError
+
+_MODULES = (training, inspecting, using, shipping, watching, caching, benching)
 
 
 class _Commands(click.Group):
@@ -37,7 +39,7 @@ def _fail(ctx: click.Context, problems: Sequence[str], status: int) -> None:
     ctx.exit(status)
 
 
-@click.group(cls=_Commands, commands=[*training.COMMANDS, *inspecting.COMMANDS, *using.COMMANDS])
+@click.group(cls=_Commands, commands=[command for module in _MODULES for command in module.COMMANDS])
 @click.version_option(__version__)
 def main() -> None:
     """Fast, exact and resumable training of Transformers models.

@@ -97,7 +97,7 @@ def _corpus_with(split: Split, trained: Trained) -> Corpus:
     """Looks for no data that the split does not need, since a model outlives its training files."""
     settings = trained.settings
     if not getattr(settings.data, split):
-        return find_corpus(settings.model_copy(update={"data": settings.data.model_copy(update={"test": []})}))
+        return find_corpus(settings.replacing(data={"test": []}))
     others = {key: [] for key in ("train", "validation", "test") if key != split}  # type: ignore[var-annotated]
     return Corpus(settings.data.model_copy(update=others), TASKS[settings.task.name].schema, settings.seed)
 

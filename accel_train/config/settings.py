@@ -1,13 +1,15 @@
-"""Every setting, typed and documented where it is declared."""
+"""The settings of a run. Each is typed and documented where it is declared."""
 
-import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, SerializeAsAny, field_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, SerializeAsAny
 
+from accel_train.config.data import DataSettings
 from accel_train.config.generation import GenerationSettings
-from accel_train.config.reading import ReadingSettings
+from accel_train.config.log import LogSettings
+from accel_train.config.model import ModelSettings
 from accel_train.config.section import INCIDENTAL, Count, PositiveCount, Section, Share
 
 Switch = Literal["auto"] | bool
@@ -22,21 +24,6 @@ class TaskOptions(Section):
     """A registered task."""
 
 
-class ModelSettings(Section):
-    name: str | None = None
-    """A Hub id, a model folder or a run folder. Giving it loads those weights and that tokenizer."""
-    type: str | None = None
-    """In place of `name`: a Transformers model type such as `bert`, built from its defaults with no download."""
-    pretrained: bool = True
-    """False takes only the architecture, and starts from random weights."""
-    revision: str | None = None
-    """A branch, tag or commit on the Hub."""
-    trust_remote_code: Annotated[bool, INCIDENTAL] = False
-    """Lets the model's repository run its own code."""
-    config: dict[str, Any] = Field(default={})
-    """Overrides fields of the Transformers config."""
-
-
 class TokenizerSettings(Section):
     name: str | None = None
     """A Hub id, a model folder or a run folder; by default the model's."""
@@ -46,34 +33,6 @@ class TokenizerSettings(Section):
     """A new tokenizer learns from a seeded sample of at most this many records."""
     parse_special_tokens: bool = False
     """Whether `[SEP]` or `<|endoftext|>` in the data is that token. By default it is text like any other."""
-
-
-class DataSettings(ReadingSettings):
-    train: list[str] = Field(default=[])
-    """Files, folders, globs, URLs or Hub data sets, concatenated."""
-    validation: list[str] = Field(default=[])
-    """The same, for validation."""
-    test: Annotated[list[str], INCIDENTAL] = Field(default=[])
-    """The same, scored once and whole at the end."""
-    validation_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.02
-    """With no `validation`, this share of the records is held out, 10,000 at most."""
-    max_records: PositiveCount | None = None
-    """Trains on a seeded sample of this many records."""
-    max_length: PositiveCount = 512
-    """Most tokens in an example, or in its source side, special ones included."""
-    max_target_length: PositiveCount = 128
-    """Most tokens in a target, special ones included."""
-    on_too_long: Literal["truncate", "skip", "stop"] = "truncate"
-    """What happens to a record that does not fit. Each one is counted."""
-    shuffle: bool = True
-    """A fresh order each epoch; false keeps the order of the files."""
-    cache_dir: Annotated[str | None, INCIDENTAL] = None
-    """Where tokens are cached; by default `$XDG_CACHE_HOME/accel-train` or `~/.cache/accel-train`."""
-
-    @property
-    def cache(self) -> Path:
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "accel-train")
-        return Path(self.cache_dir or default).expanduser()
 
 
 class TrainSettings(Section):
@@ -97,6 +56,8 @@ class TrainSettings(Section):
     """Saves and stops after this step, the schedule unchanged."""
     max_minutes: Annotated[PositiveFloat | None, INCIDENTAL] = None
     """Saves and stops after this long."""
+    early_stopping: PositiveCount | None = None
+    """Finishes the run after this many validations in a row that do not improve on `checkpoint.best`."""
 
 
 class OptimizerSettings(Section):
@@ -145,20 +106,6 @@ class CheckpointSettings(Section):
     """A validation metric. Its best checkpoint is kept as well, and becomes the final model."""
 
 
-class LogSettings(Section):
-    every: PositiveCount = 10
-    """Steps between lines of `metrics.jsonl`."""
-    trackers: list[str] = Field(default=[])
-    """Must be empty: metrics go to `metrics.jsonl` and the terminal."""
-
-    @field_validator("trackers")
-    @classmethod
-    def _none_yet(cls, trackers: list[str]) -> list[str]:
-        if trackers:
-            raise ValueError("this version has no trackers; metrics are written to metrics.jsonl")
-        return trackers
-
-
 class Stage(Section):
     """A consecutive part of a run. Its overrides have the shape of the settings that they replace."""
 
@@ -181,6 +128,10 @@ class Settings(Section):
     """Decides random weights, the order of examples, masks and dropout."""
     demo: Annotated[bool, INCIDENTAL] = False
     """Applies the recipe's `demo` section. By default true exactly when there is no `data.train`."""
+    plugins: Annotated[list[str], INCIDENTAL] = Field(default=[])
+    """Modules or Python files to import first, for the tasks, recipes and other things that they register."""
+    callbacks: Annotated[list[str], INCIDENTAL] = Field(default=[])
+    """Registered callbacks, which are told of each line of metrics and may stop the run."""
     task: SerializeAsAny[TaskOptions]
     model: ModelSettings = ModelSettings()
     tokenizer: TokenizerSettings = TokenizerSettings()
@@ -206,7 +157,10 @@ class Settings(Section):
 
     def in_stage(self, stage: Stage) -> Self:
         """These settings with a stage's overrides applied."""
-        overrides = stage.model_dump(exclude={"share"})
+        return self.replacing(**stage.model_dump(exclude={"share"}))
+
+    def replacing(self, **groups: Mapping[str, Any]) -> Self:
+        """A copy with some values of some groups replaced, unchecked: `replacing(data={"test": []})`."""
         return self.model_copy(
-            update={name: getattr(self, name).model_copy(update=values) for name, values in overrides.items()}
+            update={name: getattr(self, name).model_copy(update=values) for name, values in groups.items()}
         )

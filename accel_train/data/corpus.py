@@ -11,8 +11,8 @@ from typing import Literal
 
 import numpy as np
 
+from accel_train.config.data import DataSettings
 from accel_train.config.reading import ReadingSettings
-from accel_train.config.settings import DataSettings
 from accel_train.console import track, warn
 from accel_train.data.hashing import key_of, sample
 from accel_train.data.records import read_records
@@ -121,7 +121,7 @@ class Corpus:
 
     def _survey_key(self, split: Split) -> str:
         reading = self._settings.model_dump(mode="json", include=set(ReadingSettings.model_fields))
-        schema = [asdict(column) for column in self.schema]
+        schema = [column.key for column in self.schema]
         return fingerprint([_READER_VERSION, self.digests[split], reading, schema, self._fraction(split)])
 
     def _take_survey(self, split: Split, folder: Path) -> None:

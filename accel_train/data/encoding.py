@@ -52,7 +52,7 @@ class Encoder:
         """The ids of one column. A value that is a list of ids already is checked, and stays as it is."""
         values = [record.values.get(name, "") for record in records]
         texts = [prefix + value for value in values if isinstance(value, str)]
-        encodings = iter(self._backend.encode_batch_fast(texts, add_special_tokens=False))
+        encodings = iter(self.backend.encode_batch_fast(texts, add_special_tokens=False))
         lead = self.ids(prefix.rstrip()) if prefix else []
         return Ragged.of(
             [
@@ -66,7 +66,7 @@ class Encoder:
         for record in records:
             if not isinstance(record.values[name], str):
                 raise UserError(f"{record.place}: ids do not say where words begin. Add task.whole_word=false.")
-        encodings = self._backend.encode_batch([record.values[name] for record in records], add_special_tokens=False)
+        encodings = self.backend.encode_batch([record.values[name] for record in records], add_special_tokens=False)
         ids, words = (
             Ragged.of([each.ids for each in encodings]),
             Ragged.of([cast(list[int], each.word_ids) for each in encodings]),
@@ -74,12 +74,12 @@ class Encoder:
         return ids, ids.like((ids.column == 0) | (words.values != np.roll(words.values, 1)))
 
     def ids(self, text: str) -> list[int]:
-        return self._backend.encode(text, add_special_tokens=False).ids
+        return self.backend.encode(text, add_special_tokens=False).ids
 
     def opening(self, value: Any, tokens: int) -> list[str]:
         """The start of a record's text, as it was typed, cut after each of its first tokens."""
         text = self.text(value)[: 50 * tokens]
-        ends = sorted({end for _, end in self._backend.encode(text, add_special_tokens=False).offsets[:tokens]})
+        ends = sorted({end for _, end in self.backend.encode(text, add_special_tokens=False).offsets[:tokens]})
         return [text[start:end] for start, end in pairwise([0, *ends])]
 
     def text(self, value: Any) -> str:
@@ -91,7 +91,7 @@ class Encoder:
 
     def frame(self, texts: int = 1) -> Frame:
         """Read off a framed probe, since each kind of tokenizer describes its template in its own way."""
-        probe: Encoding = self._backend.encode("a", "a" if texts == 2 else None)
+        probe: Encoding = self.backend.encode("a", "a" if texts == 2 else None)
         frame, current = Frame([[]], [[]], []), None
         for token, kind, text in zip(probe.ids, probe.type_ids, probe.sequence_ids, strict=True):
             if text is None:
@@ -119,7 +119,7 @@ class Encoder:
         return self._tokenizer.backend_tokenizer.to_str()
 
     @cached_property
-    def _backend(self) -> Tokenizer:
+    def backend(self) -> Tokenizer:
         definition = json.loads(self._definition) | {"truncation": None, "padding": None}
         if not self._parse_special_tokens:
             _hide_special_tokens(definition, self._tokenizer.unk_token, self._tokenizer.eos_token)

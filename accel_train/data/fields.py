@@ -72,6 +72,8 @@ def _spelling(name: str) -> str:
 
 
 def _value(column: Column, value: Any, path: list[str]) -> Value:
+    if callable(column.kind):
+        return column.kind(value)
     if column.kind == "text":
         if isinstance(value, list) and all(type(token) is int and token >= 0 for token in value):
             return value

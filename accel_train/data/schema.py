@@ -1,9 +1,10 @@
 """What a task asks of each record, and the record that a reader hands back."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-Value = str | int | list[int]
+Value = str | int | list[Any]
 
 
 @dataclass(frozen=True)
@@ -12,9 +13,17 @@ class Column:
     """The key in `Record.values`. The setting `data.<name>_field` names the column in the user's files."""
     aliases: tuple[str, ...] = ()
     """Other names that it usually has, after `name` and in order of preference."""
-    kind: Literal["text", "label"] = "text"
-    """Text is a string, or a list of token ids. A label is a string or a whole number."""
+    kind: Literal["text", "label"] | Callable[[Any], Value] = "text"
+    """Text is a string, or a list of token ids. A label is a string or a whole number.
+
+    Anything else is a function from what the file holds to the value, which raises `BadRecord` if there is none.
+    """
     required: bool = True
+
+    @property
+    def key(self) -> list[object]:
+        """For the keys of caches."""
+        return [self.name, self.aliases, getattr(self.kind, "__qualname__", self.kind), self.required]
 
 
 Schema = tuple[Column, ...]

@@ -124,7 +124,8 @@ def _batch(kind: ModelKind, examples: np.ndarray) -> Batch:
         return Batch(tokens, tokens.starts, examples % 2)
     rows = np.flatnonzero(tokens.column % 3 != 1)
     source = ids(_LENGTHS[::-1][examples], 1) if kind is ModelKind.SEQ2SEQ else None
-    return Batch(tokens, rows, ids(tokens.lengths, 2).values[rows], source=source)
+    targets = ids(tokens.lengths, 2).values[rows]
+    return Batch(tokens, rows, targets % 2 if kind.has_labels else targets, source=source)
 
 
 def _gradients(network: Network, batches: Iterable[Batch]) -> dict[str, Tensor]:

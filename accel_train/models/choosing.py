@@ -25,6 +25,7 @@ _GENERAL_NETWORKS: dict[ModelKind, list[type[Network]]] = {
     ModelKind.MASKED: [Flat, FlatWithStockHead],
     ModelKind.CAUSAL: [Flat, FlatWithStockHead],
     ModelKind.CLASSIFIER: [FlatClassifier],
+    ModelKind.TAGGER: [Flat],
     ModelKind.SEQ2SEQ: [],
 }
 

@@ -9,7 +9,7 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from accel_train.config.generation import GenerationSettings
-from accel_train.config.settings import ModelSettings
+from accel_train.config.model import ModelSettings
 from accel_train.errors import UserError, suggest
 from accel_train.models.kinds import ModelKind
 from accel_train.models.origin import Origin

@@ -42,7 +42,7 @@ def saved_model(kind: ModelKind, config: PreTrainedConfig, origin: Origin) -> Pr
         )
     reshaped = [name for name, *_ in report["mismatched_keys"]]
     # A classifier may get a head for other labels; anything else that does not fit would be thrown away.
-    lost = [name for name in reshaped if kind is not ModelKind.CLASSIFIER or name.startswith(model.base_model_prefix)]
+    lost = [name for name in reshaped if not kind.has_labels or name.startswith(model.base_model_prefix)]
     if lost:
         raise UserError(
             f"The weights of {origin.key}={origin.name} do not have the shapes that model.config.* asks for "

@@ -137,6 +137,10 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         """An input for `predict` made from what a user typed."""
         return Record({self.schema[0].name: text}, place)
 
+    def conversation(self, messages: Sequence[Mapping[str, Any]], place: str) -> Record:
+        """An input for `predict` made from a chat's messages, each with its `role` and `content`."""
+        raise UserError(f"{place}: a model for the task {self.options.name} holds no chats. Give it a prompt instead.")
+
     @abstractmethod
     def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> list[str]: ...
 

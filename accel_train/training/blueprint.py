@@ -84,7 +84,7 @@ class Blueprint:
         """The task under one stage's settings, if the model has the positions for it."""
         cls = TASKS[settings.task.name]
         if scoring:
-            settings = settings.model_copy(update={"task": settings.task.model_copy(update=cls.validation_options)})
+            settings = settings.replacing(task=cls.validation_options)
         task, limit = cls(settings, self.tokenizer, self.config), position_limit(self.skeleton)
         for key, needed in task.positions().items():
             if limit and needed > limit:

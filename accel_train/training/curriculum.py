@@ -47,7 +47,7 @@ def load_material(blueprint: Blueprint, settings: Settings, corpus: Corpus, spli
     if not corpus.count(split):
         return None
     if split == "test" and settings.data.on_too_long == "skip":  # a test set is scored whole
-        settings = settings.model_copy(update={"data": settings.data.model_copy(update={"on_too_long": "truncate"})})
+        settings = settings.replacing(data={"on_too_long": "truncate"})
     task = blueprint.task(settings, scoring=split != "train")
 
     def tokenise(folder: Path) -> None:

@@ -1,0 +1,5 @@
+"""The command that measures speed."""
+
+import click
+
+COMMANDS: list[click.Command] = []

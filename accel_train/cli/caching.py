@@ -1,0 +1,5 @@
+"""The command that looks after the cache."""
+
+import click
+
+COMMANDS: list[click.Command] = []

@@ -1,0 +1,1 @@
+"""The built-in callbacks, which send a run's metrics to other programs."""
