@@ -16,7 +16,7 @@ from accel_train.console import warn
 from accel_train.errors import UserError, suggest
 from accel_train.files import shipped
 
-_STAGE_KEYS = ("data.max_length", "data.max_target_length", "train.batch_size")
+_STAGE_KEYS = ("data.weights", "data.max_length", "data.max_target_length", "train.batch_size")
 
 
 @dataclass(frozen=True)
