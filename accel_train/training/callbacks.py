@@ -50,6 +50,7 @@ class Logger:
             **(scaling if hardware.precision == "fp16" else {}),
             "perf/step_seconds": tally.seconds / tally.steps,
             "perf/tokens_per_second": tally.tokens / tally.seconds,
+            "perf/data_wait_share": tally.waited / tally.seconds,
             "perf/mfu": tally.flops / tally.seconds / self._peak,
             "perf/peak_memory_mb": hardware.peak_memory_mb(),
         }

@@ -14,6 +14,8 @@ class Tally(BaseModel):
     tokens: int = 0
     flops: float = 0.0
     seconds: float = 0.0
+    waited: float = 0.0
+    """The part of `seconds` spent waiting for data."""
 
 
 class Best(BaseModel):
