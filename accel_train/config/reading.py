@@ -27,6 +27,8 @@ class ReadingSettings(Section):
     """The column of the input."""
     target_field: str | None = None
     """The column of the output."""
+    messages_field: str | None = None
+    """The column of a chat's messages."""
     label_field: str | None = None
     """The column of the label."""
     group_field: str | None = None
