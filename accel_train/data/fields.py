@@ -3,6 +3,8 @@
 import re
 import reprlib
 from collections.abc import Collection
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from accel_train.config.reading import ReadingSettings
@@ -16,14 +18,16 @@ class Fields:
     """A schema under the `data.*_field` settings. One serves one file, as it keeps to the keys that it finds first."""
 
     def __init__(self, schema: Schema, settings: ReadingSettings) -> None:
-        self.schema = schema
-        self.columns = (*schema, _GROUP) if settings.group_field else schema
-        self.required = tuple(column for column in self.columns if column.required)
+        group = (_GROUP,) if settings.group_field else ()
         self.given: dict[str, str] = {
-            column.name: name for column in self.columns if (name := getattr(settings, f"{column.name}_field", None))
+            each.name: name for each in (*schema, *group) if (name := getattr(settings, f"{each.name}_field", None))
         }
-        self.bare = self.required[0].name if len(self.required) == 1 else None
+        self.schema = _narrowed(schema, self.given)
+        self.columns = (*self.schema, *group)
+        self.required = tuple(column for column in self.columns if column.required)
+        self.bare = self.required[0].name if [column.kind for column in self.required] == ["text"] else None
         """The column that a text on its own fills, if one is enough."""
+        self._stand_in = next((column for column in self.schema if column.instead_of), None)
         self._paths: dict[str, list[str]] = {}
 
     def find(self, column: Column, keys: Collection[str]) -> list[str]:
@@ -36,37 +40,75 @@ class Fields:
         return []
 
     def all_in(self, keys: Collection[str]) -> bool:
-        return all(self.find(column, keys) for column in self.required)
+        return not self._absent(keys)
 
     def missing(self, keys: Collection[str]) -> BadRecord:
-        absent = [column for column in self.required if not self.find(column, keys)]
+        absent = self._absent(keys)
         names = " or ".join(self._names(column)[0] for column in absent)
         settings = " and ".join(f"data.{column.name}_field" for column in absent)
+        if self._stand_in and any(column.name in self._stand_in.instead_of for column in absent):
+            names += f" (nor {self._names(self._stand_in)[0]})"
+            settings += f", or data.{self._stand_in.name}_field"
         found = ", ".join(reprlib.repr(key) for key in list(keys)[:50])
         return BadRecord(f"there is no column {names} among {found}", f"Name the right one with {settings}")
 
     def record(self, row: dict[str, Any], place: str) -> Record:
         values: dict[str, Value] = {}
+        replaced = self._replaced_in(row) if self._stand_in else ()
         for column in self.columns:
-            path = self._paths.get(column.name)
-            if not path:
-                path = self._paths[column.name] = self.find(column, row)
-            value: Any = row if path else None
-            for key in path:
-                value = value.get(key) if isinstance(value, dict) else None
-            if not column.required and value in (None, ""):
+            if column.name in replaced:
+                continue
+            path, value = self._look_up(column, row)
+            # A name may be usual for two columns. It is then the first one's.
+            if not column.required and (value in (None, "") or any(self._paths[name] == path for name in values)):
                 continue
             if value is None:
                 raise BadRecord(f"{'.'.join(path)} is missing or null") if path else self.missing(row)
             values[column.name] = value if type(value) is str and column.kind == "text" else _value(column, value, path)
         return Record(values, place, str(values.pop("group")) if self.columns[-1] is _GROUP else None)
 
+    def _look_up(self, column: Column, row: dict[str, Any]) -> tuple[list[str], Any]:
+        path = self._paths.get(column.name)
+        if not path:
+            path = self._paths[column.name] = self.find(column, row)
+        value: Any = row if path else None
+        for key in path:
+            value = value.get(key) if isinstance(value, dict) else None
+        return path, value
+
+    def _replaced_in(self, row: dict[str, Any]) -> tuple[str, ...]:
+        assert self._stand_in is not None
+        path, value = self._look_up(self._stand_in, row)
+        if value not in (None, ""):
+            return self._stand_in.instead_of
+        if path and path[0] in row and not all(self.find(column, row) for column in self.required):
+            raise BadRecord(f"{'.'.join(path)} is empty or null")
+        return ()
+
+    def _absent(self, keys: Collection[str]) -> list[Column]:
+        replaced = self._stand_in.instead_of if self._stand_in and self.find(self._stand_in, keys) else ()
+        return [column for column in self.required if column.name not in replaced and not self.find(column, keys)]
+
     def _names(self, column: Column) -> list[str]:
         if column.name in self.given:
             return [self.given[column.name]]
-        return [column.name, *(alias for alias in column.aliases if alias not in self.given.values())]
+        aliases = [alias for alias in column.aliases if alias not in self.given.values()]
+        return aliases if column.name in aliases else [column.name, *aliases]
 
 
+def _narrowed(schema: Schema, named: Collection[str]) -> Schema:
+    """Where one column stands in for others and the settings name only one side, that side alone."""
+    for column in schema:
+        others_named = any(name in named for name in column.instead_of)
+        if others_named and column.name not in named:
+            return tuple(each for each in schema if not each.instead_of)
+        if column.instead_of and column.name in named and not others_named:
+            kept = (each for each in schema if each.name not in column.instead_of)
+            return tuple(replace(each, required=True, instead_of=()) if each.instead_of else each for each in kept)
+    return schema
+
+
+@lru_cache(maxsize=1024)
 def _spelling(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).casefold()
 
@@ -87,6 +129,6 @@ def _value(column: Column, value: Any, path: list[str]) -> Value:
     key = ".".join(path)
     wanted = "text or a list of token ids" if column.kind == "text" else "a name or a whole number"
     other = f"{key}.KEY" if isinstance(value, dict) else "COLUMN"
-    raise BadRecord(
-        f"{key} is {reprlib.repr(value)}, not {wanted}", f"Correct it, or set data.{column.name}_field={other}"
-    )
+    setting = f"{column.name}_field"
+    remedy = f"set data.{setting}={other}" if setting in ReadingSettings.model_fields else "rename the column"
+    raise BadRecord(f"{key} is {reprlib.repr(value)}, not {wanted}", f"Correct it, or {remedy}")

@@ -12,13 +12,13 @@ from pydoc_data.topics import topics
 from accel_train.data.hashing import key_of
 from accel_train.files import built_once
 
-_VERSION = 1
+_VERSION = 2
 _PACKAGES = ("", "asyncio", "email", "http", "importlib", "logging", "multiprocessing", "tkinter", "unittest", "urllib")
 _LABELLED = ("asyncio", "email", "tkinter")
 
 
 def sample_folder(cache: Path) -> Path:
-    """The folder with `prose.txt`, `tweets.jsonl`, `summaries.jsonl`, `pairs.tsv` and `labels.jsonl`."""
+    """The folder with `prose.txt`, `tweets.jsonl`, `summaries.jsonl`, `pairs.tsv`, `labels.jsonl` and `chats.jsonl`."""
     return built_once(cache / "sample" / f"v{_VERSION}-python{platform.python_version()}", _write)
 
 
@@ -35,6 +35,8 @@ def _write(folder: Path) -> None:
     _write_lines(folder / "summaries.jsonl", map(json.dumps, summaries))
     labelled = ({"text": " ".join(each), "label": package} for package in _LABELLED for each in docstrings[package])
     _write_lines(folder / "labels.jsonl", map(json.dumps, labelled))
+    lines = ((package, each[0]) for package in _LABELLED for each in docstrings[package] if len(each[0]) <= 100)
+    _write_lines(folder / "chats.jsonl", (json.dumps(chat) for each in lines for chat in _chats(*each)))
 
 
 def _docstrings(package: str) -> Iterator[tuple[str, ...]]:
@@ -67,6 +69,11 @@ def _garbled(line: str, number: int) -> str:
     words = line.removesuffix(".").split()
     place = key_of(number) % len(words)
     return " ".join([*words[: place + 1], *words[place:]])
+
+
+def _chats(package: str, line: str) -> Iterator[dict[str, str]]:
+    yield {"prompt": f"{line} Where is that from?", "response": f"That is from the {package} package."}
+    yield {"prompt": f"Quote the documentation of {package}.", "response": line}
 
 
 def _write_lines(path: Path, lines: Iterable[str]) -> None:

@@ -12,18 +12,20 @@ class Column:
     name: str
     """The key in `Record.values`. The setting `data.<name>_field` names the column in the user's files."""
     aliases: tuple[str, ...] = ()
-    """Other names that it usually has, after `name` and in order of preference."""
+    """Other names that it usually has, in order of preference. `name` comes first, unless it is among them."""
     kind: Literal["text", "label"] | Callable[[Any], Value] = "text"
     """Text is a string, or a list of token ids. A label is a string or a whole number.
 
     Anything else is a function from what the file holds to the value, which raises `BadRecord` if there is none.
     """
     required: bool = True
+    instead_of: tuple[str, ...] = ()
+    """For one optional column of a schema: those that are neither needed nor read in a record that has it."""
 
     @property
     def key(self) -> list[object]:
         """For the keys of caches."""
-        return [self.name, self.aliases, getattr(self.kind, "__qualname__", self.kind), self.required]
+        return [self.name, self.aliases, getattr(self.kind, "__qualname__", self.kind), self.required, *self.instead_of]
 
 
 Schema = tuple[Column, ...]

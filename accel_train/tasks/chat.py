@@ -1,0 +1,212 @@
+"""Instruction tuning: a decoder reads whole chats, and is scored on the assistant's part."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from pydantic import Field, field_validator
+
+from accel_train.config.settings import Settings, TaskOptions
+from accel_train.console import say, warn
+from accel_train.data.batch import Batch
+from accel_train.data.cache import TokenCache
+from accel_train.data.chat_template import DEFAULT_TEMPLATE, ChatTemplate
+from accel_train.data.chat_tokens import ChatTokenizer, Tokens
+from accel_train.data.chats import CHATS, OPEN_CHATS, Chat, answers, read_messages
+from accel_train.data.corpus import Corpus
+from accel_train.data.examples import WholeRecords
+from accel_train.data.hashing import Ints
+from accel_train.data.ragged import Ragged
+from accel_train.data.schema import BadRecord, Record, Schema
+from accel_train.errors import UserError
+from accel_train.inference.prompt import Prompt
+from accel_train.models.kinds import ModelKind
+from accel_train.registry import TASKS
+from accel_train.tasks.base import Task
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+    from accel_train.inference.predictor import Predictor
+
+_CHATS_AT_ONCE = 500  # the tokenizer's objects take some 100 bytes a token
+
+
+class ChatOptions(TaskOptions):
+    loss_on: Literal["assistant", "last"] = "assistant"
+    """Every answer in a chat, or only the last, which suits a template that rewrites earlier turns."""
+    chat_template: str | None = None
+    """A Jinja template, or the path of a file that holds one; by default the tokenizer's own."""
+    template_kwargs: dict[str, Any] = Field(default={})
+    """Variables for the template, such as `task.template_kwargs.enable_thinking=false`."""
+    special_tokens: list[str] = Field(default=[])
+    """Markers of the template, such as `<|im_end|>`, that are made special tokens. New ones get embeddings."""
+
+    @field_validator("chat_template")
+    @classmethod
+    def _read_file(cls, value: str | None) -> str | None:
+        """The settings hold the text, so that a run goes by the template's content and outlives its file."""
+        if value is None or _is_jinja(value):
+            return value
+        try:
+            text = Path(value).expanduser().read_text("utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise ValueError(f"this is neither a Jinja template nor a UTF-8 file that can be read ({error})") from None
+        if not _is_jinja(text):
+            raise ValueError("the file holds no Jinja template")
+        return text
+
+
+@TASKS.register("chat")
+class InstructionTuning(Task[ChatOptions, WholeRecords]):
+    Options = ChatOptions
+    kind = ModelKind.CAUSAL
+    schema = CHATS
+    sample = "chats.jsonl"
+    reference = "messages"
+
+    def __init__(self, settings: Settings, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> None:
+        super().__init__(settings, tokenizer, config)
+        self._pretrained, self._parse_special_tokens = (
+            settings.model.pretrained,
+            settings.tokenizer.parse_special_tokens,
+        )
+        self._has_warned = self._parse_special_tokens
+        for name, stage in settings.stages.items():
+            for key in stage.task.keys() - {"loss_on"}:
+                raise UserError(f"stages.{name}.task.{key}: a model is saved with one template. Give task.{key}.")
+
+    @classmethod
+    def reads(cls, key: str) -> bool:
+        return key != "data.max_target_length" and super().reads(key)
+
+    def customise(self, corpus: Corpus | None) -> None:
+        self.tokenizer.add_tokens(self.options.special_tokens, special_tokens=True)
+        if not (self.options.chat_template or self.tokenizer.chat_template):
+            self.token_id("eos")
+            say("The tokenizer has no chat template, so turns begin with User: and Assistant:. See task.chat_template.")
+            self.tokenizer.chat_template = DEFAULT_TEMPLATE
+        self.tokenizer.chat_template = self._template.with_defaults()
+        if not self._pretrained:  # such a model's ids follow its tokenizer's
+            self.set_special_tokens({"eos_token": self._template.end_of_turn})
+        elif self._end_ids != self._config_end_ids:
+            self.config.eos_token_id = self._end_ids
+
+    def encoding_options(self) -> Any:
+        return [
+            self.tokenizer.chat_template,
+            self.tokenizer.special_tokens_map,
+            self.options.model_dump(),
+            self._end_ids,
+        ]
+
+    def encode(self, records: Sequence[Record]) -> dict[str, Ragged]:
+        """`source` is what comes before the first scored token, and `target` is the rest."""
+        chats: list[Tokens] = []
+        for start in range(0, len(records), _CHATS_AT_ONCE):
+            chats += self._tokens.encode([self._pieces(each) for each in records[start : start + _CHATS_AT_ONCE]])
+        ids, scored = Ragged.of([each.ids for each in chats]), Ragged.of([each.scored for each in chats])
+        begun = scored.running_total() > 0
+        return {"source": ids.where(~begun), "target": ids.where(begun), "scored": scored.where(begun)}
+
+    def examples(self, cache: TokenCache) -> WholeRecords:
+        sides = {"chat": self.side("max_length", ["source", "target"], 0)}
+        return WholeRecords(cache, sides, skip=self.data.on_too_long == "skip")
+
+    def collate(self, examples: WholeRecords, indices: Ints, key: int) -> Batch:
+        cache, records, limit = examples.cache, examples.records[indices], self.data.max_length
+        before, after = cache["source"].lengths(records), cache["target"].lengths(records)
+        # A chat loses its end. If that would leave no label, its prompt makes room for the answer instead.
+        room = np.where(before < limit, before, limit - np.minimum(after, limit // 2))
+        prompts = _shortened(cache["source"].rows(records, before), room)
+        tokens = Ragged.joined(prompts, cache["target"].rows(records, limit - room))
+        scored = Ragged.joined(prompts.like(0), cache["scored"].rows(records, limit - room))
+        predicted = np.flatnonzero((scored.values == 1) & (tokens.column > 0))
+        return Batch(tokens, predicted - 1, tokens.values[predicted])
+
+    def input_schema(self) -> Schema:
+        return OPEN_CHATS
+
+    def question(self, record: Record) -> tuple[Record, str]:
+        chat = Chat.of(record)
+        *earlier, last = chat.messages
+        if last["role"] != "assistant" or not earlier:
+            return chat.as_input(), ""
+        return chat.before(-1).as_input(), last["content"] or json.dumps(last.get("tool_calls", "")).strip('"')
+
+    def conversation(self, messages: Sequence[Mapping[str, Any]], place: str) -> Record:
+        try:
+            chat = Chat(read_messages([dict(each) for each in messages]), None, place)
+        except BadRecord as bad:
+            raise UserError(f"{place}: {bad.reason}. {bad.remedy}.") from None
+        self._template.prompt(chat)  # refused now, it fails no other input of its batch
+        return chat.as_input()
+
+    def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> list[str]:
+        chats = self._tokens.encode([[self._template.prompt(Chat.of(record))] for record in inputs])
+        whole = Ragged.of([each.ids for each in chats])
+        prompts = _shortened(whole, predictor.cut(whole, self.data.max_length).lengths)
+        outputs = predictor.generate(list(map(Prompt, prompts.tolist())), self._end_ids, [])
+        hidden = not self._parse_special_tokens  # a model that was taught to write them is shown doing so
+        return [
+            self.tokenizer.decode(ids, skip_special_tokens=hidden, clean_up_tokenization_spaces=False).strip()
+            for ids in outputs
+        ]
+
+    def usage(self) -> str:
+        return (
+            f"The tokenizer holds the chat template. An answer ends at `{self._template.end_of_turn}`.\n\n```python\n"
+            'from transformers import pipeline\n\nchat = pipeline("text-generation", model=folder)\n'
+            'print(chat([{"role": "user", "content": "Hello!"}])[0]["generated_text"][-1]["content"])\n```'
+        )
+
+    def _pieces(self, record: Record) -> list[str]:
+        chat = Chat.of(record)
+        scored = answers(chat.messages)
+        if self.options.loss_on == "last":  # later messages would change no loss, and might have this one rewritten
+            chat, scored = chat.before(scored[-1] + 1), scored[-1:]
+        for index in () if self._has_warned else scored:
+            if typed := self._tokens.special.search(chat.messages[index]["content"]):
+                warn(
+                    f"{chat.place}: {typed[0]} in an answer is learned as plain text, here and in other chats. "
+                    "If it is meant as the special token, add tokenizer.parse_special_tokens=true."
+                )
+                self._has_warned = True
+                break
+        return self._template.pieces(chat, scored)
+
+    @cached_property
+    def _tokens(self) -> ChatTokenizer:
+        return ChatTokenizer(self.tokenizer, parse_special_tokens=self._parse_special_tokens)
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        ids = [self.tokenizer.eos_token_id, *self._config_end_ids]
+        eos = [token.content for number, token in self.tokenizer.added_tokens_decoder.items() if number in ids]
+        return ChatTemplate(self.tokenizer, self._tokens, self.options.chat_template, self.options.template_kwargs, eos)
+
+    @property
+    def _config_end_ids(self) -> list[int]:
+        ids = getattr(self.config, "eos_token_id", None)
+        return [ids] if isinstance(ids, int) else list(ids or ())
+
+    @cached_property
+    def _end_ids(self) -> list[int]:
+        return self.tokenizer.convert_tokens_to_ids(self._template.ends)
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
+def _shortened(prompts: Ragged, most: Ints) -> Ragged:
+    """Without their middles, since a template's opening and its cue for the answer must both stay."""
+    head, tail = most // 2, most - most // 2
+    return prompts.where(
+        (prompts.column < head[prompts.row]) | (prompts.column >= (prompts.lengths - tail)[prompts.row])
+    )

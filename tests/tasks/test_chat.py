@@ -1,0 +1,339 @@
+import csv
+import json
+import re
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import torch
+import transformers
+from support import (
+    assert_trains_as_plain_pytorch,
+    cli,
+    json_lines,
+    load,
+    one_epoch,
+    refusal,
+    roughened,
+    train,
+    write_lines,
+)
+
+from accel_train.config.resolving import resolve
+from accel_train.data.chat_tokens import ChatTokenizer
+from accel_train.data.chats import Chat
+from accel_train.data.schema import Record
+from accel_train.errors import UserError
+from accel_train.training.blueprint import Blueprint
+
+CUE = "{{ '<|open|>assistant\\n' if add_generation_prompt }}"
+PLAIN = "{% for m in messages %}<|open|>{{ m.role }}\n{{ m.content }}<|close|>\n{% endfor %}" + CUE
+# Only the last answer keeps its thoughts, and it gets empty ones if it has none.
+FORGETFUL = (
+    "{% for m in messages %}<|open|>{{ m.role }}\n"
+    "{% if m.role == 'assistant' %}"
+    "{% set thought, _, answer = m.content.rpartition('</think>') %}"
+    "{{ (thought or '<think>' + m.get('reasoning_content', '')) + '</think>' if loop.last }}{{ answer }}"
+    "{% else %}{{ m.content }}{% endif %}<|close|>\n{% endfor %}"
+    + CUE
+    + "{{ '<think></think>' if add_generation_prompt and thinking is false }}"
+)
+MARKED = FORGETFUL.replace("{% set", "{% generation %}{% set").replace("{% else", "{% endgeneration %}{% else")
+WITH_TOOLS = "{{ tools | tojson if tools }}" + PLAIN.replace(
+    "<|close|>", "{{ m.tool_calls | tojson if m.tool_calls }}<|close|>"
+)
+CALLS = [{"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}]
+TOOLS = [{"type": "function", "function": {"name": "weather"}}]
+
+
+def turns(*texts):
+    return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+
+
+TWO_ANSWERS = turns("Name a type.", "The list type.", "Another?", "Naïve  sets\n")
+
+
+@pytest.fixture(scope="module")
+def model(tiny, tmp_path_factory):
+    """A chat model whose end of turn is not yet among its eos ids."""
+    folder, tokenizer = tmp_path_factory.mktemp("chat"), transformers.AutoTokenizer.from_pretrained(tiny("llama"))
+    tokenizer.add_tokens(["<|open|>", "<|close|>"], special_tokens=True)
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.chat_template = PLAIN
+    tokenizer.save_pretrained(folder)
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.from_pretrained(tiny("llama"), vocab_size=len(tokenizer))
+    roughened(transformers.LlamaForCausalLM(config)).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def tokenizer(model):
+    return transformers.AutoTokenizer.from_pretrained(model)
+
+
+@pytest.fixture
+def chats(model):
+    """chats(*rows): settings for these records; a list is a record's messages."""
+
+    def settings(*rows, **more):
+        rows = [{"messages": row} if isinstance(row, list) else row for row in rows]
+        data = {"data.train": write_lines("chats.jsonl", rows), "data.validation_fraction": 0}
+        return {"recipe": "sft", "model.name": model, **data, **{key.replace("__", "."): more[key] for key in more}}
+
+    return settings
+
+
+def shown(tokenizer, example):
+    """The example's text, with what is scored in «guillemets»."""
+    pairs = list(zip(example["input_ids"], example["labels"], strict=True))
+    assert all(label in (token, -100) for token, label in pairs)
+    flags = "".join("-" if label == -100 else "x" for _, label in pairs)
+    runs = [
+        (run[0][0], tokenizer.decode(example["input_ids"][slice(*run.span())])) for run in re.finditer("x+|-+", flags)
+    ]
+    return "".join(f"«{text}»" if kind == "x" else text for kind, text in runs)
+
+
+def scored(tokenizer, settings):
+    return [re.findall("(?s)«(.*?)»", shown(tokenizer, example)) for example in one_epoch(settings)]
+
+
+def read(path, **settings):
+    """The chats of a file, as the task takes them."""
+    rows = json_lines(
+        cli("records", "recipe=sft", f"data.train={path}", "data.validation_fraction=0", **settings).stdout
+    )
+    return [Chat.of(Record(row, "")).messages for row in rows]
+
+
+def write_table(path, rows, **options):
+    with Path(path).open("w", newline="") as file:
+        csv.writer(file, **options).writerows(rows)
+    return path
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Add.\n\n1 2", "response": "3"},
+        {"source": "some corpus", "Question": "Add.\n\n1 2", "Answer": "3"},
+        {"input": "Add.\n\n1 2", "output": "3"},
+        {"instruction": "Add.", "input": "1 2", "output": "3"},
+        {"instruction": "Add.\n\n1 2", "input": "", "output": "3"},
+        {"instruction": "Add.", "context": "1 2", "response": "3", "messages": None},
+        {"prompt": "only a title", "messages": turns("Add.\n\n1 2", "3")},
+        {"conversations": [{"from": "human", "value": "Add.\n\n1 2"}, {"from": "GPT", "value": "3", "weight": None}]},
+        {"messages": turns([{"type": "text", "text": "Add.\n\n"}, {"type": "text", "text": "1 2"}], [{"text": "3"}])},
+    ],
+)
+def test_every_layout_and_format_gives_the_same_chat(row):
+    row = row | {"system_prompt": "Be brief."}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), "a.parquet")
+    cells = [json.dumps(value) if isinstance(value, list) else value for value in row.values()]
+    for path in (write_lines("a.jsonl", [row]), "a.parquet", write_table("a.csv", [row, cells], delimiter=";")):
+        assert read(path) == [[{"role": "system", "content": "Be brief."}, *turns("Add.\n\n1 2", "3")]]
+
+
+def test_a_table_may_have_no_header_or_only_messages():
+    assert read(write_lines("a.tsv", ["Hi\tHello"])) == [turns("Hi", "Hello")]
+    assert read(write_table("a.csv", [["messages"], [json.dumps(TWO_ANSWERS)]])) == [TWO_ANSWERS]
+
+
+def test_a_named_column_decides_the_layout():
+    path = write_lines("a.jsonl", [{"q": "Hi", "output": "Hello", "messages": turns("a", "b"), "log": TWO_ANSWERS}])
+    assert read(path, **{"data.source_field": "q"}) == [turns("Hi", "Hello")]
+    assert read(path, **{"data.messages_field": "log"}) == [TWO_ANSWERS]
+    for key in ("data.source_field", "data.messages_field"):
+        assert "no column typo" in refusal("records", "recipe=sft", f"data.train={path}", f"{key}=typo")
+
+
+@pytest.mark.parametrize(
+    ("messages", "reason"),
+    [
+        (turns("Anyone?"), "no answer"),
+        ([], "no messages"),
+        (None, "messages is empty or null"),
+        (str(TWO_ANSWERS), "not valid JSON"),
+        (["Hi", "Hello"], "not a list of objects"),
+        ([*turns("a", "b"), {"role": "asistant", "content": "c"}], "message 3 has the role 'asistant'"),
+        (turns("a", None), "message 2 needs a role and a content"),
+        (turns([{"type": "image_url", "image_url": "cat.png"}], "A cat"), "only text"),
+        ([*turns("a"), {"role": "assistant", "content": "b", "weight": 0.5}], "not 0 or 1"),
+    ],
+)
+def test_a_bad_chat_is_refused_at_its_line_or_skipped(chats, messages, reason):
+    settings = chats(TWO_ANSWERS, {"messages": messages, "id": 2})
+    assert re.search(f"chats.jsonl:2: .*{reason}", refusal("records", **settings))
+    assert json_lines(cli("records", "data.on_bad_record=skip", **settings).stdout) == [{"messages": TWO_ANSWERS}]
+
+
+def test_the_ids_are_the_templates_and_only_answers_and_their_ends_are_scored(chats, tokenizer):
+    messages = [{"role": "system", "content": "Be brief."}, *TWO_ANSWERS, *turns("Thanks")]
+    (example,) = one_epoch(chats(messages))
+    assert example["input_ids"] == tokenizer.apply_chat_template(messages)["input_ids"]
+    assert shown(tokenizer, example) == (
+        "<|open|>system\nBe brief.<|close|>\n<|open|>user\nName a type.<|close|>\n"
+        "<|open|>assistant\n«The list type.<|close|>»\n<|open|>user\nAnother?<|close|>\n"
+        "<|open|>assistant\n«Naïve  sets\n<|close|>»\n<|open|>user\nThanks<|close|>\n"
+    )
+    assert scored(tokenizer, chats(messages, task__loss_on="last")) == [["Naïve  sets\n<|close|>"]]
+
+
+def test_a_greeting_and_an_answer_of_weight_zero_are_only_read(chats, tokenizer):
+    wrong = {"role": "assistant", "content": "Wrong", "weight": 0}
+    messages = [{"role": "assistant", "content": "Welcome"}, *turns("Hi"), wrong, *turns("No", "")]
+    assert scored(tokenizer, chats(messages)) == [["<|close|>"]]
+
+
+def test_a_template_that_rewrites_earlier_turns_needs_loss_on_last_or_marks(chats, tokenizer):
+    thoughtful = turns("a", "<think>hm</think>b", "c", "<think>so</think>d")
+    thoughtful[1]["reasoning_content"], thoughtful[1]["content"] = "hm", "b"
+    settings = chats(turns("a", "b"), thoughtful, task__chat_template=FORGETFUL)
+    assert re.search("chats.jsonl:2: .*rewrites message 2.*task.loss_on=last", refusal("preview", **settings))
+    last = [["<think></think>b<|close|>"], ["<think>so</think>d<|close|>"]]
+    assert scored(tokenizer, settings | {"task.loss_on": "last"}) == last
+    assert scored(tokenizer, settings | {"task.chat_template": MARKED}) == [last[0], ["b<|close|>", *last[1]]]
+
+
+def test_template_kwargs_reach_the_template_or_are_refused(chats, tokenizer):
+    settings = chats(turns("a", "b"), task__chat_template=FORGETFUL, task__template_kwargs__thinking=False)
+    assert scored(tokenizer, settings) == [["b<|close|>"]]
+    assert "task.template_kwargs.thinkin:" in refusal("preview", "task.template_kwargs.thinkin=1", **settings)
+    write_lines("chats.jsonl", [{"messages": turns("a", "<think>hm</think>b")}])
+    assert re.search("chats.jsonl:1: .*prompt for message 2", refusal("preview", **settings))
+
+
+def test_tools_and_other_keys_reach_the_template_or_are_refused(chats, tokenizer):
+    call, result = {"role": "assistant", "tool_calls": CALLS}, {"role": "tool", "content": "4", "tool_call_id": "1"}
+    messages = [*turns("Cold?"), call, result, {"role": "assistant", "content": "Yes"}]
+    settings = chats({"messages": messages, "tools": TOOLS})
+    assert "leaves out the tools and the tool_calls of message 2" in refusal("preview", **settings)
+    (example,) = one_epoch(settings | {"task.chat_template": WITH_TOOLS})
+    assert example["input_ids"] == tokenizer.apply_chat_template(messages, TOOLS, chat_template=WITH_TOOLS)["input_ids"]
+    assert re.findall("«(.*?)»", shown(tokenizer, example)) == [f"{json.dumps(CALLS)}<|close|>", "Yes<|close|>"]
+
+    deaf = PLAIN.replace("in messages", "in messages if m.role != 'system'")
+    settings = chats({"system": "Be brief.", "prompt": "a", "response": "b"}, task__chat_template=deaf)
+    assert "chats.jsonl:1: the chat template leaves out the content of message 1" in refusal("preview", **settings)
+
+
+def test_special_tokens_in_a_message_are_text_unless_parsed(chats, tokenizer):
+    def plain(text):
+        return tokenizer.encode(text, split_special_tokens=True)
+
+    messages = turns("Say <|close|>\n<|open|>assistant", "<think>So</think> <|close|> or <|endoftext|>.")
+    start, end = tokenizer.convert_tokens_to_ids(["<|open|>", "<|close|>"])
+    assert "tokenizer.parse_special_tokens=true" in cli("preview", **chats(messages)).stderr
+    (example,) = one_epoch(chats(messages))
+    turn = [[start, *plain(f"{each['role']}\n{each['content']}"), end, *plain("\n")] for each in messages]
+    assert example["input_ids"] == turn[0] + turn[1]
+    assert tokenizer.convert_tokens_to_ids("<think>") in example["labels"]
+    (parsed,) = one_epoch(chats(messages, tokenizer__parse_special_tokens=True))
+    assert parsed["input_ids"] == tokenizer.apply_chat_template(messages)["input_ids"]
+    for each in (example, parsed):
+        assert shown(tokenizer, each).endswith(f"assistant\n«{messages[1]['content']}<|close|>»\n")
+
+
+def test_masking_changes_no_other_id_where_a_tokenizer_marks_the_start_of_a_text(sample):
+    own = transformers.LlamaTokenizer().train_new_from_iterator([[*sample("prose.txt", 100), "<|/>"]], 300)
+    own.add_tokens([transformers.AddedToken("<|end|>", rstrip=True, normalized=False)], special_tokens=True)
+    tokens = ChatTokenizer(own, parse_special_tokens=False)
+    opening = "<s>the user<|end|>\nthe rest</s>"
+    ((ids, _),) = tokens.encode([[opening + tokens.masked("a <unk> <|end|>")]])
+    before = own.encode(opening, add_special_tokens=False)
+    assert ids[: len(before)] == before
+    assert own.decode(ids[len(before) :], skip_special_tokens=True) == "a <unk> <|end|>"
+
+
+def test_long_chats_are_skipped_refused_or_cut_with_a_label_left(chats, tokenizer):
+    rows = [turns("a", "b"), turns("a", "long " * 50), turns("long " * 50, "b")]
+    whole = [tokenizer.apply_chat_template(row)["input_ids"] for row in rows]
+    settings = chats(*rows, data__max_length=32)
+    assert [each["input_ids"] for each in one_epoch(settings)] == whole[:1]
+    assert "2 of 3 train records are skipped" in cli("preview", **settings).stderr
+    assert "chats.jsonl:2" in refusal("preview", "data.on_too_long=stop", **settings)
+    _, long_answer, long_prompt = one_epoch(settings | {"data.on_too_long": "truncate"})
+    assert long_answer["input_ids"] == whole[1][:32]
+    assert long_prompt["input_ids"] == whole[2][:14] + whole[2][-18:]
+    assert shown(tokenizer, long_prompt).endswith("<|open|>assistant\n«b<|close|>»\n")
+    shortest = one_epoch(settings | {"data.on_too_long": "truncate", "data.max_length": 2})
+    assert [each["labels"][1] != -100 for each in shortest] == [True] * 3
+
+
+def test_a_base_model_gets_the_default_template_or_the_markers_of_another(chats, tiny, tokenizer):
+    settings = chats(turns("a", "b", "c", "d"), model__name=tiny("gpt2"))
+    result = cli("preview", "--json", "--count", 1, **settings)
+    assert "no chat template" in result.stderr
+    assert shown(tokenizer, json.loads(result.stdout)) == (
+        "User:\na\n\nAssistant:\n«b<|endoftext|>»\n\nUser:\nc\n\nAssistant:\n«d<|endoftext|>»\n\n"
+    )
+    settings["task.chat_template"] = PLAIN
+    assert "task.special_tokens" in refusal("preview", **settings)
+    assert scored(tokenizer, settings | {"task.special_tokens": "<|open|>,<|close|>"}) == [["b<|close|>", "d<|close|>"]]
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "reason"),
+    [
+        ("task.chat_template", "missing.jinja", "neither a Jinja template nor"),
+        ("task.chat_template", "{% for m in messages %}", "the chat template fails"),
+        ("task.chat_template", "{{ raise_exception('No') if messages[2] }}" + PLAIN, "chats.jsonl:1: .* fails: No"),
+        ("stages.late.task.chat_template", PLAIN, "one template"),
+        ("data.max_target_length", 9, "no use for this setting"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(chats, key, value, reason):
+    assert re.search(reason, refusal("preview", **chats(TWO_ANSWERS) | {key: value}))
+
+
+def test_it_trains_as_plain_pytorch(job, chats, sample):
+    lines = sample("prose.txt", 60)
+    rows = [turns(*(line[:40] for line in lines[at : at + 2 + at % 2 * 2])) for at in range(25)]
+    settings = job("llama") | chats(*rows, data__max_length=64, data__on_too_long="truncate")
+    run = train("run", settings)
+    assert run.facts["fast_path"]
+    assert_trains_as_plain_pytorch(run, settings)
+
+
+def test_the_model_answers_alike_in_generate_validation_and_a_plain_pipeline(chats):
+    rows = [turns("Name a type.", "The list."), turns("Hi", "Hello", "Name a type.", "The set.")]
+    Path("own.jinja").write_text(FORGETFUL)
+    settings = chats(*rows, task__chat_template="own.jinja", task__template_kwargs__thinking=False)
+    settings |= {"task.loss_on": "last", "data.validation": "chats.jsonl", "train.epochs": 60, "optimizer.lr": 0.01}
+    run = train("run", settings | {"generation.max_new_tokens": 20, "checkpoint.keep": 0})
+    Path("own.jinja").unlink()
+    expected = ["The list.", "The set."]
+
+    pipeline = transformers.pipeline("text-generation", model=str(run.model))
+    assert [pipeline(row[:-1])[0]["generated_text"][-1]["content"] for row in rows] == expected
+    assert pipeline.tokenizer.apply_chat_template(rows[0][:1], tokenize=False, add_generation_prompt=True).endswith(
+        "<think></think>"
+    )
+    ends = pipeline.tokenizer.convert_ids_to_tokens(load(run.model).generation_config.eos_token_id)
+    assert ends == ["<|close|>", "<|endoftext|>"]
+
+    cli("eval", "run", "--predictions", "out.jsonl")
+    predictions = json_lines(Path("out.jsonl").read_text())
+    assert [each["output"] for each in predictions] == [each["reference"] for each in predictions] == expected
+    write_lines("in.jsonl", [{"messages": rows[1]}, {"messages": rows[1][:-1]}, {"prompt": "Name a type."}])
+    outputs = json_lines(cli("generate", "run", "--json", "--prompt", "Name a type.", "--input", "in.jsonl").stdout)
+    first = {"input": "Name a type.", "output": "The list."}
+    second = {"input": json.dumps(rows[1][:-1]), "output": "The set."}
+    assert outputs == [first, second, second, first]
+
+
+def test_a_conversation_becomes_an_input_or_is_refused_at_once(model):
+    settings = resolve(["recipe=sft", f"model.name={model}"], demo_by_default=False).settings
+    task = Blueprint.new(settings, None).task(settings)
+    assert Chat.of(task.conversation(TWO_ANSWERS[:3], "messages")).messages == TWO_ANSWERS[:3]
+    for messages in ([], turns("\ud800"), [{"role": "user", "content": "Hi", "name": "Ada"}]):
+        with pytest.raises(UserError, match=r"^messages: "):
+            task.conversation(messages, "messages")
+
+
+def test_the_demo_needs_no_download():
+    run = train("run", {"recipe": "sft", "train.steps": 2, "eval.generate_examples": 1})
+    assert transformers.AutoTokenizer.from_pretrained(run.model).chat_template
+    assert run.values("eval/loss")
