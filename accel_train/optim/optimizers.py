@@ -24,17 +24,17 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 class OptimizerChoice(OptimizerSettings):
     """Settings that build their optimizer. The loop sets each group's `lr` before every step."""
 
-    needs_whole_tensors: ClassVar[bool] = False
-    """Whether the update reads a tensor's shape or norm, and so would be silently wrong on shards."""
+    needs_whole_tensors: ClassVar[bool] = True
+    """False only if the update reads no tensor's shape or norm. One that does would be silently wrong on shards."""
 
     @abstractmethod
     def build(self, parameters: Sequence[Parameter]) -> Optimizer:
         """An optimizer whose state for each parameter is made of tensors alone."""
 
     @property
-    @abstractmethod
     def state_floats(self) -> int:
-        """How many floats of state it keeps for each weight."""
+        """How many floats of state it keeps for each weight; by default as many as Adam."""
+        return 2
 
     @property
     def global_clip(self) -> float:
@@ -53,15 +53,13 @@ class OptimizerChoice(OptimizerSettings):
 class AdamWChoice(OptimizerChoice):
     """Adam with decoupled weight decay, in PyTorch's fused kernel."""
 
+    needs_whole_tensors: ClassVar[bool] = False
+
     name: str = "adamw"
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """How slowly the averages of the gradient and of its square forget."""
     eps: PositiveFloat = 1e-8
     """Added to the root of the average square."""
-
-    @property
-    def state_floats(self) -> int:
-        return 2
 
     def build(self, parameters: Sequence[Parameter]) -> Optimizer:
         from torch.optim import AdamW
@@ -72,6 +70,8 @@ class AdamWChoice(OptimizerChoice):
 @OPTIMIZERS.register("sgd")
 class SGDChoice(OptimizerChoice):
     """Gradient descent. Weight decay is added to the gradient."""
+
+    needs_whole_tensors: ClassVar[bool] = False
 
     name: str = "sgd"
     momentum: Beta = 0.0
@@ -90,8 +90,6 @@ class SGDChoice(OptimizerChoice):
 @OPTIMIZERS.register("adafactor")
 class AdafactorChoice(OptimizerChoice):
     """Adafactor as Transformers defines it, with the defaults that T5 is fine-tuned with."""
-
-    needs_whole_tensors: ClassVar[bool] = True
 
     name: str = "adafactor"
     lr: NonNegativeFloat = 1e-3
@@ -146,8 +144,6 @@ class AdafactorChoice(OptimizerChoice):
 class OpenAIAdamChoice(OptimizerChoice):
     """The Adam that OpenAI GPT was trained with."""
 
-    needs_whole_tensors: ClassVar[bool] = True
-
     name: str = "openai_adam"
     max_grad_norm: NonNegativeFloat = 1.0
     """Each tensor's gradient is clipped to this norm on its own; 0 turns clipping off."""
@@ -166,10 +162,6 @@ class OpenAIAdamChoice(OptimizerChoice):
                 "set a decay, or optimizer.decay_vectors=false"
             )
         return self
-
-    @property
-    def state_floats(self) -> int:
-        return 2
 
     @property
     def global_clip(self) -> float:

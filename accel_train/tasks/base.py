@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast
 
 import numpy as np
 
@@ -14,10 +15,10 @@ from accel_train.data.batch import Batch
 from accel_train.data.cache import TokenCache
 from accel_train.data.corpus import Corpus
 from accel_train.data.encoding import Encoder
-from accel_train.data.examples import Examples, Side
+from accel_train.data.examples import Examples, Side, WholeRecords
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
-from accel_train.data.schema import Record, Schema
+from accel_train.data.schema import Column, Record, Schema
 from accel_train.errors import UserError
 from accel_train.metrics.loading import Scorer
 from accel_train.models.kinds import ModelKind
@@ -32,7 +33,12 @@ if TYPE_CHECKING:  # settings are checked against the tasks, and that must not w
 Counts = Mapping[str, Any]
 """Tensors or arrays that add up over batches and ranks."""
 
+TEXT = Column("text", ("content", "body", "document"))
+"""Running text, to pretrain on."""
+
 _QUESTION_TOKENS = 16
+_MOST_LABELS = 5000
+_SET_BY_LABELS = tuple(f"model.config.{name}" for name in ("num_labels", "id2label", "label2id", "problem_type"))
 
 OptionsT = TypeVar("OptionsT", bound=TaskOptions)
 ExamplesT = TypeVar("ExamplesT", bound=Examples)
@@ -44,8 +50,8 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
     Options: ClassVar[type[TaskOptions]] = TaskOptions
     kind: ClassVar[ModelKind]
     schema: ClassVar[Schema]
-    sample: ClassVar[str]
-    """The file of the built-in sample that the demo trains on."""
+    sample: ClassVar[str | Path] = ""
+    """What a demo trains on, if anything: a file of the built-in sample, or an absolute path."""
     reference: ClassVar[str | None] = None
     """The column that outputs are compared with. The others are the input."""
     validation_options: ClassVar[Mapping[str, Any]] = {}
@@ -62,6 +68,8 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         generates = cls.kind in (ModelKind.CAUSAL, ModelKind.SEQ2SEQ)
         if key.endswith("_field") and key.startswith("data."):
             return key in [f"data.{name}_field" for name in ("group", *(column.name for column in cls.schema))]
+        if key.startswith(_SET_BY_LABELS):
+            return not cls.kind.has_labels
         if key == "data.max_target_length":
             return generates and cls.reference is not None
         return generates if key.startswith("generation.") else key != "eval.metrics" or cls.reference is not None
@@ -82,14 +90,17 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
 
     def encoding_options(self) -> Any:
         """What `encode` depends on, besides the records and the tokenizer. It keys the cache."""
-        return None
+        return self.config.label2id if self.kind.has_labels else None
 
     @abstractmethod
     def encode(self, records: Sequence[Record]) -> dict[str, Ragged]:
         """The columns of the token cache, with a row for each record."""
 
-    @abstractmethod
-    def examples(self, cache: TokenCache) -> ExamplesT: ...
+    def examples(self, cache: TokenCache) -> ExamplesT:
+        """By default one for each record: its first column, between the tokenizer's special tokens."""
+        name = self.schema[0].name
+        side = self.side("max_length", [name], self.encoder.frame().size)
+        return cast(ExamplesT, WholeRecords(cache, {name: side}, skip=self.data.on_too_long == "skip"))
 
     @abstractmethod
     def collate(self, examples: ExamplesT, indices: Ints, key: int) -> Batch:
@@ -107,7 +118,8 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         """From the totals over a data set of `count`, and of "loss" and "weight"."""
         loss = float(counts["loss"] / counts["weight"])
         accuracy = float(counts["correct"] / counts["weight"])
-        return {"loss": loss, "perplexity": float(np.exp(min(loss, 700))), "accuracy": accuracy}
+        perplexity = {} if self.kind.has_labels else {"perplexity": float(np.exp(min(loss, 700)))}
+        return {"loss": loss, **perplexity, "accuracy": accuracy}
 
     def scorers(self) -> list[Scorer]:
         """The metrics of `predict`'s outputs."""
@@ -163,6 +175,33 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         self.tokenizer.add_special_tokens(dict(tokens))
         for role in tokens.keys() & {"bos_token", "eos_token", "pad_token"}:
             setattr(self.config, f"{role}_id", getattr(self.tokenizer, f"{role}_id"))
+
+    def set_labels(self, labels: Iterable[object]) -> None:
+        """Gives the model a class for each distinct label. They go into the config, and so stay with it."""
+        names = [str(label) for label in sorted(set(labels), key=lambda label: (isinstance(label, str), label))]
+        if not 2 <= len(names) <= _MOST_LABELS:
+            raise UserError(
+                f"data.train has {len(names):,} distinct labels, and a classifier takes 2 to {_MOST_LABELS:,}. "
+                f"Check the data, and that data.{self.reference}_field names the column of labels."
+            )
+        if set(names) != set(self.config.id2label.values()):  # a head that was trained on these keeps its order
+            self.config.id2label = dict(enumerate(names))
+        self.config.label2id = {name: number for number, name in self.config.id2label.items()}
+
+    def label_id(self, label: object, place: str) -> int:
+        known = self.config.label2id
+        if str(label) not in known:
+            raise UserError(
+                f"{place}: the label {str(label)!r} never occurs in training, which has "
+                f"{', '.join(list(known)[:20])}. Correct it, or train on some records that have it."
+            )
+        return known[str(label)]
+
+    def framed_batch(self, texts: Ragged, targets: Ints) -> Batch:
+        """The texts between the tokenizer's special tokens. `targets` has one for each token, or -1 for none."""
+        frame, labelled = self.encoder.frame(), np.flatnonzero(targets >= 0)
+        rows = labelled + len(frame.gaps[0]) + frame.size * texts.row[labelled]
+        return Batch(frame.around(texts), rows, targets[labelled])
 
     def side(self, key: str, columns: Sequence[str], framing: int) -> Side:
         """Columns that share the length `data.<key>` with `framing` special tokens."""

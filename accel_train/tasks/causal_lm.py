@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 
-from accel_train.config.section import PositiveCount
+from accel_train.config.section import WHOLE_RUN, PositiveCount
 from accel_train.config.settings import TaskOptions
 from accel_train.data.batch import Batch
 from accel_train.data.cache import TokenCache
@@ -33,11 +33,11 @@ class CausalOptions(TaskOptions):
     """Tokens from the start of one block to the next; by default the block's length. Less overlaps them."""
     isolate_documents: bool = False
     """Keeps attention, positions and labels within each document of a block."""
-    bos_token: str | None = None
+    bos_token: Annotated[str | None, WHOLE_RUN] = None
     """Begins each document, and is added to the vocabulary if it is new; by default the tokenizer's own."""
-    eos_token: str | None = None
+    eos_token: Annotated[str | None, WHOLE_RUN] = None
     """The same, for the end of each document."""
-    unk_token: str | None = None
+    unk_token: Annotated[str | None, WHOLE_RUN] = None
     """The same, for the unknown token."""
 
 

@@ -30,8 +30,6 @@ if TYPE_CHECKING:
     from accel_train.inference.predictor import Predictor
     from accel_train.models.networks.base import Inputs
 
-_MOST_LABELS = 5000
-
 
 @TASKS.register("classification")
 class Classification(Task[TaskOptions, WholeRecords]):
@@ -44,11 +42,6 @@ class Classification(Task[TaskOptions, WholeRecords]):
     sample = "labels.jsonl"
     reference = "label"
 
-    @classmethod
-    def reads(cls, key: str) -> bool:
-        from_data = ("num_labels", "id2label", "label2id", "problem_type")
-        return super().reads(key) and not key.startswith(tuple(f"model.config.{name}" for name in from_data))
-
     def customise(self, corpus: Corpus | None) -> None:
         """The labels, and whether texts come in pairs, go into the config, and so stay with the model."""
         if self.tokenizer.pad_token is None:  # a decoder finds its last token by its padding
@@ -60,22 +53,14 @@ class Classification(Task[TaskOptions, WholeRecords]):
         for record in corpus.records("train"):
             labels.add(record.values["label"])
             self.config.takes_text_pairs |= bool(record.values.get("text_pair"))
-        if not 2 <= len(labels) <= _MOST_LABELS:
-            raise UserError(
-                f"data.train has {len(labels):,} distinct labels, and a classifier takes 2 to {_MOST_LABELS:,}. "
-                "Check the data, and that data.label_field names the column of labels."
-            )
-        names = [str(label) for label in sorted(labels, key=lambda label: (isinstance(label, str), label))]
-        if set(names) != set(self.config.id2label.values()):  # a head that was trained on these keeps its order
-            self.config.id2label = dict(enumerate(names))
-        self.config.label2id = {name: number for number, name in self.config.id2label.items()}
+        self.set_labels(labels)
         self.config.problem_type = "single_label_classification"
 
     def encoding_options(self) -> list[object]:
         return [self.config.label2id, self._texts]
 
     def encode(self, records: Sequence[Record]) -> dict[str, Ragged]:
-        labels = Ragged.of([[self._label_id(record)] for record in records])
+        labels = Ragged.of([[self.label_id(record.values["label"], record.place)] for record in records])
         return {**dict(zip(self._texts, self._encode_texts(records), strict=True)), "label": labels}
 
     def examples(self, cache: TokenCache) -> WholeRecords:
@@ -125,15 +110,6 @@ class Classification(Task[TaskOptions, WholeRecords]):
             if length == 0:
                 raise UserError(f"{record.place}: the text is empty, so this model has nothing to read. Remove it.")
         return texts
-
-    def _label_id(self, record: Record) -> int:
-        label, known = str(record.values["label"]), self.config.label2id
-        if label not in known:
-            raise UserError(
-                f"{record.place}: the label {label!r} never occurs in training, which has "
-                f"{', '.join(list(known)[:20])}. Correct it, or train on some records that have it."
-            )
-        return known[label]
 
     def _kept(self, lengths: list[Ints]) -> list[Ints]:
         """How much of each text fits. Of a pair the longer is cut first, as tokenizers do."""

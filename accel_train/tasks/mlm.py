@@ -18,11 +18,11 @@ from accel_train.data.corpus import Corpus
 from accel_train.data.examples import Blocks
 from accel_train.data.hashing import Bits, Ints, below, hashed
 from accel_train.data.ragged import Ragged
-from accel_train.data.schema import Column, Record
+from accel_train.data.schema import Record
 from accel_train.errors import UserError
 from accel_train.models.kinds import ModelKind
 from accel_train.registry import TASKS
-from accel_train.tasks.base import Task
+from accel_train.tasks.base import TEXT, Task
 
 if TYPE_CHECKING:
     from accel_train.inference.predictor import Predictor
@@ -44,7 +44,7 @@ class MaskingOptions(TaskOptions):
 class MaskedLanguageModelling(Task[MaskingOptions, Blocks]):
     Options = MaskingOptions
     kind = ModelKind.MASKED
-    schema = (Column("text", ("content", "body", "document")),)
+    schema = (TEXT,)
     sample = "prose.txt"
 
     def customise(self, corpus: Corpus | None) -> None:
