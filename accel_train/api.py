@@ -1,1 +1,104 @@
-"""Training from Python."""
+"""Training from Python. The `train` and `status` commands run the same code."""
+
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+from accel_train.config.resolving import Request, resolve_layer
+from accel_train.config.values import read_mapping
+from accel_train.console import say
+from accel_train.errors import UserError
+from accel_train.training.naming import find_corpus
+from accel_train.training.run_folder import RunFolder
+from accel_train.training.stopping import Stopper
+
+_ONE_AT_A_TIME = threading.Lock()
+"""Accelerate's state and PyTorch's generator belong to the process, so runs on several threads take turns."""
+
+
+class Run:
+    """A run's folder, finished or not. Each property reads it afresh."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder).expanduser().absolute()
+        self._files = RunFolder(self.folder)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r})"
+
+    @property
+    def name(self) -> str:
+        return self._facts["name"]
+
+    @property
+    def status(self) -> Literal["running", "interrupted", "stopped", "finished", "failed"]:
+        """An interrupted run was killed before it could say so."""
+        status = self._facts["status"]
+        return "interrupted" if status == "running" and not self._files.is_claimed() else status
+
+    @property
+    def step(self) -> int:
+        """The last step that it has reported."""
+        return max([self._facts["step"], *(row["step"] for row in self._files.metrics.rows()[-1:])])
+
+    @property
+    def model(self) -> Path | None:
+        """The folder for `from_pretrained`, once the run has finished."""
+        return self._files.model if self.status == "finished" else None
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """The lines of `metrics.jsonl`, each with its "step"."""
+        return self._files.metrics.rows() if self._facts else []
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The latest value of each metric."""
+        return {key: value for row in self.history for key, value in row.items() if key != "step"}
+
+    @property
+    def _facts(self) -> dict[str, Any]:
+        if not (facts := self._files.facts()):
+            raise UserError(f"{self.folder} is not a run folder: it has no run.json. Give one of the folders in runs/.")
+        return facts
+
+
+def train(recipe: str | os.PathLike[str], settings: Mapping[str, Any] | None = None) -> Run:
+    """Trains as `accel-train train` does, and returns once the run has finished or stopped. The same call resumes.
+
+    `recipe` is a name or a YAML file. `settings` has dotted keys, nested ones, or both. Raises `UserError` if they or
+    the data are wrong, and `RunError` if the run cannot go on for a known reason.
+    """
+    with _ONE_AT_A_TIME:
+        return Run(carry_out(resolve_layer(os.fspath(recipe), *read_mapping(settings or {}))).path)
+
+
+def carry_out(request: Request) -> RunFolder:
+    """Imports torch only once the data has been found, since that takes seconds."""
+    stopper, corpus = Stopper(request.settings.train), find_corpus(request.settings)
+    if request.settings.demo:
+        say(f"This is a demo: a short run on {', '.join(corpus.names('train'))}")
+    with _transformers_silenced():
+        from accel_train.training import train
+
+        return train.train(request, corpus, stopper)
+
+
+@contextmanager
+def _transformers_silenced() -> Iterator[None]:
+    """Only meanwhile: the caller's own use of Transformers keeps its warnings."""
+    from transformers import logging
+
+    from accel_train.models.loading import silence_transformers
+
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    silence_transformers()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()

@@ -4,21 +4,32 @@ from pathlib import Path
 
 import click
 
+from accel_train.api import Run
 from accel_train.cli.common import command_with_settings, import_transformers, print_json
 from accel_train.config.identity import as_recipe
-from accel_train.config.recipes import read_recipe
-from accel_train.config.resolving import resolve
+from accel_train.config.recipes import read_recipe, read_words
+from accel_train.config.resolving import import_plugins, resolve
+from accel_train.console import printable, warn
 from accel_train.errors import UserError, suggest
 from accel_train.files import shipped
+from accel_train.registry import RECIPES
 from accel_train.training.naming import find_corpus
 from accel_train.training.run_folder import RunFolder
 
 
-@click.command()
-def recipes() -> None:
-    """List the recipes."""
-    for name in shipped("recipes"):
-        print(f"{name:<20} {read_recipe(name).description}")
+@command_with_settings
+def recipes(words: tuple[str, ...]) -> None:
+    """List the recipes, with those of installed plugins and of plugins=[...]."""
+    typed, problems = read_words(words)
+    problems += [f"{key} has no bearing on the list of recipes. Remove it." for key in typed if key != "plugins"]
+    if problems:
+        raise UserError(*problems)
+    import_plugins(typed)
+    for name in RECIPES.names():
+        try:
+            print(printable(f"{name:<20} {' '.join(read_recipe(name).description.split())}"))
+        except UserError as error:
+            warn(f"The recipe {name} is left out. {error}")
 
 
 @command_with_settings
@@ -58,13 +69,9 @@ def preview(words: tuple[str, ...], count: int, as_json: bool) -> None:
 @click.argument("run", type=click.Path(path_type=Path))
 def status(run: Path) -> None:
     """Say where a run stands. Exits 0 only if it has finished."""
-    folder = RunFolder(run)
-    if not (facts := folder.facts()):
-        raise UserError(f"{run} is not a run folder: it has no run.json. Give one of the folders in runs/.")
-    state = "interrupted" if facts["status"] == "running" and not folder.is_claimed() else facts["status"]
-    step = max([facts["step"], *(row["step"] for row in folder.metrics.rows()[-1:])])
+    folder, state, step = RunFolder(run), Run(run).status, Run(run).step
     saved = ", ".join(map(str, folder.checkpoints.steps())) or "none"
-    print(f"{state} at step {step} of {facts['total_steps']}; checkpoints: {saved}")
+    print(f"{state} at step {step} of {folder.facts()['total_steps']}; checkpoints: {saved}")
     raise SystemExit(state != "finished")
 
 

@@ -3,25 +3,19 @@
 import shlex
 from pathlib import Path
 
+from accel_train.api import carry_out
 from accel_train.cli.common import command_with_settings, import_transformers
 from accel_train.config.resolving import Request, resolve
 from accel_train.console import say
 from accel_train.training.naming import find_corpus
 from accel_train.training.run_folder import RunFolder
-from accel_train.training.stopping import Stopper
 
 
 @command_with_settings
 def train(words: tuple[str, ...]) -> None:
     """Train in one process. The same command resumes."""
     request = resolve(words)
-    stopper, corpus = Stopper(request.settings.train), find_corpus(request.settings)
-    if request.settings.demo:
-        say(f"This is a demo: a short run on {', '.join(corpus.names('train'))}")
-    import_transformers()
-    from accel_train.training import train
-
-    folder = train.train(request, corpus, stopper)
+    folder = carry_out(request)
     if request.settings.demo and folder.facts().get("status") == "finished":
         _close_demo(request, folder, words)
 
@@ -60,10 +54,8 @@ def _close_demo(request: Request, folder: RunFolder, words: tuple[str, ...]) -> 
     last = [row for row in samples if row["step"] == samples[-1]["step"]]
     for row in last[:5]:
         say(f"\n  input      {row['input'][:200]}\n  output     {row['output']}\n  reference  {row['reference']}")
-    recipe = [word for word in words if word.removeprefix("--").startswith("recipe=")][-1]
-    say(
-        f"\nFor a real run, on your own data:\n  accelerate launch -m accel_train {shlex.quote(recipe)} data.train=PATH"
-    )
+    kept = shlex.join(word for word in words if word.removeprefix("--").startswith(("recipe=", "plugins=")))
+    say(f"\nFor a real run, on your own data:\n  accelerate launch -m accel_train {kept} data.train=PATH")
 
 
 COMMANDS = [train, prepare]

@@ -1,9 +1,9 @@
 """Which dotted keys exist, and how each one's text is read."""
 
 import json
+import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from types import NoneType
 from typing import Any, get_args, get_origin
 
@@ -52,7 +52,8 @@ def read_value(value: Any, annotation: Any) -> Any:
 
 
 def _split(text: str) -> list[str]:
-    if text and Path(text).exists():  # a file's name may hold a comma
+    # A file's name may hold a comma. `Path.exists` would raise for a list that is too long to be a name.
+    if os.path.exists(text):  # noqa: PTH110
         return [text]
     if text[:1] + text[-1:] in ("[]", "()"):
         text = text[1:-1]
@@ -63,6 +64,8 @@ def _guess(value: Any) -> Any:
     """For keys with no declared type, such as the fields of a Transformers config."""
     if isinstance(value, list):
         return [_guess(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _guess(item) for key, item in value.items()}
     if not isinstance(value, str):
         return value
     try:

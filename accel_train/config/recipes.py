@@ -7,8 +7,13 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from accel_train.config.plugins import import_listed, locate_plugins
 from accel_train.errors import UserError, suggest
 from accel_train.files import shipped
+from accel_train.registry import RECIPES
+
+for _name, _path in shipped("recipes").items():
+    RECIPES.add(_name, _path)
 
 
 class Given(NamedTuple):
@@ -47,29 +52,35 @@ def read_words(words: Sequence[str]) -> tuple[Layer, list[str]]:
     return layer, problems
 
 
-def read_recipe(name: str) -> Recipe:
-    """The recipe with this name or path."""
-    return _read_chain(_locate(name, Path(), "recipe"), ())
+def read_recipe(name: str, *, import_plugins: bool = False) -> Recipe:
+    """The recipe with this name or path. Its plugins come first, if at all, since it may extend one of theirs."""
+    return _read_chain(_locate(name, Path(), "recipe"), (), import_plugins)
 
 
 def _locate(name: str, folder: Path, key: str) -> Path:
-    built_in, path = shipped("recipes"), folder / Path(name).expanduser()
-    if name in built_in:
-        return built_in[name]
+    path = folder / Path(name).expanduser()
+    if name in RECIPES.names():
+        return Path(RECIPES[name])
     if path.is_file():
         return path
-    raise UserError(f"{key}={name} is neither a recipe nor a file. {suggest(name, built_in)}")
+    raise UserError(f"{key}={name} is neither a recipe nor a file. {suggest(name, RECIPES.names())}")
 
 
-def _read_chain(path: Path, children: tuple[Path, ...]) -> Recipe:
+def _read_chain(path: Path, children: tuple[Path, ...], import_plugins: bool) -> Recipe:
     if path.resolve() in children:
         raise UserError(f"{path} extends itself, through {children[-1]}. Remove one of the `extends` lines.")
     layer = _read_file(path)
+    if late := layer.get("demo.plugins"):
+        raise UserError(f"{late.place}: a demo cannot have plugins of its own. Move them out of that section.")
+    if listed := layer.get("plugins"):
+        layer["plugins"] = listed = listed._replace(value=locate_plugins(listed.value, path.parent))
+        if import_plugins:
+            import_listed(listed.value, listed.place)
     parent, description = layer.pop("extends", Given(None)), layer.pop("description", Given(""))
     recipe = Recipe(path.stem)
     if parent.value is not None:
         parent_path = _locate(str(parent.value), path.parent, f"{parent.place}: extends")
-        recipe = _read_chain(parent_path, (*children, path.resolve()))
+        recipe = _read_chain(parent_path, (*children, path.resolve()), import_plugins and not listed)
     demo = {key.removeprefix("demo."): layer.pop(key) for key in list(layer) if key.startswith("demo.")}
     instead = layer.pop("for_pretrained", Given(recipe.for_pretrained)).value
     stage = layer.pop("saved_in_stage", Given(None)).value
@@ -82,6 +93,8 @@ def _read_file(path: Path) -> Layer:
     try:
         with path.open("rb") as file:
             root = yaml.compose(file, yaml.SafeLoader)
+    except OSError as error:
+        raise UserError(f"The recipe {path} cannot be read: {error.strerror}.") from None
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}:{mark.line + 1}" if mark else str(path)

@@ -1,7 +1,9 @@
 """Turns a command line into checked settings, reporting every mistake at once."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, get_origin
 
 from pydantic import ValidationError, create_model
@@ -9,14 +11,15 @@ from pydantic import ValidationError, create_model
 from accel_train.config.conflicts import conflicts
 from accel_train.config.keys import FAMILIES, family_member, key_types, read_value
 from accel_train.config.merging import merge
-from accel_train.config.recipes import Given, Layer, read_recipe, read_words
-from accel_train.config.section import Section
+from accel_train.config.plugins import import_installed, import_listed, locate_plugins
+from accel_train.config.recipes import Given, Layer, Recipe, read_recipe, read_words
+from accel_train.config.section import WHOLE_RUN, Section
 from accel_train.config.settings import Settings, Stage
 from accel_train.console import warn
 from accel_train.errors import UserError, suggest
-from accel_train.files import shipped
+from accel_train.registry import RECIPES, TASKS
 
-_STAGE_KEYS = ("data.weights", "data.max_length", "data.max_target_length", "train.batch_size")
+STAGE_KEYS = ("data.weights", "data.max_length", "data.max_target_length", "train.batch_size")
 
 
 @dataclass(frozen=True)
@@ -34,33 +37,59 @@ class Request:
 
 def resolve(words: Sequence[str], *, demo_by_default: bool = True) -> Request:
     typed, problems = read_words(words)
-    name = typed.pop("recipe", Given(None)).value
-    if not name:
-        raise UserError(*problems, f"No recipe is given. Add recipe=NAME, one of {', '.join(shipped('recipes'))}.")
-    try:
-        recipe = read_recipe(name)
-    except UserError as error:
-        raise UserError(*problems, *error.problems) from None
+    return resolve_layer(typed.pop("recipe", Given(None)).value, typed, problems, demo_by_default=demo_by_default)
 
-    checker = _Checker(merge(recipe, typed, demo_by_default=demo_by_default))
+
+def resolve_layer(name: str | None, typed: Layer, problems: list[str], *, demo_by_default: bool = True) -> Request:
+    """The recipe `name` under what was typed. `problems` are those that reading it has found."""
+    try:
+        typed = import_plugins(typed)
+        if not name:
+            raise UserError(f"No recipe is given. Add recipe=NAME, one of {', '.join(RECIPES.names())}.")
+        recipe = read_recipe(name, import_plugins="plugins" not in typed)
+    except UserError as error:
+        raise UserError(*problems, *error.problems) from error.__cause__
+
+    merged = merge(recipe, typed, demo_by_default=demo_by_default)
+    checker = _Checker(merged, _plugin_advice(recipe, merged))
     settings = checker.settings()
     if problems or checker.problems:
         raise UserError(*problems, *checker.problems)
     assert settings is not None
     generation = settings.generation
-    for name in generation.model_fields_set - generation.in_effect().keys():
-        if f"generation.{name}" in typed:
+    for idle in generation.model_fields_set - generation.in_effect().keys():
+        if f"generation.{idle}" in typed:
             mode = "sampling" if generation.do_sample else "greedy search" if generation.beams == 1 else "beam search"
-            warn(f"generation.{name} has no effect on {mode}, which generation.do_sample and num_beams now select.")
-    return Request(settings, recipe.name, frozenset(typed), recipe.for_pretrained, recipe.saved_in_stage)
+            warn(f"generation.{idle} has no effect on {mode}, which generation.do_sample and num_beams now select.")
+    called = name if name in RECIPES.names() else recipe.name
+    return Request(settings, called, frozenset(typed), recipe.for_pretrained, recipe.saved_in_stage)
+
+
+def import_plugins(typed: Layer) -> Layer:
+    """Imports the installed plugins and the typed ones. Returns `typed` with the whole paths of the latter."""
+    import_installed()
+    if "plugins" not in typed:
+        return typed
+    import_listed(plugins := locate_plugins(typed["plugins"].value, Path()))
+    return typed | {"plugins": Given(plugins)}
+
+
+def _plugin_advice(recipe: Recipe, merged: Layer) -> str:
+    """What to do about a name that nothing has registered."""
+    imported = merged.get("plugins", Given([])).value
+    listed = [plugin for layer in recipe.layers for plugin in layer.get("plugins", Given([])).value]
+    if set(listed) <= set(imported):
+        return "If it is a plugin's, install that or add plugins=[FILE.py]."
+    word = shlex.quote(f"plugins=[{','.join(dict.fromkeys([*listed, *imported]))}]")
+    return f"It may come from plugins that the file lists, which were not imported. If you trust them, add {word}"
 
 
 class _Checker:
     """Validates merged keys. A wrong key is noted and left out, so that the others are still checked."""
 
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: Layer, plugin_advice: str) -> None:
         self.problems: list[str] = []
-        self._layer = layer
+        self._layer, self._plugin_advice = layer, plugin_advice
         self._members = {family: member for family in FAMILIES if (member := self._member(family))}
         self._types = key_types(Settings, self._members)
         fields: dict[str, Any] = {family: (member, ...) for family, member in self._members.items()}
@@ -79,6 +108,8 @@ class _Checker:
         settings = Settings.model_construct(**{**dict(base), "stages": stages})
         mistaken = {key for key in own if key not in values}
         self.problems += conflicts(settings, mistaken)
+        if settings.demo and not (settings.data.train or TASKS[settings.task.name].sample):
+            self.problems.append(f"The task {settings.task.name} has no sample for a demo. Add data.train=PATH.")
         return settings
 
     def _member(self, family: str) -> type[Section] | None:
@@ -86,7 +117,8 @@ class _Checker:
         name = self._layer.get(key, Given(None)).value
         member = family_member(family, name)
         if member is None:
-            self._note(key, f"there is no such {family}. {suggest(str(name), FAMILIES[family].names())}")
+            offer = suggest(str(name), FAMILIES[family].names())
+            self._note(key, f"there is no such {family}. {offer} {self._plugin_advice}")
         return member
 
     def _stage(self, name: str, base: dict[str, Any]) -> Stage | None:
@@ -96,18 +128,27 @@ class _Checker:
             if self._layer[f"stages.{name}"].value is not None:
                 self._note(f"stages.{name}", f"a stage is a group of settings. Did you mean {prefix}share?")
             return None
+        for key in [key for key in sources if self._holds_throughout(key)]:
+            self._note(sources.pop(key), f"this holds for the whole run, so a stage cannot set it. Give {key}.")
         allowed = {
             key: annotation
             for key, annotation in self._types.items()
-            if key in _STAGE_KEYS or (key.startswith("task.") and key != "task.name")
+            if key in STAGE_KEYS or (key.startswith("task.") and key != "task.name")
         }
         values = self._read(sources, {"share": float, **allowed}, prefix)
         stage = self._validate(Stage, {"share": values.pop("share", None)}, sources)
         staged = self._validate(self._model, base | values, sources, empty_groups=FAMILIES)
         if stage is None or staged is None:
             return None
-        typed = {key: getattr(getattr(staged, key.split(".")[0]), key.split(".")[1]) for key in values}
+        fields = [key.split(".")[:2] for key in values]
+        typed = {f"{group}.{field}": getattr(getattr(staged, group), field) for group, field in fields}
         return stage.model_copy(update=_nest(typed))
+
+    def _holds_throughout(self, key: str) -> bool:
+        """Whether it is a task's option that is marked so, or is in a group of them: a stage replaces only values."""
+        group, option, *_ = [*key.split("."), ""]
+        field = self._members["task"].model_fields.get(option) if group == "task" else None
+        return field is not None and (WHOLE_RUN in field.metadata or f"task.{option}" not in self._types)
 
     def _read(self, sources: dict[str, str], types: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         """The values of the keys that `types` knows. `sources` maps each key to its name in the layer."""

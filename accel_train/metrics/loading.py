@@ -1,24 +1,15 @@
 """From a metric's name to a function that scores outputs. `evaluate` takes seconds to import, so it comes late."""
 
-import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from pathlib import PurePath
 from typing import Any
 
 from accel_train.errors import UserError, suggest
+from accel_train.registry import METRICS
 
 Scorer = Callable[[Sequence[str], Sequence[str]], dict[str, float]]
 """Takes outputs and their references. With none to score, it returns no keys."""
-
-BUILT_IN = {
-    "accuracy": "accel_train.metrics.labels:Accuracy",
-    "cer": "accel_train.metrics.characters:CharacterErrorRate",
-    "chrf": "accel_train.metrics.characters:Chrf",
-    "exact_match": "accel_train.metrics.labels:ExactMatch",
-    "f1_macro": "accel_train.metrics.labels:MacroF1",
-    "rouge": "accel_train.metrics.rouge:Rouge",
-}
 
 LOWER_IS_BETTER = {"cer", "wer", "ter", "character_cer_score", "charcut_mt", "loss", "perplexity"}
 """The result keys whose best value is their lowest."""
@@ -27,10 +18,9 @@ _SAMPLE = (["the cat sat on a mat", "it rained all day"], ["the cat sat on the m
 
 
 def load_metric(name: str, **options: Any) -> Scorer:
-    """A built-in metric, or else whatever `evaluate.load` finds. `options` go to its `compute`."""
-    # In memory, because modules that use the disk share lock files with every other run on the machine.
-    if name in BUILT_IN:
-        return _scorer(pkgutil.resolve_name(BUILT_IN[name])(keep_in_memory=True), options)
+    """A registered metric, or else whatever `evaluate.load` finds. It is given `options` each time it scores."""
+    if name in METRICS.names():
+        return _scorer(METRICS[name], options, prefix=name)
 
     import evaluate
 
@@ -39,11 +29,14 @@ def load_metric(name: str, **options: Any) -> Scorer:
     except Exception as error:  # it downloads and runs someone else's code, which may raise anything
         raise UserError(
             f"eval.metrics: {name!r} could not be loaded ({error}). Give the path of an `evaluate` script, its name "
-            f"on the Hub (which needs the network), or a built-in metric. {suggest(name, BUILT_IN)}"
+            f"on the Hub (which needs the network), or a registered metric. {suggest(name, METRICS.names())}"
         ) from error
 
+    def compute(outputs: list[str], references: list[str], **options: Any) -> Any:
+        return module.compute(predictions=outputs, references=references, **options)
+
     remedy = "Choose one that takes predictions and references as text, and returns numbers."
-    scorer = _scorer(module, options, prefix=PurePath(name).name.removesuffix(".py"))
+    scorer = _scorer(compute, options, prefix=PurePath(name).name.removesuffix(".py"))
     try:
         sample = scorer(*_SAMPLE)
     except Exception as error:
@@ -53,13 +46,13 @@ def load_metric(name: str, **options: Any) -> Scorer:
     return scorer
 
 
-def _scorer(module: Any, options: dict[str, Any], prefix: str = "") -> Scorer:
+def _scorer(compute: Callable[..., Any], options: dict[str, Any], prefix: str) -> Scorer:
     def score(outputs: Sequence[str], references: Sequence[str]) -> dict[str, float]:
         if len(outputs) != len(references):
             raise ValueError(f"There are {len(outputs)} outputs and {len(references)} references.")
         if not outputs:
             return {}
-        result = module.compute(predictions=list(outputs), references=list(references), **options)
+        result = compute(list(outputs), list(references), **options)
         values = result if isinstance(result, Mapping) else {"score": result}
         return {_key(prefix, key): float(value) for key, value in values.items() if isinstance(value, Real)}
 

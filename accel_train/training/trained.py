@@ -1,19 +1,23 @@
 """Finds the weights and the settings of a model that is to be used rather than trained."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from accel_train.config.recipes import Layer, read_words
-from accel_train.config.resolving import Request, resolve
+from accel_train.config.keys import family_member, read_value
+from accel_train.config.merging import merge
+from accel_train.config.recipes import Given, Layer, read_recipe, read_words
+from accel_train.config.resolving import Request, import_plugins, resolve
 from accel_train.config.settings import Settings
 from accel_train.console import say
 from accel_train.errors import UserError
+from accel_train.registry import METRICS
 from accel_train.training.checkpoints import damage
 from accel_train.training.run_folder import SETTINGS_FILE, RunFolder
 
 _STILL_MATTER = (
-    *("data.", "eval.", "generation.", "task.", "seed", "model.trust_remote_code"),
+    *("data.", "eval.", "generation.", "task.", "seed", "plugins", "model.trust_remote_code"),
     *("train.precision", "train.micro_batch_size", "train.fast_path"),
 )
 
@@ -46,9 +50,25 @@ def find_trained(run: str, words: Sequence[str], checkpoint: str | None, default
     if not (path / SETTINGS_FILE).is_file():
         raise UserError(f"{run} is not a run folder or a run's model. For any other model, add recipe=NAME.")
     _refuse_idle(typed, _STILL_MATTER)
-    # Whoever made the folder does not get to decide that its code is trusted, nor where this machine is written to.
-    saved = [f"recipe={path / SETTINGS_FILE}", "model.trust_remote_code=false", "data.cache_dir=null"]
-    return Trained(resolve([*saved, *defaults, *words]), path)
+    return Trained(resolve([*_saved_settings(path / SETTINGS_FILE, typed), *defaults, *words]), path)
+
+
+def _saved_settings(file: Path, typed: Layer) -> list[str]:
+    """The words that take these settings, less what would run code and what only training needed."""
+    # Whoever made the folder does not get to decide what code is run, nor where this machine is written to.
+    words = [f"recipe={file}", "plugins=null", "model.trust_remote_code=false", "data.cache_dir=null"]
+    words += ["callbacks=null", "log=null"]
+    import_plugins(typed)
+    saved = merge(read_recipe(str(file)), {}, demo_by_default=False)
+    for family in ("optimizer", "schedule"):
+        if family_member(family, saved.get(f"{family}.name", Given(None)).value) is None:
+            words.append(f"{family}=null")
+    metrics = [str(name) for name in read_value(saved.get("eval.metrics", Given(None)).value, list[str])]
+    known = [name for name in metrics if name in METRICS.names()]  # `evaluate` would fetch the others, and run them
+    if known != metrics and "eval.metrics" not in typed:
+        word = shlex.quote(f"eval.metrics=[{','.join(metrics)}]")
+        say(f"The saved eval.metrics that need other code are left out. If you trust that code, add {word}")
+    return [*words, f"eval.metrics=[{','.join(known)}]"]
 
 
 def _refuse_idle(typed: Layer, useful: tuple[str, ...]) -> None:

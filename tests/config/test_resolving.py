@@ -178,3 +178,14 @@ def test_identity_is_what_changes_the_result():
         "seed was the default and is now 1",
         "stages.short.share was 0.9 and is now 0.5",
     ]
+
+
+@pytest.mark.parametrize("option", ["bos_token", "eos_token", "unk_token"])
+def test_a_stage_cannot_set_what_the_model_is_built_from(option):
+    (problem,) = problems(f"stages.a.task.{option}=<x> stages.a.task.stride=4", "causal_lm")
+    assert problem.startswith(f"stages.a.task.{option}=<x>: this holds for the whole run")
+
+
+def test_a_list_may_be_longer_than_any_files_name():
+    names = [f"part-{number}.txt" for number in range(40)]
+    assert settings(f"data.validation={','.join(names)}").data.validation == names

@@ -9,8 +9,9 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from accel_train.errors import UserError
 from accel_train.metrics.characters import edit_distance
-from accel_train.metrics.loading import BUILT_IN, LOWER_IS_BETTER, load_metric
+from accel_train.metrics.loading import LOWER_IS_BETTER, load_metric
 from accel_train.metrics.text import first_words, sentence_lines, words
+from accel_train.registry import METRICS
 
 KINDS = ["rouge1", "rouge2", "rougeL", "rougeLsum"]
 ENGLISH = [
@@ -143,7 +144,7 @@ def test_edit_distance_is_levenshteins():
         assert edit_distance(first, second) == plain_edit_distance(first, second)
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", METRICS.names())
 def test_a_scorer_keeps_nothing_between_calls(name, tmp_path):
     scorer = load_metric(name)
     right = scorer(["a b"], ["a b"])
@@ -184,5 +185,6 @@ def test_a_missing_metric_is_refused(tmp_path):
 
 
 def test_the_interface_imports_nothing_heavy():
-    code = "import sys, accel_train.metrics.loading; sys.exit(bool({'torch', 'evaluate'} & set(sys.modules)))"
+    code = "import sys, accel_train.metrics.loading as m; m.load_metric('rouge'); "
+    code += "sys.exit(bool({'torch', 'evaluate'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,0 +1,65 @@
+"""All that a plugin may import, besides `accel_train`'s own names. Importing it loads no torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from accel_train.config.section import INCIDENTAL, WHOLE_RUN
+from accel_train.config.settings import TaskOptions
+from accel_train.data.batch import Batch
+from accel_train.data.cache import TokenCache
+from accel_train.data.corpus import Corpus
+from accel_train.data.examples import Blocks, WholeRecords
+from accel_train.data.ragged import Ragged
+from accel_train.data.schema import BadRecord, Column, Record
+from accel_train.inference.prompt import Prompt
+from accel_train.metrics.loading import LOWER_IS_BETTER
+from accel_train.models.kinds import ModelKind
+from accel_train.optim.optimizers import OptimizerChoice
+from accel_train.optim.schedules import Schedule
+from accel_train.registry import CALLBACKS, METRICS, OPTIMIZERS, RECIPES, SCHEDULES, TASKS
+from accel_train.tasks.base import Task
+
+__all__ = [
+    "CALLBACKS",
+    "INCIDENTAL",
+    "LOWER_IS_BETTER",
+    "METRICS",
+    "OPTIMIZERS",
+    "RECIPES",
+    "SCHEDULES",
+    "TASKS",
+    "WHOLE_RUN",
+    "BadRecord",
+    "Batch",
+    "Blocks",
+    "Column",
+    "Corpus",
+    "Inputs",
+    "ModelKind",
+    "Network",
+    "OptimizerChoice",
+    "Predictor",
+    "Prompt",
+    "Ragged",
+    "Record",
+    "Schedule",
+    "Task",
+    "TaskOptions",
+    "TokenCache",
+    "WholeRecords",
+]
+
+if TYPE_CHECKING:
+    from accel_train.inference.predictor import Predictor
+    from accel_train.models.networks.base import Inputs, Network
+else:
+    _NEED_TORCH = {
+        "Predictor": "inference.predictor",
+        "Inputs": "models.networks.base",
+        "Network": "models.networks.base",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _NEED_TORCH:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"accel_train.{_NEED_TORCH[name]}"), name)
