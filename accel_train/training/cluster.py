@@ -14,12 +14,9 @@ from accelerate.state import AcceleratorState
 from torch import Tensor
 
 from accel_train.errors import RunError, UserError
+from accel_train.training.backends.launching import launcher_asks, ready_to_connect
 
 T = TypeVar("T")
-
-
-def launcher_asks(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() == "true"
 
 
 class Cluster:
@@ -27,14 +24,8 @@ class Cluster:
 
     def __init__(self) -> None:
         on_cpu = not torch.cuda.is_available() or launcher_asks("ACCELERATE_USE_CPU")
-        if on_cpu:  # or DeepSpeed, which Accelerate imports wherever it is installed, warns on standard output
-            os.environ.setdefault("DS_ACCELERATOR", "cpu")
-        # With no GPU, Accelerate connects the processes only if it is told `cpu`; but that turns DeepSpeed off.
-        if on_cpu and launcher_asks("ACCELERATE_USE_DEEPSPEED"):
-            _ready_deepspeed_for_cpu()
-            self._cpu_flag, state = False, PartialState(backend="gloo")
-        else:
-            self._cpu_flag, state = on_cpu, PartialState(cpu=on_cpu)
+        options = ready_to_connect(on_cpu=on_cpu)
+        self._cpu_flag, state = options["cpu"], PartialState(**options)
         self.rank, self.size = state.process_index, state.num_processes
         self.device = torch.device("cpu") if on_cpu else state.device
         if self.size != (expected := int(os.environ.get("WORLD_SIZE", 1))):
@@ -114,9 +105,3 @@ def _peers_alive() -> Iterator[None]:
         yield
     except RuntimeError as error:
         raise RunError("Another process of this run has ended. Its own error says why.") from error
-
-
-def _ready_deepspeed_for_cpu() -> None:
-    import deepspeed
-
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or the first start compiles it, for a minute

@@ -1,8 +1,8 @@
 """The backend that the launcher's config asks for."""
 
 from accel_train.training.backends.base import Backend
+from accel_train.training.backends.launching import launcher_asks
 from accel_train.training.backends.replicated import Replicated
-from accel_train.training.cluster import launcher_asks
 
 
 def launched_backend() -> type[Backend]:

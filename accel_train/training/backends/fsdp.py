@@ -15,8 +15,8 @@ from accel_train.models.networks.base import Inputs
 from accel_train.models.outline import saved_tensors
 from accel_train.tasks.base import Counts, Task
 from accel_train.training.backends.base import Parts
+from accel_train.training.backends.launching import launcher_asks
 from accel_train.training.backends.stepping import SteppingBackend
-from accel_train.training.cluster import launcher_asks
 from accel_train.training.hardware import Shares
 
 
