@@ -18,6 +18,7 @@ from accel_train.kernels.layout import plan_layout
 from accel_train.models.configs import edited
 from accel_train.models.kinds import ModelKind
 from accel_train.models.leaves import swap_leaves
+from accel_train.models.lora import adapt_alike
 from accel_train.models.networks.base import Network
 from accel_train.models.networks.padded import Padded
 
@@ -85,14 +86,15 @@ def check_flash_attention(device: torch.device, dtype: torch.dtype) -> None:
 @torch.random.fork_rng(devices=[])
 def _small_copy(model: PreTrainedModel) -> PreTrainedModel:
     torch.default_generator.manual_seed(0)
-    small = type(model)(_small_config(model.config)).float().eval()
+    small = type(model)(_small_config(model.config)).float()
+    adapt_alike(small, model)  # a network that read a layer's weight without calling it would miss its adapter
     with torch.no_grad():
         # Fresh biases and norms are constants and fresh attention is nearly uniform, which would hide mistakes.
         for parameter in small.parameters():
             parameter += 0.1 * torch.randn_like(parameter)
         if (head := small.get_output_embeddings()) is not None:
             head.weight *= 8 / (head.weight.norm(dim=1).mean())  # logits large enough for a cap on them to show
-    return small
+    return small.eval()
 
 
 def _small_config(config: PreTrainedConfig) -> PreTrainedConfig:

@@ -14,15 +14,21 @@ from accel_train.models.networks.base import blocks_of
 @dataclass(frozen=True)
 class Costs:
     parameters: int
+    trained: int
+    """How many of the parameters."""
     layers: int
     width: int
     heads: int
     vocabulary: int
     """0 for a classifier."""
-    matrix_weights: int
-    """In the blocks that each of a batch's `tokens` passes through."""
-    source_matrix_weights: int
+    products: int
+    """Multiplications, forward and backward, in the blocks' matrices for each of a batch's `tokens`."""
+    source_products: int
     """The same for its `source`."""
+    head_passes: int
+    """How many products the output layer takes: see `_passes`."""
+    attention_passes: float
+    """The same for attention, on average over the blocks."""
     features: int
     """Inputs and outputs of the blocks' matrices, for one token."""
 
@@ -31,29 +37,34 @@ class Costs:
         def matrices(module: nn.Module) -> list[nn.Parameter]:
             return [each for block in blocks_of(module) for each in block.parameters() if each.ndim >= 2]
 
-        config = model.config
+        config, head, passes = model.config, model.get_output_embeddings(), _passes(model)
         source = matrices(model.get_encoder()) if config.is_encoder_decoder else []
         own = matrices(model.get_decoder() if config.is_encoder_decoder else model)
+        attention = [3 if any(passes[one] > 1 for one in each.parameters()) else 1 for each in blocks_of(model)]
+        adapters = {each for name, each in model.named_parameters() if ".lora_" in name}  # they keep the same inputs
         return cls(
             parameters=sum(each.numel() for each in model.parameters()),
+            trained=sum(each.numel() for each in model.parameters() if each.requires_grad),
             layers=config.num_hidden_layers,
             width=config.hidden_size,
             heads=getattr(config, "num_attention_heads", 0),
-            vocabulary=0 if model.get_output_embeddings() is None else config.vocab_size,
-            matrix_weights=sum(each.numel() for each in own),
-            source_matrix_weights=sum(each.numel() for each in source),
-            features=sum(sum(each.shape) for each in own),
+            vocabulary=0 if head is None else config.vocab_size,
+            products=sum(passes[each] * each.numel() for each in own),
+            source_products=sum(passes[each] * each.numel() for each in source),
+            head_passes=0 if head is None else 2 + max(head.parameters(), key=nn.Parameter.numel).requires_grad,
+            attention_passes=sum(attention) / len(attention) if attention else 3,
+            features=sum(sum(each.shape) for each in own if each not in adapters),
         )
 
     def flops(self, batch: Batch) -> float:
-        """The useful arithmetic of a forward and a backward pass: 6 for each multiplication in the forward one."""
+        """The useful arithmetic of a forward and a backward pass: 2 for each multiplication."""
         lengths = batch.tokens.lengths.astype(float)
-        products = self.matrix_weights * lengths.sum() + self.vocabulary * self.width * len(batch.rows)
+        products = self.products * lengths.sum() + self.head_passes * self.vocabulary * self.width * len(batch.rows)
         pairs = lengths @ lengths
         if batch.source:
-            products += self.source_matrix_weights * len(batch.source.values)
+            products += self.source_products * len(batch.source.values)
             pairs += np.dot(batch.source.lengths, batch.source.lengths + lengths)
-        return float(6 * (products + 2 * self.layers * self.width * pairs))
+        return float(2 * (products + self.attention_passes * 2 * self.layers * self.width * pairs))
 
     def bytes_per_token(self, length: int, float_bytes: int, *, checkpointing: bool, padded: bool) -> int:
         """What the backward pass needs kept, in sequences of `length`, where attention keeps its scores."""
@@ -61,3 +72,15 @@ class Costs:
         if checkpointing:
             kept = kept // self.layers + 4 * self.layers * self.width
         return kept + (12 * self.vocabulary if padded else 0)
+
+
+def _passes(model: nn.Module) -> dict[nn.Parameter, int]:
+    """A matrix takes one product forward, one for its own gradient, and one for its input's.
+
+    The last is needed only above something that is trained, and a model lists its parameters from the bottom up.
+    """
+    passes, reached = {}, False
+    for parameter in model.parameters():
+        reached |= parameter.requires_grad
+        passes[parameter] = 1 + reached + parameter.requires_grad
+    return passes

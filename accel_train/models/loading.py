@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable
+from pathlib import Path
 
 import torch
 import transformers
@@ -12,6 +13,9 @@ from accel_train.console import say
 from accel_train.errors import UserError
 from accel_train.models.kinds import ModelKind
 from accel_train.models.origin import Origin
+
+BASE_FILE = "base.json"
+"""Marks a LoRA checkpoint, and names the model that it adapts."""
 
 
 def silence_transformers() -> None:
@@ -32,6 +36,18 @@ def random_model(kind: ModelKind, config: PreTrainedConfig, trust_remote_code: b
 
 
 def saved_model(kind: ModelKind, config: PreTrainedConfig, origin: Origin) -> PreTrainedModel:
+    model, fresh = load_weights(kind, config, origin)
+    report_fresh(origin, fresh)
+    return model
+
+
+def load_weights(kind: ModelKind, config: PreTrainedConfig, origin: Origin) -> tuple[PreTrainedModel, list[str]]:
+    """The model, and the names of the parameters that were drawn at random instead."""
+    if Path(origin.location(), BASE_FILE).is_file():
+        raise UserError(
+            f"{origin.key}={origin.name} is a LoRA checkpoint, which holds only adapters. "
+            "Merge it with `accel-train export RUN DEST --checkpoint STEP`, and name DEST."
+        )
     with origin.opened() as arguments:
         model, report = getattr(transformers, kind.auto_class).from_pretrained(
             **arguments,
@@ -48,9 +64,12 @@ def saved_model(kind: ModelKind, config: PreTrainedConfig, origin: Origin) -> Pr
             f"The weights of {origin.key}={origin.name} do not have the shapes that model.config.* asks for "
             f"({_modules(lost)}). Leave those settings out, or add model.pretrained=false."
         )
-    if fresh := [*report["missing_keys"], *reshaped]:
+    return model, sorted([*report["missing_keys"], *reshaped])
+
+
+def report_fresh(origin: Origin, fresh: list[str]) -> None:
+    if fresh:
         say(f"These start from random weights, as {origin.name} has none that fit: {_modules(fresh)}.")
-    return model
 
 
 def grow_embeddings(model: PreTrainedModel, size: int) -> None:

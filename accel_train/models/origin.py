@@ -23,7 +23,7 @@ class Origin:
         """The arguments for `from_pretrained`. What goes wrong with them inside is the user's to mend."""
         try:
             yield {
-                "pretrained_model_name_or_path": self._location(),
+                "pretrained_model_name_or_path": self.location(),
                 "revision": self.revision,
                 "trust_remote_code": self.trust_remote_code,
             }
@@ -34,7 +34,7 @@ class Origin:
             reason = str(error).strip().partition("\n")[0]
             raise UserError(f"{self.key}={self.name} cannot be loaded: {reason} {remedy}") from error
 
-    def _location(self) -> str:
+    def location(self) -> str:
         folder = Path(self.name).expanduser()
         if not (folder / "run.json").is_file():
             return str(folder) if folder.is_dir() else self.name

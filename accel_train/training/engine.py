@@ -24,7 +24,7 @@ from accel_train.training.blueprint import Blueprint
 from accel_train.training.cluster import Cluster
 from accel_train.training.curriculum import Material
 from accel_train.training.hardware import Hardware, tune_process
-from accel_train.training.sizing import estimated_bytes, fitting_capacity
+from accel_train.training.sizing import estimated_bytes, fitting_capacity, weight_bytes
 from accel_train.training.trained import Trained
 
 
@@ -35,8 +35,9 @@ class Engine:
         settings, train, loaded = blueprint.settings, blueprint.settings.train, []
 
         def load() -> Outline:
-            loaded.append(blueprint.model())
-            return Outline.of(loaded[0], blueprint.kind, settings.model.trust_remote_code)
+            model, outline = blueprint.load(hardware.dtype)
+            loaded.append(model)
+            return outline
 
         self.outline = cluster.on_main(load)
         model = loaded.pop() if loaded else self.outline.blank()
@@ -89,7 +90,7 @@ class Engine:
         state, _ = estimated_bytes(
             blueprint, blueprint.settings, self.hardware, shares._replace(gradients=0), padded=False
         )
-        fits = shares.weights == 1 or state + 4 * blueprint.costs.parameters < self.hardware.memory()
+        fits = shares.weights == 1 or state + weight_bytes(blueprint, self.hardware) < self.hardware.memory()
         return not self.cluster.any(not fits)
 
     @contextmanager

@@ -1,10 +1,14 @@
-"""Writes checkpoints and the final model, and reads their tensors back. Both open with `from_pretrained`."""
+"""Writes checkpoints and the final model, and reads their tensors back.
+
+Both open with `from_pretrained`, but for the checkpoints of a LoRA run, which hold only what is trained.
+"""
 
 import time
 import uuid
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,10 +16,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from accel_train.config.identity import as_recipe
 from accel_train.errors import RunError
 from accel_train.files import new_folder, unused, write_json
+from accel_train.models.lora import PeftModel, add_adapters, merged, set_trained
 from accel_train.optim.optimizers import optimizer_of
 from accel_train.training.backends.base import Tensors
 from accel_train.training.card import model_card
@@ -46,7 +52,8 @@ class CheckpointWriter:
         self._checkpoints, self._engine, self._cluster = checkpoints, engine, engine.cluster
         self._thread = ThreadPoolExecutor(1, "checkpoints")
         self._unsealed: _Unsealed | None = None
-        self._bytes = 4 * engine.blueprint.costs.parameters * (1 + optimizer_of(engine.blueprint.settings).state_floats)
+        costs, floats = engine.blueprint.costs, optimizer_of(engine.blueprint.settings).state_floats
+        self._bytes = 4 * ((costs.trained if engine.outline.base else costs.parameters) + costs.trained * floats)
         self.seconds = self._bytes / _USUAL_BYTES_PER_SECOND / self._cluster.size
         """How long the last one took on this rank; until there is one, a guess."""
 
@@ -57,7 +64,10 @@ class CheckpointWriter:
         # Writing while the steps go on takes a copy of everything. Without the memory for it, they wait.
         in_background = not self._cluster.any(host_memory().available < 2 * self._bytes)
         homes: dict[str, str] = {}
-        for part, tensors in (("model", backend.weights()), ("optimizer", backend.optimizer_state())):
+        base = self._engine.outline.base
+        # Not Transformers' name for adapters, or it would open them as a model with every weight missing.
+        weights = ("model.lora", backend.trained_weights()) if base else ("model", backend.weights())
+        for part, tensors in (weights, ("optimizer", backend.optimizer_state())):
             for name, content in self._deal(tensors, part, writers, homes if part == "model" else {}):
                 digests[name] = self._thread.submit(_write_file, draft / name, content)
                 if not in_background:
@@ -66,7 +76,9 @@ class CheckpointWriter:
         def describe() -> None:
             with _reporting(self._checkpoints.path(state.step)):
                 _save_description(self._engine, draft, state.stage)
-                if "model.safetensors" not in homes.values():
+                if base:
+                    base.write(draft)
+                elif "model.safetensors" not in homes.values():
                     write_json(draft / "model.safetensors.index.json", {"metadata": {}, "weight_map": homes})
 
         self._cluster.on_main(describe)
@@ -140,18 +152,62 @@ def read_tensors(checkpoint: Path, part: str) -> Tensors:
 
 
 def export_model(folder: Path, engine: Engine, name: str, state: State, metrics: Mapping[str, float]) -> None:
+    """A plain Transformers model. Adapters are merged into the base, which is read again for its fp32 weights."""
+
+    def write(model: PreTrainedModel) -> None:
+        with _written_anew(folder) as draft:
+            model.save_pretrained(draft)
+            _save_description(engine, draft, state.stage)
+            (draft / "README.md").write_text(model_card(engine.blueprint, name, state.step, metrics), "utf-8")
+
+    if engine.outline.base:
+        blueprint, trained = replace(engine.blueprint, base=engine.outline.base), _trained_on_main(engine)
+        engine.cluster.on_main(lambda: write(merged(_adapted(blueprint.model(), engine, trained))))
+        return
     with engine.backend.whole_network(torch.device("cpu") if engine.cluster.is_main else None) as network:
 
-        def write() -> None:
+        def write_whole() -> None:
             assert network is not None
-            if folder.exists():  # a run that was killed just before it could say that it had finished
-                folder.rename(unused(folder.with_name(f"{folder.name}.old")))
-            with _reporting(folder), new_folder(folder) as draft, network.stock() as model:
-                model.save_pretrained(draft)
-                _save_description(engine, draft, state.stage)
-                (draft / "README.md").write_text(model_card(engine.blueprint, name, state.step, metrics), "utf-8")
+            with network.stock() as model:
+                write(model)
 
-        engine.cluster.on_main(write)
+        engine.cluster.on_main(write_whole)
+
+
+def export_adapter(folder: Path, engine: Engine) -> None:
+    """Under LoRA, what `PeftModel.from_pretrained` opens, and the tokenizer. It does not need the base's files."""
+    if engine.outline.base is None:
+        return
+    trained = _trained_on_main(engine)
+
+    def write() -> None:
+        wrapper = _adapted(engine.outline.blank_stock(), engine, trained)
+        with _written_anew(folder) as draft:
+            wrapper.save_pretrained(draft, save_embedding_layers=False)  # the added tokens' rows are in the adapter
+            engine.blueprint.tokenizer.save_pretrained(draft)
+
+    engine.cluster.on_main(write)
+
+
+def _trained_on_main(engine: Engine) -> dict[str, Tensor]:
+    """Every rank takes part in gathering them."""
+    return {name: tensor.cpu() for name, tensor in engine.backend.trained_weights() if engine.cluster.is_main}
+
+
+def _adapted(stock: PreTrainedModel, engine: Engine, trained: Mapping[str, Tensor]) -> PeftModel:
+    outline = engine.outline
+    assert outline.base is not None
+    wrapper = add_adapters(stock, outline.kind, outline.settings, outline.base)
+    set_trained(stock, trained)
+    return wrapper
+
+
+@contextmanager
+def _written_anew(folder: Path) -> Iterator[Path]:
+    if folder.exists():  # a run that was killed just before it could say that it had finished
+        folder.rename(unused(folder.with_name(f"{folder.name}.old")))
+    with _reporting(folder), new_folder(folder) as draft:
+        yield draft
 
 
 def _write_file(path: Path, tensors: dict[str, Tensor]) -> str:

@@ -4,6 +4,7 @@ Nothing is found by running out of memory, which would strand the other ranks of
 answer follows from the device's total memory, so it is the same each time on the same hardware.
 """
 
+import copy
 import weakref
 from functools import partial
 from typing import Any
@@ -13,13 +14,13 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedModel
 
 from accel_train.config.settings import Settings
 from accel_train.console import say
 from accel_train.data.dealing import Capacity
 from accel_train.data.hashing import sample
 from accel_train.models.choosing import build_network
-from accel_train.models.loading import random_model
 from accel_train.models.networks.base import Network
 from accel_train.optim.optimizers import optimizer_of
 from accel_train.training.blueprint import Blueprint
@@ -33,17 +34,27 @@ _USABLE = 0.8
 _ESTIMATE_MARGIN = 3
 
 
+def weight_bytes(blueprint: Blueprint, hardware: Hardware) -> int:
+    """Of the whole model, as it is held."""
+    costs = blueprint.costs
+    return 4 * costs.trained + (2 if blueprint.halves_base(hardware.dtype) else 4) * (costs.parameters - costs.trained)
+
+
 def estimated_bytes(
     blueprint: Blueprint, settings: Settings, hardware: Hardware, shares: Shares, *, padded: bool
 ) -> tuple[int, int]:
     """From the model's shapes: for its state on one device, and for each token of a micro-batch."""
     costs, checkpointing = blueprint.costs, settings.train.gradient_checkpointing
-    floats = shares.weights + shares.gradients + shares.optimizer * optimizer_of(settings).state_floats
-    half_copy = 0 if hardware.precision == "fp32" else shares.weights / 2
+    in_fp32 = costs.trained if blueprint.halves_base(hardware.dtype) else costs.parameters
+    half_copy = 0 if hardware.precision == "fp32" else 2 * in_fp32
+    state = shares.weights * (weight_bytes(blueprint, hardware) + half_copy)
+    state += 4 * costs.trained * (shares.gradients + shares.optimizer * optimizer_of(settings).state_floats)
+    if blueprint.base and blueprint.base.added_tokens:  # PEFT puts their rows into a copy, which gets a whole gradient
+        state += 8 * len(blueprint.tokenizer) * costs.width
     flash = hardware.device.type == "cuda" and hardware.precision != "fp32" and not blueprint.config.is_encoder_decoder
     length = 0 if flash else settings.data.max_length
     per_token = costs.bytes_per_token(length, hardware.dtype.itemsize, checkpointing=checkpointing, padded=padded)
-    return int(4 * costs.parameters * (floats + half_copy)), per_token
+    return int(state), per_token
 
 
 def capacity_for(settings: Settings, hardware: Hardware, state: int, per_token: int, *, padded: bool) -> Capacity:
@@ -78,9 +89,9 @@ def traced_bytes_per_token(blueprint: Blueprint, hardware: Hardware, real: Netwo
     longest, settings = indices[material.examples.lengths(indices).argmax()], blueprint.settings
     batches = [material.collate(np.full(copies, longest), 0) for copies in (2, 4)]
     loaded = [real.load(batch, hardware.device) for batch in batches]  # pinning needs real storage
+    skeleton = blueprint.skeleton_as_trained
     with FakeTensorMode(allow_non_fake_inputs=True), torch.random.fork_rng(devices=[]):
-        with hardware.device:
-            model = random_model(blueprint.kind, blueprint.config, settings.model.trust_remote_code)
+        model = _copy_on(hardware.device, skeleton)
         network = build_network(type(real), model, settings.train.fast_path).train()
         if settings.train.gradient_checkpointing:
             network.checkpoint_blocks()
@@ -96,6 +107,16 @@ def traced_bytes_per_token(blueprint: Blueprint, hardware: Hardware, real: Netwo
     # The peak may at first be set by the weights' gradients, which do not grow with the batch as activations do.
     growth = max(large.peak - small.peak, large.activations - small.activations)
     return max(1, growth // (batches[1].token_count - batches[0].token_count))
+
+
+def _copy_on(device: torch.device, skeleton: PreTrainedModel) -> PreTrainedModel:
+    """`Module.to` cannot make fake tensors, so PEFT cannot build on them either."""
+
+    def empty(like: torch.Tensor) -> torch.Tensor:
+        return torch.empty(like.shape, dtype=like.dtype, device=device)
+
+    parameters = {id(each): torch.nn.Parameter(empty(each), each.requires_grad) for each in skeleton.parameters()}
+    return copy.deepcopy(skeleton, parameters | {id(each): empty(each) for each in skeleton.buffers()})
 
 
 class _PeakMemory(TorchDispatchMode):

@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 import subprocess
+import sys
 import uuid
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from support import (
     launch,
     launched,
     load,
+    refusal,
     train,
     wait_for_step,
     write_lines,
@@ -34,7 +36,11 @@ ADAM = {"optimizer.name": "adamw", "optimizer.lr": 1e-3, "optimizer.eps": 1e-5, 
 def assert_close_runs(run, other, settings):
     for metric in ("train/loss", "train/grad_norm", "train/tokens", "eval/loss", "eval/chrf"):
         assert run.values(metric) == pytest.approx(other.values(metric), rel=2e-4), metric
-    assert_same_update(*(load(each).state_dict() for each in (run.model, other.model, settings["model.name"])))
+    start = load(settings["model.name"])
+    got, expected = (load(each.model).state_dict() for each in (run, other))
+    if "task.bos_token" in settings:
+        start.resize_token_embeddings(start.config.vocab_size + 1)
+    assert_same_update(got, expected, start.state_dict())
 
 
 @pytest.mark.parametrize(
@@ -62,9 +68,21 @@ def test_a_backend(job, config, processes):
     }
     noisy = job("bert", dropout=0.1) | ADAM | {"train.steps": 5}
 
+    lora = {"model.lora.rank": 3, "optimizer.max_grad_norm": 0.05, "optimizer.lr": 0.5}
+    tokens = {"task.bos_token": "<|start|>", "train.gradient_checkpointing": True, "checkpoint.best": "loss"}
+    scored = {"data.validation_fraction": 0.2, "eval.every": 1, "eval.generate_examples": 2}
+    partly = {
+        "lora": job("gpt2") | split | lora | tokens | scored | {"generation.max_new_tokens": 3},
+        "lora head": job("labels") | split | lora,
+        "frozen": best | {"model.freeze": "shared,lm_head,encoder.block.0", "eval.generate_examples": 0},
+    }
+    lora_bf16 = partly["lora"] | ADAM | {"train.precision": "bf16", "model.lora.dropout": 0.1}
+
     train("moving", moving | {"train.stop_after": 2})
     runs = exact | half | {"best": best, "scratch": scratch, "overflowing": overflowing, "unbroken": noisy}
     runs |= {"moving": moving | {"train.stop_after": 4}, "resumed": noisy | {"train.stop_after": 2}, "./resumed": noisy}
+    runs |= partly | {"lora bf16": lora_bf16, "lora resumed": lora_bf16 | {"train.stop_after": 1}}
+    runs |= {"./lora resumed": lora_bf16}
     log = launch(runs, config, processes)
 
     assert not any(noise in log for noise in ("FutureWarning", "UserWarning", "Traceback"))
@@ -75,6 +93,11 @@ def test_a_backend(job, config, processes):
         assert_trains_as_plain_pytorch(Run(name), settings)
     assert_same_run(Run("resumed"), Run("unbroken"))
     assert_close_runs(train("moving", moving), train("unmoved", moving), moving)
+    for name, settings in partly.items():
+        assert_close_runs(Run(name), train(f"{name} alone", settings), settings)
+    assert Run("frozen").facts["best"]["step"] < 12
+    assert_same_run(Run("lora resumed"), Run("lora bf16"))
+    assert Run("lora bf16").values("train/loss")[0] == pytest.approx(Run("lora").values("train/loss")[0], rel=0.01)
     for precision, settings in half.items():
         losses, full = Run(precision).values("train/loss"), train("full", settings | {"train.precision": "fp32"})
         assert losses != pytest.approx(full.values("train/loss"), rel=1e-6)
@@ -86,6 +109,12 @@ def test_a_backend(job, config, processes):
     assert step < 12
     for weights in ([], ["--checkpoint", "best"]):
         assert json.loads(cli("eval", "best", *weights).stdout)["eval/loss"] == pytest.approx(loss, rel=1e-5)
+
+
+def test_zero_without_deepspeed_names_the_extra(job, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    monkeypatch.setitem(sys.modules, "deepspeed", None)
+    assert 'pip install ".[deepspeed]"' in refusal("train", **job("bert"))
 
 
 def test_adafactor_on_shards_is_refused_once_and_first(job):
@@ -110,7 +139,9 @@ def test_a_users_deepspeed_config_yields_to_the_recipe_and_says_so(job):
     Path("ds.json").write_text(json.dumps(config))
     Path("mine.yaml").write_text("distributed_type: DEEPSPEED\ndeepspeed_config: {deepspeed_config_file: ds.json}\n")
     runs = {name: job(name) for name in ("bert", "gpt2", "summaries", "flan", "labels")}
-    log = launch(runs, flags=["--config_file", "mine.yaml"])
+    adapted = job("llama") | {"model.lora.rank": 3, "task.bos_token": "<|start|>", "train.gradient_checkpointing": True}
+    log = launch(runs | {"lora": adapted}, flags=["--config_file", "mine.yaml"])
+    assert_close_runs(Run("lora"), train("alone", adapted), adapted)
     assert all(
         f"config's {key} is set aside" in log for key in ("train_batch_size", "gradient_clipping", "bf16", "optimizer")
     )

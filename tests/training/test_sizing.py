@@ -27,19 +27,28 @@ def passes(monkeypatch):
 
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             result = loss(network, inputs)
-        seen.append((inputs.arguments["input_ids"].numel(), sum(kept[at] for at in kept.keys() - weights)))
+        tokens = inputs.arguments.get("flat", inputs.arguments)["input_ids"].numel()
+        seen.append((tokens, sum(kept[at] for at in kept.keys() - weights)))
         return result
 
     monkeypatch.setattr(Flat, "cross_entropy", watched)
     return seen
 
 
-@pytest.mark.parametrize("name", ["bert", "gpt2"])
-def test_auto_fills_a_small_memory_without_passing_it(job, passes, monkeypatch, name):
+@pytest.mark.parametrize(
+    ("name", "own"),
+    [
+        ("bert", {}),
+        ("gpt2", {}),
+        ("gpt2", {"model.lora.rank": 4, "task.bos_token": "<|start|>"}),
+        ("labels", {"model.lora.rank": 4}),
+    ],
+)
+def test_auto_fills_a_small_memory_without_passing_it(job, passes, monkeypatch, name, own):
     memory, settings = 4 * 2**20, job(name, dropout=0.1, lines=200) | {"train.batch_size": 64, "train.steps": 1}
     monkeypatch.setattr(Hardware, "memory", lambda _: memory)
-    run = train("run", settings | {"optimizer.name": "adamw"})
-    room = sizing._USABLE * memory - 16 * sum(each.numel() for each in run.weights().values())
+    run = train("run", settings | own | {"optimizer.name": "adamw"})
+    room = sizing._USABLE * memory - (4 if own else 16) * sum(each.numel() for each in run.weights().values())
     assert "cannot be traced" not in run.messages
     assert room / 4 < max(kept for tokens, kept in passes if tokens > 64) < room
 

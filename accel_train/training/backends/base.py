@@ -103,8 +103,12 @@ class Backend(ABC):
         return self._objective(task, inputs)
 
     def weights(self) -> Tensors:
-        """In fp32, under their stock names."""
+        """Under the model's own names."""
         return ((name, self._whole(tensor).detach()) for name, tensor in self._tensors.items())
+
+    def trained_weights(self) -> Tensors:
+        """Those that are not frozen, in fp32."""
+        return ((name, self._whole(tensor).detach()) for name, tensor in self._trained.items())
 
     @torch.no_grad()
     def set_weights(self, tensors: Tensors) -> None:

@@ -141,21 +141,29 @@ class ZeRO(Backend):
         deepspeed.zero.Init(self._objective, remote_device="cpu" if offloaded else None, dtype=torch.float32)
         for buffer in self._objective.buffers():  # DeepSpeed moves nothing of a model that is sharded already
             buffer.data = buffer.data.to(self._parts.hardware.device)
-        if (head := self._parts.network.head) is not None:  # the loss reads its weights without calling it
-            for parameter in head.parameters():
+        # The loss reads the head's weights without calling it, and so does a PEFT wrapper those of the layer inside.
+        model = self._parts.network.model
+        ends = filter(None, [model.get_input_embeddings(), model.get_output_embeddings()])
+        wrappers = [each for each in ends if list(each.children())]
+        for layer in filter(None, [self._parts.network.head, *wrappers]):
+            for parameter in layer.parameters():
                 deepspeed.zero.register_external_parameter(self._objective, parameter)
 
     def _whole(self, tensor: Tensor) -> Tensor:
-        return fragments.safe_get_full_fp32_param(tensor) if self._stage == 3 and tensor.requires_grad else tensor
+        if self._stage < 3:
+            return tensor
+        if tensor.requires_grad:
+            return fragments.safe_get_full_fp32_param(tensor)
+        with deepspeed.zero.GatheredParameters(tensor):  # a frozen one has no master copy
+            return tensor.detach().clone()
 
     def _overwrite(self, tensor: Any, whole: Tensor) -> None:
         """DeepSpeed's setters change only the master copy."""
-        if self._stage == 3 and tensor.requires_grad:
+        if tensor.requires_grad and self._stage == 3:
             fragments.safe_set_local_fp32_param(tensor, self._own_part(tensor, whole))
-            with deepspeed.zero.GatheredParameters(tensor, modifier_rank=0):
-                tensor.copy_(whole)
-        else:
+        elif tensor.requires_grad:
             fragments.safe_set_full_fp32_param(tensor, whole)
+        with deepspeed.zero.GatheredParameters(tensor, modifier_rank=0):  # which does nothing to one that is whole
             tensor.copy_(whole)
 
     def _own_part(self, parameter: Any, whole: Tensor) -> Tensor:
