@@ -5,7 +5,7 @@ serve: it has one random stream and one length limit for a whole batch, reads a 
 cache for OpenAI GPT.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import count, islice
 
 import torch
@@ -20,7 +20,6 @@ from accel_train.inference.search import Search
 from accel_train.inference.steppers import DecoderStepper, EncoderDecoderStepper, Stepper
 
 
-@torch.no_grad()
 def decode(
     model: PreTrainedModel,
     prompts: Sequence[Prompt],
@@ -35,13 +34,33 @@ def decode(
     `model` is a stock decoder or encoder-decoder in eval mode; only token ids are read from its generation config.
     An output depends on its own prompt and seed and, but for rounding, not on the rest of the batch.
     """
+    *_, searches = decoding_steps(model, prompts, settings, end_ids=end_ids, seeds=seeds, banned_ids=banned_ids)
+    return [search.output for search in searches]
+
+
+@torch.no_grad()
+def decoding_steps(
+    model: PreTrainedModel,
+    prompts: Sequence[Prompt],
+    settings: GenerationSettings,
+    *,
+    end_ids: Sequence[int],
+    seeds: Sequence[int],
+    banned_ids: Sequence[int] = (),
+    max_new_tokens: Sequence[int] = (),
+) -> Iterator[list[Search]]:
+    """`decode`, pausing after each token with every prompt's search, which the caller may read or stop.
+
+    `max_new_tokens` gives each prompt a limit of its own, in place of the setting.
+    """
     if len(seeds) != len(prompts):
         raise ValueError(f"There are {len(prompts)} prompts and {len(seeds)} seeds.")
     if not prompts:
-        return []
+        yield []
+        return
     searches = [
-        Search(settings.beams, _max_tokens(model, prompt, settings), end_ids, settings.length_penalty)
-        for prompt in prompts
+        Search(settings.beams, _max_tokens(model, prompt, most), end_ids, settings.length_penalty)
+        for prompt, most in zip(prompts, max_new_tokens or [settings.max_new_tokens] * len(prompts), strict=True)
     ]
     generators = [torch.Generator(model.device).manual_seed(seed) for seed in seeds]
     first_id = model.generation_config.forced_bos_token_id if model.config.is_encoder_decoder else None
@@ -59,6 +78,7 @@ def decode(
         offers = zip(count(), best.values.tolist(), best.indices.tolist())
         for index in going:
             searches[index].extend(islice(offers, len(searches[index].drafts)))
+        yield searches
 
         going = [index for index in going if searches[index].drafts]
         if not going:
@@ -67,20 +87,19 @@ def decode(
         parents, tokens = torch.tensor(moves, device=model.device).unbind(2)  # each [prompts, beams]
         history = torch.cat([history[parents.flatten()], tokens.reshape(-1, 1)], dim=1)
         logits = stepper.advance(parents, tokens)
-    return [search.output for search in searches]
 
 
-def _max_tokens(model: PreTrainedModel, prompt: Prompt, settings: GenerationSettings) -> int:
+def _max_tokens(model: PreTrainedModel, prompt: Prompt, wanted: int) -> int:
     """How many tokens may follow `prompt`. The last of them is never read, so it needs no position."""
     if len(prompt.ids) == 0:
         raise UserError("An input has no tokens for the model to start from. Give it some text.")
     positions = getattr(model.config, "max_position_embeddings", None)
     if positions is None or getattr(model.config, "rope_parameters", None):  # no table of positions to run out of
-        return settings.max_new_tokens
+        return wanted
     if (needed := max(prompt.position_ids) + 1) > positions:
         raise UserError(f"An input needs {needed} positions, and the model has {positions}. Shorten it.")
     last = 0 if model.config.is_encoder_decoder else prompt.position_ids[-1]
-    return min(settings.max_new_tokens, positions - last)
+    return min(wanted, positions - last)
 
 
 def _begin(model: PreTrainedModel, prompts: Sequence[Prompt], new_slots: int) -> tuple[Stepper, torch.Tensor]:

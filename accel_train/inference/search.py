@@ -30,6 +30,10 @@ class Search:
     def output(self) -> list[int]:
         return self.finished[0][1]
 
+    def stop(self) -> None:
+        """Ends an unfinished search where it stands, with its best draft as the output."""
+        self.finished, self.drafts = [(self.drafts[0].score, self.drafts[0].tokens)], []
+
     def extend(self, offers: Iterable[tuple[int, list[float], list[int]]]) -> None:
         """Takes one step, given for each draft its row and the scores and ids of its best next tokens."""
         length = len(self.drafts[0].tokens) + 1

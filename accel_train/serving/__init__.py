@@ -1,1 +1,1 @@
-"""A trained model outside its run: exported, or behind HTTP."""
+"""Using a trained model: on files, over HTTP, and exported."""

@@ -1,0 +1,152 @@
+"""The model's thread: it takes the requests that are waiting, and answers those that decode alike in one batch."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from queue import SimpleQueue
+from threading import Thread
+from typing import Any
+
+from accel_train.console import warn
+from accel_train.errors import UserError
+from accel_train.inference.decoding import decoding_steps
+from accel_train.inference.predictor import Predictor
+from accel_train.inference.prompt import Prompt
+from accel_train.models.loading import position_limit
+from accel_train.serving.answers import Answer, Order
+from accel_train.serving.asks import ApiError
+from accel_train.tasks.base import Task
+from accel_train.training.engine import Engine
+
+MOST_WAITING = 1024
+_BATCH_INPUTS, _BATCH_TOKENS = 32, 2**15
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Followed(Predictor):
+    """Lets each answer see its tokens as they come."""
+
+    answers: Sequence[Answer] = ()
+
+    def generate(self, prompts: Sequence[Prompt], end_ids: Sequence[int], banned_ids: Sequence[int]) -> list[list[int]]:
+        limits = [answer.order.generation.max_new_tokens for answer in self.answers]
+        options: dict[str, Any] = {"end_ids": end_ids, "banned_ids": banned_ids, "max_new_tokens": limits}
+        with self.network.stock() as model:
+            for searches in decoding_steps(model, prompts, self.generation, seeds=self.seeds, **options):
+                for answer, search in zip(self.answers, searches, strict=True):
+                    answer.follow(search)
+        return [search.output for search in searches]
+
+
+class Batcher:
+    def __init__(self, engine: Engine, task: Task, most_tokens: int) -> None:
+        self._engine, self.task, self.most_tokens = engine, task, most_tokens
+        size = engine.blueprint.settings.train.micro_batch_size
+        self._batch_size = _BATCH_INPUTS if size == "auto" else size
+        self._arrivals: SimpleQueue[Order | None] = SimpleQueue()
+        self._waiting: list[Answer] = []
+        self._is_running = False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        thread = Thread(target=self._work, name="model", daemon=True)
+        self._is_running = True
+        thread.start()
+        try:
+            yield
+        finally:
+            self._is_running = False
+            self._arrivals.put(None)
+            thread.join()
+
+    def submit(self, order: Order) -> None:
+        if self._arrivals.qsize() + len(self._waiting) >= MOST_WAITING:
+            raise ApiError(429, "Too many requests are waiting. Try again later.", code="rate_limit_exceeded")
+        self._arrivals.put(order)
+
+    def _work(self) -> None:
+        while self._is_running:
+            # Admitting no more than could soon be answered keeps a flood of arrivals from starving the batches.
+            if not self._waiting or (not self._arrivals.empty() and len(self._waiting) < MOST_WAITING):
+                if order := self._arrivals.get():
+                    self._admit(order)
+            else:
+                self._answer(self._next_batch())
+
+    def _admit(self, order: Order) -> None:
+        """All of a request or none, so that what is wrong with it is found before it shares a batch."""
+        with _failing(order):
+            records = [record for record in order.ask.inputs(self.task) for _ in range(order.ask.n)]
+            self._waiting += [
+                self._checked(Answer(self._engine, self.task, order, choice, record))
+                for choice, record in enumerate(records)
+            ]
+
+    def _checked(self, answer: Answer) -> Answer:
+        size, data, positions = answer.size, self.task.data, position_limit(self._engine.network.model)
+        if size.read + size.cut_off > self.most_tokens:
+            limit = f"this server's {self.most_tokens}"
+        elif positions and size.positions > positions:
+            limit = f"the model's {positions} positions"
+        elif size.cut_off and data.on_too_long != "truncate":
+            limit = f"data.max_length={data.max_length}"
+        else:
+            if size.cut_off:
+                warn(f"An input of {size.read + size.cut_off} tokens is cut to data.max_length={data.max_length}.")
+            return answer
+        message = f"{answer.record.place}: {size.read + size.cut_off} tokens are more than {limit}. Shorten it."
+        raise ApiError(400, message, param=answer.record.place, code="context_length_exceeded")
+
+    def _next_batch(self) -> list[Answer]:
+        """The answer that has waited longest, and those that can go with it."""
+        batch, rest = list[Answer](), list[Answer]()
+        for answer in self._waiting:
+            if answer.is_wanted:
+                (batch if not batch or self._fits(answer, batch) else rest).append(answer)
+        self._waiting = rest
+        return batch
+
+    def _fits(self, answer: Answer, batch: list[Answer]) -> bool:
+        padded = max(each.size.read for each in [*batch, answer]) * (len(batch) + 1)
+        return len(batch) < self._batch_size and padded <= _BATCH_TOKENS and _way(answer) == _way(batch[0])
+
+    def _answer(self, batch: list[Answer]) -> None:
+        if len(batch) > 1:
+            try:
+                self._predict(batch)
+            except Exception as error:
+                warn(f"A batch of {len(batch)} failed ({error!r}), so each input is tried alone.")
+        for answer in batch:
+            if answer.is_wanted:
+                with _failing(answer.order):
+                    self._predict([answer])
+
+    def _predict(self, batch: list[Answer]) -> None:
+        device, generation, seeds = self._engine.hardware.device, batch[0].order.generation, [one.seed for one in batch]
+        with self._engine.predicting() as network:
+            predictor = _Followed(network, device, generation, seeds, answers=batch)
+            outputs = self.task.predict(predictor, [answer.record for answer in batch])
+        for answer, output in zip(batch, outputs, strict=True):
+            answer.finish(output)
+
+
+def _way(answer: Answer) -> dict[str, Any]:
+    """What a batch has in common: all but the limit, the seed and the stops."""
+    return answer.order.generation.in_effect() | {"max_new_tokens": None}
+
+
+@contextmanager
+def _failing(order: Order) -> Iterator[None]:
+    """Whatever goes wrong inside ends this request, and no other."""
+    try:
+        yield
+    except ApiError as error:
+        order.fail(error)
+    except UserError as error:
+        order.fail(ApiError(400, str(error)))
+    except Exception:
+        _log.exception("A request failed.")
+        order.fail(ApiError(500, "The model failed on this request. The server's log says why."))

@@ -1,0 +1,168 @@
+"""Where an export goes: a folder, a store that fsspec reaches, or the Hub. None is ever written over."""
+
+import os
+import posixpath
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from http import HTTPStatus
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import fsspec
+
+from accel_train.console import track
+from accel_train.errors import UserError
+from accel_train.files import sync
+
+_CONFIG = "config.json"
+"""Without it, nothing takes a folder for a model."""
+
+
+class Destination(ABC):
+    is_local = False
+
+    @contextmanager
+    def staging(self) -> Iterator[Path]:
+        """A path at which to build the model's folder."""
+        with TemporaryDirectory() as scratch:
+            yield Path(scratch, "model")
+
+    @abstractmethod
+    def deliver(self, staged: Path) -> str:
+        """Returns where the model now is."""
+
+
+def find_destination(address: str, *, public: bool) -> Destination:
+    if address.startswith("hf://"):
+        return _Hub(address, public)
+    if "://" not in address or address.startswith("file://"):
+        return _Folder(Path(address.removeprefix("file://")).expanduser())
+    if public:
+        raise UserError(f"--public cannot set who may read {address}. Remove it, and set that in the store.")
+    return _Store(address)
+
+
+class _Folder(Destination):
+    """The model is built beside it under a hidden name, and appears at one stroke."""
+
+    is_local = True
+
+    def __init__(self, path: Path) -> None:
+        self._name, self._path = str(path), path.resolve()
+        with self._explained():
+            if self._path.exists() and (not self._path.is_dir() or any(self._path.iterdir())):
+                raise UserError(f"{path} already exists, and nothing is overwritten. Give a new folder.")
+        if self._path == Path.cwd() or os.path.ismount(self._path):
+            raise UserError(f"{path} is in use, so it cannot be filled at one stroke. Give a new folder inside it.")
+
+    @contextmanager
+    def staging(self) -> Iterator[Path]:
+        with self._explained():
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with TemporaryDirectory(prefix=f".{self._path.name}.draft-", dir=self._path.parent) as scratch:
+                yield Path(scratch, "model")
+
+    def deliver(self, staged: Path) -> str:
+        staged.rename(self._path)  # which fails if anything has come there meanwhile
+        sync(self._path.parent)
+        return self._name
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UserError(f"{self._name} cannot be written: {error}. Give another folder.") from None
+
+
+class _Store(Destination):
+    """A store cannot rename a folder. The config goes last instead, so that half an upload does not open."""
+
+    _REMEDY = "Check the address, that its bucket exists, the connection and your credentials."
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+        with _explained(address, self._REMEDY):
+            self._fs, self._root = fsspec.url_to_fs(address)
+            self._refuse_if_taken()
+
+    def deliver(self, staged: Path) -> str:
+        files, begun = _files_in(staged), []
+        with _explained(self._address, self._REMEDY):
+            self._refuse_if_taken()
+            try:
+                for name in track(sorted(files, key=lambda name: name == _CONFIG), "Uploading", len(files)):
+                    begun.append(path := posixpath.join(self._root, name))
+                    if "s3" not in self._fs.protocol:  # which needs no folders, and would create a mistyped bucket
+                        self._fs.makedirs(posixpath.dirname(path), exist_ok=True)
+                    self._fs.put_file(str(files[name]), path)
+            except BaseException:
+                for path in reversed(begun):
+                    with suppress(Exception):
+                        self._fs.rm_file(path)
+                raise
+        return self._address
+
+    def _refuse_if_taken(self) -> None:
+        self._fs.invalidate_cache()
+        # S3 consoles mark a folder with an empty key that ends in a slash.
+        if any(not path.endswith("/") for path in self._fs.find(self._root)):
+            raise UserError(
+                f"{self._address} already holds files, and nothing is overwritten. Give a new prefix. "
+                f"If they are of an export that was killed, {_CONFIG} is not among them, and they can be deleted."
+            )
+
+
+class _Hub(Destination):
+    """The model arrives in one commit."""
+
+    def __init__(self, address: str, public: bool) -> None:
+        match = re.fullmatch(r"hf://((?!datasets/|spaces/)[\w.-]+/[\w.-]+)/?", address)
+        if match is None:
+            raise UserError(f"{address} does not name a model on the Hub. Write hf://user/name.")
+        self._address, self._repository, self._public = address, match[1], public
+
+    def deliver(self, staged: Path) -> str:
+        from huggingface_hub import CommitOperationAdd, HfApi
+        from huggingface_hub.errors import HfHubHTTPError
+
+        api, parent = HfApi(), None
+        with _explained(self._address, "Check the name, and that HF_TOKEN or `hf auth login` lets you write there."):
+            try:
+                api.create_repo(self._repository, private=not self._public)
+            except HfHubHTTPError as error:
+                if error.response.status_code != HTTPStatus.CONFLICT:
+                    raise
+                found = api.model_info(self._repository)
+                self._check_existing({each.rfilename for each in found.siblings or ()}, public=not found.private)
+                parent = found.sha
+            # Not `upload_folder`, which may make several commits.
+            files = [CommitOperationAdd(name, path) for name, path in _files_in(staged).items()]
+            api.create_commit(self._repository, files, commit_message="Add the model", parent_commit=parent)
+        return f"{api.endpoint}/{self._repository}"
+
+    def _check_existing(self, files: set[str], *, public: bool) -> None:
+        """An empty repository will do, such as an interrupted export leaves."""
+        if files - {".gitattributes"}:
+            raise UserError(f"{self._address} already holds files, and nothing is overwritten. Give a new name.")
+        if public != self._public:
+            state, remedy = ("public", "Add") if public else ("private", "Remove")
+            raise UserError(f"{self._address} exists, and is {state}. {remedy} --public, or give a new name.")
+
+
+def _files_in(folder: Path) -> dict[str, Path]:
+    return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+@contextmanager
+def _explained(address: str, remedy: str) -> Iterator[None]:
+    """Stores and their clients share no class of error."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        raise UserError(f"{address} cannot be written ({cause}). {remedy}") from error

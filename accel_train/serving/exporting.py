@@ -1,0 +1,80 @@
+"""Takes a model out of its run: its weights, tokenizer, card and settings, and nothing else."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from accel_train.config.keys import FAMILIES
+from accel_train.config.recipes import read_words
+from accel_train.errors import UserError
+from accel_train.files import new_folder, write_text
+from accel_train.serving.destinations import find_destination
+from accel_train.serving.naming import name_of, run_of
+from accel_train.serving.offline import load_engine
+from accel_train.training.checkpoints import MANIFEST, damage, saved_state
+from accel_train.training.privacy import LOCAL_KEYS, LOCATION_KEYS, published
+from accel_train.training.run_folder import SETTINGS_FILE
+from accel_train.training.state import State
+from accel_train.training.trained import Trained, find_trained
+
+_FOR_LOADING = {"model.trust_remote_code", "plugins"}
+
+
+def export(run: str, address: str, words: Sequence[str], checkpoint: str | None, *, public: bool) -> str:
+    """Returns where the model now is."""
+    if idle := sorted(read_words(words)[0].keys() - _FOR_LOADING):
+        raise UserError(*(f"{key} has no effect on an export, which keeps the run's settings." for key in idle))
+    trained = find_trained(run, words, checkpoint)
+    source = trained.folder
+    assert source is not None  # only `recipe=` finds a model with no folder
+    destination = find_destination(address, public=public)
+    with destination.staging() as staged:
+        if (source / MANIFEST).is_file():
+            _write_checkpoint(trained, source, staged)
+        else:
+            _copy_model(source, staged, link=not destination.is_local)
+        write_text(staged / SETTINGS_FILE, _published_settings(source, keep_paths=destination.is_local and not public))
+        return destination.deliver(staged)
+
+
+def _write_checkpoint(trained: Trained, checkpoint: Path, folder: Path) -> None:
+    """Through the model, since a checkpoint need not hold all of it."""
+    if fault := damage(checkpoint):
+        raise UserError(f"{checkpoint} is damaged: {fault}. Export another.")
+    for family in FAMILIES:  # or the card would name the default in its place
+        if (name := _saved_settings(checkpoint)[family]["name"]) != getattr(trained.settings, family).name:
+            raise UserError(f"{family}.name={name} is from a plugin. Add the plugins= that the run had.")
+    engine, state = load_engine(trained), State(**saved_state(checkpoint))
+    from accel_train.training.saving import export_model
+
+    rows = (row for row in run_of(checkpoint).metrics.rows() if row["step"] == state.step)
+    # Test scores are logged at the last step, whichever weights they are of.
+    scores = {key: value for row in rows for key, value in row.items() if key.startswith("eval/")}
+    export_model(folder, engine, name_of(trained), state, scores)
+
+
+def _copy_model(model: Path, folder: Path, *, link: bool) -> None:
+    """Links are enough for files that are only to be uploaded."""
+    copy = (lambda source, to: Path(to).symlink_to(Path(source).resolve())) if link else shutil.copyfile
+    with new_folder(folder) as draft:
+        shutil.copytree(model, draft, ignore=shutil.ignore_patterns(".*"), copy_function=copy, dirs_exist_ok=True)
+
+
+def _saved_settings(folder: Path) -> dict[str, Any]:
+    """As the run wrote them, before `find_trained` set aside what it has no use for."""
+    return yaml.safe_load((folder / SETTINGS_FILE).read_bytes())
+
+
+def _published_settings(folder: Path, *, keep_paths: bool) -> str:
+    values = _saved_settings(folder)
+    for key in (*LOCAL_KEYS, *LOCATION_KEYS):
+        group, _, name = key.rpartition(".")
+        owner = values.get(group, {}) if group else values
+        if key in LOCAL_KEYS:
+            owner.pop(name, None)
+        elif name in owner:
+            owner[name] = published(key, owner[name], keep_paths=keep_paths)
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)

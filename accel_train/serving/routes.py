@@ -1,0 +1,135 @@
+"""The HTTP routes. They never touch the model, so they answer while it decodes."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from accel_train.config.resolving import Request as Command
+from accel_train.serving.answers import Order, Piece
+from accel_train.serving.asks import ApiError, Ask, ChatAsk, CompletionAsk
+from accel_train.serving.batcher import Batcher
+from accel_train.serving.replies import Reply
+
+MOST_BODY_BYTES = 2**20
+_DRAINING_SECONDS = 3
+_GONE = 499, "The client has gone."
+
+
+class Api:
+    def __init__(self, batcher: Batcher, command: Command, name: str, api_key: str | None) -> None:
+        self._batcher, self._name, self._api_key = batcher, name, api_key
+        self._generation = command.settings.generation
+        self._seed = command.settings.seed if "seed" in command.typed else None
+        self._listing = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "accel-train"}
+        self._watchers: set[asyncio.Task[None]] = set()
+
+    def app(self) -> FastAPI:
+        guarded = APIRouter(prefix="/v1", dependencies=[Depends(self._authorise)])
+        guarded.get("/models")(self._models)
+        guarded.get("/models/{name:path}")(self._model)
+        guarded.post("/completions")(self._complete)
+        guarded.post("/chat/completions")(self._chat)
+        app = FastAPI(openapi_url=None, exception_handlers={ApiError: _refusal, HTTPException: _no_route})
+        app.get("/health")(_health)
+        app.include_router(guarded)
+        return app
+
+    async def _authorise(self, request: Request) -> None:
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        if self._api_key and not (
+            scheme.lower() == "bearer" and secrets.compare_digest(key.encode("latin-1"), self._api_key.encode())
+        ):
+            raise ApiError(401, "Send this server's key, as `Authorization: Bearer KEY`.", code="invalid_api_key")
+
+    async def _models(self) -> dict[str, Any]:
+        return {"object": "list", "data": [self._listing]}
+
+    async def _model(self, name: str) -> dict[str, Any]:
+        self._check_name(name)
+        return self._listing
+
+    async def _complete(self, request: Request) -> Response:
+        return await self._answer(request, CompletionAsk.parse(await _body(request)))
+
+    async def _chat(self, request: Request) -> Response:
+        return await self._answer(request, ChatAsk.parse(await _body(request)))
+
+    def _check_name(self, name: str | None) -> None:
+        if name not in (None, self._name):
+            raise ApiError(404, f"This server has only the model {self._name}.", param="model", code="model_not_found")
+
+    async def _answer(self, request: Request, ask: Ask) -> Response:
+        self._check_name(ask.model)
+        pieces, reply = self._pieces(request, ask), Reply(ask, self._name)
+        if not ask.stream:
+            return JSONResponse(reply.whole([piece async for piece in pieces]))
+        first = await anext(pieces)  # until then, it may still be refused with a status
+        headers = {"Cache-Control": "no-cache"}
+        return StreamingResponse(reply.events(first, pieces), headers=headers, media_type="text/event-stream")
+
+    async def _pieces(self, request: Request, ask: Ask) -> AsyncIterator[Piece]:
+        if ask.samples and not self._batcher.task.reads("generation.do_sample"):
+            message = "This model gives its likeliest answer, and cannot sample. Remove temperature and top_p."
+            raise ApiError(400, message, param="temperature", code="unsupported_parameter")
+        loop, arrivals = asyncio.get_running_loop(), asyncio.Queue[Piece | ApiError]()
+        seed = next(each for each in (ask.seed, self._seed, secrets.randbits(63)) if each is not None)
+        generation = ask.generation(self._generation, self._batcher.most_tokens)
+        order = Order(ask, generation, seed % 2**63, lambda each: loop.call_soon_threadsafe(arrivals.put_nowait, each))
+        self._batcher.submit(order)
+        self._watchers.add(watcher := asyncio.create_task(_close_when_gone(request, order)))
+        watcher.add_done_callback(self._watchers.discard)
+
+        unfinished = ask.choices
+        while unfinished:
+            if isinstance(piece := await arrivals.get(), ApiError):
+                raise piece
+            unfinished -= piece.reason is not None
+            yield piece
+
+
+async def _health() -> dict[str, str]:
+    return {"status": "ok"}
+
+
+async def _body(request: Request) -> bytes:
+    """Counted as it comes, since a chunked body declares no length."""
+    body, chunks = bytearray(), request.stream()
+    declared = int(request.headers.get("content-length", 0))
+    try:
+        while max(declared, len(body)) <= MOST_BODY_BYTES:
+            if (chunk := await anext(chunks, None)) is None:
+                return bytes(body)
+            body += chunk
+        with suppress(TimeoutError):  # a client that is cut off while it sends never reads why
+            async with asyncio.timeout(_DRAINING_SECONDS):
+                async for _ in chunks:
+                    pass
+    except ClientDisconnect:
+        raise ApiError(*_GONE) from None
+    raise ApiError(413, f"The body is more than {MOST_BODY_BYTES:,} bytes. Send less at once.")
+
+
+async def _close_when_gone(request: Request, order: Order) -> None:
+    """With the body read, the next message comes when the reply is whole or the client has hung up."""
+    try:
+        await request.receive()
+    finally:
+        order.fail(ApiError(*_GONE))
+
+
+async def _refusal(_: Request, error: ApiError) -> Response:
+    return JSONResponse(error.body, error.status, {"WWW-Authenticate": "Bearer"} if error.status == 401 else None)
+
+
+async def _no_route(request: Request, error: HTTPException) -> Response:
+    routes = "GET /health, GET /v1/models, POST /v1/completions and POST /v1/chat/completions"
+    refusal = ApiError(error.status_code, f"{error.detail}. The routes are {routes}.")
+    return JSONResponse(refusal.body, refusal.status, error.headers)

@@ -1,0 +1,356 @@
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from http.client import HTTPConnection
+from types import SimpleNamespace
+
+import openai
+import pytest
+from support import PATIENCE, cli, json_lines, load, refusal
+from transformers import AutoTokenizer
+
+from accel_train.serving import batcher
+from accel_train.serving.offline import EXACT
+from accel_train.serving.routes import MOST_BODY_BYTES
+from accel_train.serving.server import listen, model_server
+from accel_train.training.trained import find_trained
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # how openai marks completions
+
+
+@pytest.fixture(autouse=True)
+def _no_proxy(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+class Served:
+    def __init__(self, port, key="none"):
+        self.port = port
+        self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=key, max_retries=0)
+        self.name = self.client.models.list().data[0].id
+
+    def complete(self, prompt, **options):
+        return self.client.completions.create(model=self.name, prompt=prompt, **options)
+
+    def texts(self, prompt, **options):
+        return [choice.text for choice in self.complete(prompt, **options).choices]
+
+    def call(self, route, body=None):
+        """With a client that sends all of a body before it reads, and chunks one that is an iterator."""
+        data = json.dumps(body).encode() if isinstance(body, dict) else body
+        request = urllib.request.Request(f"http://127.0.0.1:{self.port}{route}", data)
+        try:
+            with urllib.request.urlopen(request, timeout=PATIENCE) as reply:
+                return reply.status, json.load(reply)
+        except urllib.error.HTTPError as error:
+            return error.code, json.load(error)
+
+
+@contextmanager
+def serving(folder, *words):
+    trained = find_trained(str(folder), words, None, EXACT)
+    with listen("127.0.0.1", 0) as listener, model_server(trained, None, None) as server:
+        thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
+        port = listener.getsockname()[1]
+        thread.start()
+        try:
+            yield Served(port)
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@pytest.fixture(scope="module")
+def _servers():
+    with ExitStack() as stack:
+        yield stack, {}
+
+
+@pytest.fixture
+def served(trained, _servers):
+    stack, servers = _servers
+
+    def server(name):
+        if name not in servers:
+            servers[name] = stack.enter_context(serving(trained(name).folder))
+        return servers[name]
+
+    return server
+
+
+@pytest.fixture
+def model(monkeypatch):
+    """Notes what the model's thread does, and holds it after each token while `free` is clear."""
+    seen = SimpleNamespace(free=threading.Event(), batches=[], steps=0, orders=[], poison=None)
+    steps, submit = batcher.decoding_steps, batcher.Batcher.submit
+
+    def held(model, prompts, *arguments, **options):
+        seen.batches.append(len(prompts))
+        for searches in steps(model, prompts, *arguments, **options):
+            if any(len(prompt.ids) == seen.poison for prompt in prompts):
+                raise RuntimeError("a kernel failed")
+            seen.steps += 1
+            yield searches
+            assert not any(search.drafts for search in searches) or seen.free.wait(PATIENCE)
+
+    def noted(self, order):
+        submit(self, order)
+        seen.orders.append(order)
+
+    monkeypatch.setattr(batcher, "decoding_steps", held)
+    monkeypatch.setattr(batcher.Batcher, "submit", noted)
+    seen.free.set()
+    yield seen
+    seen.free.set()
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def together(server, model, bodies):
+    """The replies to requests that all arrive while the model is busy with another."""
+    model.free.clear()
+    model.orders.clear()
+    model.batches.clear()
+    with ThreadPoolExecutor(len(bodies) + 1) as clients:
+        try:
+            clients.submit(server.complete, "a [MASK]", max_tokens=2)
+            until(lambda: model.batches)
+            replies = [clients.submit(server.call, "/v1/completions", body) for body in bodies]
+            until(lambda: len(model.orders) > len(bodies))
+            assert server.call("/health") == (200, {"status": "ok"})
+        finally:
+            model.free.set()
+    return [reply.result() for reply in replies]
+
+
+@pytest.mark.parametrize(
+    ("name", "prompts"),
+    [
+        ("bert", ["the [MASK] is", "[MASK] and [MASK]"]),
+        ("labels", ["good", "not so good, all in all"]),
+        ("gpt2", ["", "Study finds"]),
+        ("summaries", ["the cat sat", "rain " * 50]),
+        ("t5", ["the sky", "rain " * 50]),
+        ("spans", ["the [MASK] is blue", "a [MASK] b [MASK] c"]),
+    ],
+)
+def test_every_task_answers_as_generate_does_whole_or_streamed(served, trained, name, prompts):
+    flags = [word for prompt in prompts for word in ("--prompt", prompt)]
+    limit = [] if name in ("bert", "labels") else ["generation.max_new_tokens=8"]
+    expected = [
+        row["output"] for row in json_lines(cli("generate", trained(name).folder, "--json", *flags, *limit).stdout)
+    ]
+    server, options = served(name), {"max_tokens": 8, "seed": 23 if name == "t5" else 42}
+    assert server.name == f"my-{name}"
+    whole = server.complete(prompts, **options)
+    assert [choice.text for choice in whole.choices] == expected
+
+    *chunks, last = server.complete(prompts, **options, stream=True, stream_options={"include_usage": True})
+    for index, choice in enumerate(whole.choices):
+        own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == index]
+        assert "".join(each.text for each in own) == choice.text
+        assert [each.finish_reason for each in own] == [None] * (len(own) - 1) + [choice.finish_reason]
+    assert last.usage == whole.usage
+
+
+def test_usage_and_finish_reason_are_true(served, trained, model):
+    tokenizer = AutoTokenizer.from_pretrained(trained("gpt2").model)
+    reply = served("gpt2").complete("the sky is", max_tokens=7, temperature=0, n=2)
+    read = 1 + len(tokenizer.encode("the sky is", add_special_tokens=False))
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens) == (read, 14, read + 14)
+    assert ([choice.finish_reason for choice in reply.choices], model.steps) == (["length"] * 2, 7)
+
+    usage = served("bert").complete("[MASK] [MASK]").usage
+    assert (usage.prompt_tokens, usage.completion_tokens) == (4, 2)
+
+
+def test_the_end_token_is_counted_and_is_a_stop_even_at_the_limit(trained):
+    folder = shutil.copytree(trained("gpt2").model, "eager")
+    eager = load(folder)
+    eager.transformer.ln_f.weight.data.zero_()
+    eager.transformer.ln_f.bias.data = eager.lm_head.weight.data[eager.config.eos_token_id].clone()
+    eager.save_pretrained(folder)
+    with serving(folder, "generation.min_new_tokens=3") as server:
+        replies = [server.complete("a", max_tokens=most, temperature=0) for most in (2, 3, 4, 9)]
+    endings = [(reply.usage.completion_tokens, reply.choices[0].finish_reason) for reply in replies]
+    assert endings == [(2, "length"), (3, "length"), (4, "stop"), (4, "stop")]
+
+
+def test_sampling_follows_the_seed_and_temperature_0_is_greedy(served, trained):
+    server, short = served("gpt2"), {"max_tokens": 8}
+    drawn = server.texts("the", **short, n=3, temperature=1.5, seed=-1)
+    assert len(set(drawn)) == 3
+    assert server.texts(["the"] * 3, **short, temperature=1.5, seed=-1) == drawn
+    assert server.texts("the", **short, n=3, temperature=1.5) != server.texts("the", **short, n=3, temperature=1.5)
+    settings = ("generation.do_sample=false", "generation.max_new_tokens=8")
+    (greedy,) = json_lines(cli("generate", trained("gpt2").folder, "--json", "--prompt", "the", *settings).stdout)
+    for options in ({"temperature": 0}, {"temperature": 1e-40}, {"top_p": 0}, {"temperature": 2, "top_p": 1e-6}):
+        assert server.texts("the", **short, **options) == [greedy["output"]]
+
+
+def test_a_stop_ends_the_decoding_and_no_part_of_it_is_sent(served, model):
+    server, options = served("gpt2"), {"max_tokens": 40, "temperature": 1, "seed": 3}
+    (text,) = server.texts("the", **options)
+    stop = re.search(r"[ -~]{8}", text[5:])[0]  # several tokens
+    model.steps = 0
+    reply = server.complete("the", **options, stop=["never said", stop])
+    assert (reply.choices[0].text, reply.choices[0].finish_reason) == (text[: text.index(stop)], "stop")
+    assert reply.usage.completion_tokens == model.steps < 40
+    chunks = server.complete("the", **options, stop=stop, stream=True)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == reply.choices[0].text
+
+
+def test_text_is_streamed_as_it_is_made_and_a_client_that_leaves_costs_nothing_more(served, model):
+    server = served("t5")
+    model.free.clear()
+    with server.complete("the sky", max_tokens=4000, temperature=1, seed=0, stream=True) as stream:
+        assert next(stream).choices[0].text
+        assert model.steps == 1
+    until(lambda: not model.orders[0].is_open)
+    model.free.set()
+    server.complete("the sky", max_tokens=1)
+    assert model.steps <= 3
+
+
+@pytest.mark.parametrize("name", ["gpt2", "summaries"])
+def test_32_clients_share_a_batch_and_get_the_answers_that_one_would(served, model, name):
+    server = served(name)
+    bodies = [{"prompt": "the sky " * (1 + each % 7), "max_tokens": 1 + each % 5, "seed": each} for each in range(32)]
+    alone = [server.call("/v1/completions", body)[1] for body in bodies]
+    replies = [reply for _, reply in together(server, model, bodies)]
+    assert model.batches == [1, 32]
+    assert [(each["choices"], each["usage"]) for each in replies] == [
+        (each["choices"], each["usage"]) for each in alone
+    ]
+
+
+def test_a_bad_request_never_fails_its_batch_mates(served, model):
+    server = served("spans")
+    good, failing = {"prompt": "a [MASK]", "max_tokens": 3}, {"prompt": "the sky above us is [MASK]", "max_tokens": 3}
+    expected = server.call("/v1/completions", good)[1]["choices"]
+    model.poison = server.call("/v1/completions", failing)[1]["usage"]["prompt_tokens"]
+    replies = together(server, model, [good, {"prompt": ["a [MASK]", "no gap"]}, failing, good])
+    assert [status for status, _ in replies] == [200, 400, 500, 200]
+    assert replies[0][1]["choices"] == replies[3][1]["choices"] == expected
+    assert replies[1][1]["error"]["message"].startswith("prompt.1: put")
+    assert model.batches == [1, 3, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "said"),
+    [
+        (b"{", 400, "not valid JSON"),
+        (b"[]", 400, "JSON object"),
+        (b'{"prompt": "\\ud800"}', 400, "not valid JSON"),
+        (b'{"prompt": "a", "temperature": NaN}', 400, "not valid JSON"),
+        ({"prompt": None}, 400, "prompt: Field required"),
+        ({"prompt": []}, 400, "prompt"),
+        ({"prompt": [1, 2]}, 400, "valid string"),
+        ({"prompt": ["a"] * 129}, 400, "at most 128"),
+        ({"prompt": ["a"] * 65, "n": 2}, 400, "130 choices"),
+        ({"prompt": "a " * 5000}, 400, "this server's 4096"),
+        ({"prompt": "a " * 2000}, 400, "1024 positions"),
+        ({"prompt": "a " * 2000, "stream": True}, 400, "1024 positions"),
+        ({"max_tokens": 10**30}, 400, "max_tokens is more than"),
+        ({"max_completion_tokens": 4097}, 400, "max_completion_tokens is more than"),
+        ({"max_tokens": 0}, 400, "max_tokens"),
+        ({"max_tokens": True}, 400, "max_tokens"),
+        ({"temperature": -1}, 400, "temperature"),
+        ({"stop": ""}, 400, "stop"),
+        ({"logprobs": 0}, 400, "logprobs=0 is not supported"),
+        ({"frequency_penalty": 0.5}, 400, "frequency_penalty=0.5 is not supported"),
+        ({"max_token": 5}, 400, "max_token=5 is not supported"),
+        ({"model": "another"}, 404, "only the model my-gpt2"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_what_cannot_be_honoured_is_refused_in_openais_shape(served, body, status, said):
+    got, reply = served("gpt2").call("/v1/completions", {"prompt": "a"} | body if isinstance(body, dict) else body)
+    assert (got, set(reply["error"])) == (status, {"message", "type", "param", "code"})
+    assert said in reply["error"]["message"]
+
+
+def test_fields_that_ask_for_nothing_are_let_through(served):
+    idle = {"frequency_penalty": 0.0, "logit_bias": {}, "logprobs": None, "echo": False, "best_of": 1, "user": "ann"}
+    assert served("gpt2").complete("a", max_tokens=1, stop=None, **idle).usage.completion_tokens == 1
+
+
+def test_what_the_model_cannot_do_is_refused(served):
+    server = served("labels")
+    with pytest.raises(openai.BadRequestError, match="cannot sample"):
+        server.complete("a", temperature=0.7)
+    with pytest.raises(openai.BadRequestError, match="holds no chats"):
+        server.client.chat.completions.create(model=server.name, messages=[{"role": "user", "content": "a"}])
+    with pytest.raises(openai.NotFoundError, match="The routes are"):
+        server.client.embeddings.create(model=server.name, input="a")
+    assert server.client.models.retrieve(server.name).id == server.name
+
+
+def test_a_large_body_is_refused_however_it_is_sent(served, monkeypatch):
+    server, fitting = served("labels"), b'{"prompt": "a"}'.ljust(MOST_BODY_BYTES)
+    assert server.call("/v1/completions", iter([fitting]))[0] == 200
+    for body in (fitting + b" ", iter([fitting, b" "]), fitting * 16, iter([fitting] * 16)):
+        status, reply = server.call("/v1/completions", body)
+        assert (status, reply["error"]["type"]) == (413, "invalid_request_error")
+    monkeypatch.setattr("accel_train.serving.routes._DRAINING_SECONDS", 0.01)
+    connection = HTTPConnection("127.0.0.1", server.port, timeout=PATIENCE)
+    connection.request("POST", "/v1/completions", headers={"Content-Length": str(10**12)})
+    assert connection.getresponse().status == 413
+    connection.close()
+
+
+def test_a_full_queue_is_refused(served, monkeypatch):
+    monkeypatch.setattr(batcher, "MOST_WAITING", 0)
+    with pytest.raises(openai.RateLimitError):
+        served("labels").complete("a")
+
+
+def test_a_long_input_is_cut_openly_or_refused_as_the_settings_say(served, trained):
+    reply = served("labels").complete("a " * 100)
+    assert (reply.usage.prompt_tokens, reply.choices[0].truncated_prompt_tokens) == (32, 70)
+    with pytest.raises(openai.BadRequestError, match="5002 tokens are more than this server's 4096"):
+        served("labels").complete("a " * 5000)
+    with serving(trained("labels").folder, "data.on_too_long=stop") as strict:
+        status, reply = strict.call("/v1/completions", {"prompt": "a " * 100})
+    assert (status, reply["error"]["code"]) == (400, "context_length_exceeded")
+
+
+def test_a_port_in_use_and_an_empty_key_are_clear_messages(served, trained):
+    folder, port = trained("labels").folder, served("labels").port
+    assert f"--port {port} is in use" in refusal("serve", folder, "--port", port)
+    assert "--api-key is empty" in refusal("serve", folder, "--api-key", "")
+
+
+@pytest.mark.slow
+def test_the_command_serves_an_export_on_loopback_to_those_with_the_key(trained):
+    cli("export", trained("labels").folder, "out")
+    command = [sys.executable, "-m", "accel_train", "serve", "out", "--port", "0"]
+    environment = os.environ | {"ACCEL_TRAIN_API_KEY": "sesame"}
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            announced = next(line for line in process.stderr if line.startswith("Serving"))
+            port = re.fullmatch(r"Serving my-labels at http://127\.0\.0\.1:(\d+)/v1\n", announced)[1]
+            server = Served(port, "sesame")
+            assert server.texts("good")[0] in ("0", "1")
+            with pytest.raises(openai.AuthenticationError):
+                Served(port, "sesam")
+            assert [server.call(*each)[0] for each in [["/health"], ["/v1/completions", {"prompt": "a"}]]] == [200, 401]
+            process.send_signal(signal.SIGINT)
+            assert (process.wait(PATIENCE), process.stderr.read()) == (0, "")
+        finally:
+            process.kill()
