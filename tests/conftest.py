@@ -4,13 +4,15 @@ import os
 import hypothesis
 import pytest
 
+for variable in [name for name in os.environ if name.startswith("WANDB_")]:
+    del os.environ[variable]
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     GLOO_SOCKET_IFNAME="lo",
     HF_HUB_DISABLE_TELEMETRY="1",
     MASTER_ADDR="127.0.0.1",
-    WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
+    WANDB_X_DISABLE_STATS="true",
 )
 pytest.register_assert_rewrite("support")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -32,6 +34,14 @@ def cache_home(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cache")
     os.environ["XDG_CACHE_HOME"] = str(folder)
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _wandb_offline(tmp_path_factory):
+    """By its settings file, as `wandb offline` does it: WANDB_MODE would also turn W&B on in every run."""
+    folder = tmp_path_factory.mktemp("wandb")
+    (folder / "settings").write_text("[default]\nmode = offline\n")
+    os.environ.update(dict.fromkeys(["WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"], str(folder)))
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from accel_train.config.identity import changed_values
 from accel_train.config.settings import Settings
-from accel_train.registry import TASKS
+from accel_train.errors import suggest
+from accel_train.registry import CALLBACKS, TASKS
 
 
 def conflicts(settings: Settings, mistaken: set[str]) -> Iterator[str]:
@@ -28,6 +29,8 @@ def conflicts(settings: Settings, mistaken: set[str]) -> Iterator[str]:
             f"weights of {model.name} cannot read. Add tokenizer.vocab_size=null or model.pretrained=false."
         )
     yield from _stage_conflicts(settings)
+    yield from _early_stopping_conflicts(settings)
+    yield from _unknown_callbacks(settings)
     yield from _unread(settings)
 
 
@@ -41,6 +44,26 @@ def _stage_conflicts(settings: Settings) -> Iterator[str]:
     if sum(share or 0 for share in earlier.values()) > 1 + 1e-9:
         listed = ", ".join(f"stages.{name}.share={share}" for name, share in earlier.items())
         yield f"{listed} add up to more than 1. Lower one of them."
+
+
+def _early_stopping_conflicts(settings: Settings) -> Iterator[str]:
+    if settings.train.early_stopping is None:
+        return
+    given = f"train.early_stopping={settings.train.early_stopping}"
+    if settings.checkpoint.best is None:
+        yield f"{given} needs a metric to watch. Add checkpoint.best=eval/loss, or another."
+    if not (settings.data.validation or settings.data.validation_fraction):
+        yield f"{given} needs validation, and there is none. Give data.validation or data.validation_fraction."
+    if settings.eval.every == 0:
+        yield f"{given} counts validations, and eval.every=0 has one only at the end. Give eval.every in steps."
+
+
+def _unknown_callbacks(settings: Settings) -> Iterator[str]:
+    trackers = [name for name in settings.log.trackers if name != "auto"]
+    for key, kind, names in [("log.trackers", "tracker", trackers), ("callbacks", "callback", settings.callbacks)]:
+        for name in names:
+            if name not in CALLBACKS.names():
+                yield f"{key}={name}: there is no such {kind}. {suggest(name, CALLBACKS.names())}"
 
 
 def _unread(settings: Settings) -> Iterator[str]:

@@ -30,6 +30,7 @@ def identify(settings: Settings, digests: Mapping[str, Sequence[str]]) -> Identi
         identity["stages"] = list(settings.stages)
     if best := settings.checkpoint.best:  # scores from before a resume must compare with those after it
         scoring = ("eval.max_examples", *(() if best.endswith("loss") else ("eval.generate_examples", "generation.")))
+        scoring += ("eval.every",) if settings.train.early_stopping else ()
         identity |= {
             key: value for key, value in changed_values(settings, incidental=True).items() if key.startswith(scoring)
         }
@@ -48,6 +49,8 @@ def differences(saved: Identity, given: Identity) -> list[str]:
 def as_recipe(settings: Settings, **more: str) -> str:
     """YAML that `recipe=` reads back as these settings, less where the run is put."""
     values = settings.model_dump(mode="json", exclude={"name", "output_dir", "resume"})
+    if "saved_in_stage" in more:  # weights are used where the run's trackers and callbacks may not be installed
+        del values["callbacks"], values["log"]["trackers"]
     values["stages"] = {
         name: {key: value for key, value in stage.items() if value != {}} for name, stage in values["stages"].items()
     }

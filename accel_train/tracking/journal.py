@@ -2,10 +2,11 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from accel_train.errors import UserError
 from accel_train.files import write_text
 
 
@@ -21,11 +22,22 @@ class Journal:
         with self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps({"step": step, **finite}) + "\n")
 
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Whole lines only: the last may be half written, or cut short by a kill."""
+        if not self._path.exists():
+            return
+        with self._path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                if not line.endswith(b"\n"):
+                    return
+                try:
+                    yield json.loads(line.decode())
+                except ValueError:
+                    raise UserError(f"{self._path}:{number} is not a line of JSON. Remove that line.") from None
+
     def rows(self) -> list[dict[str, Any]]:
-        """Whole lines only: a kill may have cut the last one short."""
-        lines = self._path.read_bytes().split(b"\n")[:-1] if self._path.exists() else []
-        return [json.loads(line) for line in lines]
+        return list(self)
 
     def keep(self, wanted: Callable[[dict[str, Any]], bool]) -> None:
         if self._path.exists():
-            write_text(self._path, "".join(json.dumps(row) + "\n" for row in self.rows() if wanted(row)))
+            write_text(self._path, "".join(json.dumps(row) + "\n" for row in self if wanted(row)))

@@ -12,7 +12,7 @@ from accel_train.console import say, terminal
 
 def describe_metrics(metrics: Mapping[str, float]) -> str:
     """The headline ones, in one line."""
-    shown = {key.rpartition("/")[2]: value for key, value in metrics.items()}
+    shown = {key.partition("/")[2]: value for key, value in metrics.items()}
     return "  ".join(
         f"{key} {value:.4g}" for key, value in shown.items() if not key.endswith(("_precision", "_recall"))
     )

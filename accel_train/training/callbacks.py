@@ -35,7 +35,7 @@ class Logger:
             run.state.unlogged = Tally()
             self._display.print_line(number)
         if due and run.writes:
-            run.folder.metrics.append(number, self._line(moment, loss, tally))
+            run.record_metrics(self._line(moment, loss, tally))
 
     def _line(self, moment: Moment, loss: float, tally: Tally) -> dict[str, object]:
         state, hardware = self._run.state, self._run.engine.hardware
@@ -77,15 +77,14 @@ class Validator:
             return
         run.state.unvalidated = False
         say(f"step {number} validation: {describe_metrics(metrics)}")
-        if run.writes:
-            run.folder.metrics.append(number, metrics)
-            for prediction in predictions[:SAMPLES_KEPT]:
-                run.folder.samples.append(number, prediction._asdict())
+        run.record_metrics(metrics, [prediction._asdict() for prediction in predictions[:SAMPLES_KEPT]])
         if self._best_by and self._improves(self._best_by, metrics[self._best_by]):
-            run.state.best = Best(step=number, value=metrics[self._best_by])
+            run.state.best, run.state.unimproved = Best(step=number, value=metrics[self._best_by]), 0
+        elif self._best_by:
+            run.state.unimproved += 1
 
     def _improves(self, metric: str, value: float) -> bool:
-        best, sign = self._run.state.best, -1 if metric.removeprefix("eval/") in LOWER_IS_BETTER else 1
+        best, sign = self._run.state.best, -1 if metric.rpartition("/")[2] in LOWER_IS_BETTER else 1
         return math.isfinite(value) and (best is None or sign * value > sign * best.value)
 
 
@@ -100,7 +99,8 @@ class Saver:
     def __call__(self, moment: Moment) -> bool:
         run = self._run
         self._watch_grace(moment)
-        last = moment.ends_run or run.engine.cluster.any(self._stopper.wants_stop(moment.step.number))
+        asked = self._stopper.wants_stop(moment.step.number) or run.audience.should_stop
+        last = moment.ends_run or run.ends_early or run.engine.cluster.any(asked)
         if self._is_due(moment, last):
             run.meter.settle()
             self.complete(wait=True)

@@ -10,23 +10,29 @@ from accel_train.training.saving import export_model, read_tensors
 from accel_train.training.state import State
 
 
-def finish(run: Run, evaluator: Evaluator | None) -> None:
+def finish(run: Run, evaluator: Evaluator | None) -> dict[str, float]:
+    """Returns the final model's scores."""
     if (skipped := run.state.skipped_steps) == run.state.step:
         raise RunError(f"All {skipped} steps overflowed fp16, and were skipped. Add train.precision=bf16 or fp32.")
     if skipped:
         say(f"{skipped:,} of the {run.state.step:,} steps overflowed fp16, and were skipped.")
+    if run.ends_early:
+        say(
+            f"Finishing early, at step {run.state.step:,} of {run.total_steps:,}: {run.settings.checkpoint.best} "
+            f"has not improved, with train.early_stopping={run.settings.train.early_stopping}."
+        )
     chosen = _take_best(run)
-    rows = [row for row in run.folder.metrics.rows() if row["step"] == chosen.step] if run.writes else []
+    rows = [row for row in run.folder.metrics if row["step"] == chosen.step] if run.writes else []
     scores = {key: value for row in rows for key, value in row.items() if key.startswith("eval/")}
     if evaluator and run.curriculum.test:
         tested = evaluator.evaluate(run.curriculum.test).metrics
         say(f"test: {describe_metrics(tested)}")
         scores |= tested
-        if run.writes:
-            run.folder.metrics.append(run.state.step, tested)
+        run.record_metrics(tested)
     export_model(run.folder.model, run.engine, run.name, chosen, scores)
     if run.writes and run.settings.checkpoint.keep == 0 and chosen.best and chosen.best.step == chosen.step:
         run.folder.checkpoints.discard(chosen.step)  # it was saved only for this
+    return scores
 
 
 def _take_best(run: Run) -> State:

@@ -1,8 +1,10 @@
-"""A run that is under way, and what it says of itself in `run.json`."""
+"""A run that is under way, and what it says of itself: in its folder, and to its trackers and callbacks."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from importlib.metadata import version
+from typing import Any
 
 from accel_train import __version__
 from accel_train.config.identity import as_recipe
@@ -10,9 +12,12 @@ from accel_train.config.settings import Settings
 from accel_train.console import say
 from accel_train.data.corpus import SPLITS, Corpus
 from accel_train.files import write_text
+from accel_train.tracking.audience import Audience
+from accel_train.tracking.callback import RunInfo
 from accel_train.training.curriculum import Curriculum
 from accel_train.training.engine import Engine
 from accel_train.training.meter import Meter
+from accel_train.training.naming import new_id
 from accel_train.training.run_folder import RunFolder
 from accel_train.training.state import State
 
@@ -25,6 +30,7 @@ class Run:
     curriculum: Curriculum
     state: State
     meter: Meter
+    audience: Audience = field(default_factory=Audience)
 
     @property
     def settings(self) -> Settings:
@@ -43,6 +49,17 @@ class Run:
     def is_past_stop(self) -> bool:
         return self.state.step >= (self.settings.train.stop_after or math.inf)
 
+    @property
+    def ends_early(self) -> bool:
+        """Whether `train.early_stopping` has cut the run short."""
+        patience = self.settings.train.early_stopping or math.inf
+        return self.state.unimproved >= patience and self.state.step < self.total_steps
+
+    @property
+    def has_trained(self) -> bool:
+        """Whether only finishing is left."""
+        return (self.state.step == self.total_steps or self.ends_early) and not self.state.unvalidated
+
     def record_start(self, corpus: Corpus) -> None:
         engine, state, parent = self.engine, self.state, self.settings.branches_from
         self.folder.checkpoints.clear_leftovers()
@@ -51,8 +68,10 @@ class Run:
         elif self.folder.facts().get("step") and not state.step:
             say("The run has no checkpoint, so it starts again from its first step.")
         libraries = {name: version(name) for name in ("torch", "transformers", "accelerate", "tokenizers")}
+        earlier_id = self.folder.facts().get("id")
         self.folder.record(
             name=self.name,
+            id=earlier_id or new_id(self.settings),
             status="running",
             step=state.step,
             total_steps=self.total_steps,
@@ -70,15 +89,35 @@ class Run:
         )
         write_text(self.folder.config, as_recipe(self.settings))
         self.folder.rewind(state.step, unvalidated=state.unvalidated)
+        facts, path, resumed = self.folder.facts(), self.folder.path, bool(earlier_id)
+        self.audience.start(
+            RunInfo(self.name, facts["id"], path, self.settings, state.step, self.total_steps, resumed, facts)
+        )
 
-    def record_end(self, status: str) -> None:
+    def record_metrics(self, metrics: Mapping[str, Any], samples: Sequence[Mapping[str, str]] = ()) -> None:
+        if not self.writes:
+            return
+        self.folder.metrics.append(self.state.step, metrics)
+        self.audience.metrics(self.state.step, metrics)
+        for sample in samples:
+            self.folder.samples.append(self.state.step, sample)
+        if samples:
+            self.audience.samples(self.state.step, samples)
+
+    def record_end(self, status: str, scores: Mapping[str, float]) -> None:
+        """`scores` are the final model's."""
         if not self.writes:
             return
         self.folder.checkpoints.clear_leftovers()  # on a full disk, this makes the room to say so
-        self.folder.record(status=status, step=self.state.step)
+        self.folder.record(status=status, step=self.state.step, stopped_early=self.ends_early)
+        best, metric = self.state.best, (self.settings.checkpoint.best or "").removeprefix("eval/")
+        self.audience.end(
+            status, {**scores, **({"best/step": best.step, f"best/{metric}": best.value} if best else {})}
+        )
         if status == "finished":
             say(f"Finished. The model is in {self.folder.model}", style="bold")
         elif status == "stopped":
             saved = max(self.folder.checkpoints.steps(), default=0)
             command = "Without train.stop_after, the same command" if self.is_past_stop else "The same command"
-            say(f"Stopped at step {self.state.step}. {command} goes on from step {saved}.", style="bold")
+            asked = ", as a callback asked" if self.audience.should_stop else ""
+            say(f"Stopped at step {self.state.step}{asked}. {command} goes on from step {saved}.", style="bold")

@@ -19,6 +19,7 @@ FORMAT = 1
 SETTINGS_FILE = "accel_train.yaml"
 """Beside all saved weights, so that their folder alone is enough for `generate` and `eval`."""
 _CONTENTS = ("checkpoints", "model", "metrics.jsonl", "samples.jsonl", "config.yaml", "run.json")
+_OF_TRACKERS = ("tensorboard", "wandb")
 
 
 class RunFolder:
@@ -88,7 +89,7 @@ class RunFolder:
             resolved = self.path.resolve()
             aside = unused(resolved.with_name(f"{resolved.name}.old"))
             aside.mkdir()
-            for path in contents:
+            for path in [*contents, *filter(Path.exists, map(self.path.joinpath, _OF_TRACKERS))]:
                 shutil.move(path, aside)
             say(f"The earlier run is now in {aside}.")
 

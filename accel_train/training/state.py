@@ -49,6 +49,8 @@ class State(BaseModel):
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
     best: Best | None = None
+    unimproved: int = 0
+    """Validations in a row that have not improved on `best`."""
     loss_scale: LossScale = LossScale()
     precision: str | None = None
     onednn: bool = False

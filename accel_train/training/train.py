@@ -13,6 +13,7 @@ from accel_train.console import say, warn
 from accel_train.data.corpus import Corpus
 from accel_train.errors import UserError, suggest
 from accel_train.kernels.products import use_onednn
+from accel_train.tracking.audience import check_callbacks
 from accel_train.tracking.progress import ProgressDisplay
 from accel_train.training.backends.base import MicroBatch
 from accel_train.training.backends.choosing import launched_backend
@@ -39,6 +40,7 @@ def train(request: Request, corpus: Corpus, stopper: Stopper) -> RunFolder:
     settings = request.settings
     with Cluster() as cluster, ExitStack() as claims:
         cluster.on_main(lambda: launched_backend().check(settings))
+        cluster.on_main(lambda: check_callbacks(settings))
         tune_process(cluster.device)
         identity, *others = cluster.gather(identity_of(settings, corpus))
         if changed := [each for other in others for each in differences(identity, other)]:
@@ -81,6 +83,8 @@ def _set_up(request: Request, corpus: Corpus, cluster: Cluster, start: Start, na
     curriculum = Curriculum(blueprint, corpus)
     if start.branches and state.step >= curriculum.order.total_steps:
         raise UserError(f"{checkpoint} has done {state.step:,} steps already. Raise train.steps or train.epochs.")
+    if start.branches:
+        state.unimproved = 0  # it has no best yet
     if cluster.size > 1 and (
         dropping := [key for key, rate in vars(blueprint.config).items() if "layerdrop" in key and rate]
     ):
@@ -120,30 +124,30 @@ def _carry_out(run: Run, request: Request, corpus: Corpus, stopper: Stopper) -> 
     if run.settings.eval.metrics and not scored:
         raise UserError("eval.metrics has nothing to score. Give data.validation or data.test.")
     evaluator = Evaluator(run.engine, scored.task, stopper.signalled) if scored else None
-    best_by = _best_metric(run, evaluator, typed="checkpoint.best" in request.typed)
+    needed = "checkpoint.best" in request.typed or run.settings.train.early_stopping is not None
+    best_by = _best_metric(run, evaluator, needed=needed)
     loop = Loop(run.engine, run.curriculum, run.state, run.meter)
 
     # Nothing is written until here, so that a refused run leaves the folder as it was.
     with stopper.listening():
         run.engine.cluster.on_main(lambda: run.record_start(corpus))
-        status = "stopped"
+        status, scores = "stopped", dict[str, float]()
         try:
             _take_steps(loop, run, Validator(run, evaluator, best_by) if evaluator else None, stopper)
-            if run.state.step == run.total_steps and not run.state.unvalidated:
+            if run.has_trained:
                 with suppress(Interrupted):
-                    finish(run, evaluator)
-                    status = "finished"
+                    status, scores = "finished", finish(run, evaluator)
         except Exception:
             status = "failed"
             raise
         finally:
-            run.record_end(status)
+            run.record_end(status, scores)
 
 
 def _take_steps(loop: Loop, run: Run, validator: Validator | None, stopper: Stopper) -> None:
     if validator and run.state.unvalidated:
         validator.catch_up()
-    if run.state.unvalidated or run.is_past_stop or run.state.step == run.total_steps:
+    if run.state.unvalidated or run.is_past_stop or run.has_trained:
         return
     saver = Saver(run, stopper)
     with ProgressDisplay(run.state.step, run.total_steps) as display:
@@ -154,12 +158,12 @@ def _take_steps(loop: Loop, run: Run, validator: Validator | None, stopper: Stop
             raise
 
 
-def _best_metric(run: Run, evaluator: Evaluator | None, *, typed: bool) -> str | None:
+def _best_metric(run: Run, evaluator: Evaluator | None, *, needed: bool) -> str | None:
     given, validation = run.settings.checkpoint.best, run.curriculum.phases[0].validation
     if given is None:
         return None
     if evaluator is None or validation is None:
-        if typed:
+        if needed:
             raise UserError(f"checkpoint.best={given} needs validation, and there is none. Give data.validation.")
         say(f"With no validation, checkpoint.best={given} lapses: the final model is the last one.")
         return None

@@ -1,0 +1,62 @@
+"""A W&B workspace laid out for this package's metrics."""
+
+from typing import Any
+
+import wandb
+import wandb_workspaces.reports.v2 as panels
+import wandb_workspaces.workspaces as workspaces
+
+from accel_train.errors import RunError, UserError
+from accel_train.tracking.trackers.wandb import AXIS, SAMPLES, require_login
+
+
+def workspace_spec(project: str) -> dict[str, Any]:
+    """What `create_workspace` would send. It needs no network."""
+    return _workspace("", project)._to_model().spec.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+def create_workspace(entity: str | None, project: str) -> str:
+    """Saves it as a new view of the project, and returns its address."""
+    if wandb.setup().settings.mode != "online":
+        raise UserError("W&B is offline or disabled here. Set WANDB_MODE=online, or add --print to see the workspace.")
+    require_login(otherwise="add --print to see the workspace")
+    try:
+        return _workspace(entity or wandb.Api().default_entity, project).save().url
+    except Exception as error:  # the two libraries share no type of error
+        raise RunError(f"W&B did not save the workspace of the project {project}: {error}") from error
+
+
+def _workspace(entity: str, project: str) -> Any:
+    sections = {
+        "Loss, validation and samples": [
+            _curves("Loss", "train/loss", "eval/loss"),
+            _curves("Perplexity", "eval/perplexity", log_y=True),
+            _curves("Validation scores", metric_regex="^eval/(accuracy|f1.*|rouge(1|2|L|Lsum)|exact_match)$"),
+            _curves("Validation loss by source", metric_regex="^eval/.+/loss$"),
+            panels.WeavePanelSummaryTable(table_name=SAMPLES),
+        ],
+        "Speed and memory": [
+            _curves("Tokens a second", "perf/tokens_per_second"),
+            _curves("Seconds a step", "perf/step_seconds"),
+            _curves("Share of peak arithmetic", "perf/mfu"),
+            _curves("Share of time waiting for data", "perf/data_wait_share"),
+            _curves("Peak memory, MB", "perf/peak_memory_mb"),
+        ],
+        "Optimizer health": [
+            _curves("Learning rate", "train/lr"),
+            _curves("Gradient norm, before clipping", "train/grad_norm", log_y=True),
+            _curves("Loss scale, in fp16", "train/loss_scale", log_y=True),
+            _curves("Skipped steps, in fp16", "train/skipped_steps"),
+        ],
+    }
+    return workspaces.Workspace(
+        entity=entity,
+        project=project,
+        name="accel-train",
+        settings=workspaces.WorkspaceSettings(x_axis=AXIS),
+        sections=[workspaces.Section(name=name, panels=each, is_open=True) for name, each in sections.items()],
+    )
+
+
+def _curves(title: str, *metrics: str, **options: Any) -> Any:
+    return panels.LinePlot(title=title, x=AXIS, y=list(metrics), **options)

@@ -1,0 +1,1 @@
+"""One HTML page of how runs went."""

@@ -1,0 +1,107 @@
+"""Lays out a metric's curves, in the coordinates of an SVG picture."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from accel_train.tracking.report.history import Curve, History
+
+
+class Frame(NamedTuple):
+    width: int = 400
+    height: int = 220
+    left: int = 50
+    right: int = 384
+    top: int = 8
+    bottom: int = 196
+
+
+class Line(NamedTuple):
+    run: int
+    points: list[tuple[float, float]]
+    band: list[tuple[float, float]]
+    """The outline of the lows and highs; empty where each point is one line of metrics."""
+    readings: list[tuple[str, str]]
+    """The step and the value of each point, as the reader is shown them."""
+
+
+class Mark(NamedTuple):
+    run: int
+    x: float
+    stage: str
+
+
+class Chart(NamedTuple):
+    metric: str
+    logarithmic: bool
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    lines: list[Line]
+    marks: list[Mark]
+
+
+FRAME = Frame()
+
+
+def chart(metric: str, runs: Sequence[History]) -> Chart:
+    curves = {number: run.curves[metric] for number, run in enumerate(runs) if metric in run.curves}
+    low, high = min(each.low.min() for each in curves.values()), max(each.high.max() for each in curves.values())
+    typical = min(np.median(each.mean) for each in curves.values())
+    if high - low <= 1e-9 * abs(high):
+        low, high = low - (abs(low) / 10 or 1), high + (abs(high) / 10 or 1)
+    # On a linear axis, a first perplexity or one spike would flatten all the rest.
+    y = _Axis(low, high, FRAME.bottom - 6, FRAME.top + 6, logarithmic=bool(low > 0 and high > 30 * typical))
+    x = _Axis(0, max(run.step for run in runs), FRAME.left, FRAME.right)
+    marks = {
+        (step, stage): Mark(number, x.places([step])[0], stage)
+        for number in reversed(curves)
+        for stage, step in runs[number].stages.items()
+        if len(runs[number].stages) > 1
+    }
+    lines = [_line(number, curve, x, y) for number, curve in curves.items()]
+    return Chart(metric, y.logarithmic, x.ticks(finest=1), y.ticks(), lines, list(marks.values()))
+
+
+def short(value: float, digits: int = 4) -> str:
+    """Such as 0.5127, 2e-05, 12.5k and 3M."""
+    for size, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if size <= abs(value) < 1e13:
+            return f"{value / size:.{max(digits, 4)}g}{suffix}"
+    return f"{value:.{digits}g}"
+
+
+@dataclass(frozen=True)
+class _Axis:
+    low: float
+    high: float
+    start: float
+    end: float
+    logarithmic: bool = False
+
+    def places(self, values: Sequence[float] | np.ndarray) -> list[float]:
+        scale = np.log10 if self.logarithmic else np.asarray
+        return np.interp(scale(values), scale([self.low, self.high]), [self.start, self.end]).round(1).tolist()
+
+    def ticks(self, finest: float = 0) -> list[tuple[float, str]]:
+        """A few round values."""
+        if self.logarithmic:
+            powers = np.arange(math.floor(math.log10(self.low)), math.floor(math.log10(self.high)) + 1)
+            values = np.outer(10.0 ** powers[:: 1 + len(powers) // 7], [1, 3] if len(powers) < 5 else [1]).ravel()
+            values = values[(self.low <= values) & (values <= self.high)]
+        else:
+            least = max((self.high - self.low) / 6, finest)
+            gap = next(gap for each in (1, 2, 5, 10) if (gap := each * 10 ** math.floor(math.log10(least))) >= least)
+            values = float(gap) * np.arange(math.ceil(self.low / gap), math.floor(self.high / gap + 1e-9) + 1)
+        return list(zip(self.places(values), (short(value, 6) for value in values), strict=True))
+
+
+def _line(run: int, curve: Curve, x: _Axis, y: _Axis) -> Line:
+    mean, low, high = (
+        list(zip(x.places(curve.steps), y.places(values), strict=True))
+        for values in (curve.mean, curve.low, curve.high)
+    )
+    readings = [(f"{step:,.0f}", short(value)) for step, value in zip(curve.steps, curve.mean, strict=True)]
+    return Line(run, mean, [] if low == high else low + high[::-1], readings)

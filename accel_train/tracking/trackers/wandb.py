@@ -1,0 +1,172 @@
+"""Weights & Biases: one W&B run for a run, however often it resumes."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from accel_train.config.log import LogSettings, sweep_trial
+from accel_train.config.settings import Settings
+from accel_train.console import say
+from accel_train.errors import UserError
+from accel_train.registry import CALLBACKS
+from accel_train.tracking.callback import Callback, RunInfo
+from accel_train.tracking.journal import Journal
+from accel_train.tracking.redacting import redacted, shown_settings, without_secrets
+from accel_train.tracking.wandb_files import history
+
+AXIS, SAMPLES = "step", "samples"
+_POSITION = "position"
+"""Of a row among all that a run can log. It rises even within a step, so the last one tells what W&B holds."""
+_ORDER_IN_A_STEP = {"train": 0, "eval": 1, SAMPLES: 2, "test": 3}
+_FACTS = ("total_steps", "world_size", "backend", "precision", "fast_path", "train_records", "versions")
+_FINISH_SECONDS = 600
+
+
+@CALLBACKS.register("wandb")
+class WandB(Callback):
+    """W&B cannot take a row back. So after a kill it is sent the rows that it missed, and none that it has."""
+
+    @classmethod
+    def check(cls, settings: Settings) -> None:
+        _check_usable()
+
+    def on_start(self, run: RunInfo) -> None:
+        from accelerate.tracking import WandBTracker
+
+        self._run, self._defined = run, {AXIS, _POSITION}
+        options = _options(run.settings.log) | {
+            "name": os.environ.get("WANDB_NAME") or run.name,
+            "dir": os.environ.get("WANDB_DIR") or run.folder,
+            "id": None if sweep_trial() else run.id,  # the agent gives its own
+            "resume": "allow" if _is_online() else None,
+            "config": shown_settings(
+                run.settings.model_dump(mode="json") | {"run": {key: run.facts[key] for key in _FACTS}}
+            ),
+        }
+        self._tracker = WandBTracker(options.pop("project"), **options)
+        self._tracker.start()
+        self._client = self._tracker.tracker
+        for name in self._defined:
+            self._client.define_metric(name, hidden=True)
+        self._next_row, self._position = self._held() if run.resumed else (None, 0)
+        say(f"W&B: {self._client.url or f'offline, in {Path(self._client.dir).parent}'}")
+        if (ahead := self._position // len(_ORDER_IN_A_STEP)) > run.step:
+            say(f"W&B has this run up to step {ahead} already, and is sent the steps after that.")
+        for row in Journal(run.folder / "metrics.jsonl"):
+            self.on_metrics(row.pop("step"), row)
+
+    def on_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
+        group = next(iter(metrics), "").partition("/")[0]
+        position = step * len(_ORDER_IN_A_STEP) + _ORDER_IN_A_STEP.get(group, 0)
+        if position <= self._position:
+            return
+        for name in metrics.keys() - self._defined:
+            self._client.define_metric(name, step_metric=AXIS)
+            self._defined.add(name)
+        # W&B's own step only counts rows, since it drops a second row at one step.
+        self._tracker.log({**metrics, AXIS: step, _POSITION: position}, step=self._next_row, commit=True)
+        self._next_row, self._position = None, position
+
+    def on_samples(self, step: int, samples: Sequence[Mapping[str, str]]) -> None:
+        if self._run.settings.log.samples:
+            self.on_metrics(step, {SAMPLES: _table([{AXIS: step, **sample} for sample in samples])})
+
+    def on_end(self, status: str, summary: Mapping[str, float]) -> None:
+        try:
+            self._client.summary.update({**summary, "status": status})
+            if status == "finished" and self._run.settings.log.model:
+                self._client.log_artifact(_model_artifact(self._run, summary))
+        finally:
+            self._client.finish(exit_code=int(status == "failed"))
+
+    def _held(self) -> tuple[int | None, int]:
+        """W&B's own step for the next row, where it cannot know that itself, and the last row's position."""
+        if _is_online():
+            return None, self._client.summary.get(_POSITION, 0)
+        files = Path(self._client.dir).parents[1].glob(f"*run-*/run-{self._client.id}.wandb")
+        rows = ((row["_step"] + 1, row.get(_POSITION, 0)) for path in files for row in history(path))
+        return max(rows, default=(0, 0))
+
+
+def is_ready(log: LogSettings) -> bool:
+    """Whether W&B is on. If it is on and cannot work, that is refused."""
+    if "wandb" in log.active_trackers:
+        _check_usable()
+    return "wandb" in log.active_trackers
+
+
+def log_table(log: LogSettings, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Makes a W&B run that holds one table."""
+    import wandb
+
+    with wandb.init(name=name, job_type=name, **_options(log)) as client:
+        client.log({name: _table([without_secrets(row) for row in rows])})
+
+
+def require_login(otherwise: str) -> None:
+    import wandb
+
+    try:
+        # Unverified, since a run that is requeued while W&B is down should still train.
+        logged_in = wandb.run is not None or wandb.login(prompt=False, verify=False)
+    except wandb.Error as error:
+        raise UserError(f"W&B cannot log in: {str(error).rstrip('.')}. Run `wandb login`, or {otherwise}.") from None
+    if not logged_in:
+        raise UserError(f"W&B has no login here. Run `wandb login` or set WANDB_API_KEY, or {otherwise}.")
+
+
+def _check_usable() -> None:
+    try:
+        online = _is_online()
+    except ImportError:
+        raise UserError("W&B is on, and is not installed. Run `pip install wandb`, or add log.trackers=[].") from None
+    except Exception as error:
+        raise UserError(f"W&B cannot start: {error}\nCheck the WANDB_ variables, or add log.trackers=[].") from None
+    if online:
+        require_login(otherwise="set WANDB_MODE=offline, or add log.trackers=[]")
+
+
+def _is_online() -> bool:
+    import wandb
+
+    return wandb.setup().settings.mode not in ("offline", "dryrun", "disabled")
+
+
+def _options(log: LogSettings) -> dict[str, Any]:
+    """For `wandb.init`."""
+    # The metadata holds the command line, and the console quotes the data: either may hold what is private.
+    settings: dict[str, Any] = {"x_disable_meta": True, "console": "off", "silent": True}
+    if not log.model:  # or an outage holds the machines for ever
+        settings["finish_timeout"] = _FINISH_SECONDS
+    return {"project": None if sweep_trial() else log.wandb_project, "reinit": "finish_previous", "settings": settings}
+
+
+def _table(rows: Sequence[Mapping[str, Any]]) -> Any:
+    import wandb
+
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    return wandb.Table(
+        columns=columns, data=[[row.get(key) for key in columns] for row in rows], allow_mixed_types=True
+    )
+
+
+def _model_artifact(run: RunInfo, summary: Mapping[str, float]) -> Any:
+    import wandb
+
+    name = re.sub(r"[^A-Za-z0-9_.-]", "-", run.name)[:128]
+    artifact, folder = wandb.Artifact(name, type="model", metadata=dict(summary)), run.folder / "model"
+    for path in filter(Path.is_file, sorted(folder.rglob("*"))):
+        place = path.relative_to(folder).as_posix()
+        if path.suffix not in (".yaml", ".md"):
+            artifact.add_file(str(path), place)
+            continue
+        text = path.read_text("utf-8")  # the settings and the card name the data
+        if path.suffix == ".yaml":
+            text = yaml.safe_dump(without_secrets(yaml.safe_load(text)), sort_keys=False, allow_unicode=True)
+        with artifact.new_file(place, encoding="utf-8") as file:
+            file.write(redacted(text))
+    return artifact
