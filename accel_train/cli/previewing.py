@@ -11,14 +11,16 @@ from rich.text import Text
 from accel_train.config.resolving import Request
 from accel_train.console import plain_console, printable
 from accel_train.data.batch import Batch
+from accel_train.data.copies import count_copies
 from accel_train.data.corpus import Corpus
 from accel_train.data.hashing import sample
 from accel_train.models.kinds import ModelKind
 from accel_train.models.loading import first_position
 from accel_train.training.blueprint import Blueprint
 from accel_train.training.curriculum import Curriculum, Phase
+from accel_train.training.fidelity import tokenizer_changes, unknown_rate
 from accel_train.training.hardware import Hardware, Shares
-from accel_train.training.plan import describe_plan, unknown_rate
+from accel_train.training.plan import describe_plan
 from accel_train.training.sizing import capacity_for, estimated_bytes
 
 _NO_LABEL = -100
@@ -46,6 +48,10 @@ class Preview:
         describe_plan(self._request, self._blueprint, self._corpus, self._curriculum, console)
         for phase in self._curriculum.phases:
             console.print(self._statistics(phase))
+        if self._request.settings.stages:
+            console.print("All stages")
+        for line in self._text_statistics():
+            console.print(printable(line))
 
     def _as_stock(self, batch: Batch) -> dict[str, Any]:
         """`batch` holds one example."""
@@ -66,25 +72,39 @@ class Preview:
         def spelled(token: int) -> str:
             return printable(self._blueprint.tokenizer.convert_ids_to_tokens(token))
 
-        ids, labels = example["input_ids"], example["labels"]
-        if self._blueprint.kind is ModelKind.CLASSIFIER:
-            answer = printable(self._blueprint.config.id2label[labels])
-        elif self._blueprint.kind is ModelKind.SEQ2SEQ:
-            answer = " ".join(map(spelled, labels))
-        else:
-            return Text(" ").join(
-                Text(spelled(token))
-                if label == _NO_LABEL
-                else Text(spelled(token) + (f"→{spelled(label)}" if label != token else ""), _LABELLED)
-                for token, label in zip(ids, labels, strict=True)
-            )
+        def named(label: int) -> str:
+            return printable(self._blueprint.config.id2label[label]) if kind.has_labels else spelled(label)
+
+        def marked(token: int, label: int) -> Text:
+            if label == _NO_LABEL:
+                return Text(spelled(token))
+            return Text(spelled(token) + (f"→{named(label)}" if kind.has_labels or label != token else ""), _LABELLED)
+
+        kind, ids, labels = self._blueprint.kind, example["input_ids"], example["labels"]
+        if kind not in (ModelKind.CLASSIFIER, ModelKind.SEQ2SEQ):
+            return Text(" ").join(map(marked, ids, labels))
+        answer = " ".join(map(named, labels if isinstance(labels, list) else [labels]))
         return Text.assemble(" ".join(map(spelled, ids)), "\n→ ", (answer, _LABELLED))
+
+    def _text_statistics(self) -> Iterator[str]:
+        corpus, material = self._corpus, self._curriculum.phases[0].train
+        yield f"  unknown     {unknown_rate(material):.2%} of the tokens"
+        columns = [column.name for column in corpus.schema if column.kind == "text"]
+        if (changes := tokenizer_changes(material.task, corpus, columns)).texts:
+            details = f", {changes.garbled} in more than case and spacing: {changes.example}" if changes.changed else ""
+            yield f"  changed     {changes.changed} of the first {changes.texts} texts, by the tokenizer{details}"
+        copies, total = count_copies(corpus), corpus.count("train")
+        about = "about " if copies.estimated else ""
+        yield f"  duplicates  {about}{copies.duplicates:,} of {total:,} train records repeat an earlier one"
+        for split, count in copies.leaks.items():
+            yield f"  leaked      {count:,} of {corpus.count(split):,} {split} records also occur in training"
 
     def _statistics(self, phase: Phase) -> str:
         blueprint, settings, examples = self._blueprint, phase.settings, phase.train.examples
         lengths = examples.lengths(sample(len(examples), 100_000, 0))
         median, most = np.quantile(lengths, [0.5, 0.99], method="higher")
-        cut = max((each.records for each in examples.overflows), default=0) / self._corpus.count("train")
+        over = [max((each.records for each in part.examples.overflows), default=0) for part in phase.train.parts]
+        cut = sum(over) / self._corpus.count("train")
 
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         hardware, padded = Hardware.choose(device, settings, blueprint.config), settings.train.fast_path is False
@@ -96,7 +116,6 @@ class Preview:
             (f"Stage {phase.name}\n" if settings.stages else "")
             + f"  lengths     {lengths.min()} to {lengths.max()} tokens; median {median}, 99% within {most}\n"
             f"  too long    {cut:.1%} of the records\n"
-            f"  unknown     {unknown_rate(phase.train):.2%} of the tokens\n"
             f"  memory      about {(fixed + tokens * per_token) / 2**30:.1f} GiB a process in {hardware.precision}, "
             f"at {tokens:,.0f} tokens a micro-batch"
         )

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, NonNegativeFloat, ValidationInfo, field_validator
 
 from accel_train.config.reading import ReadingSettings
 from accel_train.config.section import INCIDENTAL, PositiveCount
@@ -12,9 +12,11 @@ from accel_train.config.section import INCIDENTAL, PositiveCount
 
 class DataSettings(ReadingSettings):
     train: list[str] = Field(default=[])
-    """Files, folders, globs, URLs or Hub data sets, concatenated."""
+    """Files, folders, globs, URLs or Hub data sets, concatenated unless there are `weights`."""
+    weights: list[NonNegativeFloat] = Field(default=[])
+    """One share for each of `train`, in examples: they are mixed in these proportions."""
     validation: list[str] = Field(default=[])
-    """The same, for validation."""
+    """Sources for validation. Each of several also gets its own loss."""
     test: Annotated[list[str], INCIDENTAL] = Field(default=[])
     """The same, scored once and whole at the end."""
     validation_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.02
@@ -31,6 +33,15 @@ class DataSettings(ReadingSettings):
     """A fresh order each epoch; false keeps the order of the files."""
     cache_dir: Annotated[str | None, INCIDENTAL] = None
     """Where tokens are cached; by default `$XDG_CACHE_HOME/accel-train` or `~/.cache/accel-train`."""
+
+    @field_validator("weights")
+    @classmethod
+    def _one_for_each_source(cls, weights: list[float], given: ValidationInfo) -> list[float]:
+        if weights and "train" in given.data and len(weights) != (sources := len(given.data["train"])):
+            raise ValueError(f"give one for each source of data.train, which has {sources}; a folder or a glob is one")
+        if weights and not any(weights):
+            raise ValueError("nothing would be trained on. Make one of them more than 0")
+        return weights
 
     @property
     def cache(self) -> Path:

@@ -2,7 +2,7 @@
 
 import json
 import mmap
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +12,20 @@ from numpy.typing import NDArray
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged, spans
 from accel_train.data.schema import Record
-from accel_train.files import read_json, write_json
+from accel_train.files import read_json
 
-Encode = Callable[[Sequence[Record]], Mapping[str, Ragged]]
-
-VERSION = 1
+VERSION = 2
 """Part of every cache key. Raise it when the files change their layout."""
-_CHARACTERS_PER_CHUNK = 2_000_000  # enough to keep the tokenizer's threads busy, at some 200 MB of its objects
-_RECORDS_PER_CHUNK = 20_000
+_RECORDS = "kept-records"
 
 
 class TokenColumn:
     """One row of ids for each record. End to end they are also a stream, to be cut anywhere."""
 
     def __init__(self, folder: Path, name: str, dtype: str) -> None:
-        self.stream = _mapped(folder / f"{name}.ids", dtype)
-        self.offsets = _mapped(folder / f"{name}.offsets", "<i8")  # [records + 1]
+        self._ids, self._offsets = _mapped(folder / f"{name}.ids"), _mapped(folder / f"{name}.offsets")
+        self.stream: NDArray[Any] = np.frombuffer(self._ids, dtype)
+        self.offsets: Ints = np.frombuffer(self._offsets, "<i8")  # [records + 1]
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -42,56 +40,81 @@ class TokenColumn:
     def cut(self, starts: Ints, lengths: Ints) -> Ragged:
         return Ragged(self.stream[spans(starts, lengths)].astype(np.int64), lengths)
 
+    def prefetch_rows(self, indices: Ints, most: int) -> None:
+        """Asks the kernel for what `rows` will read. It waits only for the offsets, which are fetched together."""
+        _will_need(self._offsets, indices * 8, (indices + 2) * 8)
+        self.prefetch_cut(self.offsets[indices], np.minimum(self.lengths(indices), most))
+
+    def prefetch_cut(self, starts: Ints, lengths: Ints) -> None:
+        _will_need(self._ids, starts * self.stream.itemsize, (starts + lengths) * self.stream.itemsize)
+
+
+class ColumnWriter:
+    def __init__(self, folder: Path, name: str, dtype: str) -> None:
+        self._ids, self._offsets, self._dtype = folder / f"{name}.ids", folder / f"{name}.offsets", dtype
+        self._ids.write_bytes(b"")
+        self._offsets.write_bytes(bytes(8))
+        self._end = 0
+
+    def append(self, rows: Ragged) -> None:
+        with self._ids.open("ab") as ids, self._offsets.open("ab") as offsets:
+            ids.write(rows.values.astype(self._dtype).data)
+            offsets.write((self._end + np.cumsum(rows.lengths)).astype("<i8").data)
+        self._end += len(rows.values)
+
+
+class KeptRecords(Sequence[Record]):
+    """Records as they were read. Each is parsed only when it is asked for."""
+
+    def __init__(self, folder: Path) -> None:
+        self._column = TokenColumn(folder, _RECORDS, "u1")
+
+    def __len__(self) -> int:
+        return len(self._column)
+
+    def __getitem__(self, index: Any) -> Any:
+        place = range(len(self))[index]
+        if isinstance(place, range):
+            return [self[each] for each in place]
+        start, end = self._column.offsets[place : place + 2]
+        return Record(*json.loads(self._column.stream[start:end].tobytes()))
+
+
+class RecordWriter:
+    def __init__(self, folder: Path) -> None:
+        self._column = ColumnWriter(folder, _RECORDS, "u1")
+
+    def append(self, records: Sequence[Record]) -> None:
+        lines = [json.dumps(record, ensure_ascii=False).encode("utf-8", "surrogatepass") + b"\n" for record in records]
+        self._column.append(Ragged(np.frombuffer(b"".join(lines), "u1"), np.fromiter(map(len, lines), np.int64)))
+
 
 class TokenCache:
     def __init__(self, folder: Path) -> None:
+        """Maps every file now, so that clearing the cache takes nothing from a run."""
         self.folder = folder
         facts = read_json(folder / "cache.json")
         self.columns = {name: TokenColumn(folder, name, facts["dtype"]) for name in facts["columns"]}
+        self._records = KeptRecords(folder)
 
     def __getitem__(self, name: str) -> TokenColumn:
         return self.columns[name]
 
-    def records(self) -> list[Record]:
+    def records(self) -> Sequence[Record]:
         """The records as they were read, if they were kept."""
-        with (self.folder / "records.jsonl").open("rb") as lines:
-            return [Record(*json.loads(line)) for line in lines]
+        return self._records
 
 
-def write_cache(folder: Path, records: Iterable[Record], encode: Encode, vocab_size: int, keep_records: bool) -> None:
-    dtype = "<u2" if vocab_size <= 2**16 else "<u4"
-    written: dict[str, int] = {}
-    for chunk in _chunks(records):
-        for name, rows in encode(chunk).items():
-            ends = written.get(name, 0) + np.cumsum(rows.lengths if name in written else [0, *rows.lengths])
-            _append(folder / f"{name}.ids", rows.values.astype(dtype).tobytes())
-            _append(folder / f"{name}.offsets", ends.astype("<i8").tobytes())
-            written[name] = int(ends[-1])
-        if keep_records:
-            _append(folder / "records.jsonl", "".join(json.dumps(record) + "\n" for record in chunk).encode())
-    write_json(folder / "cache.json", {"dtype": dtype, "columns": list(written)})
-
-
-def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
-    chunk: list[Record] = []
-    size = 0
-    for record in records:
-        chunk.append(record)
-        size += sum(len(value) for value in record.values.values() if not isinstance(value, int))
-        if size >= _CHARACTERS_PER_CHUNK or len(chunk) >= _RECORDS_PER_CHUNK:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
-
-
-def _append(path: Path, content: bytes) -> None:
-    with path.open("ab") as file:
-        file.write(content)
-
-
-def _mapped(path: Path, dtype: str) -> NDArray[Any]:
+def _mapped(path: Path) -> mmap.mmap | bytes:
     if path.stat().st_size == 0:  # an empty file cannot be mapped
-        return np.empty(0, dtype)
+        return b""
     with path.open("rb") as file:
-        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype)
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _will_need(file: mmap.mmap | bytes, starts: Ints, ends: Ints) -> None:
+    if isinstance(file, mmap.mmap):
+        wanted = starts < np.minimum(ends, len(file))
+        pages = starts[wanted] // mmap.PAGESIZE * mmap.PAGESIZE
+        for start, size in zip(pages.tolist(), (ends[wanted] - pages).tolist(), strict=True):
+            file.madvise(mmap.MADV_WILLNEED, start, size)

@@ -1,58 +1,42 @@
 """The records of a run, split into training, validation and test."""
 
-import hashlib
-import json
-from array import array
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import accumulate, chain, compress, pairwise
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from accel_train.config.data import DataSettings
 from accel_train.config.reading import ReadingSettings
 from accel_train.console import track, warn
-from accel_train.data.hashing import key_of, sample
+from accel_train.data import cache
+from accel_train.data.hashing import Ints, key_of, permute
 from accel_train.data.records import read_records
 from accel_train.data.schema import Record, Schema
 from accel_train.data.sources import Source, digest, find_source
+from accel_train.data.store import stored
+from accel_train.data.survey import Survey, Surveyed, take_survey, threshold
 from accel_train.errors import UserError
-from accel_train.files import built_once, fingerprint, read_json, write_json
+from accel_train.files import fingerprint, read_json, write_json
 
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 
-MOST_HELD_OUT = 10_000
-_SKIPS_SHOWN = 5
-_READER_VERSION = 1
+_READER_VERSION = 2
 """Part of every cache key. Raise it when the same bytes come to give other records."""
-
-
-@dataclass
-class Survey:
-    """What one pass over the sources of a split found."""
-
-    records: int = 0
-    held_out: int = 0
-    threshold: int = 0
-    """Records whose hash is below this are held out."""
-    skipped: int = 0
-    first_skips: list[str] = field(default_factory=list)
-
-    def skip(self, message: str) -> None:
-        self.skipped += 1
-        if len(self.first_skips) < _SKIPS_SHOWN:
-            self.first_skips.append(message)
+_DRAWS_AT_ONCE = 1 << 16
 
 
 class Corpus:
+    """A method that takes `source` speaks of that one of `names(split)` or, without it, of all of them in order."""
+
     def __init__(self, settings: DataSettings, schema: Schema, seed: int) -> None:
         """Finds the sources, and reads nothing yet."""
         self._settings, self.schema, self._seed = settings, schema, seed
         self._sources: dict[Split, list[Source]] = {split: [] for split in SPLITS}
-        self._surveys: dict[Split, Survey] = {}
+        self._surveys: dict[Split, list[Surveyed]] = {}
         problems: list[str] = []
         for split in SPLITS:
             for entry in getattr(settings, split):
@@ -67,45 +51,51 @@ class Corpus:
     def digests(self) -> dict[Split, list[str]]:
         return {split: [digest(each, self._settings.cache) for each in self._sources[split]] for split in SPLITS}
 
-    def count(self, split: Split) -> int:
-        if split == "train":
-            available = self.survey("train").records - self.survey("train").held_out
-            return min(available, self._settings.max_records or available)
-        return self.survey("train").held_out if self._is_held_out(split) else self.survey(split).records
+    def names(self, split: Split, source: int | None = None) -> list[str]:
+        """The sources as typed. Those of held-out records are the training ones."""
+        return [self._sources[self._origin(split)][each].name for each in self._chosen(split, source)]
 
-    def records(self, split: Split) -> Iterator[Record]:
-        if split != "train" and not self._is_held_out(split):
-            return self._read(split)
-        survey, records = self.survey("train"), self._read("train")
-        if survey.held_out or split == "validation":
-            records = (each for each in records if (_hash(each) < survey.threshold) == (split == "validation"))
+    def count(self, split: Split, source: int | None = None) -> int:
         if split == "train":
-            records = self.sampled(records, survey.records - survey.held_out, self._settings.max_records)
-        return records
+            counts = self._quotas
+        elif self._origin(split) == "train":
+            counts = [len(each) for each in self._held_out]
+        else:
+            counts = [each.survey.records for each in self._surveyed(split)]
+        return sum(counts[each] for each in self._chosen(split, source))
+
+    def characters(self, split: Split, source: int | None = None) -> int:
+        """About how many the records hold."""
+        surveys = {each: self._surveyed(self._origin(split))[each].survey for each in self._chosen(split, source)}
+        return sum(survey.characters * self.count(split, each) // survey.records for each, survey in surveys.items())
+
+    def records(self, split: Split, source: int | None = None) -> Iterator[Record]:
+        return chain.from_iterable(self._records(split, each) for each in self._chosen(split, source))
 
     def sampled(self, records: Iterator[Record], total: int, most: int | None) -> Iterator[Record]:
         """A seeded sample of `most` of these `total` records, in their order."""
         if most is None or most >= total:
             return records
-        chosen = np.zeros(total, bool)
-        chosen[sample(total, most, key_of(self._seed, total))] = True
-        return (record for record, wanted in zip(records, chosen, strict=True) if wanted)
+        spans = (np.arange(start, min(start + _DRAWS_AT_ONCE, total)) for start in range(0, total, _DRAWS_AT_ONCE))
+        wanted = ((permute(span, total, key_of(self._seed, total)) < most).tolist() for span in spans)
+        return compress(records, chain.from_iterable(wanted))
 
-    def key(self, split: Split) -> str:
-        """Changes whenever `records(split)` could."""
-        most = self._settings.max_records if split == "train" else None
-        origin = "train" if self._is_held_out(split) else split
-        return fingerprint([self._survey_key(origin), split == "train", most and (most, self._seed)])
+    def key(self, split: Split, source: int | None = None) -> str:
+        """Changes whenever `records` could."""
+        return fingerprint([self._key(split, each) for each in self._chosen(split, source)])
 
     def survey(self, split: Split) -> Survey:
-        if split not in self._surveys:
-            path = self._settings.cache / "surveys" / self._survey_key(split)
-            folder = built_once(path, lambda draft: self._take_survey(split, draft))
-            self._surveys[split] = Survey(**read_json(folder / "survey.json"))
-        return self._surveys[split]
+        """Of the sources that `data.<split>` names."""
+        return sum((each.survey for each in self._surveyed(split)), Survey())
 
-    def names(self, split: Split) -> list[str]:
-        return [source.name for source in self._sources[split]]
+    def remembered(self, key: object, find: Callable[[], object]) -> Any:
+        """What `find` learns from the training records, as JSON. It is cached, so that a warm start reads none."""
+
+        def build(folder: Path) -> None:
+            write_json(folder / "facts.json", find())
+
+        origin = ", ".join(self.names("train"))
+        return read_json(stored(self._settings.cache, "facts", [self.key("train"), key], origin, build) / "facts.json")
 
     def report_skips(self, splits: Iterable[Split]) -> None:
         for split in splits:
@@ -113,35 +103,79 @@ class Corpus:
                 listed = "".join(f"\n  {message}" for message in survey.first_skips)
                 warn(f"Bad records skipped in data.{split}: {survey.skipped:,}, starting with{listed}")
 
-    def _is_held_out(self, split: Split) -> bool:
-        return split == "validation" and not self._sources["validation"]
+    def _origin(self, split: Split) -> Split:
+        return "train" if split == "validation" and not self._sources["validation"] else split
+
+    def _chosen(self, split: Split, source: int | None) -> Iterable[int]:
+        return range(len(self._sources[self._origin(split)])) if source is None else [source]
 
     def _fraction(self, split: Split) -> float:
-        return self._settings.validation_fraction if split == "train" and self._is_held_out("validation") else 0.0
+        return self._settings.validation_fraction if split == self._origin("validation") == "train" else 0.0
 
-    def _survey_key(self, split: Split) -> str:
+    @cached_property
+    def _held_out(self) -> list[Ints]:
+        """For each training source, which of its candidates are."""
+        hashes = [each.hashes for each in self._surveyed("train")]
+        limit = threshold(hashes, self._fraction("train"))
+        return [np.flatnonzero(each < limit) for each in hashes]
+
+    @cached_property
+    def _available(self) -> list[int]:
+        surveys = zip(self._surveyed("train"), self._held_out, strict=True)
+        return [each.survey.records - len(held_out) for each, held_out in surveys]
+
+    @cached_property
+    def _quotas(self) -> list[int]:
+        """Each training source's part of `data.max_records`, in proportion to its size."""
+        total, most = sum(self._available), self._settings.max_records
+        if most is None or most >= total:
+            return self._available
+        ends = [end * most // total for end in accumulate(self._available, initial=0)]
+        return [end - start for start, end in pairwise(ends)]
+
+    def _records(self, split: Split, source: int) -> Iterator[Record]:
+        if self._origin(split) != "train":
+            return self._read(split, source, set())
+        surveyed, held_out = self._surveyed("train")[source], self._held_out[source]
+        if split == "validation":
+            return (surveyed.candidates[place] for place in held_out)
+        records = self._read(split, source, set(surveyed.numbers[held_out].tolist()))
+        return self.sampled(records, self._available[source], self._quotas[source])
+
+    def _read(self, split: Split, source: int, without: set[int]) -> Iterator[Record]:
+        found, expected, number = self._sources[split][source], self._surveyed(split)[source].survey.records, -1
+        for number, record in enumerate(read_records(found, self.schema, self._settings, lambda _: None)):
+            if number not in without:
+                yield record
+        if number + 1 != expected:
+            raise UserError(
+                f"{found.name} changed while it was read, from {expected:,} records to {number + 1:,}. "
+                "Start again once nothing writes to it."
+            )
+
+    def _key(self, split: Split, source: int) -> list[object]:
+        origin = self._origin(split)
+        if origin != "train":
+            return self._survey_key(split, source)
+        sampling = split == "train" and self._quotas[source] < self._available[source]
+        side = [split, len(self._held_out[source]), sampling and [self._quotas[source], self._seed]]
+        return [*self._survey_key(origin, source), *side]
+
+    def _survey_key(self, split: Split, source: int) -> list[object]:
         reading = self._settings.model_dump(mode="json", include=set(ReadingSettings.model_fields))
         schema = [column.key for column in self.schema]
-        return fingerprint([_READER_VERSION, self.digests[split], reading, schema, self._fraction(split)])
+        return [_READER_VERSION, cache.VERSION, self.digests[split][source], reading, schema, self._fraction(split)]
 
-    def _take_survey(self, split: Split, folder: Path) -> None:
-        survey, hashes = Survey(threshold=int(self._fraction(split) * 2**64)), array("Q")
-        for record in track(self._read(split, survey.skip), f"Reading data.{split}"):
-            survey.records += 1
-            if survey.threshold and (value := _hash(record)) < survey.threshold:
-                hashes.append(value)
-        if len(hashes) > MOST_HELD_OUT:
-            survey.threshold = int(np.partition(np.asarray(hashes), MOST_HELD_OUT)[MOST_HELD_OUT])
-        survey.held_out = sum(value < survey.threshold for value in hashes)
-        write_json(folder / "survey.json", asdict(survey))
+    def _surveyed(self, split: Split) -> list[Surveyed]:
+        if split not in self._surveys:
+            self._surveys[split] = [self._survey_of(split, each) for each in range(len(self._sources[split]))]
+        return self._surveys[split]
 
-    def _read(self, split: Split, on_skip: Callable[[str], None] = lambda _: None) -> Iterator[Record]:
-        for source in self._sources[split]:
-            yield from read_records(source, self.schema, self._settings, on_skip)
+    def _survey_of(self, split: Split, source: int) -> Surveyed:
+        found = self._sources[split][source]
 
+        def read(on_skip: Callable[[str], None]) -> Iterator[Record]:
+            return track(read_records(found, self.schema, self._settings, on_skip), f"Reading {found.name}")
 
-def _hash(record: Record) -> int:
-    """By content, so that copies of a record land on one side, and a record stays there as the data grows."""
-    parts = record.values.values() if record.group is None else [record.group]
-    text = "\0".join(part if isinstance(part, str) else json.dumps(part) for part in parts)
-    return int.from_bytes(hashlib.sha256(text.encode("utf-8", "surrogatepass")).digest()[:8])
+        build = partial(take_survey, read=read, fraction=self._fraction(split))
+        return Surveyed(stored(self._settings.cache, "surveys", self._survey_key(split, source), found.name, build))

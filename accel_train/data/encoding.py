@@ -1,20 +1,25 @@
 """Records' text to token ids, with no special tokens: framing is the task's."""
 
 import json
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import islice, pairwise
+from operator import ne
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 from tokenizers import Encoding, Tokenizer
+from tokenizers.models import Unigram
 
+from accel_train.data import cutting
 from accel_train.data.ragged import Ragged
 from accel_train.data.schema import Record
 from accel_train.errors import UserError
 from accel_train.files import fingerprint
 
 _UNSPELLABLE = "\uffff"
+_PIECES_AT_ONCE = 32
 
 
 class Frame(NamedTuple):
@@ -51,27 +56,32 @@ class Encoder:
     def column(self, records: Sequence[Record], name: str, prefix: str = "") -> Ragged:
         """The ids of one column. A value that is a list of ids already is checked, and stays as it is."""
         values = [record.values.get(name, "") for record in records]
-        texts = [prefix + value for value in values if isinstance(value, str)]
-        encodings = iter(self.backend.encode_batch_fast(texts, add_special_tokens=False))
-        lead = self.ids(prefix.rstrip()) if prefix else []
-        return Ragged.of(
-            [
-                [*lead, *self._checked(value, record)] if isinstance(value, list) else next(encodings).ids
-                for value, record in zip(values, records, strict=True)
-            ]
-        )
+        if all(type(value) is str and len(value) <= cutting.PIECE_CHARACTERS for value in values):
+            texts = [prefix + value for value in cast(list[str], values)]
+            return Ragged.of([each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False)])
+        texts = [prefix + value if isinstance(value, str) else "" for value in values]
+        rows = [array("i") for _ in records]  # 32 bits, since one record may hold a hundred million
+        for row, encoding, lead in self._in_pieces(texts, records, self.backend.encode_batch_fast):
+            rows[row].fromlist(encoding.ids[lead:])
+        opening = self.ids(prefix.rstrip()) if prefix else []
+        for ids, value, record in zip(rows, values, records, strict=True):
+            if isinstance(value, list):
+                ids.fromlist(opening + self._checked(value, record))
+        return _ragged(rows)
 
     def words(self, records: Sequence[Record], name: str) -> tuple[Ragged, Ragged]:
         """The ids of one column, and for each whether it begins a word."""
-        for record in records:
-            if not isinstance(record.values[name], str):
+        texts = [record.values[name] for record in records]
+        for text, record in zip(texts, records, strict=True):
+            if not isinstance(text, str):
                 raise UserError(f"{record.place}: ids do not say where words begin. Add task.whole_word=false.")
-        encodings = self.backend.encode_batch([record.values[name] for record in records], add_special_tokens=False)
-        ids, words = (
-            Ragged.of([each.ids for each in encodings]),
-            Ragged.of([cast(list[int], each.word_ids) for each in encodings]),
-        )
-        return ids, ids.like((ids.column == 0) | (words.values != np.roll(words.values, 1)))
+        rows, starts = [array("i") for _ in records], bytearray()
+        for row, encoding, lead in self._in_pieces(cast(list[str], texts), records, self.backend.encode_batch):
+            rows[row].fromlist(encoding.ids[lead:])
+            words = [-1, *encoding.word_ids]
+            starts.extend(map(ne, words[lead:], words[lead + 1 :]))
+        ids = _ragged(rows)
+        return ids, Ragged(np.frombuffer(starts, bool), ids.lengths)
 
     def ids(self, text: str) -> list[int]:
         return self.backend.encode(text, add_special_tokens=False).ids
@@ -124,8 +134,33 @@ class Encoder:
         if not self._parse_special_tokens:
             _hide_special_tokens(definition, self._tokenizer.unk_token, self._tokenizer.eos_token)
         backend = Tokenizer.from_str(json.dumps(definition))
+        if (model := definition["model"])["type"] == "Unigram":
+            # The library's JSON parser is off in some scores' last bit, which breaks ties such as 00|0 the other way.
+            backend.model = Unigram(list(map(tuple, model["vocab"])), model["unk_id"], model["byte_fallback"])
         backend.encode_special_tokens = not self._parse_special_tokens
         return backend
+
+    @cached_property
+    def _cutter(self) -> cutting.Cutter:
+        return cutting.Cutter(self.backend)
+
+    def _in_pieces(
+        self, texts: Sequence[str], records: Sequence[Record], encode: Callable[..., list[Encoding]]
+    ) -> Iterator[tuple[int, Encoding, int]]:
+        """For each piece of each text: which text, its encoding, and how many tokens to drop from its start."""
+        pieces = ((row, piece) for row, text in enumerate(texts) for piece in self._pieces(text, records[row]))
+        while batch := list(islice(pieces, len(texts) + _PIECES_AT_ONCE)):
+            encodings = encode([texts[row][piece.start : piece.end] for row, piece in batch], add_special_tokens=False)
+            yield from ((row, each, piece.lead) for (row, piece), each in zip(batch, encodings, strict=True))
+
+    def _pieces(self, text: str, record: Record) -> Iterator[cutting.Piece]:
+        try:
+            yield from self._cutter.pieces(text)
+        except cutting.Uncuttable:
+            raise UserError(
+                f"{record.place}: this record has over {cutting.MAX_UNCUT_CHARACTERS:,} characters in a row that the "
+                "tokenizer must take at once, which would need gigabytes. Break it into words, or several records."
+            ) from None
 
     def _checked(self, ids: list[int], record: Record) -> list[int]:
         if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
@@ -145,6 +180,13 @@ def _hide_special_tokens(definition: dict[str, Any], unknown: str | None, end: s
         for piece in definition["model"]["vocab"]:
             if piece[0] in specials and piece[0] != unknown:
                 specials[piece[0]]["content"] = piece[0] = _UNSPELLABLE + piece[0]
+
+
+def _ragged(rows: Sequence["array[int]"]) -> Ragged:
+    """One huge row is not copied, nor widened."""
+    values = np.frombuffer(rows[0] if len(rows) == 1 else b"".join(rows), np.int32)
+    wide = len(values) <= cutting.MAX_UNCUT_CHARACTERS
+    return Ragged(values.astype(np.int64) if wide else values, np.fromiter(map(len, rows), np.int64, len(rows)))
 
 
 def _interleaved(gaps: list[list[int]], texts: Sequence[Ragged]) -> Ragged:

@@ -1,6 +1,8 @@
 """The two ways in which cached records become examples: cut into blocks, or one example a record."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -9,6 +11,8 @@ import numpy as np
 from accel_train.data.cache import TokenCache, TokenColumn
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
+
+_RECORDS_AT_ONCE = 1 << 20
 
 
 class Overflow(NamedTuple):
@@ -65,6 +69,10 @@ class Blocks:
     def rows(self, indices: Ints, column: str = "text") -> Ragged:
         return self.cache[column].cut(indices * self.stride, self._sizes(indices))
 
+    def prefetch(self, indices: Ints) -> None:
+        for column in self.cache.columns.values():
+            column.prefetch_cut(indices * self.stride, self._sizes(indices))
+
     def document_starts(self, indices: Ints) -> Ragged:
         """For each token of these blocks, whether a record begins with it."""
         rows = self.rows(indices)
@@ -88,24 +96,32 @@ class Side(NamedTuple):
     framing: int
 
 
+class Kept:
+    """The numbers of the records that are left when some are skipped. It takes memory only for those."""
+
+    def __init__(self, total: int, skipped: Ints) -> None:
+        self._count, self._kept_before = total - len(skipped), skipped - np.arange(len(skipped))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, indices: Ints) -> Ints:
+        return indices + np.searchsorted(self._kept_before, indices, side="right")
+
+
 class WholeRecords:
     """An example for each record, cut to fit or, with `skip`, left out if it does not."""
 
     def __init__(self, cache: TokenCache, sides: Mapping[str, Side], *, skip: bool, joining: int = 0) -> None:
         """`joining` tokens stand between the sides, and count towards neither limit."""
         self.cache, self._sides, self._joining = cache, sides, joining
-        self.overflows: list[Overflow] = []
-        every = np.arange(len(next(iter(cache.columns.values()))))
-        fits = np.ones(len(every), bool)
-        for side in sides.values():
-            lengths = self._uncut(side, every)
-            if (over := lengths > side.limit).any():
-                fits_most = int(np.quantile(lengths, 0.99, method="higher"))
-                self.overflows.append(
-                    Overflow(side.setting, side.limit, int(over.sum()), int(over.argmax()), fits_most)
-                )
-                fits &= ~over
-        self.records = every[fits] if skip else every
+        self._total = len(next(iter(cache.columns.values())))
+        self.overflows = [overflow for side in sides.values() if (overflow := self._overflow(side))]
+        skipped = [np.empty(0, np.int64)]
+        for records in self._every() if skip and self.overflows else []:
+            over = [self._uncut(side, records) > side.limit for side in sides.values()]
+            skipped.append(records[np.any(over, axis=0)])
+        self.records = Kept(self._total, np.concatenate(skipped))
 
     def __len__(self) -> int:
         return len(self.records)
@@ -119,6 +135,29 @@ class WholeRecords:
         """The side `name`, which is one column, cut to leave room for its framing."""
         side = self._sides[name]
         return self.cache[side.columns[0]].rows(self.records[indices], side.limit - side.framing)
+
+    def prefetch(self, indices: Ints) -> None:
+        records, longest = self.records[indices], max(side.limit for side in self._sides.values())
+        for column in self.cache.columns.values():
+            column.prefetch_rows(records, longest)
+
+    def _overflow(self, side: Side) -> Overflow | None:
+        tally, first = Counter[int](), None
+        for records in self._every():
+            lengths = self._uncut(side, records)
+            if first is None and (over := lengths > side.limit).any():
+                first = int(records[over.argmax()])
+            distinct, counts = np.unique(lengths, return_counts=True)
+            tally.update(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))
+        if first is None:
+            return None
+        distinct, counts = np.array(sorted(tally.items())).T
+        fits_most = distinct[np.searchsorted(counts.cumsum(), math.ceil(0.99 * (self._total - 1)), side="right")]
+        return Overflow(side.setting, side.limit, int(counts[distinct > side.limit].sum()), first, int(fits_most))
+
+    def _every(self) -> Iterator[Ints]:
+        for start in range(0, self._total, _RECORDS_AT_ONCE):
+            yield np.arange(start, min(start + _RECORDS_AT_ONCE, self._total))
 
     def _uncut(self, side: Side, records: Ints) -> Ints:
         return np.sum([self.cache[name].lengths(records) for name in side.columns], axis=0) + side.framing

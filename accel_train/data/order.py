@@ -11,12 +11,17 @@ import numpy as np
 
 from accel_train.config.settings import Settings
 from accel_train.data.hashing import Ints, key_of, permute
+from accel_train.data.mixing import Blend
 
 
 class StageShape(NamedTuple):
     share: float | None
     examples: int
     batch_size: int
+    sources: Sequence[int] = ()
+    """The examples of each source. Several are mixed."""
+    weights: Sequence[float] = ()
+    """Their shares; by default their sizes."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class Step:
     key: int
     """Seeds the random parts of these examples; the same throughout an epoch."""
     epochs: float
-    """Passes over the data, once this step is done."""
+    """How many are done after this step."""
     ends_epoch: bool
     ends_stage: bool
 
@@ -74,18 +79,27 @@ class Order:
     def __init__(self, settings: Settings, stages: Sequence[StageShape]) -> None:
         self._seed, self._shuffle = settings.seed, settings.data.shuffle
         self.stretches: list[Stretch] = []
+        self._blends: list[Blend | None] = []
         epochs, done = Fraction(0), Fraction(0)
+        passes = [Fraction(0)] * len(stages[0].sources)
         for number, stage in enumerate(stages, 1):
             done = Fraction(1) if number == len(stages) else min(Fraction(1), done + Fraction(str(stage.share)))
-            start = round(epochs * stage.examples)
+            weights = [Fraction(str(weight)) for weight in stage.weights or stage.sources]
+            blend = Blend(stage.sources, weights, passes) if len(stage.sources) > 1 else None
+            size = blend.epoch if blend else stage.examples
+            start = round(epochs * size)
             if settings.train.steps is None:
-                end = math.ceil(done * Fraction(str(settings.train.epochs)) * stage.examples)
+                end = math.ceil(done * Fraction(str(settings.train.epochs)) * size)
             else:
-                unbounded = Stretch(stage.examples, stage.batch_size, start, start)
+                unbounded = Stretch(size, stage.batch_size, start, start)
                 end = unbounded.position(round(done * settings.train.steps) - self.total_steps)
-            self.stretches.append(Stretch(stage.examples, stage.batch_size, start, end))
-            epochs = Fraction(end, stage.examples)
+            self.stretches.append(Stretch(size, stage.batch_size, start, end))
+            self._blends.append(blend)
+            epochs = Fraction(end, size)
+            passes = blend.passes(max(0, end - start)) if blend else [epochs]
         self.epochs = float(epochs)
+        self.passes = [float(each) for each in passes]
+        """Over each source of a mixture, or else over all as one."""
 
     @property
     def total_steps(self) -> int:
@@ -100,15 +114,23 @@ class Order:
         for stage, stretch in enumerate(self.stretches):
             for done in range(max(0, after - before), stretch.steps):
                 start, end = stretch.position(done), min(stretch.position(done + 1), stretch.end)
-                epoch, first = divmod(start, stretch.size)
-                indices, key = np.arange(first, first + end - start), key_of(self._seed, epoch)
+                indices, key = self._draw(stage, start, end)
                 yield Step(
                     number=before + done + 1,
                     stage=stage,
-                    indices=permute(indices, stretch.size, key) if self._shuffle else indices,
+                    indices=indices,
                     key=key,
                     epochs=end / stretch.size,
                     ends_epoch=end % stretch.size == 0,
                     ends_stage=end == stretch.end,
                 )
             before += stretch.steps
+
+    def _draw(self, stage: int, start: int, end: int) -> tuple[Ints, int]:
+        stretch, blend = self.stretches[stage], self._blends[stage]
+        if blend:  # its indices tell one pass from the next, so the key need not
+            drawn = blend.indices(start - stretch.start, end - stretch.start, self._seed, shuffle=self._shuffle)
+            return drawn, key_of(self._seed)
+        epoch, first = divmod(start, stretch.size)
+        indices, key = np.arange(first, first + end - start), key_of(self._seed, epoch)
+        return permute(indices, stretch.size, key) if self._shuffle else indices, key

@@ -7,7 +7,7 @@ import os
 import posixpath
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -17,6 +17,7 @@ from fsspec import AbstractFileSystem
 
 from accel_train.console import track
 from accel_train.data import hub
+from accel_train.data.store import stored
 from accel_train.errors import UserError, suggest
 from accel_train.files import fingerprint, read_json, write_json
 
@@ -77,7 +78,7 @@ def find_source(entry: str, key: str) -> Source:
 def digest(source: Source, cache_dir: Path) -> str:
     """Changes with the content, wherever it lies. A file is read only when its stamp is new."""
     places = [file.fs.unstrip_protocol(file.path) for file in source.files]
-    memo = cache_dir / "digests" / f"{fingerprint(posixpath.commonpath(places))}.json"
+    memo = stored(cache_dir, "digests", posixpath.commonpath(places), source.name, lambda _: None) / "digests.json"
     known = read_json(memo) if memo.exists() else {}
     before = dict(known)
     for file, place in track(zip(source.files, places, strict=True), f"Checking {source.name}", len(places)):
@@ -86,8 +87,8 @@ def digest(source: Source, cache_dir: Path) -> str:
             with file.open() as stream:
                 known[place] = {"stamp": stamp, "sha256": hashlib.file_digest(stream, "sha256").hexdigest()}
     if known != before:
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        write_json(memo, known)
+        with suppress(FileNotFoundError):  # the cache was cleared meanwhile
+            write_json(memo, known)
     return fingerprint(
         [(file.suffix, known[place]["sha256"]) for file, place in zip(source.files, places, strict=True)]
     )

@@ -9,8 +9,9 @@ from transformers import TOKENIZER_MAPPING, AutoTokenizer, PreTrainedConfig, Pre
 from accel_train.config.settings import Settings
 from accel_train.console import say, track, warn
 from accel_train.data.corpus import Corpus
+from accel_train.data.cutting import passages
+from accel_train.data.store import stored
 from accel_train.errors import UserError
-from accel_train.files import built_once, fingerprint
 from accel_train.models.configs import model_origin
 from accel_train.models.origin import Origin
 
@@ -39,7 +40,7 @@ def starting_tokenizer(settings: Settings, config: PreTrainedConfig, corpus: Cor
     def train(folder: Path) -> None:
         say(f"Training a tokenizer of {size:,} entries")
         texts = _texts(corpus, most)
-        batches = iter(lambda: list(islice(texts, 1000)), [])
+        batches = iter(lambda: list(islice(texts, 100)), [])
         try:
             trained = template.train_new_from_iterator(batches, size, show_progress=False)
         except Exception as error:  # the library raises no narrower type
@@ -50,8 +51,8 @@ def starting_tokenizer(settings: Settings, config: PreTrainedConfig, corpus: Cor
 
     # Training is not deterministic, so it is done once and cached.
     sampling = (most, settings.seed) if corpus.count("train") > most else None
-    key = fingerprint([template.backend_tokenizer.to_str(), size, corpus.key("train"), sampling])
-    folder = built_once(settings.data.cache / "tokenizers" / key, train)
+    key = [template.backend_tokenizer.to_str(), size, corpus.key("train"), sampling]
+    folder = stored(settings.data.cache, "tokenizers", key, f"{', '.join(corpus.names('train'))} ({size:,})", train)
     tokenizer = read_tokenizer(Origin("data.cache_dir", str(folder)))
     if len(tokenizer) != size:
         reason = "holds no more distinct words" if len(tokenizer) < size else "needs that many for its characters"
@@ -64,7 +65,16 @@ def _texts(corpus: Corpus, most: int) -> Iterator[str]:
     for record in track(corpus.sampled(corpus.records("train"), total, most), "Counting words", min(total, most)):
         for column in corpus.schema:
             value = record.values.get(column.name)
-            if isinstance(value, list):
+            if column.kind == "text" and isinstance(value, list):
                 raise UserError(f"{record.place}: a tokenizer cannot learn from ids. Add tokenizer.vocab_size=null.")
-            if column.kind == "text" and isinstance(value, str):
-                yield value
+            if column.kind != "label":
+                yield from _passages_in(value)
+
+
+def _passages_in(value: object) -> Iterator[str]:
+    """However deep they lie, as in a chat's messages."""
+    if isinstance(value, str):
+        yield from passages(value)
+    elif isinstance(value, list | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _passages_in(each)

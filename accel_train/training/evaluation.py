@@ -1,14 +1,14 @@
 """Scores a model on a data set, and gets its outputs. The ranks share the work, and each example counts once."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from accel_train.console import track
-from accel_train.data.hashing import key_of, sample
+from accel_train.data.hashing import Ints, key_of, sample
 from accel_train.data.schema import Record
 from accel_train.errors import UserError
 from accel_train.inference.predictor import Predictor
@@ -55,16 +55,16 @@ class Evaluator:
     def metric_names(self, material: Material) -> list[str]:
         """What `evaluate` will give, found by scoring a single example."""
         example = Prediction("a", "a", "a")
-        return list(self._metrics(material, self._counts(material, most=1), [example]))
+        return list(self._metrics(material, 1, [example]))
 
     def evaluate(self, material: Material, *, predict_all: bool = False) -> Evaluation:
         """Validation takes the samples that the settings ask for; a test set is taken whole."""
         settings, whole = self._settings, material.split == "test"
         wanted = settings.generate_examples if self._scorers else min(settings.generate_examples, SAMPLES_KEPT)
-        records = material.cache.records()
-        scored = sample(len(records), None if whole and self._scorers else wanted, _KEY)
-        chosen = np.arange(len(records)) if predict_all else scored
-        questions = [material.task.question(records[index]) for index in chosen]
+        total = sum(len(part.cache.records()) for part in material.parts)
+        scored = sample(total, None if whole and self._scorers else wanted, _KEY)
+        chosen = np.arange(total) if predict_all else scored
+        questions = [material.task.question(record) for record in _records(material, chosen)]
         outputs, _ = predict(
             self._engine, material.task, [asked for asked, _ in questions], chosen.tolist(), self._signalled
         )
@@ -72,8 +72,8 @@ class Evaluator:
             Prediction(input_text(material.task, asked), output, reference)
             for (asked, reference), output in zip(questions, outputs, strict=True)
         ]
-        counts = self._counts(material, None if whole else settings.max_examples)
-        metrics = self._metrics(material, counts, [predictions[at] for at in np.searchsorted(chosen, scored)])
+        most = None if whole else settings.max_examples
+        metrics = self._metrics(material, most, [predictions[at] for at in np.searchsorted(chosen, scored)])
         return Evaluation(metrics, predictions)
 
     def _counts(self, material: Material, most: int | None) -> Counts:
@@ -88,18 +88,42 @@ class Evaluator:
             for name, tensor in {"loss": loss, **counts}.items():
                 totals[name] += tensor.cpu().double().numpy()
         ranks = engine.cluster.gather(dict(totals))
-        counts = {name: np.sum([each[name] for each in ranks], axis=0) for name in totals}
-        return counts | {"weight": counts["weight"] or np.nan}
+        return {name: np.sum([each[name] for each in ranks], axis=0) for name in totals}
 
-    def _metrics(self, material: Material, counts: Counts, predictions: Sequence[Prediction]) -> dict[str, float]:
+    def _metrics(self, material: Material, most: int | None, predictions: Sequence[Prediction]) -> dict[str, float]:
+        """Each source is scored as if it were alone, on `most` of its examples."""
+        sources = [each for each in material.apart() if len(each.examples)]
+        counts = [self._counts(each, most) for each in sources]
+
         def score() -> dict[str, float]:
-            metrics = material.task.metrics(counts)
+            metrics = material.task.metrics(_pooled(counts, [len(each.examples) for each in sources], most))
+            for each, own in zip(sources, counts, strict=True):
+                if (part := each.parts[0]).source is not None:
+                    metrics[f"{part.name}/loss"] = float(own["loss"] / (own["weight"] or np.nan))
             for scorer in self._scorers:
                 metrics |= scorer([each.output for each in predictions], [each.reference for each in predictions])
             return metrics
 
         prefix = "test" if material.split == "test" else "eval"
         return {f"{prefix}/{name}": value for name, value in self._engine.cluster.on_main(score).items()}
+
+
+def _pooled(counts: Sequence[Counts], sizes: Sequence[int], most: int | None) -> Counts:
+    """The sources' counts together. A sample stands for its whole source, so that a small one does not weigh more."""
+    scales = [size / min(size, most or size) for size in sizes]
+    pooled = {
+        name: sum(scale / min(scales) * each[name] for scale, each in zip(scales, counts, strict=True))
+        for name in counts[0]
+    }
+    return pooled | {"weight": pooled["weight"] or np.nan}
+
+
+def _records(material: Material, numbers: Ints) -> Iterator[Record]:
+    """Those with these ascending numbers, counting through all the parts."""
+    for part in material.parts:
+        records = part.cache.records()
+        yield from (records[number] for number in numbers[numbers < len(records)])
+        numbers = numbers[numbers >= len(records)] - len(records)
 
 
 def input_text(task: Task, record: Record) -> str:

@@ -1,16 +1,13 @@
 """Says what a run will do, and warns of what its author may not have meant."""
 
-from itertools import islice
-
-import numpy as np
 from rich.console import Console
 
 from accel_train.config.resolving import Request
 from accel_train.console import printable, say, terminal, warn
 from accel_train.data.corpus import SPLITS, Corpus
-from accel_train.data.hashing import sample
 from accel_train.training.blueprint import Blueprint
 from accel_train.training.curriculum import Curriculum, Material, Phase
+from accel_train.training.fidelity import tokenizer_changes, unknown_rate
 
 _MANY_PASSES = 100
 _MANY_CUT, _MANY_UNKNOWN, _MANY_CHANGED = 0.05, 0.01, 0.01
@@ -29,38 +26,44 @@ def describe_plan(
     describe("records", ", ".join(f"{corpus.count(each):,} {each}" for each in SPLITS if corpus.count(each)))
     for phase, stretch in zip(curriculum.phases, order.stretches, strict=True):
         batches = f"{stretch.steps:,} steps of {stretch.batch_size:,}"
-        examples = f"{stretch.size:,} examples of up to {phase.settings.data.max_length:,} tokens"
+        examples = f"{len(phase.train.examples):,} examples of up to {phase.settings.data.max_length:,} tokens"
         describe(f"stage {phase.name}" if settings.stages else "examples", f"{examples}; {batches}")
-    describe("in all", f"{order.total_steps:,} steps, {order.epochs:,.3g} passes over the data")
+    mixed = len(order.passes) > 1
+    for source, name in enumerate(corpus.names("train") if mixed else []):
+        shares = ", then ".join(f"{_share(phase, source):.1%}" for phase in curriculum.phases)
+        records = f"{corpus.count('train', source):,} records"
+        describe("source", f"{name}: {records}; {shares} of the examples; {_rounded(order.passes[source])} passes")
+    unit = "epochs of the mixture" if mixed else "passes over the data"
+    describe("in all", f"{order.total_steps:,} steps, {_rounded(order.epochs)} {unit}")
 
     corpus.report_skips(SPLITS)
-    for material in {(each.split, tuple(each.examples.overflows)): each for each in curriculum.materials()}.values():
+    materials = curriculum.materials()
+    for material in {(m.split, m.parts[0].source, tuple(m.examples.overflows)): m for m in materials}.values():
         report_overflows(material, corpus)
     _warn_of_tokenizer(curriculum.phases[0], corpus)
     _warn_of_settings(request, corpus, curriculum)
 
 
 def report_overflows(material: Material, corpus: Corpus) -> None:
-    total = corpus.count(material.split)
     fate = "skipped" if material.task.data.on_too_long == "skip" else "truncated"
-    for overflow in material.examples.overflows:
-        text = f"{overflow.records:,} of {total:,} {material.split} records are {fate}"
-        text += f" at {overflow.setting}={overflow.limit}"
-        if overflow.records > _MANY_CUT * total:
-            warn(f"{text}. {overflow.setting}={overflow.fits_most} would fit 99% of them.")
-        else:
-            say(f"{text}.")
+    for part in material.parts:
+        total = corpus.count(material.split, part.source)
+        records = f"{material.split} records" + ("" if part.source is None else f" of {part.name}")
+        for overflow in part.examples.overflows:
+            text = f"{overflow.records:,} of {total:,} {records} are {fate} at {overflow.setting}={overflow.limit}"
+            if overflow.records > _MANY_CUT * total:
+                warn(f"{text}. {overflow.setting}={overflow.fits_most} would fit 99% of them.")
+            else:
+                say(f"{text}.")
 
 
-def unknown_rate(material: Material) -> float:
-    """The share of the text's tokens that are the unknown token, in a sample of them."""
-    tokenizer, task = material.task.tokenizer, material.task
-    if tokenizer.unk_token_id in (None, tokenizer.eos_token_id):
-        return 0.0
-    texts = [column.name for column in task.schema if column.kind == "text" and column.name in material.cache.columns]
-    streams = [material.cache[name].stream for name in texts]
-    ids = np.concatenate([stream[sample(len(stream), 5000, 0)] for stream in streams])
-    return float(np.mean(ids == tokenizer.unk_token_id)) if len(ids) else 0.0
+def _share(phase: Phase, source: int) -> float:
+    weights = phase.shape.weights or phase.shape.sources
+    return weights[source] / sum(weights)
+
+
+def _rounded(count: float) -> str:
+    return f"{count:,.0f}" if count >= 100 else f"{count:.3g}"
 
 
 def _warn_of_tokenizer(phase: Phase, corpus: Corpus) -> None:
@@ -70,35 +73,25 @@ def _warn_of_tokenizer(phase: Phase, corpus: Corpus) -> None:
         warn(f"{rate:.1%} of the training tokens are {unknown}. {remedy} Ignore this if the text says {unknown}.")
     if not any(column.name == task.reference and column.kind == "text" for column in task.schema):
         return
-    records = list(islice(corpus.records("train"), 500))
-    targets = [text for record in records if isinstance(text := record.values[str(task.reference)], str)]
-    pairs = [(text, task.encoder.text(task.encoder.ids(text))) for text in targets]
-    changed = [(text, back) for text, back in pairs if _words(text) != _words(back)]
-    if len(changed) > _MANY_CHANGED * len(pairs):
-        text, back = min(changed, key=lambda pair: len(pair[0]))
-        if all(_letters(one) == _letters(other) for one, other in changed):
-            remedy = "Only letter case and spacing differ."
+    changes = tokenizer_changes(task, corpus, [str(task.reference)])
+    if changes.changed > _MANY_CHANGED * changes.texts:
         warn(
-            f"The tokenizer cannot give back {len(changed)} of the first {len(pairs)} targets, so the model cannot "
-            f"write them: {text[:200]!r} comes back as {back[:200]!r}. {remedy}"
+            f"The tokenizer cannot give back {changes.changed} of the first {changes.texts} targets, so the model "
+            f"cannot write them: {changes.example}. "
+            + (remedy if changes.garbled else "Only letter case and spacing differ.")
         )
-
-
-def _words(text: str) -> list[str]:
-    return [word for word in text.strip().split(" ") if word]
-
-
-def _letters(text: str) -> str:
-    return text.lower().replace(" ", "")
 
 
 def _warn_of_settings(request: Request, corpus: Corpus, curriculum: Curriculum) -> None:
     settings, phases = request.settings, curriculum.phases
-    if curriculum.order.epochs > _MANY_PASSES and not settings.demo:
-        warn(
-            f"The run makes {curriculum.order.epochs:,.0f} passes over the data, and will probably memorise it. "
-            "Give train.epochs, a lower train.steps, or more data."
-        )
+    mixed = len(curriculum.order.passes) > 1
+    for name, passes in zip(corpus.names("train") if mixed else ["the data"], curriculum.order.passes, strict=True):
+        if passes > _MANY_PASSES and not settings.demo:
+            remedy = "Lower its share in data.weights, or give" if mixed else "Give train.epochs,"
+            warn(
+                f"The run makes {passes:,.0f} passes over {name}, and will probably memorise it. "
+                f"{remedy} a lower train.steps, or more data."
+            )
     if settings.data.validation_fraction and not corpus.count("validation"):
         warn(
             f"data.validation_fraction={settings.data.validation_fraction} holds out none of these records, so "

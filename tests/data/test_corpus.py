@@ -2,7 +2,7 @@ import pytest
 from support import write_lines
 
 from accel_train.config.settings import DataSettings
-from accel_train.data import corpus as module
+from accel_train.data import chunks, survey
 from accel_train.data.corpus import Corpus
 from accel_train.data.schema import Column
 from accel_train.errors import UserError
@@ -38,8 +38,31 @@ def test_a_group_stays_on_one_side():
 
 
 def test_what_is_held_out_is_capped(monkeypatch):
-    monkeypatch.setattr(module, "MOST_HELD_OUT", 50)
+    monkeypatch.setattr(survey, "MOST_HELD_OUT", 50)
     assert (len(texts(corpus(), "validation")), len(texts(corpus(), "train"))) == (50, 1950)
+
+
+def test_the_split_and_its_cap_are_the_same_however_the_records_are_divided_into_sources(monkeypatch):
+    monkeypatch.setattr(survey, "MOST_HELD_OUT", 50)
+    monkeypatch.setattr(chunks, "RECORDS", 64)
+    divided = corpus(train=[write_lines("a.txt", LINES[:1500]), write_lines("b.txt", LINES[1500:])])
+    assert texts(divided, "validation") == texts(corpus(), "validation")
+    assert texts(divided, "train") == texts(corpus(), "train")
+    assert {record.place[:5] for record in divided.records("validation", 1)} == {"b.txt"}
+
+
+def test_each_source_gives_its_share_of_max_records():
+    sources = [write_lines("a.txt", LINES[:1500]), write_lines("b.txt", LINES[1500:])]
+    sampled = corpus(train=sources, max_records=40, validation_fraction=0)
+    assert [len(list(sampled.records("train", source))) for source in (0, 1)] == [30, 10]
+
+
+def test_a_file_that_grows_between_two_passes_is_refused():
+    growing = corpus()
+    growing.count("train")
+    write_lines("data.txt", [*LINES, "late"])
+    with pytest.raises(UserError, match="changed while it was read"):
+        texts(growing, "train")
 
 
 def test_a_validation_file_holds_nothing_out():

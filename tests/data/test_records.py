@@ -1,6 +1,7 @@
 import bz2
 import csv
 import gzip
+import html
 import io
 import json
 import lzma
@@ -116,15 +117,19 @@ def test_zstd():
     assert read("a.tsv.zst", None) == PAIRS
 
 
-@pytest.mark.parametrize("kind", ["parquet", "new_file", "new_stream"])
-def test_parquet_and_arrow(kind):
+def write_table(name, objects, kind):
     import pyarrow.ipc
     import pyarrow.parquet
 
-    table = pyarrow.Table.from_pylist([{"image": {"bytes": b"\xff"}, **row} for row in as_objects(PAIRS * 100)])
+    table = pyarrow.Table.from_pylist(objects)
     writer = pyarrow.parquet.ParquetWriter if kind == "parquet" else getattr(pyarrow.ipc, kind)
-    with writer("shard", table.schema) as output:
+    with writer(name, table.schema) as output:
         output.write_table(table)
+
+
+@pytest.mark.parametrize("kind", ["parquet", "new_file", "new_stream"])
+def test_parquet_and_arrow(kind):
+    write_table("shard", [{"image": {"bytes": b"\xff"}, **row} for row in as_objects(PAIRS * 100)], kind)
     assert read("shard", None) == PAIRS * 100
     assert "shard:1: there is no column text among 'image', 'source', 'target'" in refusal("shard", None, TEXT)
     assert "shard cannot be read" in refusal("shard", Path("shard").read_bytes()[:-100])
@@ -391,6 +396,39 @@ class TestWrittenThenRead:
         found = records("a.json", json.dumps(objects, ensure_ascii=escaped, indent=indent))
         assert [record.values for record in found] == as_objects(rows)
         assert [record.place for record in found] == [f"a.json:{2 + 6 * n if indent else 1}" for n in range(len(rows))]
+
+    @quick
+    @given(st.lists(st.lists(texts("\r\n"), min_size=1, max_size=3), min_size=1, max_size=4), encodings)
+    def test_paragraphs_and_whole_files(self, paragraphs, encoding):
+        joined = ["\n".join(lines) for lines in paragraphs]
+        content = "\n\n".join(joined)
+        assert read("a", content.encode(encoding), TEXT, format="paragraph") == [(each,) for each in joined]
+        assert read("a", content.encode(encoding), TEXT, format="file") == [(content,)]
+
+    @quick
+    @given(st.lists(texts() | st.sampled_from(["&amp;", "<&lt;>", "a & b"]), min_size=1, max_size=6))
+    def test_x_archive(self, tweets):
+        entries = [{"tweet": {"full_text": html.escape(tweet, quote=False)}} for tweet in tweets]
+        archive = "window.YTD.tweets.part0 = " + json.dumps(entries, indent=2)
+        assert read("tweets.js", archive, TEXT) == [(tweet,) for tweet in tweets]
+
+    @quick
+    @given(pairs(), st.sampled_from(["parquet", "new_file", "new_stream"]))
+    def test_parquet_and_arrow(self, rows, kind):
+        write_table("shard", as_objects(rows), kind)
+        assert read("shard", None) == rows
+
+    @quick
+    @given(pairs(), st.sampled_from(["gz", "bz2", "xz", "zst"]), encodings)
+    def test_compressed(self, rows, packing, encoding):
+        with xopen(f"a.{packing}", "wb", compresslevel=1, threads=0) as file:
+            file.write(as_jsonl(as_objects(rows), ensure_ascii=False).encode(encoding))
+        assert read("a.jsonl", Path(f"a.{packing}").read_bytes()) == rows
+
+    @quick
+    @given(st.lists(st.tuples(*[st.lists(st.integers(0, 2**20), max_size=5)] * 2), min_size=1, max_size=5))
+    def test_token_ids(self, rows):
+        assert read("a.jsonl", as_jsonl(as_objects(rows))) == rows
 
     @quick
     @given(st.lists(texts("\r\n"), min_size=1), st.sampled_from(["\n", "\r\n"]), encodings)

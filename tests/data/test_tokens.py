@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from accel_train.data import cache
+from accel_train.data import cache, chunks
+from accel_train.data.building import write_cache
 from accel_train.data.encoding import Encoder
 from accel_train.data.ragged import Ragged
 from accel_train.data.schema import Record
@@ -18,16 +19,16 @@ def records(*values):
 
 @pytest.mark.parametrize("largest", [2**16 - 1, 2**16])
 def test_rows_come_back_from_the_cache_across_chunks(largest, tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_RECORDS_PER_CHUNK", 2)
+    monkeypatch.setattr(chunks, "RECORDS", 1)
     rows = [[], [1, largest], [], [3], [4, 5, 6]]
 
     def encode(chunk):
         return {"text": Ragged.of([record.values["text"] for record in chunk])}
 
-    cache.write_cache(tmp_path, records(*rows), encode, largest + 1, keep_records=True)
+    write_cache(tmp_path, records(*rows), encode, largest + 1, keep_records=True)
     read = cache.TokenCache(tmp_path)
     assert read["text"].rows(np.arange(5)[::-1], 2).tolist() == [row[:2] for row in rows[::-1]]
-    assert read.records() == records(*rows)
+    assert list(read.records()) == records(*rows)
 
 
 def test_a_build_that_fails_leaves_nothing_to_be_mistaken_for_a_cache():

@@ -1,0 +1,70 @@
+"""Fills a token cache: one thread reads and writes while others tokenise."""
+
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from accel_train.data.cache import ColumnWriter, RecordWriter
+from accel_train.data.chunks import CHARACTERS, Chunk, chunks
+from accel_train.data.ragged import Ragged
+from accel_train.data.schema import Record
+from accel_train.errors import RunError
+from accel_train.files import write_json
+
+Encode = Callable[[Sequence[Record]], Mapping[str, Ragged]]
+
+_THREADS = 2
+"""The tokenizer spreads a chunk over all cores. A second keeps them busy while Python handles the first."""
+
+
+def write_cache(
+    folder: Path, records: Iterable[Record], encode: Encode, vocab_size: int, keep_records: bool, characters: int = 0
+) -> None:
+    """`characters` is about how many the records hold, for the look at the free disk."""
+    dtype = "<u2" if vocab_size <= 2**16 else "<u4"
+    columns: dict[str, ColumnWriter] = {}
+    kept = RecordWriter(folder)
+    for number, (chunk, encoded) in enumerate(_encoded(chunks(records), encode)):
+        for name, rows in encoded.items():
+            if name not in columns:
+                columns[name] = ColumnWriter(folder, name, dtype)
+            columns[name].append(rows)
+        if keep_records:
+            kept.append(chunk.records)
+        if number == 0 and chunk.characters > CHARACTERS / 100:  # less says little of the rest
+            _check_room(folder, chunk.characters / max(characters, chunk.characters))
+    write_json(folder / "cache.json", {"dtype": dtype, "columns": list(columns)})
+
+
+def _encoded(chunks: Iterable[Chunk], encode: Encode) -> Iterator[tuple[Chunk, Mapping[str, Ragged]]]:
+    """In order. The first chunk runs alone, so that whatever `encode` sets up is set up once; so does a huge one."""
+    pending: deque[tuple[Chunk, Future[Mapping[str, Ragged]]]] = deque()
+
+    def finished(left: int) -> Iterator[tuple[Chunk, Mapping[str, Ragged]]]:
+        while len(pending) > left:
+            chunk, future = pending.popleft()
+            yield chunk, future.result()
+
+    with ThreadPoolExecutor(_THREADS, "tokenising") as threads:
+        for number, chunk in enumerate(chunks):
+            if number == 0 or chunk.characters > 8 * CHARACTERS:
+                yield from finished(0)
+                yield chunk, encode(chunk.records)
+            else:
+                pending.append((chunk, threads.submit(encode, chunk.records)))
+                yield from finished(_THREADS)
+        yield from finished(0)
+
+
+def _check_room(folder: Path, share_done: float) -> None:
+    written = sum(path.stat().st_size for path in folder.iterdir())
+    needed, free = int(written / share_done) - written, shutil.disk_usage(folder).free
+    if needed > free:
+        raise RunError(
+            f"The tokens need about {decimal(needed)} in {folder.parent}, and its disk has {decimal(free)} free. "
+            "Give another data.cache_dir, or make room: `accel-train cache` lists what is there."
+        )

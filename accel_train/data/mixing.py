@@ -1,0 +1,118 @@
+"""Several sources as one set of examples, drawn in given proportions."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+
+from accel_train.data.batch import Batch
+from accel_train.data.examples import Examples, Overflow
+from accel_train.data.hashing import Ints, key_of, permute
+from accel_train.data.ragged import Ragged
+
+
+class Mixed:
+    """The sources' examples end to end, again and again: an index says which example, and in which pass over it."""
+
+    def __init__(self, sources: Sequence[Examples]) -> None:
+        self._sources = sources
+        self._starts = np.cumsum([0, *map(len, sources)])
+
+    @property
+    def overflows(self) -> list[Overflow]:
+        return [overflow for source in self._sources for overflow in source.overflows]
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def lengths(self, indices: Ints) -> Ints:
+        lengths = np.empty(len(indices), np.int64)
+        for source, _, places, own in self.groups(indices):
+            lengths[places] = self._sources[source].lengths(own)
+        return lengths
+
+    def groups(self, indices: Ints) -> Iterator[tuple[int, int, Ints, Ints]]:
+        """For each source and pass among `indices`: the two, their places there, and the source's own indices."""
+        passes, within = np.divmod(indices, len(self))
+        groups = passes * len(self._sources) + np.searchsorted(self._starts, within, side="right") - 1
+        for group in np.unique(groups).tolist():
+            (number, source), places = divmod(group, len(self._sources)), np.flatnonzero(groups == group)
+            yield source, number, places, within[places] - self._starts[source]
+
+
+@dataclass(frozen=True)
+class Blend:
+    """How one stage draws from a `Mixed`. Each source runs through its own passes, at its own pace."""
+
+    sizes: Sequence[int]
+    weights: Sequence[Fraction]
+    passes_before: Sequence[Fraction]
+
+    @property
+    def epoch(self) -> int:
+        """As many examples as the sources in use hold together."""
+        return sum(size for size, weight in zip(self.sizes, self.weights, strict=True) if weight)
+
+    def passes(self, drawn: int) -> list[Fraction]:
+        """Over each source, once the stage has drawn this many examples."""
+        return list(map(Fraction, self._positions(drawn), self.sizes))
+
+    def indices(self, start: int, end: int, seed: int, *, shuffle: bool) -> Ints:
+        """The stage's draws from `start` to `end`, with each source's spread evenly among the others."""
+        indices, turns, total = [], [], sum(self.sizes)
+        bounds = zip(accumulate(self.sizes), self.sizes, self._positions(start), self._positions(end), strict=True)
+        for source, (source_end, size, first, last) in enumerate(bounds):
+            passes, own = np.divmod(np.arange(first, last), size)
+            for number in np.unique(passes).tolist() if shuffle else []:
+                own[passes == number] = permute(own[passes == number], size, key_of(seed, source, number))
+            indices.append(passes * total + source_end - size + own)
+            turns.append((np.arange(len(own)) + 0.5) / max(1, len(own)))
+        return np.concatenate(indices)[np.argsort(np.concatenate(turns), kind="stable")]
+
+    def _positions(self, drawn: int) -> list[int]:
+        return [start + count for start, count in zip(self._starts, apportion(drawn, self.weights), strict=True)]
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return [round(passes * size) for passes, size in zip(self.passes_before, self.sizes, strict=True)]
+
+
+def apportion(count: int, weights: Sequence[Fraction]) -> list[int]:
+    """Whole shares of `count`, exact where they can be.
+
+    Halving keeps every share from ever falling as `count` grows, which largest remainders would not.
+    """
+    if len(weights) == 1 or not count:
+        return [count] * len(weights)
+    left, right = weights[: len(weights) // 2], weights[len(weights) // 2 :]
+    share = int(count * sum(left, Fraction(0)) / sum(weights) + Fraction(1, 2))
+    return apportion(share, left) + apportion(count - share, right)
+
+
+def stacked(batches: Sequence[Batch]) -> Batch:
+    """One batch with the examples of all these, which one task made."""
+    if len(batches) == 1:
+        return batches[0]
+    starts = accumulate((len(each.tokens.values) for each in batches[:-1]), initial=0)
+    weights = [np.ones(len(each.rows), np.float32) if each.weights is None else each.weights for each in batches]
+    types = [each.token_types for each in batches if each.token_types is not None]
+    sources = [each.source for each in batches if each.source]
+    has_weights, has_positions = (
+        any(getattr(each, name) is not None for each in batches) for name in ("weights", "positions")
+    )
+    return Batch(
+        tokens=_stacked_rows([each.tokens for each in batches]),
+        rows=np.concatenate([start + each.rows for start, each in zip(starts, batches, strict=True)]),
+        targets=np.concatenate([each.targets for each in batches]),
+        weights=np.concatenate(weights) if has_weights else None,
+        positions=np.concatenate([each.position_ids for each in batches]) if has_positions else None,
+        token_types=np.concatenate(types) if types else None,
+        source=_stacked_rows(sources) if sources else None,
+    )
+
+
+def _stacked_rows(parts: Sequence[Ragged]) -> Ragged:
+    return Ragged(np.concatenate([each.values for each in parts]), np.concatenate([each.lengths for each in parts]))

@@ -1,0 +1,27 @@
+"""Short names for sources, as in `eval/<name>/loss`."""
+
+import glob
+import re
+from collections.abc import Sequence
+
+_EXTENSIONS = re.compile(r"(?<=.)(\.[a-z]\w{0,6})?(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
+
+
+def short_names(entries: Sequence[str]) -> list[str]:
+    """Each one's last name without its extension; where that is another's too, with as many folders as it takes."""
+    paths = [_path(entry) for entry in entries]
+    names = []
+    for path in paths:
+        others = [other for other in paths if other != path]
+        depths = (depth for depth in range(1, len(path)) if all(other[-depth:] != path[-depth:] for other in others))
+        names.append("-".join(path[-next(depths, len(path)) :]))
+    return [f"{name}-{number}" if names.count(name) > 1 else name for number, name in enumerate(names, 1)]
+
+
+def _path(entry: str) -> list[str]:
+    parts = entry.rpartition("://")[2].split("/")
+    if ":" not in parts[-1]:  # what follows a dot in a Hub config is no extension
+        parts[-1] = _EXTENSIONS.sub("", parts[-1], count=1)
+    # A dot would make a metric's name a path in W&B.
+    words = (re.sub(r"[^\w-]+", "-", re.sub(r"\[.*?\]", "", part) if glob.has_magic(part) else part) for part in parts)
+    return [word for each in words if (word := each.strip("-_"))] or ["data"]

@@ -1,0 +1,74 @@
+"""The first pass over a source: it counts the records, and sets aside those that may be held out."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from accel_train.data.cache import KeptRecords, RecordWriter
+from accel_train.data.chunks import chunks
+from accel_train.data.hashing import Bits, Ints
+from accel_train.data.schema import Record
+from accel_train.files import read_json, write_json
+
+MOST_HELD_OUT = 10_000
+_SKIPS_SHOWN = 5
+
+
+@dataclass
+class Survey:
+    records: int = 0
+    characters: int = 0
+    skipped: int = 0
+    first_skips: list[str] = field(default_factory=list)
+
+    def skip(self, message: str) -> None:
+        self.skipped += 1
+        if len(self.first_skips) < _SKIPS_SHOWN:
+            self.first_skips.append(message)
+
+    def __add__(self, other: "Survey") -> "Survey":
+        return Survey(
+            self.records + other.records,
+            self.characters + other.characters,
+            self.skipped + other.skipped,
+            (self.first_skips + other.first_skips)[:_SKIPS_SHOWN],
+        )
+
+
+class Surveyed:
+    """A survey, and its candidates: the records with the lowest hashes, in the source's order.
+
+    The hash is of the content, so that copies of a record land on one side, and it stays there as the data grows.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.survey = Survey(**read_json(folder / "survey.json"))
+        self.candidates = KeptRecords(folder)
+        self.hashes: Bits = np.load(folder / "hashes.npy")
+        self.numbers: Ints = np.load(folder / "numbers.npy")
+        """Where each candidate stands among the source's records."""
+
+
+def take_survey(folder: Path, read: Callable[[Callable[[str], None]], Iterable[Record]], fraction: float) -> None:
+    """`read` is given the function to call for each record that it skips."""
+    survey, candidates = Survey(), RecordWriter(folder)
+    hashes, numbers, limit = np.empty(0, np.uint64), np.empty(0, np.int64), threshold([], fraction)
+    for chunk in chunks(read(survey.skip)):
+        if limit and len(low := np.flatnonzero((own := chunk.hashes(by_group=True)) < limit)):
+            candidates.append([chunk.records[place] for place in low])
+            hashes, numbers = np.append(hashes, own[low]), np.append(numbers, survey.records + low)
+            limit = threshold([hashes], fraction)
+        survey.records += len(chunk.records)
+        survey.characters += chunk.characters
+    np.save(folder / "hashes.npy", hashes)
+    np.save(folder / "numbers.npy", numbers)
+    write_json(folder / "survey.json", asdict(survey))
+
+
+def threshold(candidates: Sequence[Bits], fraction: float) -> int:
+    """Records whose hash is below this are held out."""
+    if sum(map(len, candidates)) <= MOST_HELD_OUT:
+        return int(fraction * 2**64)
+    return int(np.partition(np.concatenate(candidates), MOST_HELD_OUT)[MOST_HELD_OUT])
