@@ -100,7 +100,7 @@ def measure(model: str, lines: list[str], path: Path, recipe: str, cpu_time: boo
 
 
 def in_a_fork(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
-    """Its result, and the most MB that it held at once, mapped files aside. The tokenizer's threads start only there."""
+    """Its result, and the most MB that it held at once, mapped files aside."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         future, peak = pool.submit(function, *arguments), 0
         [child] = psutil.Process().children()
