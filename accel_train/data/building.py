@@ -1,6 +1,7 @@
 """Fills a token cache: one thread reads and writes while others tokenise."""
 
 import shutil
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,6 +13,7 @@ from accel_train.data.cache import ColumnWriter, RecordWriter
 from accel_train.data.chunks import CHARACTERS, Chunk, chunks
 from accel_train.data.ragged import Ragged
 from accel_train.data.schema import Record
+from accel_train.data.turns import taking
 from accel_train.errors import RunError
 from accel_train.files import write_json
 
@@ -41,8 +43,13 @@ def write_cache(
 
 
 def _encoded(chunks: Iterable[Chunk], encode: Encode) -> Iterator[tuple[Chunk, Mapping[str, Ragged]]]:
-    """In order. The first chunk runs alone, so that whatever `encode` sets up is set up once; so does a huge one."""
+    """In order. The first chunk runs alone, as its fault or its size may end the build; so does a huge one."""
     pending: deque[tuple[Chunk, Future[Mapping[str, Ragged]]]] = deque()
+    turn = threading.Lock()
+
+    def in_turn(chunk: Chunk) -> Mapping[str, Ragged]:
+        with taking(turn):  # a task need not be thread-safe; Transformers' chat templates are not
+            return encode(chunk.records)
 
     def finished(left: int) -> Iterator[tuple[Chunk, Mapping[str, Ragged]]]:
         while len(pending) > left:
@@ -55,7 +62,7 @@ def _encoded(chunks: Iterable[Chunk], encode: Encode) -> Iterator[tuple[Chunk, M
                 yield from finished(0)
                 yield chunk, encode(chunk.records)
             else:
-                pending.append((chunk, threads.submit(encode, chunk.records)))
+                pending.append((chunk, threads.submit(in_turn, chunk)))
                 yield from finished(_THREADS)
         yield from finished(0)
 

@@ -15,6 +15,7 @@ from tokenizers.models import Unigram
 from accel_train.data import cutting
 from accel_train.data.ragged import Ragged
 from accel_train.data.schema import Record
+from accel_train.data.turns import giving_way
 from accel_train.errors import UserError
 from accel_train.files import fingerprint
 
@@ -58,7 +59,7 @@ class Encoder:
         values = [record.values.get(name, "") for record in records]
         if all(type(value) is str and len(value) <= cutting.PIECE_CHARACTERS for value in values):
             texts = [prefix + value for value in cast(list[str], values)]
-            return Ragged.of([each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False)])
+            return Ragged.of([each.ids for each in _batch(self.backend.encode_batch_fast, texts)])
         texts = [prefix + value if isinstance(value, str) else "" for value in values]
         rows = [array("i") for _ in records]  # 32 bits, since one record may hold a hundred million
         for row, encoding, lead in self._in_pieces(texts, records, self.backend.encode_batch_fast):
@@ -150,7 +151,7 @@ class Encoder:
         """For each piece of each text: which text, its encoding, and how many tokens to drop from its start."""
         pieces = ((row, piece) for row, text in enumerate(texts) for piece in self._pieces(text, records[row]))
         while batch := list(islice(pieces, len(texts) + _PIECES_AT_ONCE)):
-            encodings = encode([texts[row][piece.start : piece.end] for row, piece in batch], add_special_tokens=False)
+            encodings = _batch(encode, [texts[row][piece.start : piece.end] for row, piece in batch])
             yield from ((row, each, piece.lead) for (row, piece), each in zip(batch, encodings, strict=True))
 
     def _pieces(self, text: str, record: Record) -> Iterator[cutting.Piece]:
@@ -180,6 +181,11 @@ def _hide_special_tokens(definition: dict[str, Any], unknown: str | None, end: s
         for piece in definition["model"]["vocab"]:
             if piece[0] in specials and piece[0] != unknown:
                 specials[piece[0]]["content"] = piece[0] = _UNSPELLABLE + piece[0]
+
+
+def _batch(encode: Callable[..., list[Encoding]], texts: list[str]) -> list[Encoding]:
+    with giving_way():
+        return encode(texts, add_special_tokens=False)
 
 
 def _ragged(rows: Sequence["array[int]"]) -> Ragged:

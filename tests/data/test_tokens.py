@@ -1,3 +1,5 @@
+import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ from accel_train.data.building import write_cache
 from accel_train.data.encoding import Encoder
 from accel_train.data.ragged import Ragged
 from accel_train.data.schema import Record
+from accel_train.data.turns import giving_way
 from accel_train.errors import UserError
 from accel_train.files import built_once
 
@@ -29,6 +32,23 @@ def test_rows_come_back_from_the_cache_across_chunks(largest, tmp_path, monkeypa
     read = cache.TokenCache(tmp_path)
     assert read["text"].rows(np.arange(5)[::-1], 2).tolist() == [row[:2] for row in rows[::-1]]
     assert list(read.records()) == records(*rows)
+
+
+def test_chunks_overlap_in_the_tokenizer_and_nowhere_else(tmp_path, monkeypatch):
+    monkeypatch.setattr(chunks, "RECORDS", 1)
+    both, inside = threading.Barrier(2, timeout=60), []
+
+    def encode(chunk):
+        [ids] = (record.values["text"] for record in chunk)
+        with giving_way():
+            if ids != [0]:
+                both.wait()
+        inside.append(ids)
+        time.sleep(0.01)
+        return {"text": Ragged.of([inside.pop(0) * (1 + len(inside))])}
+
+    write_cache(tmp_path, records(*([number] for number in range(5))), encode, 5, keep_records=False)
+    assert cache.TokenCache(tmp_path)["text"].stream.tolist() == [0, 1, 2, 3, 4]
 
 
 def test_a_build_that_fails_leaves_nothing_to_be_mistaken_for_a_cache():
