@@ -25,13 +25,13 @@ demo:
   model:
     type: gpt2
     pretrained: false
-    config: {n_embd: 128, n_layer: 2, n_head: 2, n_positions: 128}
+    config: {n_embd: 128, n_layer: 2, n_head: 2, n_positions: 128, embd_pdrop: 0, attn_pdrop: 0, resid_pdrop: 0}
   tokenizer.vocab_size: 1000
   data.max_length: 96
   train:
     steps: 300
     batch_size: 16
-  optimizer.lr: 3e-3
+  optimizer.lr: 2e-3
   schedule.warmup: 0.1
   generation.max_new_tokens: 32
   eval.every: 100

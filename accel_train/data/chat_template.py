@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from inspect import signature
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 from accel_train.data.chat_tokens import ChatTokenizer
@@ -22,7 +22,8 @@ DEFAULT_TEMPLATE = (
 )
 """For a model that has none. It needs no new token, whose embedding would have to be learned."""
 
-_MARKS_ANSWERS = re.compile(r"\{%-?\s*generation\s*-?%\}")
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\b")
+_SIGN = "\ud801"  # half a surrogate pair, which no valid text holds
 _PROBE = "An answer"
 _OTHER_TEMPLATE = "give another task.chat_template"
 
@@ -73,14 +74,14 @@ class ChatTemplate:
         """The text that the next answer follows."""
         chat = self._masked(chat)
         self._refuse_losses(chat, self._render(chat))
-        return self._render(chat, prompting=True)
+        return self._render(chat, add_generation_prompt=True)
 
     def pieces(self, chat: Chat, answers: Sequence[int]) -> list[str]:
         """The chat's text, cut before and after each of these messages' own words and end of turn."""
         chat = self._masked(chat)
         text = self._render(chat)
         self._refuse_losses(chat, text)
-        marked, bounds = self._marked_starts(chat), [0]
+        marked, bounds = self._marked_starts(chat, text), [0]
         for index in answers:
             start, own = (marked[index], text) if marked else self._as_written(chat, index, text)
             end = self._end(chat, index, own, start)
@@ -95,7 +96,7 @@ class ChatTemplate:
 
     def _as_written(self, chat: Chat, index: int, whole: str) -> tuple[int, str]:
         """Where an answer starts, in the text of the chat as it stood when that answer was its last message."""
-        prompt = self._render(chat.before(index), prompting=True)
+        prompt = self._render(chat.before(index), add_generation_prompt=True)
         text = whole if index + 1 == len(chat.messages) else self._render(chat.before(index + 1))
         for opening in (prompt, prompt.rstrip()):
             if opening and text.startswith(opening):
@@ -106,19 +107,18 @@ class ChatTemplate:
             f"task.template_kwargs, or {_OTHER_TEMPLATE}."
         )
 
-    def _marked_starts(self, chat: Chat) -> dict[int, int]:
+    def _marked_starts(self, chat: Chat, text: str) -> dict[int, int]:
         """Where the assistant's messages start, by index, if the template marks each with `{% generation %}`."""
-        from transformers.utils.chat_template_utils import render_jinja_template
-
+        # Transformers reports those places only along with its own tokens, so the tag is made to write a sign.
         source = self._tokenizer.get_chat_template(self._text, chat.tools)
-        if not _MARKS_ANSWERS.search(source):
+        signed = _GENERATION_TAG.sub(r"\g<0> %}{{ answer_sign }}{% set _ = none", source)
+        if signed == source:
             return {}
-        variables = self._tokenizer.special_tokens_map | self._arguments(chat)
-        _, (spans,) = render_jinja_template(
-            [chat.messages], chat_template=source, return_assistant_tokens_mask=True, **variables
-        )
+        parts = self._render(chat, chat_template=signed, answer_sign=_SIGN).split(_SIGN)
         own = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
-        return {index: start for index, (start, _) in zip(own, spans, strict=True)} if len(own) == len(spans) else {}
+        if "".join(parts) != text or len(parts) != len(own) + 1:
+            return {}
+        return dict(zip(own, accumulate(map(len, parts)), strict=False))
 
     def _end(self, chat: Chat, index: int, text: str, start: int) -> int:
         """Where the answer's end of turn ends: past any that its content holds."""
@@ -157,18 +157,11 @@ class ChatTemplate:
     def _masked(self, chat: Chat) -> Chat:
         return replace(chat, messages=self._tokens.masked(chat.messages), tools=self._tokens.masked(chat.tools))
 
-    def _arguments(self, chat: Chat) -> dict[str, Any]:
-        return {**self._variables, **({"tools": chat.tools} if chat.tools else {})}
-
-    def _render(self, chat: Chat, *, prompting: bool = False) -> str:
+    def _render(self, chat: Chat, **options: Any) -> str:
+        tools = {"tools": chat.tools} if chat.tools else {}
+        arguments = {"chat_template": self._text, **self._variables, **tools, **options}
         try:
-            return self._tokenizer.apply_chat_template(
-                chat.messages,
-                chat_template=self._text,
-                add_generation_prompt=prompting,
-                tokenize=False,
-                **self._arguments(chat),
-            )
+            return self._tokenizer.apply_chat_template(chat.messages, tokenize=False, **arguments)
         except Exception as error:  # a template is a program, and may fail in any way
             reason = str(error).rstrip(".")
             raise UserError(

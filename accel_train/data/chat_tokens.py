@@ -80,7 +80,8 @@ class ChatTokenizer:
             for number, token in self._tokens.items()
         }
         backend.add_tokens(list(aliases.values()))
-        return backend, {backend.token_to_id(alias.content): number for number, alias in aliases.items()}
+        vocabulary = backend.get_vocab()
+        return backend, {vocabulary[alias.content]: number for number, alias in aliases.items()}
 
 
 def _bare(backend: Tokenizer) -> Tokenizer:

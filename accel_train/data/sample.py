@@ -73,7 +73,7 @@ def _garbled(line: str, number: int) -> str:
 
 def _chats(package: str, line: str) -> Iterator[dict[str, str]]:
     yield {"prompt": f"{line} Where is that from?", "response": f"That is from the {package} package."}
-    yield {"prompt": f"Quote the documentation of {package}.", "response": line}
+    yield {"prompt": f"Quote the documentation of {package}.", "response": f"The {package} package says: {line}"}
 
 
 def _write_lines(path: Path, lines: Iterable[str]) -> None:

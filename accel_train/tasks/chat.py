@@ -76,9 +76,9 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
             settings.model.pretrained,
             settings.tokenizer.parse_special_tokens,
         )
-        self._has_warned = self._parse_special_tokens
+        self._has_warned = False
         for name, stage in settings.stages.items():
-            for key in stage.task.keys() - {"loss_on"}:
+            if key := next((key for key in stage.task if key != "loss_on"), None):
                 raise UserError(f"stages.{name}.task.{key}: a model is saved with one template. Give task.{key}.")
 
     @classmethod
@@ -137,7 +137,8 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
         *earlier, last = chat.messages
         if last["role"] != "assistant" or not earlier:
             return chat.as_input(), ""
-        return chat.before(-1).as_input(), last["content"] or json.dumps(last.get("tool_calls", "")).strip('"')
+        calls = json.dumps(last["tool_calls"], ensure_ascii=False) if "tool_calls" in last else ""
+        return chat.before(-1).as_input(), last["content"] + calls
 
     def conversation(self, messages: Sequence[Mapping[str, Any]], place: str) -> Record:
         try:
@@ -170,15 +171,17 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
         scored = answers(chat.messages)
         if self.options.loss_on == "last":  # later messages would change no loss, and might have this one rewritten
             chat, scored = chat.before(scored[-1] + 1), scored[-1:]
-        for index in () if self._has_warned else scored:
-            if typed := self._tokens.special.search(chat.messages[index]["content"]):
-                warn(
-                    f"{chat.place}: {typed[0]} in an answer is learned as plain text, here and in other chats. "
-                    "If it is meant as the special token, add tokenizer.parse_special_tokens=true."
-                )
-                self._has_warned = True
-                break
+        self._warn_of_special_tokens(" ".join(chat.messages[index]["content"] for index in scored), chat.place)
         return self._template.pieces(chat, scored)
+
+    def _warn_of_special_tokens(self, answer: str, place: str) -> None:
+        """Some models mark their reasoning with special tokens, and would be taught to spell those out."""
+        if not (self._parse_special_tokens or self._has_warned) and (typed := self._tokens.special.search(answer)):
+            self._has_warned = True
+            warn(
+                f"{place}: {typed[0]} in an answer is learned as plain text, here and in other chats. "
+                "If it is meant as the special token, add tokenizer.parse_special_tokens=true."
+            )
 
     @cached_property
     def _tokens(self) -> ChatTokenizer:

@@ -39,7 +39,7 @@ FORGETFUL = (
     + CUE
     + "{{ '<think></think>' if add_generation_prompt and thinking is false }}"
 )
-MARKED = FORGETFUL.replace("{% set", "{% generation %}{% set").replace("{% else", "{% endgeneration %}{% else")
+MARKED = FORGETFUL.replace("{% set", " {%- generation -%} {% set").replace("{% else", "{% endgeneration %}{% else")
 WITH_TOOLS = "{{ tools | tojson if tools }}" + PLAIN.replace(
     "<|close|>", "{{ m.tool_calls | tojson if m.tool_calls }}<|close|>"
 )
