@@ -28,12 +28,12 @@ def read_inputs(source: Source, task: Task, typed: frozenset[str]) -> list[Recor
     )
     as_trained = task.data.model_copy(update={"on_bad_record": own.on_bad_record, "group_field": None})
     inputs = task.input_schema()
-    labelled = _Layout((*inputs, *(column for column in task.schema if column.name == task.reference)), as_trained)
+    labelled = _Layout((*inputs, *_references(task)), as_trained)
     layout = _choose(source, task, labelled, [_Layout(inputs, as_trained), _Layout(inputs, own)])
     try:
         return [_question(task, each) for each in read_records(source, *layout, lambda why: say(f"Skipped {why}"))]
     except UserError as error:
-        if layout is labelled and len(inputs) == 1 and own.format == "auto":
+        if layout is labelled and Fields(inputs, own).bare and own.format == "auto":
             raise UserError(f"{error} If each whole line is an input, add data.format=text.") from None
         raise
 
@@ -63,5 +63,12 @@ def _takes_a_table_for_text(source: Source, layout: _Layout) -> bool:
     return layout.settings.format == "auto" and any(isinstance(row, str) and "\t" in row.strip() for row in rows)
 
 
+def _references(task: Task) -> Schema:
+    """The columns that training needs, and that are no input."""
+    inputs = {column.name for column in task.input_schema()}
+    return tuple(column for column in task.schema if column.required and column.name not in inputs)
+
+
 def _question(task: Task, record: Record) -> Record:
-    return task.question(record)[0] if task.reference in record.values else record
+    answers = {task.reference, *(column.name for column in _references(task))}
+    return record if answers.isdisjoint(record.values) else task.question(record)[0]

@@ -90,6 +90,18 @@ def test_the_code_in_the_card_makes_a_pipeline_that_agrees_with_generate(trained
     assert json.loads(ours)["output"] == theirs
 
 
+def test_a_lora_checkpoint_goes_out_merged_and_needs_no_base(job, tiny):
+    base = shutil.copytree(tiny("gpt2"), Path("base").resolve())
+    run = train("run", job("gpt2") | {"model.name": base, "model.lora.rank": 2, "train.steps": 1})
+    cli("export", run.folder, "out", "--checkpoint", "last", "--public")
+    shutil.rmtree(base)
+    assert contents("out").keys() == contents(run.model).keys()
+    torch.testing.assert_close(load_file("out/model.safetensors"), run.weights(), rtol=0, atol=0)
+    assert not [name for name, data in contents("out").items() if str(Path.cwd()).encode() in data]
+    assert "model.lora.rank: 2" in Path("out/README.md").read_text()
+    assert cli("generate", "out").stdout == cli("generate", run.folder).stdout
+
+
 def test_nothing_is_overwritten(trained):
     run = trained("t5").folder
     Path("empty").mkdir()

@@ -1,7 +1,7 @@
 from types import SimpleNamespace
 
 import pytest
-from support import refusal, words, write_lines
+from support import cli, json_lines, refusal, words, write_lines
 from transformers import AutoConfig, AutoTokenizer
 
 from accel_train.config.resolving import resolve
@@ -34,6 +34,14 @@ def read(t5):
 def test_generate_stops_at_a_bad_row_rather_than_feed_in_the_targets(trained):
     write_lines("pairs.txt", ["one\tuno", "two\tdos", "three tres", "four\tcuatro"])
     assert "pairs.txt:3: expected 2 cells" in refusal("generate", trained("t5").folder, "--input", "pairs.txt")
+
+
+def test_a_chat_model_is_not_shown_the_responses_either(trained):
+    write_lines("pairs.txt", ["one\tuno", "two\tdos"])
+    write_lines("bare.txt", ["one", "two"])
+    for file in ("pairs.txt", "bare.txt"):
+        printed = cli("generate", trained("chat").folder, "--json", "--input", file, "generation.max_new_tokens=1")
+        assert [row["input"] for row in json_lines(printed.stdout)] == ["one", "two"]
 
 
 @pytest.mark.parametrize("name", ["pairs.txt", "pairs.tsv"])

@@ -168,6 +168,31 @@ def test_every_task_answers_as_generate_does_whole_or_streamed(served, trained, 
     assert last.usage == whole.usage
 
 
+def test_a_chat_goes_through_the_template_as_in_transformers(served, trained):
+    server, folder = served("chat"), trained("chat").model
+    tokenizer, chats = AutoTokenizer.from_pretrained(folder), server.client.chat.completions
+    turns = [("system", "Be brief."), ("user", "Count."), ("assistant", "1 2"), ("user", "Again.")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    read = inputs["input_ids"].shape[1]
+    expected = tokenizer.decode(load(folder).generate(**inputs, max_new_tokens=6)[0, read:]).strip()
+
+    messages[0]["role"], messages[1]["content"] = "developer", [{"type": "text", "text": "Count."}]
+    messages[2] |= {"refusal": None, "annotations": [], "tool_calls": None}  # as a client hands a reply back
+    options = {"model": server.name, "messages": messages, "max_completion_tokens": 6}
+    reply = chats.create(**options)
+    assert (reply.choices[0].message.role, reply.choices[0].message.content) == ("assistant", expected)
+    assert (reply.object, reply.usage.prompt_tokens, reply.usage.completion_tokens) == ("chat.completion", read, 6)
+    with chats.stream(**options, n=2) as stream:
+        gathered = [event.snapshot for event in stream if event.type == "chunk"][-1]
+    assert [(each.message.role, each.message.content) for each in gathered.choices] == [("assistant", expected)] * 2
+
+    picture = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
+    for unsupported in ({"messages": [picture]}, {"tools": [{"type": "function"}]}, {"messages": messages * 9}):
+        with pytest.raises(openai.BadRequestError):
+            chats.create(**options | unsupported)
+
+
 def test_usage_and_finish_reason_are_true(served, trained, model):
     tokenizer = AutoTokenizer.from_pretrained(trained("gpt2").model)
     reply = served("gpt2").complete("the sky is", max_tokens=7, temperature=0, n=2)
