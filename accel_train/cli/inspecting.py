@@ -69,7 +69,8 @@ def preview(words: tuple[str, ...], count: int, as_json: bool) -> None:
 @click.argument("run", type=click.Path(path_type=Path))
 def status(run: Path) -> None:
     """Say where a run stands. Exits 0 only if it has finished."""
-    folder, state, step = RunFolder(run), Run(run).status, Run(run).step
+    found = Run(run)
+    folder, state, step = RunFolder(found.folder), found.status, found.step
     saved = ", ".join(map(str, folder.checkpoints.steps())) or "none"
     print(f"{state} at step {step} of {folder.facts()['total_steps']}; checkpoints: {saved}")
     raise SystemExit(state != "finished")
