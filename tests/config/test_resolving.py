@@ -189,3 +189,17 @@ def test_a_stage_cannot_set_what_the_model_is_built_from(option):
 def test_a_list_may_be_longer_than_any_files_name():
     names = [f"part-{number}.txt" for number in range(40)]
     assert settings(f"data.validation={','.join(names)}").data.validation == names
+
+
+def test_a_group_within_a_group_is_merged_key_by_key():
+    text = "extends: causal_lm\nmodel:\n  freeze: [wte, 'h.[0-1]']\n  lora: {rank: 4, dropout: 0.1}"
+    Path("mine.yaml").write_text(text)
+    mine = settings("model.name=other model.lora.rank=8", "mine.yaml")
+    assert (mine.model.lora.rank, mine.model.lora.dropout, mine.model.freeze) == (8, 0.1, ["wte", "h.[0-1]"])
+    assert identify(mine, {})["model.lora.rank"] == 8
+    Path("saved.yaml").write_text(as_recipe(mine))
+    assert settings("", "saved.yaml") == mine
+    assert settings("model.lora=null model.freeze=null", "mine.yaml") == settings("", "causal_lm")
+    assert settings("model.freeze=[h.[0-1],wte]", "mine.yaml").model.freeze == ["h.[0-1]", "wte"]
+    assert "Did you mean model.lora.rank?" in problems("model.lora.rnk=2", "mine.yaml")[0]
+    assert "Choose from model.lora.rank" in problems("model.lora=true", "causal_lm")[0]
