@@ -18,6 +18,7 @@ from accel_train.optim.optimizers import OptimizerChoice
 from accel_train.optim.schedules import Schedule
 from accel_train.registry import CALLBACKS, METRICS, OPTIMIZERS, RECIPES, SCHEDULES, TASKS
 from accel_train.tasks.base import Task
+from accel_train.tracking.callback import Callback, RunInfo
 
 __all__ = [
     "CALLBACKS",
@@ -32,6 +33,7 @@ __all__ = [
     "BadRecord",
     "Batch",
     "Blocks",
+    "Callback",
     "Column",
     "Corpus",
     "Inputs",
@@ -42,6 +44,7 @@ __all__ = [
     "Prompt",
     "Ragged",
     "Record",
+    "RunInfo",
     "Schedule",
     "Task",
     "TaskOptions",

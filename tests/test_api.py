@@ -21,8 +21,8 @@ def test_the_public_names_are_these_and_each_is_documented():
     """A name may be added. None may be taken away."""
     own = "Run RunError UserError train"
     for_plugins = """CALLBACKS INCIDENTAL LOWER_IS_BETTER METRICS OPTIMIZERS RECIPES SCHEDULES TASKS WHOLE_RUN BadRecord
-        Batch Blocks Column Corpus Inputs ModelKind Network OptimizerChoice Predictor Prompt Ragged Record Schedule Task
-        TaskOptions TokenCache WholeRecords"""
+        Batch Blocks Callback Column Corpus Inputs ModelKind Network OptimizerChoice Predictor Prompt Ragged Record
+        RunInfo Schedule Task TaskOptions TokenCache WholeRecords"""
     for module, names, page in [(accel_train, own, "python.md"), (plugin, for_plugins, "plugins.md")]:
         assert sorted(module.__all__) == sorted(names.split())
         for name in module.__all__:

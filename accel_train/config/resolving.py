@@ -133,7 +133,7 @@ class _Checker:
         allowed = {
             key: annotation
             for key, annotation in self._types.items()
-            if key in STAGE_KEYS or (key.startswith("task.") and key != "task.name")
+            if key in STAGE_KEYS or (key.startswith("task.") and key != "task.name" and not self._holds_throughout(key))
         }
         values = self._read(sources, {"share": float, **allowed}, prefix)
         stage = self._validate(Stage, {"share": values.pop("share", None)}, sources)

@@ -53,6 +53,11 @@ class Halving(plugin.Schedule):
 @plugin.METRICS.register("pairs")
 def pairs(outputs, references):
     return {"score": len(outputs), "twice": 2 * len(references)}
+
+@plugin.CALLBACKS.register("note")
+class Note(plugin.Callback):
+    def on_end(self, status, summary):
+        open(status, "w").close()
 """
 
 SCHEDULE = """
@@ -191,17 +196,18 @@ def test_a_notebook_may_define_its_task_again():
         exec(cell.format("Another", 3), vars(notebook))
 
 
-def test_an_optimizer_a_schedule_and_a_metric_take_effect_and_the_model_outlives_them(job, forget_plugins):
+def test_the_other_parts_take_effect_and_the_model_outlives_them(job, forget_plugins):
     file = write("parts.py", PARTS)
     own = {"plugins": file, "optimizer.name": "sign", "schedule.name": "halving", "schedule.ratio": 0.25}
     scoring = {"eval.metrics": "pairs,cer", "eval.generate_examples": 2, "data.validation_fraction": 0.3}
-    settings = job("t5") | own | scoring | {"train.steps": 1, "generation.max_new_tokens": 2}
+    settings = job("t5") | own | scoring | {"callbacks": "note", "train.steps": 1, "generation.max_new_tokens": 2}
     run = train("run", settings)
     moved = (
         run.weights()["encoder.final_layer_norm.weight"] - load(settings["model.name"]).encoder.final_layer_norm.weight
     )
     torch.testing.assert_close(moved.abs(), torch.full_like(moved, 0.05 * 0.25))
     assert (run.values("eval/pairs"), run.values("eval/pairs_twice")) == ([2], [4])
+    assert Path("finished").exists()
 
     forget_plugins()
     scored = cli("eval", run.model)
