@@ -1,5 +1,6 @@
 """Records a chunk at a time, so that a pass over any corpus takes little memory."""
 
+import gc
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
@@ -30,6 +31,14 @@ class Chunk(NamedTuple):
 
 def chunks(records: Iterable[Record]) -> Iterator[Chunk]:
     """A record that fills a chunk has it to itself."""
+    gc.freeze()  # or the collector walks all of torch's objects again and again, which doubles the time to read
+    try:
+        yield from _chunks(records)
+    finally:
+        gc.unfreeze()
+
+
+def _chunks(records: Iterable[Record]) -> Iterator[Chunk]:
     held: list[Record] = []
     total = 0
     for record in records:

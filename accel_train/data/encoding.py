@@ -136,7 +136,7 @@ class Encoder:
             _hide_special_tokens(definition, self._tokenizer.unk_token, self._tokenizer.eos_token)
         backend = Tokenizer.from_str(json.dumps(definition))
         if (model := definition["model"])["type"] == "Unigram":
-            # The library's JSON parser is off in some scores' last bit, which breaks ties such as 00|0 the other way.
+            # Its JSON parser is off in some scores' last bit, which could break a tie such as 00|0 or 0|00.
             backend.model = Unigram(list(map(tuple, model["vocab"])), model["unk_id"], model["byte_fallback"])
         backend.encode_special_tokens = not self._parse_special_tokens
         return backend

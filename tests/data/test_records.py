@@ -187,6 +187,13 @@ def test_a_title_with_no_header_under_it_is_not_taken_for_a_record():
     assert read("a.tsv", "Report\t\na\tb\n", header=False) == [("Report", ""), ("a", "b")]
 
 
+@pytest.mark.parametrize("separator", ",;")
+def test_a_tsv_saved_with_another_separator_and_no_header_names_the_settings(separator):
+    content = as_csv(PAIRS, delimiter=separator)
+    assert "set data.format=csv and data.header=false" in refusal("a.tsv", content)
+    assert read("a.tsv", content, format="csv", header=False) == PAIRS
+
+
 def test_a_space_is_part_of_the_separator_only_if_it_always_is():
     assert read("a.csv", 'source, target\na, b\nc,"d, e"\nf, "g, h"\n') == [("a", "b"), ("c", "d, e"), ("f", "g, h")]
     assert read("a.csv", "source, target\na, b\nc,d\n") == [("a", " b"), ("c", "d")]

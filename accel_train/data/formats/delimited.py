@@ -27,6 +27,8 @@ def read_table(text: Text, fields: Fields, settings: ReadingSettings) -> Iterato
     remedy = (
         "Remove the stray tab or line break" if separator == "\t" else f'Put "quotes" round text with {separator!r}'
     )
+    if separator == "\t" and all(len(cells) == 1 for _, cells in top):
+        remedy = "If the file has commas or semicolons for tabs, set data.format=csv and data.header=false"
     # With no header to stand above, a title passes for a record whose last cell is empty.
     title_line = top[0][0] if top and settings.header is None and len(top[0][1]) < width else 0
     for line, cells in chain(first, rows):
