@@ -18,7 +18,7 @@ from accel_train.models.kinds import ModelKind
 from accel_train.models.loading import first_position
 from accel_train.training.blueprint import Blueprint
 from accel_train.training.curriculum import Curriculum, Phase
-from accel_train.training.fidelity import tokenizer_changes, unknown_rate
+from accel_train.training.fidelity import text_columns, tokenizer_changes, unknown_rate
 from accel_train.training.hardware import Hardware, Shares
 from accel_train.training.plan import describe_plan
 from accel_train.training.sizing import capacity_for, estimated_bytes
@@ -88,9 +88,8 @@ class Preview:
 
     def _text_statistics(self) -> Iterator[str]:
         corpus, material = self._corpus, self._curriculum.phases[0].train
-        yield f"  unknown     {unknown_rate(material):.2%} of the tokens"
-        columns = [column.name for column in corpus.schema if column.kind == "text"]
-        if (changes := tokenizer_changes(material.task, corpus, columns)).texts:
+        yield f"  unknown     {unknown_rate(material, corpus):.2%} of the tokens"
+        if (changes := tokenizer_changes(material.task, corpus, text_columns(material.task))).texts:
             details = f", {changes.garbled} in more than case and spacing: {changes.example}" if changes.changed else ""
             yield f"  changed     {changes.changed} of the first {changes.texts} texts, by the tokenizer{details}"
         copies, total = count_copies(corpus), corpus.count("train")

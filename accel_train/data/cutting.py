@@ -96,12 +96,16 @@ class Cutter:
         return self._backend.encode(text, add_special_tokens=False).ids
 
 
-def passages(text: str) -> Iterator[str]:
-    """For a tokenizer that is yet to be trained: the text in pieces, each up to the end of a word if it has one."""
-    start = 0
-    while len(text) - start > PIECE_CHARACTERS:
-        words = _UP_TO_A_SPACE.match(text, start, start + PIECE_CHARACTERS)
-        end = words.end() if words else start + PIECE_CHARACTERS
-        yield text[start:end]
-        start = end
-    yield text[start:]
+def passages(value: object) -> Iterator[str]:
+    """The texts in a record's value, however deep. A long one comes in pieces, cut before a space if it has any."""
+    if isinstance(value, list | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from passages(each)
+    elif isinstance(value, str):
+        start = 0
+        while len(value) - start > PIECE_CHARACTERS:
+            words = _UP_TO_A_SPACE.match(value, start, start + PIECE_CHARACTERS)
+            end = words.end() if words else start + PIECE_CHARACTERS
+            yield value[start:end]
+            start = end
+        yield value[start:]

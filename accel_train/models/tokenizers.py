@@ -68,13 +68,4 @@ def _texts(corpus: Corpus, most: int) -> Iterator[str]:
             if column.kind == "text" and isinstance(value, list):
                 raise UserError(f"{record.place}: a tokenizer cannot learn from ids. Add tokenizer.vocab_size=null.")
             if column.kind != "label":
-                yield from _passages_in(value)
-
-
-def _passages_in(value: object) -> Iterator[str]:
-    """However deep they lie, as in a chat's messages."""
-    if isinstance(value, str):
-        yield from passages(value)
-    elif isinstance(value, list | dict):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _passages_in(each)
+                yield from passages(value)

@@ -1,16 +1,18 @@
 """How much of the text survives the tokenizer."""
 
+from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from accel_train.data.corpus import Corpus
+from accel_train.data.cutting import passages
 from accel_train.data.hashing import sample
 from accel_train.tasks.base import Task
 from accel_train.training.material import Material
 
-_RECORDS, _CHARACTERS = 500, 2000
+_RECORDS, _TEXTS_A_RECORD, _CHARACTERS = 500, 6, 2000
 
 
 class Changes(NamedTuple):
@@ -23,25 +25,32 @@ class Changes(NamedTuple):
     example: str
 
 
-def unknown_rate(material: Material) -> float:
-    """The share of the text's tokens that are the unknown token, in a sample of them."""
-    tokenizer, task = material.task.tokenizer, material.task
-    if tokenizer.unk_token_id in (None, tokenizer.eos_token_id):
+def text_columns(task: Task) -> list[str]:
+    labels = task.reference if task.kind.has_labels else None
+    return [column.name for column in task.schema if column.kind != "label" and column.name != labels]
+
+
+def unknown_rate(material: Material, corpus: Corpus) -> float:
+    """The share of the training text's tokens that are the unknown token, in a sample of them."""
+    task, unknown = material.task, material.task.tokenizer.unk_token_id
+    if unknown in (None, task.tokenizer.eos_token_id):
         return 0.0
-    texts = [column.name for column in task.schema if column.kind == "text"]
-    streams = [part.cache[name].stream for part in material.parts for name in texts if name in part.cache.columns]
-    sampled = [(len(stream), stream[sample(len(stream), 5000, 0)]) for stream in streams if len(stream)]
-    unknown = sum(size * float(np.mean(ids == tokenizer.unk_token_id)) for size, ids in sampled)
-    return unknown / max(1, sum(map(len, streams)))
+
+    def in_first_texts() -> float:
+        ids = [token for text in _first_texts(corpus, text_columns(task)) for token in task.encoder.ids(text)]
+        return ids.count(unknown) / max(1, len(ids))
+
+    names = text_columns(task)
+    streams = [part.cache[name].stream for part in material.parts for name in names if name in part.cache.columns]
+    if not streams:  # the task's own columns need not hold ids
+        return corpus.remembered(["unknown", task.encoder.key, names], in_first_texts)
+    counts = (len(each) * np.mean(each[sample(len(each), 5000, 0)] == unknown) for each in streams if len(each))
+    return float(sum(counts)) / max(1, sum(map(len, streams)))
 
 
 def tokenizer_changes(task: Task, corpus: Corpus, columns: list[str]) -> Changes:
     def find() -> Changes:
-        sources = range(len(corpus.names("train")))
-        share = -(-_RECORDS // len(sources))
-        records = (record for source in sources for record in islice(corpus.records("train", source), share))
-        values = (record.values.get(name) for record in records for name in columns)
-        texts = [value[:_CHARACTERS] for value in values if isinstance(value, str)]
+        texts = list(_first_texts(corpus, columns))
         pairs = [(text, task.encoder.text(task.encoder.ids(text))) for text in texts]
         changed = [(text, back) for text, back in pairs if _words(text) != _words(back)]
         garbled = [(text, back) for text, back in changed if _letters(text) != _letters(back)]
@@ -49,6 +58,14 @@ def tokenizer_changes(task: Task, corpus: Corpus, columns: list[str]) -> Changes
         return Changes(len(texts), len(changed), len(garbled), f"{text[:200]!r} comes back as {back[:200]!r}")
 
     return Changes(*corpus.remembered(["changes", task.encoder.key, columns], find))
+
+
+def _first_texts(corpus: Corpus, columns: list[str]) -> Iterator[str]:
+    sources = range(len(corpus.names("train")))
+    for source in sources:
+        for record in islice(corpus.records("train", source), -(-_RECORDS // len(sources))):
+            texts = passages([record.values.get(name) for name in columns])
+            yield from (text[:_CHARACTERS] for text in islice(texts, _TEXTS_A_RECORD))
 
 
 def _words(text: str) -> list[str]:

@@ -68,7 +68,7 @@ def _rounded(count: float) -> str:
 
 def _warn_of_tokenizer(phase: Phase, corpus: Corpus) -> None:
     task, remedy = phase.train.task, "Choose a model whose tokenizer suits this text, or train one with random weights."
-    if (rate := unknown_rate(phase.train)) > _MANY_UNKNOWN:
+    if (rate := unknown_rate(phase.train, corpus)) > _MANY_UNKNOWN:
         unknown = task.tokenizer.unk_token
         warn(f"{rate:.1%} of the training tokens are {unknown}. {remedy} Ignore this if the text says {unknown}.")
     if not any(column.name == task.reference and column.kind == "text" for column in task.schema):
