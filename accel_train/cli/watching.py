@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 import yaml
 
+from accel_train.api import Run
 from accel_train.config.log import LogSettings
 from accel_train.console import printable
 from accel_train.errors import UserError
@@ -41,14 +42,11 @@ def report(runs: tuple[Path, ...], output: Path) -> None:
 
 def _history(run: Path, label: str) -> History:
     folder = RunFolder(run.expanduser())
-    if not (facts := folder.facts()):
-        raise UserError(f"{run} is not a run folder: it has no run.json. Give the folder that the run wrote, in runs/.")
+    facts = folder.facts() | {"status": Run(run).status}
     try:
         settings = yaml.safe_load(folder.config.read_bytes()) if folder.config.exists() else {}
     except yaml.YAMLError:
         raise UserError(f"{folder.config} is not YAML. Restore it, or remove it to do without settings.") from None
-    if facts["status"] == "running" and not folder.is_claimed():
-        facts["status"] = "interrupted"
     return History.read(label, facts, shown_settings(settings or {}), folder.metrics, folder.samples)
 
 

@@ -49,8 +49,6 @@ def differences(saved: Identity, given: Identity) -> list[str]:
 def as_recipe(settings: Settings, **more: str) -> str:
     """YAML that `recipe=` reads back as these settings, less where the run is put."""
     values = settings.model_dump(mode="json", exclude={"name", "output_dir", "resume"})
-    if "saved_in_stage" in more:  # weights are used where the run's trackers and callbacks may not be installed
-        del values["callbacks"], values["log"]["trackers"]
     values["stages"] = {
         name: {key: value for key, value in stage.items() if value != {}} for name, stage in values["stages"].items()
     }

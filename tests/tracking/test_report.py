@@ -122,7 +122,7 @@ def test_a_long_run_in_progress_is_a_small_page_that_keeps_its_spike(report):
     assert Path("report.html").stat().st_size < 50_000
     x, y = min(points(page.locator("polygon")), key=lambda point: point[1])
     assert y < float(page.locator("text.y", has_text="8").get_attribute("y"))
-    assert x == pytest.approx((50 + 384) / 2, abs=1)
+    assert x == pytest.approx((50 + 328) / 2, abs=1)
     assert "No metrics" in report(new).inner_text("body")
 
 

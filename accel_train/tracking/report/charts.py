@@ -11,10 +11,10 @@ from accel_train.tracking.report.history import Curve, History
 
 
 class Frame(NamedTuple):
-    width: int = 400
+    width: int = 340
     height: int = 220
     left: int = 50
-    right: int = 384
+    right: int = 328
     top: int = 8
     bottom: int = 196
 
@@ -53,7 +53,7 @@ def chart(metric: str, runs: Sequence[History]) -> Chart:
     if high - low <= 1e-9 * abs(high):
         low, high = low - (abs(low) / 10 or 1), high + (abs(high) / 10 or 1)
     # On a linear axis, a first perplexity or one spike would flatten all the rest.
-    y = _Axis(low, high, FRAME.bottom - 6, FRAME.top + 6, logarithmic=bool(low > 0 and high > 30 * typical))
+    y = _Axis(low, high, FRAME.bottom - 6, FRAME.top + 12, logarithmic=bool(low > 0 and high > 30 * typical))
     x = _Axis(0, max(run.step for run in runs), FRAME.left, FRAME.right)
     marks = {
         (step, stage): Mark(number, x.places([step])[0], stage)
@@ -92,7 +92,7 @@ class _Axis:
             values = np.outer(10.0 ** powers[:: 1 + len(powers) // 7], [1, 3] if len(powers) < 5 else [1]).ravel()
             values = values[(self.low <= values) & (values <= self.high)]
         else:
-            least = max((self.high - self.low) / 6, finest)
+            least = max((self.high - self.low) / 7, finest)
             gap = next(gap for each in (1, 2, 5, 10) if (gap := each * 10 ** math.floor(math.log10(least))) >= least)
             values = float(gap) * np.arange(math.ceil(self.low / gap), math.floor(self.high / gap + 1e-9) + 1)
         return list(zip(self.places(values), (short(value, 6) for value in values), strict=True))
