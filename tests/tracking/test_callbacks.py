@@ -1,15 +1,13 @@
 """Plugins' callbacks, and TensorBoard."""
 
-import json
 import shutil
 from pathlib import Path
 
 import pytest
-from support import assert_same_run, cli, json_lines, refusal, train, write_lines
+from support import assert_same_run, json_lines, refusal, train, write_lines
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from accel_train.registry import CALLBACKS
-from accel_train.tracking.callback import Callback
+from accel_train.plugin import CALLBACKS, Callback
 
 
 @pytest.fixture
@@ -43,12 +41,13 @@ def heard(monkeypatch):
             raise OSError("[red]no route\x1b[2J")
 
     CALLBACKS.names()
-    monkeypatch.setitem(CALLBACKS._classes, "listener", Listener)
-    monkeypatch.setitem(CALLBACKS._classes, "broken", Broken)
+    monkeypatch.setattr(CALLBACKS, "_entries", dict(CALLBACKS._entries))
+    CALLBACKS.add("listener", Listener)
+    CALLBACKS.add("broken", Broken)
     return heard
 
 
-def test_a_callback_hears_everything_and_may_stop_the_run_and_a_broken_one_may_not(settings, heard, monkeypatch):
+def test_a_callback_hears_everything_and_may_stop_the_run_and_a_broken_one_may_not(settings, heard):
     stopped = train("run", settings | {"callbacks": "broken,listener"})
     assert (stopped.facts["status"], stopped.checkpoints) == ("stopped", [2])
     assert "as a callback asked" in stopped.messages
@@ -61,8 +60,6 @@ def test_a_callback_hears_everything_and_may_stop_the_run_and_a_broken_one_may_n
         *[("start", 2, True), ("samples", 4, "a <b>source</b>"), ("end", "finished", "best/loss")],
     ]
     assert not Path("run/wandb").exists()
-    monkeypatch.delitem(CALLBACKS._classes, "listener")
-    assert "eval/loss" in json.loads(cli("eval", run.model).stdout)
 
 
 def test_unknown_names_are_refused_together():

@@ -53,7 +53,7 @@ class WandB(Callback):
         for name in self._defined:
             self._client.define_metric(name, hidden=True)
         self._next_row, self._position = self._held() if run.resumed else (None, 0)
-        say(f"W&B: {self._client.url or f'offline, in {Path(self._client.dir).parent}'}")
+        say(f"W&B: {self._client.url}" if _is_online() else f"W&B: offline, in {Path(self._client.dir).parent}")
         if (ahead := self._position // len(_ORDER_IN_A_STEP)) > run.step:
             say(f"W&B has this run up to step {ahead} already, and is sent the steps after that.")
         for row in Journal(run.folder / "metrics.jsonl"):
