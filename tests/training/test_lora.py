@@ -17,6 +17,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from accel_train.config.resolving import resolve
 from accel_train.data.batch import Batch
 from accel_train.data.ragged import Ragged
+from accel_train.models.check import Mismatch, check_network
+from accel_train.models.networks.flat import Flat
 from accel_train.training.blueprint import Blueprint
 from accel_train.training.engine import Engine
 from accel_train.training.hardware import Hardware, Shares
@@ -163,6 +165,19 @@ def test_a_base_that_has_changed_or_gone_is_refused(job):
     train("run", settings)
     shutil.rmtree("base")
     cli("generate", "run")  # the merged model stands alone
+
+
+def test_the_start_up_check_sees_a_network_that_misses_the_adapters(job):
+    class Careless(Flat):
+        def __init__(self, model):
+            super().__init__(model)
+            for layer in model.modules():
+                if hasattr(layer, "base_layer"):
+                    layer.forward = layer.base_layer.forward
+
+    blueprint = Blueprint.new(resolve(words(job("gpt2") | LORA)).settings, None)
+    with pytest.raises(Mismatch):
+        check_network(Careless, blueprint.load(torch.float32)[0], blueprint.kind)
 
 
 def test_a_frozen_layer_gets_no_adapter(job):
