@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from accel_train.kernels.dropout import dropout
+from accel_train.kernels.banded import Reach, banded_attention
 from accel_train.kernels.layout import Group, Layout
 
 
@@ -51,6 +51,7 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, pattern: Pa
     )[0]
 
 
+@torch.compiler.disable  # the groups differ with every batch, and each new set would be compiled afresh
 def grouped_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, pattern: Pattern) -> Tensor:
     queries, keys = layout
     if (sharing := q.shape[1] // k.shape[1]) > 1:
@@ -68,8 +69,12 @@ def _attend_group(q: Tensor, k: Tensor, v: Tensor, keys: Group, pattern: Pattern
     offset = _score_offset(q, keys, pattern)
     if fused:
         return F.scaled_dot_product_attention(q, k, v, offset, pattern.dropout, scale=pattern.scale)
-    scores = (q if pattern.scale == 1 else q * pattern.scale) @ k.transpose(2, 3)
-    return dropout((scores if offset is None else scores + offset).softmax(-1), pattern.dropout) @ v
+    return banded_attention(q, k, v, offset, pattern.scale, pattern.dropout, _reach(pattern))
+
+
+def _reach(pattern: Pattern) -> Reach:
+    around = None if pattern.window is None else pattern.window - 1
+    return Reach(behind=around, ahead=0 if pattern.causal else around)
 
 
 def _score_offset(q: Tensor, keys: Group, pattern: Pattern) -> Tensor | None:

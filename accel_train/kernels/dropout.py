@@ -1,6 +1,7 @@
 """Dropout that is cheap on a CPU, where PyTorch's draws a double for each element on one thread (8 times slower)."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -9,16 +10,32 @@ from torch import Tensor
 _LEVELS = 2**16
 
 
+class Mask(NamedTuple):
+    """On a CPU. The rate is rounded to a multiple of 1/65,536, and the mean is kept exactly."""
+
+    keep: Tensor | None
+    """None keeps everything."""
+    gain: float
+
+    @classmethod
+    def draw(cls, shape: Sequence[int], rate: float) -> Self:
+        if not (dropped := round(rate * _LEVELS)):
+            return cls(None, 1.0)
+        # The seed comes from PyTorch's generator, so that seeding and gradient checkpointing repeat the mask.
+        keep = _draw(torch.randint(2**62, ()), list(shape), dropped)
+        return cls(keep, _LEVELS / max(1, _LEVELS - dropped))
+
+    def applied(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        """Outside autograd. `out` is storage that may be used for the result."""
+        return x if self.keep is None else torch.addcmul(x.new_zeros(()), x, self.keep, value=self.gain, out=out)
+
+
 def dropout(x: Tensor, rate: float) -> Tensor:
-    """Training-mode dropout. On a CPU the rate is rounded to a multiple of 1/65,536, and the mean is kept exactly."""
-    if rate == 0:
-        return x
-    dropped = round(rate * _LEVELS)
-    if x.device.type != "cpu" or dropped == _LEVELS:
+    """Training-mode dropout."""
+    if x.device.type != "cpu":
         return torch.nn.functional.dropout(x, rate)
-    # The seed comes from PyTorch's generator, so that seeding and gradient checkpointing repeat the mask.
-    keep = _draw(torch.randint(2**62, ()), x.shape, dropped)
-    return _Masked.apply(x, keep, _LEVELS / (_LEVELS - dropped))
+    mask = Mask.draw(x.shape, rate)
+    return x if mask.keep is None else _Masked.apply(x, *mask)
 
 
 @torch.library.custom_op("accel_train::draw_dropout_mask", mutates_args=())
@@ -35,15 +52,11 @@ def _(seed: Tensor, shape: list[int], dropped: int) -> Tensor:
 
 class _Masked(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, keep: Tensor, scale: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, keep: Tensor, gain: float) -> Tensor:
         ctx.save_for_backward(keep)
-        ctx.scale = scale
-        return _scaled_product(x, keep, scale)
+        ctx.gain = gain
+        return Mask(keep, gain).applied(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _scaled_product(grad, ctx.saved_tensors[0], ctx.scale), None, None
-
-
-def _scaled_product(x: Tensor, keep: Tensor, scale: float) -> Tensor:
-    return torch.addcmul(x.new_zeros(()), x, keep, value=scale)
+        return Mask(ctx.saved_tensors[0], ctx.gain).applied(grad), None, None
