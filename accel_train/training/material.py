@@ -105,6 +105,7 @@ def _part(task: Task, corpus: Corpus, split: Split, source: int | None, name: st
         write_cache(folder, records, task.encode, task.encoder.vocab_size, split != "train", characters)
 
     key = [cache.VERSION, corpus.key(split, source), task.encoder.key, task.options.name, task.encoding_options()]
+    key += task.plugin_code()
     origin = f"{', '.join(corpus.names(split, source))} ({split}, for {task.options.name})"
     tokens = cache.TokenCache(stored(task.data.cache, "tokens", key, origin, tokenise))
     examples = task.examples(tokens)

@@ -125,6 +125,16 @@ def test_lists_read_as_texts_do_and_mistakes_have_their_place(installed, tagging
         assert f"bad.jsonl:31: {clue}" in refusal("preview", **settings | {"data.train": file})
 
 
+def test_an_edited_task_is_not_given_the_old_tokens(tagging, forget_plugins):
+    shutil.copytree(SOURCE.parent, "code")
+    settings, examples = tagging() | {"plugins": "code/mine.py"}, []
+    for word in ("word", "word[::-1]"):
+        Path("code/mine.py").write_text(SOURCE.read_text().replace("{word}", f"{{{word}}}"))
+        examples.append(one_epoch(settings))
+        forget_plugins()
+    assert examples[0] != examples[1]
+
+
 def test_an_entity_counts_only_if_it_is_whole(installed):
     import_installed()
     outputs, references = ["B-PER O B-LOC", "O B-ORG I-ORG"], ["B-PER I-PER B-LOC", "B-LOC B-ORG I-ORG"]
