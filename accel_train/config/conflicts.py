@@ -70,6 +70,7 @@ def _unread(settings: Settings) -> Iterator[str]:
     task = TASKS[settings.task.name]
     for key, value in changed_values(settings, incidental=True).items():
         if not task.reads(key.split(".", 2)[2] if key.startswith("stages.") else key):
-            columns = " and ".join(f"data.{column.name}_field" for column in task.schema)
+            fields = (f"{column.name}_field" for column in task.schema)
+            columns = " and ".join(f"data.{name}" for name in fields if hasattr(settings.data, name))
             remedy = f"It reads {columns}." if key.endswith("_field") else "Remove it."
             yield f"{key}={value}: the task {settings.task.name} has no use for this setting. {remedy}"

@@ -14,7 +14,7 @@ from accel_train.config.section import INCIDENTAL, Count, PositiveCount, Section
 
 Switch = Literal["auto"] | bool
 Interval = Count | Literal["epoch"]
-Precision = Literal["fp32", "bf16", "fp16"]
+Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 
 
 class TaskOptions(Section):
@@ -45,11 +45,12 @@ class TrainSettings(Section):
     micro_batch_size: Annotated[PositiveCount | Literal["auto"], INCIDENTAL] = "auto"
     """Most examples in one forward pass on one process."""
     precision: Literal["auto"] | Precision = "auto"
-    """`auto` takes the launcher's mixed precision, or else the fastest that is safe here."""
+    """`auto` takes the launcher's mixed precision, or else the fastest that is safe here. `tf32` is fp32 with the
+    rounded products of a GPU's tensor cores."""
     fast_path: Annotated[Switch, INCIDENTAL] = "auto"
     """Whether to run without padding. For a model that cannot, `auto` falls back and `true` refuses."""
     compile: Annotated[Switch, INCIDENTAL] = "auto"
-    """Whether to run each layer through `torch.compile`. `auto` does if the launcher has a dynamo backend."""
+    """Whether to run each layer through `torch.compile`. `auto` does in a long GPU run, or if the launcher asks."""
     gradient_checkpointing: Annotated[bool, INCIDENTAL] = False
     """Recomputes each layer in the backward pass, trading time for memory."""
     stop_after: Annotated[PositiveCount | None, INCIDENTAL] = None
@@ -92,7 +93,7 @@ class EvalSettings(Section):
     generate_examples: Count = 200
     """Outputs are generated for this many; 0 leaves out the metrics that need them."""
     metrics: list[str] = Field(default=[])
-    """More metrics of the outputs, each by its `evaluate` name or path."""
+    """More metrics of the outputs: registered ones, or `evaluate` names or paths."""
 
 
 class CheckpointSettings(Section):

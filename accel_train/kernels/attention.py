@@ -32,7 +32,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, pattern: Pattern) ->
 
 def suits_flash(q: Tensor) -> bool:
     half, dim = q.dtype in (torch.float16, torch.bfloat16), q.shape[-1]
-    return q.is_cuda and half and dim % 8 == 0 and dim <= 128 and torch.cuda.get_device_capability(q.device)[0] >= 8
+    return q.is_cuda and half and dim % 8 == 0 and dim <= 128 and torch.cuda.get_device_properties(q.device).major >= 8
 
 
 def flash_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, pattern: Pattern) -> Tensor:

@@ -36,6 +36,7 @@ class Sequences:
     """One side of attention: the queries, or the keys and values."""
 
     bounds: Tensor  # [sequences + 1], int32
+    tokens: int
     longest: int
     groups: list[Group]
     gather: Tensor | None  # [padded tokens]: the token in each slot of the groups; None if they are the tokens
@@ -89,6 +90,7 @@ def _sequences(lengths: Ints, members: list[Ints], device: torch.device) -> Sequ
     in_place = np.array_equal(gather, np.arange(bounds[-1]))
     return Sequences(
         bounds=to_device(bounds.astype(np.int32), device),
+        tokens=int(bounds[-1]),
         longest=int(lengths.max()),
         groups=groups,
         gather=None if in_place else to_device(gather, device),

@@ -1,6 +1,12 @@
 """Faster equivalents of a model's slow leaf modules. They keep the parameters, under the same names."""
 
+from functools import cache
+from inspect import signature
+
+import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.nn import functional as F
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
@@ -23,6 +29,17 @@ class FastConv1D(Conv1D):
         return linear(x, self.weight.T, self.bias)
 
 
+class FusedRMSNorm(nn.Module):
+    """Stands before the stock class among the bases of its replacement."""
+
+    weight: nn.Parameter
+    variance_epsilon: float
+
+    def forward(self, x: Tensor) -> Tensor:
+        dtype = torch.promote_types(x.dtype, self.weight.dtype)  # the fused kernel takes only one
+        return F.rms_norm(x.to(dtype), self.weight.shape, self.weight.to(dtype), self.variance_epsilon)
+
+
 _SUBCLASSES = {nn.Dropout: FastDropout, nn.Linear: FastLinear, Conv1D: FastConv1D}
 
 
@@ -34,3 +51,19 @@ def swap_leaves(model: nn.Module) -> None:
                 child.__class__ = _SUBCLASSES[type(child)]
             elif type(child) is NewGELUActivation:  # the same formula, in one operation instead of eight
                 setattr(parent, name, nn.GELU(approximate="tanh"))
+            elif hasattr(child, "variance_epsilon") and not isinstance(child, FusedRMSNorm):
+                child.__class__ = _fused_norm(type(child))
+
+
+@cache
+def _fused_norm(stock: type) -> type:
+    """Each architecture has its own class of RMS norm, and some add 1 to the weight or take a gate. So it is tried."""
+    try:
+        with unset_fake_temporarily(), torch.device("cpu"), torch.no_grad():
+            norm, x = stock(8, eps=0.1), torch.linspace(-1, 2, 16).view(2, 8)
+            norm.weight.copy_(x[1])
+            plain = list(norm.state_dict()) == ["weight"] and len(signature(norm.forward).parameters) == 1
+            plain = plain and torch.allclose(norm(x), F.rms_norm(x, [8], norm.weight, 0.1))
+    except (TypeError, AttributeError):
+        return stock
+    return type(stock.__name__, (FusedRMSNorm, stock), {}) if plain else stock

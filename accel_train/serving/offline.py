@@ -37,8 +37,8 @@ def evaluate(trained: Trained, *, predict_all: bool) -> Evaluation:
     split: Split = "test" if "data.test" in trained.request.typed else "validation"
     corpus = _corpus_with(split, trained)
     engine = load_engine(trained)
-    from accel_train.training.curriculum import load_material
     from accel_train.training.evaluation import Evaluator
+    from accel_train.training.material import load_material
     from accel_train.training.plan import report_overflows
 
     material = load_material(engine.blueprint, trained.settings, corpus, split)

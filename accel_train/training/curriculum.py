@@ -9,8 +9,6 @@ from accel_train.errors import UserError
 from accel_train.training.blueprint import Blueprint
 from accel_train.training.material import Material, load_material
 
-__all__ = ["Curriculum", "Material", "Phase", "load_material"]
-
 
 @dataclass(frozen=True)
 class Phase:

@@ -1,6 +1,5 @@
 """A model on its device, ready to run batches."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
@@ -13,7 +12,6 @@ from accel_train.data.batch import Batch
 from accel_train.data.dealing import Capacity, deal
 from accel_train.data.hashing import Ints
 from accel_train.errors import RunError
-from accel_train.kernels.products import use_onednn
 from accel_train.models.choosing import build_network, choose_network
 from accel_train.models.networks.base import Network
 from accel_train.models.outline import Outline
@@ -22,8 +20,8 @@ from accel_train.training.backends.base import Backend, Parts
 from accel_train.training.backends.replicated import Replicated
 from accel_train.training.blueprint import Blueprint
 from accel_train.training.cluster import Cluster
-from accel_train.training.curriculum import Material
 from accel_train.training.hardware import Hardware, tune_process
+from accel_train.training.material import Material
 from accel_train.training.sizing import estimated_bytes, fitting_capacity, weight_bytes
 from accel_train.training.trained import Trained
 
@@ -45,9 +43,6 @@ class Engine:
             choose_network(model, blueprint.kind, train.fast_path, hardware.device, hardware.dtype)
         )
         self.network = build_network(max(verdicts, key=lambda each: each.pads), model, train.fast_path).train()
-        launcher_compiles = os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no"
-        if launcher_compiles if train.compile == "auto" else train.compile:
-            self.network.compile_blocks()
         if train.gradient_checkpointing:
             self.network.checkpoint_blocks()
         with out_of_memory(1):
@@ -60,7 +55,7 @@ class Engine:
         blueprint = Blueprint.saved(settings, trained.folder) if trained.folder else Blueprint.new(settings, None)
         hardware = Hardware.choose(cluster.device, settings, blueprint.config)
         tune_process(cluster.device)
-        use_onednn(hardware.prefers_onednn(settings.data.cache))
+        hardware.choose_products(onednn=hardware.prefers_onednn(settings.data.cache))
         return cls(blueprint, hardware, cluster, Replicated)
 
     def capacity(self, material: Material) -> Capacity:

@@ -14,8 +14,8 @@ from accel_train.errors import UserError
 from accel_train.inference.predictor import Predictor
 from accel_train.metrics.loading import Scorer, load_metric
 from accel_train.tasks.base import Counts, Task
-from accel_train.training.curriculum import Material
 from accel_train.training.engine import Engine, out_of_memory
+from accel_train.training.material import Material
 
 SAMPLES_KEPT = 8
 _KEY = 0
@@ -52,10 +52,10 @@ class Evaluator:
             )
         self._scorers: list[Scorer] = [*task.scorers(), *extra] if self._settings.generate_examples else []
 
-    def metric_names(self, material: Material) -> list[str]:
-        """What `evaluate` will give, found by scoring a single example."""
-        example = Prediction("a", "a", "a")
-        return list(self._metrics(material, 1, [example]))
+    def metric_names(self, material: Material) -> Iterator[str]:
+        """What `evaluate` will give, found by scoring one example. Those of outputs come last: they load slowly."""
+        yield from self._metrics(material, 1, [])
+        yield from self._metrics(material, 1, [Prediction("a", "a", "a")])
 
     def evaluate(self, material: Material, *, predict_all: bool = False) -> Evaluation:
         """Validation takes the samples that the settings ask for; a test set is taken whole."""

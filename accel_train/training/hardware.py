@@ -19,7 +19,7 @@ from accel_train.files import built_once, fingerprint, read_json, write_json
 from accel_train.kernels import products
 from accel_train.training.host_memory import host_memory
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5", "gemma3_text")
 """Their forward pass overflows, where loss scaling cannot help."""
 
@@ -40,6 +40,8 @@ class Hardware:
     @classmethod
     def choose(cls, device: torch.device, settings: Settings, config: PreTrainedConfig) -> Self:
         precision, launcher = settings.train.precision, os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+        if precision == "tf32" and not (device.type == "cuda" and _has_bf16(device)):  # the two came together
+            raise UserError("train.precision=tf32 needs an NVIDIA GPU from Ampere on. Give fp32, or leave it at auto.")
         if precision != "auto":
             return cls(device, precision)
         if launcher not in ("no", "bf16", "fp16"):
@@ -57,9 +59,19 @@ class Hardware:
     def dtype(self) -> torch.dtype:
         return _DTYPES[self.precision]
 
+    @property
+    def is_half(self) -> bool:
+        return self.dtype != torch.float32
+
     def autocast(self, *, cache_weights: bool = True) -> torch.autocast:
-        half = self.precision != "fp32"
-        return torch.autocast(self.device.type, self.dtype if half else None, enabled=half, cache_enabled=cache_weights)
+        dtype = self.dtype if self.is_half else None
+        return torch.autocast(self.device.type, dtype, enabled=self.is_half, cache_enabled=cache_weights)
+
+    def choose_products(self, *, onednn: bool) -> None:
+        """How this process multiplies fp32 matrices."""
+        products.use_onednn(onednn)
+        if self.device.type == "cuda":
+            torch.set_float32_matmul_precision("high" if self.precision == "tf32" else "highest")
 
     def describe(self) -> str:
         if self.device.type == "cuda":
@@ -88,12 +100,19 @@ class Hardware:
 
 def tune_process(device: torch.device) -> None:
     """Undoes two defaults that each slow a run on a CPU."""
-    if device.type != "cpu":
-        return
-    if _launcher_chose_one_thread():
+    use_all_cores(device)
+    keep_freed_memory(device)
+
+
+def use_all_cores(device: torch.device) -> None:
+    if device.type == "cpu" and _launcher_chose_one_thread():
         cores = min(psutil.cpu_count(logical=False) or 1, len(os.sched_getaffinity(0)) if psutil.LINUX else 2**16)
         torch.set_num_threads(max(1, cores // _processes_on_node()))
-    if platform.libc_ver()[0] == "glibc":  # it hands each large tensor back to the kernel, then faults it in again
+
+
+def keep_freed_memory(device: torch.device) -> None:
+    """glibc hands each large tensor back to the kernel, and then faults it in again."""
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_max, 0)

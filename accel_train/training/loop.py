@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain, islice, repeat, tee
 from typing import NamedTuple
 
 import torch
@@ -16,10 +17,14 @@ from accel_train.data.order import Step
 from accel_train.models.networks.base import Inputs
 from accel_train.optim.schedules import Schedule
 from accel_train.training.backends.base import MicroBatch
+from accel_train.training.compiling import compile_if_wanted
 from accel_train.training.curriculum import Curriculum, Phase
 from accel_train.training.engine import Engine, out_of_memory
 from accel_train.training.meter import Meter, Outcome
 from accel_train.training.state import State
+
+_PAGES_AHEAD = 4
+"""Steps."""
 
 
 @dataclass(frozen=True)
@@ -56,14 +61,15 @@ class Loop:
         self._engine, self._curriculum, self._state, self._meter = engine, curriculum, state, meter
         self._settings = engine.blueprint.settings
         self._capacities = [engine.capacity(phase.train) for phase in curriculum.phases]
+        compile_if_wanted(engine, curriculum)
 
     def run(self, callbacks: Sequence[Callback]) -> None:
         """Trains from the step after `state.step` to the last, unless a callback stops it."""
         order, schedule = self._curriculum.order, self._settings.schedule
         assert isinstance(schedule, Schedule)
         total, clock = order.total_steps, time.perf_counter()
-        for work in _one_ahead(self._prepare, order.steps(after=self._state.step)):
-            step, phase = work.step, self._curriculum.phases[work.step.stage]
+        for work in _one_ahead(self._prepare, self._with_pages_ahead()):
+            step, phase, waited = work.step, self._curriculum.phases[work.step.stage], time.perf_counter() - clock
             rate = schedule.rate(step.number, total, self._settings.optimizer.lr)
             weight, tokens, flops = self._engine.cluster.sum([work.weight, work.tokens, work.flops])
 
@@ -71,7 +77,7 @@ class Loop:
 
             self._state.step, self._state.stage = step.number, phase.name
             seconds = time.perf_counter() - clock
-            self._meter.add(Outcome(step.number, loss, grad_norm, skipped, weight, tokens, flops, seconds))
+            self._meter.add(Outcome(step.number, loss, grad_norm, skipped, weight, tokens, flops, seconds, waited))
             moment = Moment(step, phase, rate, seconds, ends_run=step.number == total)
             if any(callback(moment) for callback in callbacks):
                 return
@@ -91,9 +97,16 @@ class Loop:
             torch.manual_seed(key_of(self._settings.seed, work.step.number, self._engine.cluster.rank, number))
             yield MicroBatch(inputs, last=number == len(work.inputs))
 
-    def _prepare(self, step: Step) -> _Work:
+    def _with_pages_ahead(self) -> Iterator[tuple[Step, Step | None]]:
+        """Each step that is left, with a later one whose tokens should now be on their way from the disk."""
+        steps, later = tee(self._curriculum.order.steps(after=self._state.step))
+        return zip(steps, chain(islice(later, _PAGES_AHEAD, None), repeat(None)), strict=False)
+
+    def _prepare(self, step: Step, later: Step | None) -> _Work:
         engine, material = self._engine, self._curriculum.phases[step.stage].train
         batches = list(engine.share(material, step.indices, step.key, self._capacities[step.stage]))
+        if later:
+            self._curriculum.phases[later.stage].train.prefetch(later.indices)
         real = [batch for batch, examples in batches if examples]
         return _Work(
             step,
@@ -105,12 +118,12 @@ class Loop:
         )
 
 
-def _one_ahead(prepare: Callable[[Step], _Work], steps: Iterable[Step]) -> Iterator[_Work]:
+def _one_ahead(prepare: Callable[..., _Work], steps: Iterable[tuple[Step, Step | None]]) -> Iterator[_Work]:
     """Prepares each step on a thread, while the one before it trains."""
     with ThreadPoolExecutor(1, "batches") as thread:
         ready = None
         for step in steps:
-            coming = thread.submit(prepare, step)
+            coming = thread.submit(prepare, *step)
             if ready:
                 yield ready.result()
             ready = coming

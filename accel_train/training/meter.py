@@ -30,6 +30,8 @@ class Outcome(NamedTuple):
     tokens: float
     flops: float
     seconds: float
+    waited: float
+    """The part of `seconds` before the step's batches were ready."""
 
 
 class Meter:
@@ -61,6 +63,7 @@ class Meter:
             tally.tokens += round(outcome.tokens)
             tally.flops += outcome.flops
             tally.seconds += outcome.seconds
+            tally.waited += outcome.waited
 
     def _check(self, outcome: Outcome, loss: float) -> None:
         if not math.isfinite(loss):

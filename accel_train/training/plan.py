@@ -6,8 +6,9 @@ from accel_train.config.resolving import Request
 from accel_train.console import printable, say, terminal, warn
 from accel_train.data.corpus import SPLITS, Corpus
 from accel_train.training.blueprint import Blueprint
-from accel_train.training.curriculum import Curriculum, Material, Phase
+from accel_train.training.curriculum import Curriculum, Phase
 from accel_train.training.fidelity import tokenizer_changes, unknown_rate
+from accel_train.training.material import Material
 
 _MANY_PASSES = 100
 _MANY_CUT, _MANY_UNKNOWN, _MANY_CHANGED = 0.05, 0.01, 0.01

@@ -24,8 +24,8 @@ from accel_train.models.choosing import build_network
 from accel_train.models.networks.base import Network
 from accel_train.optim.optimizers import optimizer_of
 from accel_train.training.blueprint import Blueprint
-from accel_train.training.curriculum import Material
 from accel_train.training.hardware import Hardware, Shares
+from accel_train.training.material import Material
 
 _TOKENS_ON_CPU, _TOKENS_ON_GPU = 4096, 65_536
 """Larger micro-batches are no faster."""
@@ -46,12 +46,12 @@ def estimated_bytes(
     """From the model's shapes: for its state on one device, and for each token of a micro-batch."""
     costs, checkpointing = blueprint.costs, settings.train.gradient_checkpointing
     in_fp32 = costs.trained if blueprint.halves_base(hardware.dtype) else costs.parameters
-    half_copy = 0 if hardware.precision == "fp32" else 2 * in_fp32
+    half_copy = 2 * in_fp32 if hardware.is_half else 0
     state = shares.weights * (weight_bytes(blueprint, hardware) + half_copy)
     state += 4 * costs.trained * (shares.gradients + shares.optimizer * optimizer_of(settings).state_floats)
     if blueprint.base and blueprint.base.added_tokens:  # PEFT puts their rows into a copy, which gets a whole gradient
         state += 8 * len(blueprint.tokenizer) * costs.width
-    flash = hardware.device.type == "cuda" and hardware.precision != "fp32" and not blueprint.config.is_encoder_decoder
+    flash = hardware.device.type == "cuda" and hardware.is_half and not blueprint.config.is_encoder_decoder
     length = 0 if flash else settings.data.max_length
     per_token = costs.bytes_per_token(length, hardware.dtype.itemsize, checkpointing=checkpointing, padded=padded)
     return int(state), per_token

@@ -12,7 +12,6 @@ from accel_train.config.resolving import Request
 from accel_train.console import say, warn
 from accel_train.data.corpus import Corpus
 from accel_train.errors import UserError, suggest
-from accel_train.kernels.products import use_onednn
 from accel_train.tracking.audience import check_callbacks
 from accel_train.tracking.progress import ProgressDisplay
 from accel_train.training.backends.base import MicroBatch
@@ -20,12 +19,13 @@ from accel_train.training.backends.choosing import launched_backend
 from accel_train.training.blueprint import Blueprint
 from accel_train.training.callbacks import Logger, Saver, Validator
 from accel_train.training.cluster import Cluster
-from accel_train.training.curriculum import Curriculum, Material
+from accel_train.training.curriculum import Curriculum
 from accel_train.training.engine import Engine, out_of_memory
 from accel_train.training.evaluation import Evaluator, Interrupted
 from accel_train.training.finishing import finish
 from accel_train.training.hardware import Hardware, tune_process
 from accel_train.training.loop import Loop
+from accel_train.training.material import Material
 from accel_train.training.meter import Diverged, Meter
 from accel_train.training.naming import identity_of, name_and_folder
 from accel_train.training.plan import describe_plan
@@ -102,7 +102,7 @@ def _set_up(request: Request, corpus: Corpus, cluster: Cluster, start: Start, na
     if state.precision != hardware.precision:
         state.precision = hardware.precision
         state.onednn = cluster.on_main(lambda: hardware.prefers_onednn(settings.data.cache))
-    use_onednn(state.onednn)
+    hardware.choose_products(onednn=state.onednn)
     engine = Engine(blueprint, hardware, cluster, launched_backend())
     if checkpoint:
         if state.step > state.skipped_steps:
@@ -167,7 +167,8 @@ def _best_metric(run: Run, evaluator: Evaluator | None, *, needed: bool) -> str 
             raise UserError(f"checkpoint.best={given} needs validation, and there is none. Give data.validation.")
         say(f"With no validation, checkpoint.best={given} lapses: the final model is the last one.")
         return None
-    metric, known = f"eval/{given.removeprefix('eval/')}", evaluator.metric_names(validation)
-    if metric not in known:
+    metric = f"eval/{given.removeprefix('eval/')}"
+    if metric not in evaluator.metric_names(validation):
+        known = set(evaluator.metric_names(validation))
         raise UserError(f"checkpoint.best={given} is not one of this run's metrics. {suggest(metric, known)}")
     return metric

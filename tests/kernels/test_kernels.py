@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from accel_train.kernels import cross_entropy, products
+from accel_train.kernels import banded, cross_entropy, products
 from accel_train.kernels.attention import Pattern, attend
 from accel_train.kernels.cross_entropy import linear_cross_entropy
 from accel_train.kernels.dropout import dropout
@@ -11,6 +11,7 @@ from accel_train.kernels.layout import plan_layout
 from accel_train.models.check import check_flash_attention
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+KINDS = ["full", "causal", "window", "causal window", "across"]
 
 
 @pytest.fixture(autouse=True)
@@ -36,14 +37,16 @@ def plain_attention(q, k, v, pattern):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("lengths", [[1], [8, 8, 8], [8, 8, 3], [1, 40, 7, 33, 6, 1]])
-@pytest.mark.parametrize("kind", ["full", "causal", "window", "causal window", "bias", "causal bias", "across"])
-def test_attention_equals_each_sequence_alone(device, lengths, kind):
-    key_lengths = [2 + (3 * length) % 11 for length in lengths] if kind == "across" else lengths
+@pytest.mark.parametrize("kind", [*KINDS, *(f"{kind} dropout" for kind in KINDS), "bias", "causal bias"])
+def test_attention_equals_each_sequence_alone(device, lengths, kind, monkeypatch):
+    monkeypatch.setattr(banded, "_BAND", 4)
+    key_lengths = [2 + (3 * length) % 11 for length in lengths] if "across" in kind else lengths
     q = torch.randn(sum(lengths), 4, 8, device=device, requires_grad=True)
     k, v = (torch.randn(sum(key_lengths), 2, 8, device=device, requires_grad=True) for _ in "kv")
     bias = torch.randn(4, 40, 40, device=device, requires_grad=True) if "bias" in kind else None
-    pattern = Pattern(0.3, "causal" in kind, window=3 if "window" in kind else None, bias=bias)
-    layout = plan_layout(np.array(lengths), q.device, np.array(key_lengths) if kind == "across" else None)
+    rate = 1e-9 if "dropout" in kind and device == "cpu" else 0  # drops nothing, but takes the banded kernel
+    pattern = Pattern(0.3, "causal" in kind, rate, window=3 if "window" in kind else None, bias=bias)
+    layout = plan_layout(np.array(lengths), q.device, np.array(key_lengths) if "across" in kind else None)
 
     sequences = zip(q.split(lengths), k.split(key_lengths), v.split(key_lengths), strict=True)
     expected = torch.cat([plain_attention(*each, pattern) for each in sequences])
@@ -62,6 +65,18 @@ def test_attention_drops_out_at_its_rate():
     weights = attend(q, q, v, plan_layout(np.full(64, 32), q.device), Pattern(1.0, dropout=0.25))
     assert (weights == 0).float().mean() == pytest.approx(0.25, abs=0.005)
     assert weights.max() == pytest.approx(1 / 32 / 0.75)
+
+
+def test_the_gradient_of_attention_follows_its_dropout_mask(monkeypatch):
+    monkeypatch.setattr(banded, "_BAND", 2)
+    layout = plan_layout(np.array([6, 5]), torch.device("cpu"))
+    inputs = [torch.randn(*shape, dtype=torch.float64).requires_grad_() for shape in [*[(11, 1, 2)] * 3, (1, 6, 6)]]
+
+    def attended(q, k, v, bias):
+        torch.default_generator.manual_seed(1)
+        return attend(q, k, v, layout, Pattern(0.7, causal=True, dropout=0.3, bias=bias))
+
+    assert torch.autograd.gradcheck(attended, inputs)
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5])

@@ -7,18 +7,21 @@ import pytest
 import torch
 import transformers as tf
 from support import roughened
+from torch.utils.flop_counter import FlopCounterMode
 
 from accel_train.data.batch import Batch
 from accel_train.data.ragged import Ragged
 from accel_train.errors import UserError
+from accel_train.kernels import attention
 from accel_train.models.choosing import build_network, choose_network
 from accel_train.models.kinds import ModelKind
+from accel_train.models.leaves import FusedRMSNorm, swap_leaves
 from accel_train.models.loading import grow_embeddings, random_model
 from accel_train.models.networks import flat
 from accel_train.models.networks.padded import Padded
 
 CPU = torch.device("cpu")
-MASKED, CAUSAL, SEQ2SEQ, CLASSIFIER = ModelKind
+MASKED, CAUSAL, SEQ2SEQ, CLASSIFIER, TAGGER = ModelKind
 WIDE = {"vocab_size": 99, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 48}
 GROUPED = {**WIDE, "num_key_value_heads": 2, "head_dim": 8}
 GPT = {"vocab_size": 99, "n_embd": 32, "n_layer": 2, "n_head": 4}
@@ -34,10 +37,12 @@ MODELS = {
     "distilbert": (MASKED, "Flat", tf.DistilBertConfig(**DISTIL)),
     "modernbert": (MASKED, "Flat", tf.ModernBertConfig(**MODERN)),
     "electra": (MASKED, "Flat", tf.ElectraConfig(**WIDE)),
+    "albert": (MASKED, "Flat", tf.AlbertConfig(**WIDE)),
     "deberta": (MASKED, "Padded", tf.DebertaV2Config(**WIDE)),
     "gpt2": (CAUSAL, "Flat", tf.GPT2Config(**GPT, **IDS)),
     "llama": (CAUSAL, "Flat", tf.LlamaConfig(**GROUPED)),
     "qwen3": (CAUSAL, "Flat", tf.Qwen3Config(**GROUPED)),
+    "parallel blocks": (CAUSAL, "Flat", tf.GPTNeoXConfig(**WIDE)),
     "mistral": (CAUSAL, "Flat", tf.MistralConfig(**GROUPED, sliding_window=5)),
     "capped logits": (CAUSAL, "FlatWithStockHead", tf.Gemma2Config(**GROUPED, attn_logit_softcapping=None)),
     "capped scores": (CAUSAL, "Padded", tf.Gemma2Config(**GROUPED)),
@@ -159,3 +164,51 @@ def test_growing_the_embeddings_keeps_a_separate_head():
     assert torch.equal(model.lm_head.weight[:99], head)
     assert model.decoder.embed_tokens.weight is model.encoder.embed_tokens.weight is model.shared.weight
     assert len(model.lm_head.weight) == len(model.shared.weight) == model.config.vocab_size == 103
+
+
+@pytest.mark.parametrize("name", ["bert", "modernbert", "gpt2", "llama", "openai-gpt"])
+def test_the_last_feed_forward_layer_multiplies_only_labelled_rows(name):
+    network, batch = network_for(name, stock_model(name)), make_batch(MODELS[name][0], [9, 9])
+
+    def flops(rows):
+        with FlopCounterMode(display=False) as counter:
+            network(network.load(Batch(batch.tokens, rows, rows), CPU))
+        return sum(next(each for key, each in counter.get_flop_counts().items() if key.endswith(last)).values())
+
+    last = next(name for name, each in network.model.base_model.named_modules() if each is network.blocks[-1])
+    widest = max(each.numel() for each in network.blocks[-1].parameters())
+    assert flops(np.arange(18)) - flops(np.arange(3)) >= 15 * 2 * widest
+
+
+def test_only_plain_rms_norms_are_fused():
+    class Offset(tf.models.llama.modeling_llama.LlamaRMSNorm):
+        def forward(self, x):
+            return super().forward(x) + x
+
+    class Gated(Offset.__base__):
+        def forward(self, x, gate=1):
+            return super().forward(x) * gate
+
+    norms = torch.nn.ModuleList([Offset.__base__(4), Offset(4), Gated(4)])
+    swap_leaves(norms)
+    assert [isinstance(each, FusedRMSNorm) for each in norms] == [True, False, False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "flash"), [("openai-gpt", False), ("gpt2", True)])
+def test_compiled_blocks_take_new_lengths_without_compiling_again(name, flash, monkeypatch):
+    """The flash kernel is traced on `meta` tensors, since tracing needs no GPU."""
+    from torch._dynamo.testing import CompileCounter
+
+    torch._dynamo.reset()
+    device, counter = torch.device("meta" if flash else "cpu"), CompileCounter()
+    network = network_for(name, stock_model(name)).to(device).train()
+    monkeypatch.setattr(attention, "suits_flash", lambda q: flash)
+    network.compile_blocks(lambda forward: torch.compile(forward, backend=counter))
+    frames = []
+    for lengths in ([5, 9], [4, 7, 30], [17], [3, 3, 3, 3], [40, 2], [2, 5, 11, 23, 47], [29]):
+        network(network.load(make_batch(MODELS[name][0], lengths), device))
+        frames.append(counter.frame_count)
+    assert frames[0] > 0
+    assert frames[2] == frames[-1]
+    assert not flash or frames[-1] == 2  # the whole block is one graph

@@ -1,7 +1,10 @@
 """The loop trains as plain PyTorch does, and reports what it did."""
 
+import copy
 import json
 import math
+import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -23,6 +26,7 @@ from transformers import AutoTokenizer
 
 from accel_train.kernels import products
 from accel_train.training.checkpoints import saved_state
+from accel_train.training.loop import Loop
 
 
 @pytest.mark.parametrize("name", ["bert", "roberta", "gpt2", "llama", "summaries", "t5", "flan", "spans", "labels"])
@@ -44,14 +48,59 @@ def test_the_padded_path_with_clipping(job, name, fast_path):
     assert_trains_as_plain_pytorch(run, settings)
 
 
+@pytest.mark.slow
 def test_compiled_and_checkpointed_blocks(job, monkeypatch):
-    from torch._dynamo.testing import CompileCounterWithBackend
+    from torch._dynamo.utils import counters
 
-    compile_, counter = torch.compile, CompileCounterWithBackend("aot_eager")  # the whole graph, without a C++ compiler
-    monkeypatch.setattr(torch, "compile", lambda function: compile_(function, backend=counter))
-    settings = job("bert") | {"train.compile": True, "train.gradient_checkpointing": True}
+    counters.clear()
+    monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "AOT_EAGER")  # the whole graph, without a C++ compiler
+    settings = job("summaries") | {"train.gradient_checkpointing": True}
     assert_trains_as_plain_pytorch(train("run", settings), settings)
-    assert counter.frame_count > 0
+    assert counters["aot_autograd"]["ok"] > 0
+
+
+@pytest.mark.slow
+def test_a_failure_to_compile_is_reported_or_refused(job, monkeypatch):
+    def broken(graph, inputs):
+        raise OSError("no compiler here")
+
+    torch._dynamo.reset()
+    torch._dynamo.register_backend(broken)
+    monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "BROKEN")
+    run = train("run", job("summaries"))
+    assert_trains_as_plain_pytorch(run, job("summaries"))
+    assert run.messages.count("no compiler here") == 1
+    assert "train.compile=true, but" in refusal("train", **job("summaries") | {"train.compile": True})
+
+
+def test_auto_compiles_only_a_long_run_on_a_gpu(job, monkeypatch):
+    from accel_train.training import compiling
+
+    compiled, repays = [], compiling._repays
+
+    def as_on_a_gpu(engine, curriculum):
+        assert not repays(engine, curriculum)
+        pretending = copy.copy(engine)
+        pretending.hardware = replace(engine.hardware, device=torch.device("cuda"))
+        compiled.append(repays(pretending, curriculum))
+
+    monkeypatch.setattr(compiling, "_repays", as_on_a_gpu)
+    for steps in (10**6, 10**11):  # of some 3e7 operations each
+        train(f"run-{steps}", job("bert") | {"train.steps": steps, "train.stop_after": 1})
+    assert compiled == [False, True]
+
+
+def test_tf32_is_refused_without_a_gpu(job, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    assert "needs an NVIDIA GPU" in refusal("train", **job("bert") | {"train.precision": "tf32"})
+
+
+def test_waiting_for_data_is_counted(job, monkeypatch):
+    prepare = Loop._prepare
+    monkeypatch.setattr(Loop, "_prepare", lambda *arguments: (time.sleep(0.2), prepare(*arguments))[1])
+    run = train("run", job("bert") | {"train.steps": 1})
+    [share], [seconds] = run.values("perf/data_wait_share"), run.values("perf/step_seconds")
+    assert 0.2 <= share * seconds < seconds
 
 
 def test_a_line_averages_over_the_labels_since_the_last(job):

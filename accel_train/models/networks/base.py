@@ -19,6 +19,8 @@ from accel_train.kernels.cross_entropy import linear_cross_entropy
 from accel_train.kernels.layout import to_device
 from accel_train.models.loading import first_position
 
+Forward = Callable[..., Any]
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -41,7 +43,9 @@ class Network(nn.Module):
         self.blocks = blocks_of(model)
         """The unit of gradient checkpointing, compiling and sharding."""
         self._first_position = first_position(model)
-        self._forwards: dict[nn.Module, Callable[..., Any]] = {}
+        self._forwards: dict[nn.Module, Forward] = {}
+        self._compiler: Callable[[Forward], Forward] | None = None
+        self._checkpointing = False
 
     @property
     def head(self) -> nn.Linear | None:
@@ -69,28 +73,34 @@ class Network(nn.Module):
         loss = (F.cross_entropy(features.float(), inputs.targets, reduction="none") * inputs.weights).sum()
         return loss, None if torch.is_grad_enabled() else features.argmax(1)
 
-    def compile_blocks(self) -> None:
-        for block in self.blocks:
-            self._run_as(block, torch.compile(block.forward))
+    def compile_blocks(self, compiler: Callable[[Forward], Forward]) -> None:
+        self._compiler = compiler
+        self._wrap_blocks()
 
     def checkpoint_blocks(self) -> None:
-        for block in self.blocks:
-            self._run_as(block, partial(checkpoint, block.forward, use_reentrant=False))
+        self._checkpointing = True
+        self._wrap_blocks()
 
     @contextmanager
     def stock(self) -> Iterator[PreTrainedModel]:
         """The model with its own forward pass, for decoding and saving."""
-        for block in self._forwards:
-            del block.forward
+        forwards = {block: vars(block).pop("forward") for block in self.blocks if "forward" in vars(block)}
         try:
             yield self.model
         finally:
-            for block, forward in self._forwards.items():
+            for block, forward in forwards.items():
                 block.forward = forward
 
-    def _run_as(self, block: nn.Module, forward: Callable[..., Any]) -> None:
+    def _run_as(self, block: nn.Module, forward: Forward) -> None:
         """The block is still what gets called, so that the hooks of a sharding backend run."""
         block.forward = self._forwards[block] = forward
+
+    def _wrap_blocks(self) -> None:
+        for block in self.blocks:
+            forward = self._forwards.setdefault(block, block.forward)
+            if self._compiler:
+                forward = self._compiler(forward)
+            block.forward = partial(checkpoint, forward, use_reentrant=False) if self._checkpointing else forward
 
     def _rows(self, batch: Batch) -> Ints:
         return batch.rows

@@ -1,7 +1,8 @@
 """The fast path for most models: the stock forward pass on `[1, tokens]`, with our attention and a narrowed head."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,12 @@ from transformers import AttentionInterface, PreTrainedModel
 from accel_train.data.batch import Batch
 from accel_train.kernels.attention import Pattern, attend
 from accel_train.kernels.layout import Layout, plan_layout, to_device
-from accel_train.models.networks.base import Inputs, Network
+from accel_train.models.networks.base import Forward, Inputs, Network
+from accel_train.models.networks.narrowing import run_narrowed
 
 _ATTENTION = "accel_train_flat"
+_FEW_ROWS = 0.75
+"""With a larger share of the tokens labelled, picking them out in the last block would cost more than it saves."""
 
 
 class Flat(Network):
@@ -25,6 +29,18 @@ class Flat(Network):
             raise NotImplementedError("its attention cannot be replaced")
         # It looks for padding, which there never is, by reading ids back from the device.
         model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
+        self._narrowed: dict[nn.Module, Forward] = {}
+        """The last block, with its stock forward pass."""
+        if len(self.blocks) == model.config.num_hidden_layers:  # ALBERT runs one block for all its layers
+            last = self.blocks[-1]
+            self._narrowed[last] = last.forward
+            self._run_as(last, partial(run_narrowed, last, last.forward))
+
+    def compile_blocks(self, compiler: Callable[[Forward], Forward]) -> None:
+        """Gives up narrowing, under which the last block would be compiled again for every batch."""
+        if self._narrowed:
+            self._run_as(*self._narrowed.popitem())
+        super().compile_blocks(compiler)
 
     def arguments(self, batch: Batch, device: torch.device) -> dict[str, Any]:
         arrays = {
@@ -44,11 +60,14 @@ class Flat(Network):
         def narrow(_module: nn.Module, _arguments: Any, output: Any) -> None:
             output["last_hidden_state"] = output["last_hidden_state"].index_select(1, inputs.rows)
 
+        arguments = inputs.arguments
+        if self._narrowed and len(inputs.rows) <= _FEW_ROWS * arguments["input_ids"].numel():
+            arguments = {**arguments, "flat_rows": inputs.rows}
         with self.model.base_model.register_forward_hook(narrow):
             if self.head is None:
-                return self.model(**inputs.arguments).logits.squeeze(0)
+                return self.model(**arguments).logits.squeeze(0)
             with _passed_over(self.head) as given:
-                self.model(**inputs.arguments)
+                self.model(**arguments)
         return given[0].squeeze(0)
 
     @contextmanager

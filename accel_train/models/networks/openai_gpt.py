@@ -33,9 +33,10 @@ class OpenAIGPT(Network):
         if given["types"] is not None:
             x = x + body.tokens_embed(given["types"])
         x = body.drop(x)
-        for block in body.h:
+        *others, last = body.h
+        for block in others:
             x = block(x, given["layout"])
-        return x.index_select(0, inputs.rows)
+        return last(x, given["layout"], inputs.rows)
 
 
 def widen_causal_mask(model: PreTrainedModel) -> None:
@@ -46,9 +47,13 @@ def widen_causal_mask(model: PreTrainedModel) -> None:
         block.attn.bias = mask
 
 
-def _block(block: Any, x: Tensor, layout: Layout) -> Tensor:
+def _block(block: Any, x: Tensor, layout: Layout, rows: Tensor | None = None) -> Tensor:
+    """With `rows`, the rest are dropped once attention has read them."""
     layer = block.attn
     q, k, v = layer.c_attn(x).unflatten(1, (3, layer.n_head, -1)).unbind(1)
     pattern = Pattern(q.shape[-1] ** -0.5, causal=True, dropout=layer.attn_dropout.p if layer.training else 0.0)
-    x = block.ln_1(x + layer.resid_dropout(layer.c_proj(attend(q, k, v, layout, pattern).flatten(1))))
+    attended = attend(q, k, v, layout, pattern).flatten(1)
+    if rows is not None:
+        x, attended = x.index_select(0, rows), attended.index_select(0, rows)
+    x = block.ln_1(x + layer.resid_dropout(layer.c_proj(attended)))
     return block.ln_2(x + block.mlp(x))

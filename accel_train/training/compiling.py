@@ -1,0 +1,76 @@
+"""Whether a run's blocks go through `torch.compile`, and how."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from accel_train.console import say, warn
+from accel_train.errors import UserError
+from accel_train.models.networks.base import Forward
+from accel_train.training.curriculum import Curriculum
+from accel_train.training.engine import Engine
+
+_FLOPS_THAT_REPAY = 2e17
+"""On one GPU: some ten minutes of an H100, and more of any other. Compiling takes about one."""
+_MOST_VARIANTS = 32
+"""A block is compiled for its first sizes, and once more as each turns out to vary. T5 has four kinds of block."""
+
+
+def compile_if_wanted(engine: Engine, curriculum: Curriculum) -> None:
+    setting = engine.blueprint.settings.train.compile
+    backend = os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower()
+    if setting is False or (setting == "auto" and backend == "no" and not _repays(engine, curriculum)):
+        return
+    options = {} if backend == "no" else {"backend": backend}
+    if (mode := os.environ.get("ACCELERATE_DYNAMO_MODE", "default")) != "default":
+        options["mode"] = mode
+    say("Each layer is compiled, so the first steps are slow.")
+    engine.network.compile_blocks(_Compiler(options, required=setting is True))
+
+
+def _repays(engine: Engine, curriculum: Curriculum) -> bool:
+    """Judged by the whole run's arithmetic rather than by a clock, so that a resumed run decides the same."""
+    if engine.hardware.device.type != "cuda" or engine.backend.shares.weights != 1:
+        return False
+    step = next(curriculum.order.steps())
+    flops = engine.blueprint.costs.flops(curriculum.phases[step.stage].train.collate(step.indices, step.key))
+    return flops * curriculum.order.total_steps > _FLOPS_THAT_REPAY * engine.cluster.size
+
+
+@dataclass
+class _Compiler:
+    options: dict[str, Any]
+    required: bool
+    warned: bool = False
+
+    def __call__(self, plain: Forward) -> Forward:
+        from torch._dynamo import config as dynamo
+        from torch._dynamo.exc import TorchDynamoException
+        from torch._functorch import config as autograd
+
+        dynamo.recompile_limit = max(dynamo.recompile_limit, _MOST_VARIANTS)
+        autograd.force_non_lazy_backward_lowering = True  # so that whatever fails does so here, before backward
+        training = torch.compile(plain, **self.options)
+
+        def forward(*arguments: Any, **options: Any) -> Any:
+            nonlocal training
+            if not torch.is_grad_enabled():  # validation is too short to repay variants of its own
+                return plain(*arguments, **options)
+            try:
+                return training(*arguments, **options)
+            except TorchDynamoException as error:
+                self._give_up(error)
+                training = plain
+                return plain(*arguments, **options)
+
+        return forward
+
+    def _give_up(self, error: Exception) -> None:
+        reason = " ".join(str(error).partition("\n\n")[0].split()).rstrip(".")[:300]
+        if self.required:
+            raise UserError(f"train.compile=true, but compiling failed: {reason}. Add train.compile=false.") from error
+        if not self.warned:
+            warn(f"Compiling failed: {reason}. The run goes on without it.")
+        self.warned = True

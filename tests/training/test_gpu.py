@@ -1,0 +1,56 @@
+"""What only a CUDA device can show. They need neither `datasets`, `evaluate`, `wandb` nor `deepspeed`."""
+
+import pytest
+import torch
+from support import assert_same_update, assert_trains_as_plain_pytorch, load, train
+
+from accel_train.training.loop import Loop
+
+pytestmark = pytest.mark.gpu
+JOBS = ["bert", "gpt2", "llama", "summaries", "t5"]
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_fp32_on_a_gpu_is_plain_pytorch_on_a_cpu(job, name):
+    settings = job(name)
+    assert_trains_as_plain_pytorch(train("run", settings), settings)
+
+
+@pytest.mark.parametrize("precision", ["tf32", "bf16", "fp16"])
+@pytest.mark.parametrize("name", ["bert", "llama", "summaries"])
+def test_each_precision_stays_near_fp32(job, name, precision):
+    exact, run = train("exact", job(name)), train("run", job(name) | {"train.precision": precision})
+    assert run.facts["fast_path"]
+    assert run.values("train/loss")[0] == pytest.approx(exact.values("train/loss")[0], rel=0.01)
+    if precision != "fp16":  # its first steps may overflow, and be skipped
+        assert run.values("train/grad_norm") == pytest.approx(exact.values("train/grad_norm"), rel=0.05)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "adafactor", "openai_adam"])
+@pytest.mark.parametrize("name", JOBS)
+def test_a_step_never_waits_for_the_device(job, name, optimizer, monkeypatch):
+    step = Loop._step
+
+    def watched(*arguments):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return step(*arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(Loop, "_step", watched)
+    own = {"train.precision": "bf16", "optimizer.name": optimizer, "optimizer.lr": 1e-3, "optimizer.max_grad_norm": 1}
+    assert train("run", job(name, dropout=0.1) | own).facts["status"] == "finished"
+
+
+def test_compiling_changes_no_result(job):
+    settings = job("summaries")
+    plain, compiled = train("plain", settings), train("compiled", settings | {"train.compile": True})
+    start = load(settings["model.name"]).state_dict()
+    assert_same_update(load(compiled.model).state_dict(), load(plain.model).state_dict(), start)
+
+
+def test_the_flash_kernel_compiles(job):
+    settings = job("summaries") | {"train.precision": "bf16"}
+    plain, compiled = train("plain", settings), train("compiled", settings | {"train.compile": True})
+    assert compiled.values("train/grad_norm") == pytest.approx(plain.values("train/grad_norm"), rel=0.05)
