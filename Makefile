@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test quick lint constraints
+.PHONY: demo test quick lint gpu constraints
 
 demo: .venv/.installed
 	$(BIN)/accel-train train recipe=bert_mlm
@@ -19,6 +19,9 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+gpu: .venv/.installed-dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" benchmarks/gpu.sh
 
 # Pins what is installed, less the build tag of torch and the GPU libraries that some builds bring.
 constraints: .venv/.installed-dev

@@ -88,8 +88,8 @@ def free_port():
 
 @contextmanager
 def launched(runs, config="ddp", processes=2, flags=(), port=None, prefix=()):
-    """`accelerate launch` in the background, of settings by folder. Nothing of it outlives the block."""
-    commands = [words(settings | {"output_dir": folder}) for folder, settings in runs.items()]
+    """`accelerate launch` in the background, of words or of settings by folder. None of it outlives the block."""
+    commands = [runs] if isinstance(runs, list) else [words(runs[folder] | {"output_dir": folder}) for folder in runs]
     program = ["-m", "accel_train", *commands[0]]
     if len(commands) > 1:
         program = [

@@ -10,12 +10,12 @@ from rich.text import Text
 
 from accel_train.config.resolving import Request
 from accel_train.console import plain_console, printable
-from accel_train.data.batch import Batch
 from accel_train.data.copies import count_copies
 from accel_train.data.corpus import Corpus
 from accel_train.data.hashing import sample
 from accel_train.models.kinds import ModelKind
 from accel_train.models.loading import first_position
+from accel_train.models.stock import NO_LABEL, stock_example
 from accel_train.training.blueprint import Blueprint
 from accel_train.training.curriculum import Curriculum, Phase
 from accel_train.training.fidelity import text_columns, tokenizer_changes, unknown_rate
@@ -23,7 +23,6 @@ from accel_train.training.hardware import Hardware, Shares
 from accel_train.training.plan import describe_plan
 from accel_train.training.sizing import capacity_for, estimated_bytes
 
-_NO_LABEL = -100
 _LABELLED = "bold green"
 
 
@@ -38,7 +37,7 @@ class Preview:
         """In training order, with the keys that the stock model takes."""
         phases, steps = self._curriculum.phases, self._curriculum.order.steps()
         batches = (phases[step.stage].train.collate(one, step.key) for step in steps for one in step.indices[:, None])
-        return map(self._as_stock, islice(batches, count))
+        return (stock_example(batch, self._blueprint.kind, self._first_position) for batch in islice(batches, count))
 
     def show(self, count: int) -> None:
         console = plain_console(stderr=False)
@@ -53,21 +52,6 @@ class Preview:
         for line in self._text_statistics():
             console.print(printable(line))
 
-    def _as_stock(self, batch: Batch) -> dict[str, Any]:
-        """`batch` holds one example."""
-        kind, tokens = self._blueprint.kind, batch.tokens
-        labels = np.full(len(tokens.values), _NO_LABEL)
-        labels[batch.rows + (kind is ModelKind.CAUSAL)] = batch.targets  # the stock model shifts them back
-        example = {
-            "input_ids": (batch.source or tokens).values,
-            "labels": batch.targets[0] if kind is ModelKind.CLASSIFIER else labels,
-        }
-        if batch.positions is not None or len(tokens.lengths) > 1:
-            example["position_ids"] = batch.position_ids + self._first_position
-        if batch.token_types is not None:
-            example["token_type_ids"] = batch.token_types
-        return {key: value.tolist() for key, value in example.items()}
-
     def _coloured(self, example: dict[str, Any]) -> Text:
         def spelled(token: int) -> str:
             return printable(self._blueprint.tokenizer.convert_ids_to_tokens(token))
@@ -76,7 +60,7 @@ class Preview:
             return printable(self._blueprint.config.id2label[label]) if kind.has_labels else spelled(label)
 
         def marked(token: int, label: int) -> Text:
-            if label == _NO_LABEL:
+            if label == NO_LABEL:
                 return Text(spelled(token))
             return Text(spelled(token) + (f"→{named(label)}" if kind.has_labels or label != token else ""), _LABELLED)
 

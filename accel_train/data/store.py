@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from accel_train.files import built_once, fingerprint, read_json, write_json
 
-Kind = Literal["tokens", "tokenizers", "surveys", "facts", "digests"]
+Kind = Literal["tokens", "tokenizers", "surveys", "facts", "digests", "synthetic"]
 
 _LABEL = "entry.json"
 _NAME = re.compile(r"[0-9a-f]{32}|\.([0-9a-f]{32})\.draft")

@@ -1,0 +1,129 @@
+"""The Transformers `Trainer` on the same examples: as scripts usually run it, and at its best."""
+
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+
+from accel_train.bench.job import Job
+from accel_train.bench.timing import Stopwatch
+from accel_train.models.loading import first_position
+from accel_train.models.stock import NO_LABEL, stock_example
+from accel_train.training.blueprint import Blueprint
+from accel_train.training.cluster import Cluster
+from accel_train.training.curriculum import Curriculum
+from accel_train.training.hardware import Hardware
+
+Examples = list[dict[str, Any]]
+
+_OPTIMIZERS = {"adafactor": "adafactor", "sgd": "sgd"}
+"""Any other is met with fused AdamW."""
+
+
+def run_script(job: Job, stopwatch: Stopwatch, cluster: Cluster) -> None:
+    """In fp32, with every example padded to the longest that the settings allow."""
+    blueprint, curriculum = job.changed("train.precision=fp32").prepare(cluster)
+    lengths = curriculum.phases[0].train.task.positions()
+    widths = dict.fromkeys(["input_ids", "labels"], sum(lengths.values()))
+    if blueprint.config.is_encoder_decoder:
+        widths = {"input_ids": lengths["data.max_length"], "labels": lengths.get("data.max_target_length", 0)}
+    _train(blueprint, _batches(blueprint, curriculum), partial(pad, widths=widths), stopwatch, cluster.device)
+
+
+def run_tuned(job: Job, stopwatch: Stopwatch, cluster: Cluster) -> None:
+    """In our precision, with the timed examples sorted by length, so that padding all but vanishes."""
+    blueprint, curriculum = job.prepare(cluster)
+    batches, warm_up = _batches(blueprint, curriculum), job.pace.warm_up
+    timed = iter(sorted((each for batch in batches[warm_up:] for each in batch), key=lambda x: len(x["input_ids"])))
+    batches[warm_up:] = [list(islice(timed, len(batch))) for batch in batches[warm_up:]]
+    _train(blueprint, batches, partial(pad, widths={}), stopwatch, cluster.device)
+
+
+def pad(examples: Examples, widths: dict[str, int]) -> dict[str, Tensor]:
+    """To the longest example, or to `widths` if that is more."""
+
+    def column(key: str, rows: Sequence[Any]) -> Tensor:
+        if not isinstance(rows[0], list):
+            return torch.tensor(rows)
+        is_labels = key == "labels"
+        width = max(widths.get(key if is_labels else "input_ids", 0), *map(len, rows))
+        return torch.tensor([row + [NO_LABEL if is_labels else 0] * (width - len(row)) for row in rows])
+
+    columns = {key: [each.get(key) for each in examples] for key in {key for each in examples for key in each}}
+    if "position_ids" in columns:  # a block that holds a single document has none
+        columns["position_ids"] = [each.get("position_ids", [*range(len(each["input_ids"]))]) for each in examples]
+    columns["attention_mask"] = [[1] * len(each["input_ids"]) for each in examples]
+    return {key: column(key, rows) for key, rows in columns.items()}
+
+
+def _batches(blueprint: Blueprint, curriculum: Curriculum) -> list[Examples]:
+    material, first = curriculum.phases[0].train, first_position(blueprint.skeleton)
+    return [
+        [stock_example(material.collate(one, step.key), blueprint.kind, first) for one in step.indices[:, None]]
+        for step in curriculum.order.steps()
+    ]
+
+
+def _train(
+    blueprint: Blueprint,
+    batches: list[Examples],
+    collate: Callable[[Examples], dict[str, Tensor]],
+    stopwatch: Stopwatch,
+    device: torch.device,
+) -> None:
+    settings, model = blueprint.settings, blueprint.model()
+    hardware = Hardware.choose(device, settings, blueprint.config)
+    model.config.use_cache = False
+    if settings.train.gradient_checkpointing:
+        model.gradient_checkpointing_enable()
+    counted = ("input_ids", "labels") if blueprint.config.is_encoder_decoder else ("input_ids",)
+    tokens = [sum(len(each[key]) for each in batch for key in counted) for batch in batches]
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = TrainingArguments(
+            scratch,
+            per_device_train_batch_size=1,  # each item is a whole batch, since an epoch's last may be short
+            num_train_epochs=1,
+            train_sampling_strategy="sequential",
+            remove_unused_columns=False,
+            optim=_OPTIMIZERS.get(settings.optimizer.name, "adamw_torch_fused"),
+            learning_rate=settings.optimizer.lr,
+            max_grad_norm=settings.optimizer.max_grad_norm,
+            torch_compile=settings.train.compile is True,
+            bf16=hardware.precision == "bf16",
+            fp16=hardware.precision == "fp16",
+            tf32=hardware.precision == "tf32" or None,
+            use_cpu=device.type == "cpu",
+            save_strategy="no",
+            logging_strategy="no",
+            report_to=[],
+            disable_tqdm=True,
+        )
+        arguments._n_gpu = min(1, arguments.n_gpu)  # or it would spread the batch over every GPU that it sees
+        timer = _Timer(stopwatch, hardware, tokens)
+        trainer = Trainer(model, arguments, lambda items: collate(*items), batches, callbacks=[timer])
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+
+
+class _Timer(TrainerCallback):
+    def __init__(self, stopwatch: Stopwatch, hardware: Hardware, tokens: Sequence[int]) -> None:
+        self._stopwatch, self._hardware, self._coming = stopwatch, hardware, iter(tokens)
+        self._tokens, self._waited, self._ended = 0, 0.0, time.perf_counter()
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._tokens += next(self._coming)
+        self._waited += time.perf_counter() - self._ended
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._stopwatch.step_done(self._hardware, self._since_last)
+        self._ended = time.perf_counter()
+
+    def _since_last(self) -> tuple[float, float]:
+        totals, self._tokens, self._waited = (self._tokens, self._waited), 0, 0.0
+        return totals

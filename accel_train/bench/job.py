@@ -1,0 +1,99 @@
+"""What every contestant is given: one recipe's settings, and how its steps are timed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import torch
+
+from accel_train.bench.synthetic import synthetic_data
+from accel_train.bench.workloads import WORKLOADS, Workload
+from accel_train.config.recipes import read_words
+from accel_train.config.resolving import resolve
+from accel_train.config.settings import Settings
+from accel_train.data.sample import sample_folder
+from accel_train.errors import UserError
+from accel_train.models.configs import starting_config
+from accel_train.registry import TASKS
+from accel_train.training.blueprint import Blueprint
+from accel_train.training.cluster import Cluster
+from accel_train.training.curriculum import Curriculum
+from accel_train.training.naming import find_corpus
+
+_IDLE = (
+    *("recipe", "name", "output_dir", "resume", "demo", "callbacks", "stages", "eval.", "generation.", "checkpoint."),
+    *("data.validation", "data.test", "log.every", "log.samples", "log.model"),
+    *("train.steps", "train.epochs", "train.stop_after", "train.max_minutes", "train.early_stopping"),
+)
+_FIXED = ("demo=false", "stages=null", "data.validation=[]", "data.validation_fraction=0", "train.compile=false")
+_ROOM_FOR_ADDED = 128
+"""Of a vocabulary, for the tokens that a task adds."""
+
+
+class Pace(NamedTuple):
+    warm_up: int
+    """Steps that are not timed."""
+    laps: int
+    lap_steps: int
+    """A GPU works behind the host, so only a run of steps shows its speed."""
+
+    @classmethod
+    def on(cls, device: torch.device, laps: int | None, *, quick: bool) -> Self:
+        if device.type == "cuda":
+            return cls(10, laps or (2 if quick else 4), 25)
+        return cls(1 if quick else 2, laps or (3 if quick else 5), 1)
+
+    @property
+    def steps(self) -> int:
+        return self.warm_up + self.laps * self.lap_steps
+
+
+@dataclass(frozen=True)
+class Job:
+    words: tuple[str, ...]
+    """Rather than settings, so that a new process imports the plugins that they name."""
+    pace: Pace
+
+    @classmethod
+    def plan(cls, recipe: str, typed: Sequence[str], pace: Pace, batch_share: float) -> Self:
+        """The recipe's workload, with `batch_share` of its batch, under what the user has typed."""
+        given = read_words(typed)[0]
+        if idle := [key for key in given if key.startswith(_IDLE)]:
+            remedy = "Remove it. Recipes are named as `bench bert_mlm`, and --laps sets the length."
+            raise UserError(*(f"{key}={given[key].value} has no effect on a benchmark. {remedy}" for key in idle))
+        workload = WORKLOADS.get(recipe, Workload())
+        words = [f"recipe={recipe}", *_FIXED, "model.pretrained=false", *workload.words]
+        words.append(f"train.batch_size={max(1, round(workload.batch_size * batch_share))}")
+        if workload.model_type and given.keys().isdisjoint({"model.name", "model.type"}):
+            words.append(f"model.type={workload.model_type}")
+        # Any vocabulary will do for now: only a model that comes with none needs one to be valid.
+        settings = resolve([*words, "tokenizer.vocab_size=1", *typed]).settings
+        return cls((*words, *_data_words(workload, settings, "data.train" in given), *typed), pace)
+
+    def changed(self, *words: str) -> Self:
+        return replace(self, words=(*self.words, *words))
+
+    @property
+    def settings(self) -> Settings:
+        return resolve([*self.words, f"train.steps={self.pace.steps}"]).settings
+
+    def prepare(self, cluster: Cluster) -> tuple[Blueprint, Curriculum]:
+        settings = self.settings
+        corpus = find_corpus(settings)
+        blueprint = cluster.on_main(lambda: Blueprint.new(settings, corpus))
+        return blueprint, Curriculum(blueprint, corpus)
+
+
+def _data_words(workload: Workload, settings: Settings, has_data: bool) -> list[str]:
+    """The data, and a tokenizer for it that leaves the model's vocabulary at its full size."""
+    task = TASKS[settings.task.name]
+    size = starting_config(settings.model, task.kind).vocab_size
+    entries, full_size = max(size - _ROOM_FOR_ADDED, size // 2), f"model.config.vocab_size={size}"
+    if workload.lengths and not has_data:
+        folder = synthetic_data(settings.data.cache, task.schema, workload.lengths, task.kind, entries)
+        data = f"data.train={folder / 'records.jsonl'}"
+        return [data, f"tokenizer.name={folder}", "tokenizer.vocab_size=null", full_size]
+    sample = [] if settings.data.train else [f"data.train={sample_folder(settings.data.cache) / task.sample}"]
+    if settings.model.name or settings.tokenizer.name:
+        return [*sample, "tokenizer.vocab_size=null"]
+    return [*sample, f"tokenizer.vocab_size={entries}", full_size]

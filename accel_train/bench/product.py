@@ -1,0 +1,64 @@
+"""Our own contestant: the real loop, with all of its techniques or without some."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from enum import Enum
+
+import numpy as np
+
+from accel_train.bench.job import Job
+from accel_train.bench.timing import Stopwatch
+from accel_train.data.batch import Batch
+from accel_train.models.leaves import swap_leaves
+from accel_train.training.backends.choosing import launched_backend
+from accel_train.training.cluster import Cluster
+from accel_train.training.engine import Engine
+from accel_train.training.hardware import Hardware, keep_freed_memory, use_all_cores
+from accel_train.training.loop import Loop
+from accel_train.training.meter import Meter
+from accel_train.training.state import State, Tally
+
+
+class Technique(Enum):
+    """In an order in which each can be added to those before it."""
+
+    PRECISION = "half precision"
+    MEMORY = "freed memory kept"
+    LEAVES = "faster dropout, GELU and norms"
+    ONEDNN = "oneDNN's products"
+    FLAT = "flat batches, our attention and loss"
+    ROWS = "last layers at labelled rows only"
+
+
+def run_product(job: Job, stopwatch: Stopwatch, cluster: Cluster, without: Collection[Technique] = ()) -> None:
+    switches = {Technique.PRECISION: "train.precision=fp32", Technique.FLAT: "train.fast_path=false"}
+    blueprint, curriculum = job.changed(*(word for each, word in switches.items() if each in without)).prepare(cluster)
+    hardware = Hardware.choose(cluster.device, blueprint.settings, blueprint.config)
+    use_all_cores(cluster.device)
+    if Technique.MEMORY not in without:
+        keep_freed_memory(cluster.device)
+    onednn = Technique.ONEDNN not in without and hardware.prefers_onednn(blueprint.settings.data.cache)
+    hardware.choose_products(onednn=onednn)
+
+    engine, state = Engine(blueprint, hardware, cluster, launched_backend()), State(identity={})
+    if Technique.FLAT in without and Technique.LEAVES not in without:
+        swap_leaves(engine.network.model)
+    if Technique.ROWS in without and Technique.FLAT not in without:
+        load = engine.network.load
+        engine.network.load = lambda batch, device: load(_with_every_row(batch), device)  # type: ignore[method-assign]
+    meter = Meter(state, cluster)
+
+    def since_last() -> tuple[float, float]:
+        meter.settle()
+        tally, state.unlogged = state.unlogged, Tally()
+        return tally.tokens, tally.waited
+
+    Loop(engine, curriculum, state, meter).run([lambda _: stopwatch.step_done(hardware, since_last)])
+
+
+def _with_every_row(batch: Batch) -> Batch:
+    """The same loss, from logits at every token."""
+    count = len(batch.tokens.values)
+    targets, weights = np.zeros(count, np.int64), np.zeros(count, np.float32)
+    targets[batch.rows], weights[batch.rows] = batch.targets, 1 if batch.weights is None else batch.weights
+    return replace(batch, rows=np.arange(count), targets=targets, weights=weights)

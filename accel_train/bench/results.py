@@ -1,0 +1,84 @@
+"""What a benchmark found, as data and as a table."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Self
+
+from rich.table import Column, Table
+from rich.text import Text
+
+from accel_train.bench.timing import Lap
+from accel_train.console import printable
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    tokens_per_second: float
+    slowest_lap: float
+    fastest_lap: float
+    mfu: float
+    peak_memory_mb: float
+    data_wait_share: float
+
+    @classmethod
+    def of(cls, name: str, laps: Sequence[Lap], peak_tokens_per_second: float) -> Self:
+        seconds, tokens, waited, _ = map(sum, zip(*laps, strict=True))
+        rates, rate = [lap.tokens / lap.seconds for lap in laps], tokens / seconds
+        mfu = rate / peak_tokens_per_second
+        return cls(name, rate, min(rates), max(rates), mfu, laps[-1].peak_memory_mb, waited / seconds)
+
+
+@dataclass
+class Result:
+    recipe: str
+    model: str
+    parameters: int
+    batch_size: int
+    tokens_per_step: float
+    device: str
+    precision: str
+    processes: int
+    timed_steps: int
+    versions: dict[str, str]
+    peak_flops: float = 0
+    """Of one large matrix product on one process, in `precision`: what MFU is a share of."""
+    rows: list[Row] = field(default_factory=list)
+    ratios: dict[str, float] = field(default_factory=dict)
+    """Our rate over that of `script` and `tuned` or, under a launcher, over that of `one_process`."""
+    ablation: list[Row] = field(default_factory=list)
+    failures: dict[str, str] = field(default_factory=dict)
+
+    def lines(self) -> list[dict[str, object]]:
+        """Each row, with what it was measured on."""
+        setting = {key: getattr(self, key) for key in ("recipe", "model", "batch_size", "device", "precision")}
+        return [setting | asdict(row) for row in [*self.rows, *self.ablation]]
+
+    def heading(self) -> str:
+        processes = f"{self.processes} processes, each on " * (self.processes > 1)
+        model = f"{self.recipe}: {self.model}, {self.parameters / 1e6:,.1f}M parameters"
+        steps = f"{self.timed_steps} steps of {self.batch_size} examples and {self.tokens_per_step:,.0f} tokens"
+        return printable(f"{model}; {steps}; {processes}{self.device}, in {self.precision}")
+
+    def summary(self) -> list[str]:
+        rivals = {"script": "Trainer as scripts run it", "tuned": "the tuned Trainer", "one_process": "one process"}
+        lines = [f"{ratio:.2f} times as fast as {rivals[name]}." for name, ratio in self.ratios.items()]
+        if "one_process" in self.ratios:
+            lines.append(f"That is {self.ratios['one_process'] / self.processes:.0%} of perfect scaling.")
+        lines.append(f"MFU is against {self.peak_flops / 1e9:,.0f} GFLOP/s a process, measured on one large product.")
+        return [*lines, *(printable(f"{name} failed: {reason}") for name, reason in self.failures.items())]
+
+
+def table(rows: Sequence[Row]) -> Table:
+    headers = ("tokens/s", "laps", "MFU", "memory", "data wait")
+    shown = Table("", *(Column(header, justify="right", no_wrap=True) for header in headers), box=None)
+    for row in rows:
+        shown.add_row(
+            Text(row.name),
+            f"{row.tokens_per_second:,.0f}",
+            f"{row.slowest_lap:,.0f}–{row.fastest_lap:,.0f}",
+            f"{row.mfu:.0%}",
+            f"{row.peak_memory_mb / 1024:.1f} GiB",
+            f"{row.data_wait_share:.2%}",
+        )
+    return shown
