@@ -42,6 +42,8 @@ class Ragged:
         count = next(len(part.lengths) for part in parts if isinstance(part, Ragged))
         columns = [part if isinstance(part, Ragged) else cls.repeated(part, count) for part in parts]
         lengths = np.sum([column.lengths for column in columns], axis=0)
+        if count == 1:  # it may be huge, and indices would take three times its memory
+            return cls(np.concatenate([column.values for column in columns], dtype=np.int64), lengths)
         values, starts = np.empty(lengths.sum(), np.int64), np.cumsum(lengths) - lengths
         for column in columns:
             values[spans(starts, column.lengths)] = column.values

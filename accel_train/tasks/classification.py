@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from accel_train.config.settings import TaskOptions
+from accel_train.console import warn
 from accel_train.data.batch import Batch
 from accel_train.data.cache import TokenCache
 from accel_train.data.corpus import Corpus
@@ -31,6 +32,16 @@ if TYPE_CHECKING:
     from accel_train.models.networks.base import Inputs
 
 
+def _find_labels(corpus: Corpus) -> tuple[list[tuple[object, str]], bool]:
+    """Each label with the first place where it stands, and whether any text has a pair."""
+    places: dict[object, str] = {}
+    has_pairs = False
+    for record in corpus.records("train"):
+        places.setdefault(record.values["label"], record.place)
+        has_pairs |= bool(record.values.get("text_pair"))
+    return list(places.items()), has_pairs
+
+
 @TASKS.register("classification")
 class Classification(Task[TaskOptions, WholeRecords]):
     kind = ModelKind.CLASSIFIER
@@ -49,11 +60,12 @@ class Classification(Task[TaskOptions, WholeRecords]):
         self.config.pad_token_id = self.tokenizer.pad_token_id
         if corpus is None:
             return
-        labels, self.config.takes_text_pairs = set(), False
-        for record in corpus.records("train"):
-            labels.add(record.values["label"])
-            self.config.takes_text_pairs |= bool(record.values.get("text_pair"))
-        self.set_labels(labels)
+        places, self.config.takes_text_pairs = corpus.remembered("labels", lambda: _find_labels(corpus))
+        names = [(label, place) for label, place in places if isinstance(label, str)]
+        if 0 < len(names) < len(places):
+            label, place = names[0]
+            warn(f"{place}: the label {label!r} becomes a class among numbers. If it marks a gap, remove the record.")
+        self.set_labels(label for label, _ in places)
         self.config.problem_type = "single_label_classification"
 
     def encoding_options(self) -> list[object]:

@@ -132,7 +132,13 @@ def test_a_build_that_would_not_fit_is_refused_at_its_start(job, monkeypatch):
     assert "tokens" not in kinds()
 
 
-@pytest.mark.parametrize("name", ["bert", "t5"])
+def test_a_name_among_numbered_labels_is_pointed_out(job):
+    data = write_lines("labels.csv", ["text,label", "a,0", "b,n/a", "c,1"])
+    settings = job("labels") | {"data.train": data, "model.pretrained": False}
+    assert "labels.csv:3: the label 'n/a' becomes a class" in cli("prepare", **settings).stderr
+
+
+@pytest.mark.parametrize("name", ["bert", "t5", "labels"])
 def test_a_warm_start_opens_no_source(job, name, monkeypatch):
     monkeypatch.setattr(sources, "SETTLING_SECONDS", -1)
     settings = job(name) | HERE | {"data.validation_fraction": 0.3}
