@@ -13,7 +13,7 @@ part() {
     timeout "$2" python "${@:3}" 2>&1 | tee "$out/$1.log" || { echo "FAILED: $1" >&2; failed=1; }
 }
 part tests 120 -m pytest -q -m gpu tests/kernels tests/models tests/training/test_gpu.py
-part kernels 25 benchmarks/kernels.py
+part operations 25 benchmarks/operations.py
 part eager 200 -m accel_train bench --no-compile --json "$out/eager.json"
 part fp16 50 -m accel_train bench --quick --no-compile train.precision=fp16 --json "$out/fp16.json"
 part gpt2 170 -m accel_train bench causal_lm --laps 2 train.batch_size=16 --json "$out/gpt2.json" \

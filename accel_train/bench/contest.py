@@ -102,7 +102,7 @@ class Contest:
 
         def hand_over(lap: Lap) -> None:
             laps.append(lap)
-            cluster.on_main(lambda: (self._measure_peak(), alone.take_lap()))
+            cluster.on_main(lambda: self._take_laps([alone]))
 
         with ExitStack() as processes:
             cluster.on_main(lambda: bool(processes.enter_context(alone)))
@@ -121,12 +121,12 @@ class Contest:
             for contestant in track(contestants, "Warming up", len(contestants)):
                 processes.enter_context(contestant)
             for _ in track(range(self._job.pace.laps), "Timing laps", self._job.pace.laps):
-                self._measure_peak()
-                for contestant in contestants:
-                    contestant.take_lap()
+                self._take_laps(contestants)
 
-    def _measure_peak(self) -> None:
+    def _take_laps(self, contestants: Sequence[Contestant]) -> None:
         self.result.peak_flops = max(self.result.peak_flops, peak_flops(self._hardware.device, self._hardware.dtype))
+        for contestant in contestants:
+            contestant.take_lap()
 
     @property
     def _peak_tokens_per_second(self) -> float:

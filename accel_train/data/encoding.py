@@ -175,7 +175,7 @@ class Encoder:
 def _hide_special_tokens(definition: dict[str, Any], unknown: str | None, end: str | None) -> None:
     """Leaves no way for text to spell a special token, but for `<unk>`, which corpora use as a word."""
     specials = {each["content"]: each for each in definition["added_tokens"] if each["special"]}
-    if unknown in specials and unknown != end and "unk" in unknown.lower():  # SmolLM2's is `<|endoftext|>`
+    if unknown and unknown in specials and unknown != end and "unk" in unknown.lower():  # not `<|endoftext|>`
         specials.pop(unknown)["special"] = False
     if definition["model"]["type"] == "Unigram":  # it would still match them, as pieces of its own vocabulary
         for piece in definition["model"]["vocab"]:

@@ -2,6 +2,7 @@
 
 from functools import cache
 from inspect import signature
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -52,7 +53,7 @@ def swap_leaves(model: nn.Module) -> None:
             elif type(child) is NewGELUActivation:  # the same formula, in one operation instead of eight
                 setattr(parent, name, nn.GELU(approximate="tanh"))
             elif hasattr(child, "variance_epsilon") and not isinstance(child, FusedRMSNorm):
-                child.__class__ = _fused_norm(type(child))
+                child.__class__ = _fused_norm(cast(type, type(child)))
 
 
 @cache
