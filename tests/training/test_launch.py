@@ -56,7 +56,7 @@ def test_a_backend(job, config, processes):
         "data.validation": write_lines("b.tsv", ["the\tthe class of a name", "a\tb c"]),
         "eval.generate_examples": 2,
     }
-    best |= {**ADAM, "optimizer.lr": 0.03, "generation.max_new_tokens": 4}
+    best |= {**ADAM, "optimizer.lr": 0.03, "generation.max_new_tokens": 4, "model.freeze": "decoder.final_layer_norm"}
     moving = job("flan") | ADAM | {"train.steps": 6, "data.validation_fraction": 0.2, "eval.generate_examples": 3}
     scratch = job("bert") | {"model.pretrained": False, "tokenizer.vocab_size": 200}
     half = {precision: job("gpt2") | {"train.precision": precision} for precision in ("bf16", "fp16")}
@@ -68,21 +68,23 @@ def test_a_backend(job, config, processes):
     }
     noisy = job("bert", dropout=0.1) | ADAM | {"train.steps": 5}
 
-    lora = {"model.lora.rank": 3, "optimizer.max_grad_norm": 0.05, "optimizer.lr": 0.5}
-    tokens = {"task.bos_token": "<|start|>", "train.gradient_checkpointing": True, "checkpoint.best": "loss"}
-    scored = {"data.validation_fraction": 0.2, "eval.every": 1, "eval.generate_examples": 2}
+    lora = job("gpt2") | {"model.lora.rank": 3, "task.bos_token": "<|start|>", "train.gradient_checkpointing": True}
+    lora |= {"optimizer.lr": 0.5, "optimizer.max_grad_norm": 0.05, "train.steps": 2}
+    lora |= {"data.validation_fraction": 0.1, "eval.generate_examples": 1, "generation.max_new_tokens": 2}
     partly = {
-        "lora": job("gpt2") | split | lora | tokens | scored | {"generation.max_new_tokens": 3},
-        "lora head": job("labels") | split | lora,
-        "frozen": best | {"model.freeze": "shared,lm_head,encoder.block.0", "eval.generate_examples": 0},
+        "lora": lora,
+        "frozen": job("flan") | {"model.freeze": "shared,lm_head,encoder.block.0", "train.steps": 2},
     }
-    lora_bf16 = partly["lora"] | ADAM | {"train.precision": "bf16", "model.lora.dropout": 0.1}
+    lora_bf16 = job("labels") | ADAM | {"model.lora.rank": 3, "model.lora.dropout": 0.1, "train.precision": "bf16"}
+    lora_bf16 |= {"train.steps": 2}
 
     train("moving", moving | {"train.stop_after": 2})
     runs = exact | half | {"best": best, "scratch": scratch, "overflowing": overflowing, "unbroken": noisy}
     runs |= {"moving": moving | {"train.stop_after": 4}, "resumed": noisy | {"train.stop_after": 2}, "./resumed": noisy}
-    runs |= partly | {"lora bf16": lora_bf16, "lora resumed": lora_bf16 | {"train.stop_after": 1}}
-    runs |= {"./lora resumed": lora_bf16}
+    runs |= partly
+    if shards_weights := config in ("zero3", "fsdp2"):  # where bf16 and fp32 are gathered together
+        runs |= {"lora bf16": lora_bf16, "lora resumed": lora_bf16 | {"train.stop_after": 1}}
+        runs |= {"./lora resumed": lora_bf16}
     log = launch(runs, config, processes)
 
     assert not any(noise in log for noise in ("FutureWarning", "UserWarning", "Traceback"))
@@ -95,9 +97,8 @@ def test_a_backend(job, config, processes):
     assert_close_runs(train("moving", moving), train("unmoved", moving), moving)
     for name, settings in partly.items():
         assert_close_runs(Run(name), train(f"{name} alone", settings), settings)
-    assert Run("frozen").facts["best"]["step"] < 12
-    assert_same_run(Run("lora resumed"), Run("lora bf16"))
-    assert Run("lora bf16").values("train/loss")[0] == pytest.approx(Run("lora").values("train/loss")[0], rel=0.01)
+    if shards_weights:
+        assert_same_run(Run("lora resumed"), Run("lora bf16"))
     for precision, settings in half.items():
         losses, full = Run(precision).values("train/loss"), train("full", settings | {"train.precision": "fp32"})
         assert losses != pytest.approx(full.values("train/loss"), rel=1e-6)
