@@ -43,7 +43,10 @@ def measure(recipe: str, cluster: Cluster, model: str) -> None:
     data = [f"data.train={job.settings.data.train[0]}", "data.validation_fraction=0.02"]
     words = [f"recipe={recipe}", f"model.name={model}", *data, "train.batch_size=1", "log.every=1", "log.trackers=[]"]
     loading = [sys.executable, "-c", LOADING, blueprint.kind.auto_class, model]
-    rounds = [(until_first_step(words), seconds(lambda: subprocess.run(loading, check=True))) for _ in range(3)]
+    rounds = [
+        (until_first_step(words), seconds(lambda: subprocess.run(loading, check=True, capture_output=True)))
+        for _ in range(3)
+    ]
     ours, floor = map(min, zip(*rounds, strict=True))  # the first round fills the cache
     print(f"{recipe:<20} {ours:.1f} s against {floor:.1f} s: {ours - floor:.1f} s more")
 

@@ -53,7 +53,8 @@ class Evaluator:
         self._scorers: list[Scorer] = [*task.scorers(), *extra] if self._settings.generate_examples else []
 
     def metric_names(self, material: Material) -> Iterator[str]:
-        """What `evaluate` will give, found by scoring one example. Those of outputs come last: they load slowly."""
+        """What `evaluate` will give, the quickest to find first. Most are found by scoring one example."""
+        yield "eval/loss"
         yield from self._metrics(material, 1, [])
         yield from self._metrics(material, 1, [Prediction("a", "a", "a")])
 
@@ -96,7 +97,8 @@ class Evaluator:
         counts = [self._counts(each, most) for each in sources]
 
         def score() -> dict[str, float]:
-            metrics = material.task.metrics(_pooled(counts, [len(each.examples) for each in sources], most))
+            pooled = _pooled(counts, [len(each.examples) for each in sources], most)
+            metrics = {"loss": float(pooled["loss"] / pooled["weight"]), **material.task.metrics(pooled)}
             for each, own in zip(sources, counts, strict=True):
                 if (part := each.parts[0]).source is not None:
                     metrics[f"{part.name}/loss"] = float(own["loss"] / (own["weight"] or np.nan))
