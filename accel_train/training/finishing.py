@@ -6,7 +6,7 @@ from accel_train.tracking.progress import describe_metrics
 from accel_train.training.checkpoints import damage, saved_state
 from accel_train.training.evaluation import Evaluator
 from accel_train.training.run import Run
-from accel_train.training.saving import export_model, read_tensors
+from accel_train.training.saving import export_adapter, export_model, read_tensors
 from accel_train.training.state import State
 
 
@@ -29,6 +29,7 @@ def finish(run: Run, evaluator: Evaluator | None) -> dict[str, float]:
         say(f"test: {describe_metrics(tested)}")
         scores |= tested
         run.record_metrics(tested)
+    export_adapter(run.folder.adapter, run.engine)  # first, since merging fails if the base has gone
     export_model(run.folder.model, run.engine, run.name, chosen, scores)
     if run.writes and run.settings.checkpoint.keep == 0 and chosen.best and chosen.best.step == chosen.step:
         run.folder.checkpoints.discard(chosen.step)  # it was saved only for this

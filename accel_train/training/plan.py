@@ -24,6 +24,9 @@ def describe_plan(
     start = settings.model.name if settings.model.pretrained else "random weights"
     size = f"{blueprint.costs.parameters / 1e6:,.1f}M parameters, {len(blueprint.tokenizer):,} tokens"
     describe("model", f"{type(blueprint.skeleton).__name__} from {start}, {size}")
+    if (trained := blueprint.costs.trained) < blueprint.costs.parameters:
+        how = f"by LoRA of rank {settings.model.lora.rank}" if blueprint.base else "the rest frozen"
+        describe("trained", f"{trained:,} parameters, {how}")
     describe("records", ", ".join(f"{corpus.count(each):,} {each}" for each in SPLITS if corpus.count(each)))
     for phase, stretch in zip(curriculum.phases, order.stretches, strict=True):
         batches = f"{stretch.steps:,} steps of {stretch.batch_size:,}"

@@ -18,14 +18,14 @@ from accel_train.training.checkpoints import Checkpoints
 FORMAT = 1
 SETTINGS_FILE = "accel_train.yaml"
 """Beside all saved weights, so that their folder alone is enough for `generate` and `eval`."""
-_CONTENTS = ("checkpoints", "model", "metrics.jsonl", "samples.jsonl", "config.yaml", "run.json")
+_CONTENTS = ("checkpoints", "model", "adapter", "metrics.jsonl", "samples.jsonl", "config.yaml", "run.json")
 _OF_TRACKERS = ("tensorboard", "wandb")
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.config, self.model = path / "config.yaml", path / "model"
+        self.config, self.model, self.adapter = path / "config.yaml", path / "model", path / "adapter"
         self.metrics, self.samples = Journal(path / "metrics.jsonl"), Journal(path / "samples.jsonl")
         self.checkpoints = Checkpoints(path / "checkpoints")
         self._facts = path / "run.json"

@@ -22,7 +22,7 @@ from accel_train.models.networks.flat import Flat
 from accel_train.training.blueprint import Blueprint
 from accel_train.training.engine import Engine
 from accel_train.training.hardware import Hardware, Shares
-from accel_train.training.saving import export_adapter, export_model
+from accel_train.training.saving import export_model
 from accel_train.training.sizing import estimated_bytes
 from accel_train.training.state import State
 from accel_train.training.trained import find_trained
@@ -89,12 +89,12 @@ def test_it_trains_as_plain_peft_and_the_adapter_gives_the_merged_model(job, tin
     settings = job(name) | LORA | own | ({"model.name": tiny(model)} if model else {})
     run = train("run", settings)
     assert run.facts["fast_path"] == (name != "bart")
+    assert "by LoRA of rank 4" in run.messages
     assert_trains_as_plain_peft(run, settings, **options)
 
-    export_adapter(Path("adapter"), engine_of("run"))
     base, examples = base_of(run, settings), preview(settings, 3)
     untrained = mean_loss(base.eval(), examples).item()
-    loss = mean_loss(peft.PeftModel.from_pretrained(base, "adapter"), examples).item()
+    loss = mean_loss(peft.PeftModel.from_pretrained(base, "run/adapter"), examples).item()
     assert loss == pytest.approx(mean_loss(load(run.model), examples).item(), rel=1e-6)
     assert loss != pytest.approx(untrained, rel=1e-4)
 
@@ -117,6 +117,7 @@ def test_in_bf16_the_base_is_held_in_bf16_and_merged_from_fp32(job):
             assert weight.equal(base[name]), name
 
     export_model(Path("exported"), engine, "run", State(identity={}), {})
+    assert not Path("adapter").exists()
     torch.testing.assert_close(load("exported").state_dict(), final.state_dict(), rtol=0, atol=0)
 
 
