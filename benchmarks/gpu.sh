@@ -3,9 +3,10 @@
 # Usage: benchmarks/gpu.sh [FOLDER FOR THE FIGURES]
 set -uo pipefail
 cd "$(dirname "$0")/.."
-export PYTHONPATH="$PWD"
+export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}"
 out="${1:-runs/gpu}" && mkdir -p "$out"
 python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "There is no CUDA device.")' || exit
+python -c 'import accel_train.cli.main' || exit # names a dependency that is missing
 
 # The limits add up to under ten minutes. A part that fails or overruns is named, and the rest still run.
 failed=0

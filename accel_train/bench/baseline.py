@@ -42,6 +42,8 @@ def run_tuned(job: Job, stopwatch: Stopwatch, cluster: Cluster) -> None:
     batches, warm_up = _batches(blueprint, curriculum), job.pace.warm_up
     timed = iter(sorted((each for batch in batches[warm_up:] for each in batch), key=lambda x: len(x["input_ids"])))
     batches[warm_up:] = [list(islice(timed, len(batch))) for batch in batches[warm_up:]]
+    if len({len(each["input_ids"]) for batch in batches for each in batch}) > 1:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length
     _train(blueprint, batches, partial(pad, widths={}), stopwatch, cluster.device)
 
 
@@ -77,7 +79,7 @@ def _train(
     stopwatch: Stopwatch,
     device: torch.device,
 ) -> None:
-    settings, model = blueprint.settings, blueprint.model()
+    settings, model = blueprint.settings, blueprint.load(torch.float32)[0]  # with any adapters and frozen weights
     hardware = Hardware.choose(device, settings, blueprint.config)
     model.config.use_cache = False
     if settings.train.gradient_checkpointing:
@@ -101,6 +103,7 @@ def _train(
             use_cpu=device.type == "cpu",
             save_strategy="no",
             logging_strategy="no",
+            logging_nan_inf_filter=False,  # or it waits for the device at every step
             report_to=[],
             disable_tqdm=True,
         )

@@ -34,7 +34,7 @@ class Contest:
         self._hardware = hardware = Hardware.choose(cluster.device, settings, blueprint.config)
         self._job = job.changed(f"train.precision={hardware.precision}")
         onednn = hardware.prefers_onednn(settings.data.cache)
-        hardware.choose_products(onednn=onednn)
+        hardware.choose_kernels(onednn=onednn)
 
         material, steps = curriculum.phases[0].train, curriculum.order.steps(after=job.pace.warm_up)
         batches = [material.collate(step.indices, step.key) for step in steps]

@@ -1,5 +1,6 @@
 """What every contestant is given: one recipe's settings, and how its steps are timed."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -26,6 +27,7 @@ _IDLE = (
     *("train.steps", "train.epochs", "train.stop_after", "train.max_minutes", "train.early_stopping"),
 )
 _FIXED = ("demo=false", "stages=null", "data.validation=[]", "data.validation_fraction=0", "train.compile=false")
+_FEWEST_RECORDS = 2000
 _ROOM_FOR_ADDED = 128
 """Of a vocabulary, for the tokens that a task adds."""
 
@@ -68,7 +70,7 @@ class Job:
             words.append(f"model.type={workload.model_type}")
         # Any vocabulary will do for now: only a model that comes with none needs one to be valid.
         settings = resolve([*words, "tokenizer.vocab_size=1", *typed]).settings
-        return cls((*words, *_data_words(workload, settings, "data.train" in given), *typed), pace)
+        return cls((*words, *_data_words(workload, settings, pace, "data.train" in given), *typed), pace)
 
     def changed(self, *words: str) -> Self:
         return replace(self, words=(*self.words, *words))
@@ -84,15 +86,18 @@ class Job:
         return blueprint, Curriculum(blueprint, corpus)
 
 
-def _data_words(workload: Workload, settings: Settings, has_data: bool) -> list[str]:
+def _data_words(workload: Workload, settings: Settings, pace: Pace, has_data: bool) -> list[str]:
     """The data, and a tokenizer for it that leaves the model's vocabulary at its full size."""
     task = TASKS[settings.task.name]
     size = starting_config(settings.model, task.kind).vocab_size
     entries, full_size = max(size - _ROOM_FOR_ADDED, size // 2), f"model.config.vocab_size={size}"
     if workload.lengths and not has_data:
-        folder = synthetic_data(settings.data.cache, task.schema, workload.lengths, task.kind, entries)
-        data = f"data.train={folder / 'records.jsonl'}"
-        return [data, f"tokenizer.name={folder}", "tokenizer.vocab_size=null", full_size]
+        # Enough, and in order, that no step meets a short batch or the short last block: each would be compiled anew.
+        per_example = math.ceil(settings.data.max_length / max(each.median for each in workload.lengths.values()))
+        records = max(_FEWEST_RECORDS, pace.steps * settings.train.batch_size * per_example)
+        folder = synthetic_data(settings.data.cache, task.schema, workload.lengths, task.kind, entries, records)
+        data = [f"data.train={folder / 'records.jsonl'}", "data.shuffle=false"]
+        return [*data, f"tokenizer.name={folder}", "tokenizer.vocab_size=null", full_size]
     sample = [] if settings.data.train else [f"data.train={sample_folder(settings.data.cache) / task.sample}"]
     if settings.model.name or settings.tokenizer.name:
         return [*sample, "tokenizer.vocab_size=null"]

@@ -31,14 +31,15 @@ class Technique(Enum):
 
 
 def run_product(job: Job, stopwatch: Stopwatch, cluster: Cluster, without: Collection[Technique] = ()) -> None:
-    switches = {Technique.PRECISION: "train.precision=fp32", Technique.FLAT: "train.fast_path=false"}
+    switches = {Technique.PRECISION: "train.precision=fp32"}
+    switches |= dict.fromkeys([Technique.LEAVES, Technique.FLAT], "train.fast_path=false")
     blueprint, curriculum = job.changed(*(word for each, word in switches.items() if each in without)).prepare(cluster)
     hardware = Hardware.choose(cluster.device, blueprint.settings, blueprint.config)
     use_all_cores(cluster.device)
     if Technique.MEMORY not in without:
         keep_freed_memory(cluster.device)
     onednn = Technique.ONEDNN not in without and hardware.prefers_onednn(blueprint.settings.data.cache)
-    hardware.choose_products(onednn=onednn)
+    hardware.choose_kernels(onednn=onednn)
 
     engine, state = Engine(blueprint, hardware, cluster, launched_backend()), State(identity={})
     if Technique.FLAT in without and Technique.LEAVES not in without:

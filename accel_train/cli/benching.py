@@ -28,7 +28,6 @@ def bench(
     Words that are not settings name the recipes.
     """
     typed = [word for word in words if "=" in word or word.startswith("-")]
-    recipes = [word for word in words if word not in typed] or DEFAULT_RECIPES[: 1 if quick else None]
     if file and not file.parent.is_dir():
         raise UserError(f"--json {file}: there is no folder {file.parent}. Make it first.")
     import_transformers()
@@ -39,8 +38,12 @@ def bench(
     from accel_train.training.cluster import Cluster
 
     with Cluster() as cluster:
+        named = [word for word in words if word not in typed]
+        recipes = named or DEFAULT_RECIPES[: 1 if quick or cluster.size > 1 else None]
         if cluster.size > 1 and (ablate or compiled):
             raise UserError("--ablate and --compile measure one process. Run `accel-train bench` with no launcher.")
+        if cluster.size > 1 and len(recipes) > 1:
+            raise UserError("A launch measures one recipe, since its processes keep their memory. Launch each in turn.")
         pace, console, results = Pace.on(cluster.device, laps, quick=quick), plain_console(stderr=False), []
         jobs = [Job.plan(recipe, typed, pace, cluster.size / (4 if quick else 1)) for recipe in recipes]
         log = jobs[0].settings.log

@@ -44,8 +44,9 @@ class _Head:
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         self.size, self._on_cpu = len(weight), weight.device.type == "cpu"
-        # Products are slow on an odd vocabulary. Padding is free where the weight has to be cast anyway.
-        rows = self.size if dtype == weight.dtype else -(-self.size // 64) * 64
+        # Products are slow on an odd vocabulary. Padding copies the weight, which on a CPU only a cast pays for.
+        is_padded = dtype != weight.dtype or (dtype.itemsize == 2 and not self._on_cpu)
+        rows = -(-self.size // 64) * 64 if is_padded else self.size
         self.weight = _resized(weight, rows, dtype)
         self.bias = None if bias is None else _resized(bias, rows, dtype)
 

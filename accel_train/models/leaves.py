@@ -52,19 +52,25 @@ def swap_leaves(model: nn.Module) -> None:
                 child.__class__ = _SUBCLASSES[type(child)]
             elif type(child) is NewGELUActivation:  # the same formula, in one operation instead of eight
                 setattr(parent, name, nn.GELU(approximate="tanh"))
-            elif hasattr(child, "variance_epsilon") and not isinstance(child, FusedRMSNorm):
+            elif _is_plain_rms_norm(child):
                 child.__class__ = _fused_norm(cast(type, type(child)))
+
+
+def _is_plain_rms_norm(module: nn.Module) -> bool:
+    """It is tried, since each architecture has its own, and some add 1 to the weight, have none or take a gate."""
+    epsilon = getattr(module, "variance_epsilon", None)
+    if epsilon is None or isinstance(module, FusedRMSNorm) or len(signature(module.forward).parameters) != 1:
+        return False
+    tensors = module.state_dict(keep_vars=True)
+    if list(tensors) != ["weight"] or tensors["weight"].ndim != 1:
+        return False
+    with unset_fake_temporarily(), torch.device("cpu"), torch.no_grad():
+        x = torch.linspace(-1, 2, 2 * len(tensors["weight"])).view(2, -1) * epsilon**0.5  # so that epsilon shows
+        weight = torch.linspace(0.5, 2, x.shape[1])
+        wanted = F.rms_norm(x, weight.shape, weight, epsilon)
+        return torch.allclose(torch.func.functional_call(module, {"weight": weight}, (x,)), wanted, atol=1e-6)
 
 
 @cache
 def _fused_norm(stock: type) -> type:
-    """Each architecture has its own class of RMS norm, and some add 1 to the weight or take a gate. So it is tried."""
-    try:
-        with unset_fake_temporarily(), torch.device("cpu"), torch.no_grad():
-            norm, x = stock(8, eps=0.1), torch.linspace(-1, 2, 16).view(2, 8)
-            norm.weight.copy_(x[1])
-            plain = list(norm.state_dict()) == ["weight"] and len(signature(norm.forward).parameters) == 1
-            plain = plain and torch.allclose(norm(x), F.rms_norm(x, [8], norm.weight, 0.1))
-    except (TypeError, AttributeError):
-        return stock
-    return type(stock.__name__, (FusedRMSNorm, stock), {}) if plain else stock
+    return type(stock.__name__, (FusedRMSNorm, stock), {})

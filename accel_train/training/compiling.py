@@ -52,6 +52,8 @@ class _Compiler:
 
         dynamo.recompile_limit = max(dynamo.recompile_limit, _MOST_VARIANTS)
         autograd.force_non_lazy_backward_lowering = True  # so that whatever fails does so here, before backward
+        # Or a checkpointed block may be recomputed by a newer variant than the one that ran it.
+        torch._C._dynamo.eval_frame._set_lru_cache(False)
         training = torch.compile(plain, **self.options)
 
         def forward(*arguments: Any, **options: Any) -> Any:

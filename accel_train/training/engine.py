@@ -55,7 +55,7 @@ class Engine:
         blueprint = Blueprint.saved(settings, trained.folder) if trained.folder else Blueprint.new(settings, None)
         hardware = Hardware.choose(cluster.device, settings, blueprint.config)
         tune_process(cluster.device)
-        hardware.choose_products(onednn=hardware.prefers_onednn(settings.data.cache))
+        hardware.choose_kernels(onednn=hardware.prefers_onednn(settings.data.cache))
         return cls(blueprint, hardware, cluster, Replicated)
 
     def capacity(self, material: Material) -> Capacity:

@@ -67,11 +67,12 @@ class Hardware:
         dtype = self.dtype if self.is_half else None
         return torch.autocast(self.device.type, dtype, enabled=self.is_half, cache_enabled=cache_weights)
 
-    def choose_products(self, *, onednn: bool) -> None:
-        """How this process multiplies fp32 matrices."""
+    def choose_kernels(self, *, onednn: bool) -> None:
+        """For this whole process."""
         products.use_onednn(onednn)
         if self.device.type == "cuda":
             torch.set_float32_matmul_precision("high" if self.precision == "tf32" else "highest")
+            torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length
 
     def describe(self) -> str:
         if self.device.type == "cuda":

@@ -6,23 +6,31 @@ answer follows from the device's total memory, so it is the same each time on th
 
 import copy
 import weakref
+from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
+from accel_train import __version__
 from accel_train.config.settings import Settings
 from accel_train.console import say
+from accel_train.data.batch import Batch
 from accel_train.data.dealing import Capacity
 from accel_train.data.hashing import sample
+from accel_train.data.store import stored
+from accel_train.files import read_json, write_json
 from accel_train.models.choosing import build_network
 from accel_train.models.networks.base import Network
 from accel_train.optim.optimizers import optimizer_of
+from accel_train.tasks.base import Task
 from accel_train.training.blueprint import Blueprint
 from accel_train.training.hardware import Hardware, Shares
 from accel_train.training.material import Material
@@ -77,19 +85,35 @@ def fitting_capacity(
     if capacity(_ESTIMATE_MARGIN * estimate) == capacity(1):  # room to spare, so a trace is not worth its seconds
         return capacity(estimate)
     try:
-        return capacity(traced_bytes_per_token(blueprint, hardware, network, material))
+        return capacity(_bytes_per_token(blueprint, hardware, network, material))
     except Exception as error:  # a forward pass that reads values cannot run without them
         say(f"This model's memory cannot be traced ({type(error).__name__}), so a cautious estimate is used.")
         return capacity(2 * estimate)
 
 
-def traced_bytes_per_token(blueprint: Blueprint, hardware: Hardware, real: Network, material: Material) -> int:
-    """Runs the longest example forward and backward on tensors that have shapes and no storage, and counts them."""
+def _bytes_per_token(blueprint: Blueprint, hardware: Hardware, network: Network, material: Material) -> int:
+    """Of the longest example. It is cached, since a trace takes seconds."""
     indices = sample(len(material.examples), 100_000, 0)
     longest, settings = indices[material.examples.lengths(indices).argmax()], blueprint.settings
     batches = [material.collate(np.full(copies, longest), 0) for copies in (2, 4)]
+
+    def trace(folder: Path) -> None:
+        write_json(folder / "bytes.json", _traced(blueprint, hardware, network, material.task, batches))
+
+    key = [
+        [__version__, torch.__version__, transformers.__version__, hardware.device.type, hardware.precision],
+        [blueprint.config.to_json_string(), settings.model.model_dump(mode="json"), type(network).__name__],
+        [settings.task.name, settings.train.fast_path, settings.train.gradient_checkpointing],
+        [batches[0].tokens.lengths.tolist(), batches[0].token_count, len(batches[0].rows)],
+    ]
+    origin = f"the memory of {type(blueprint.skeleton).__name__}"
+    return read_json(stored(settings.data.cache, "facts", key, origin, trace) / "bytes.json")
+
+
+def _traced(blueprint: Blueprint, hardware: Hardware, real: Network, task: Task, batches: Sequence[Batch]) -> int:
+    """Runs a smaller and a larger batch both ways on tensors that have shapes and no storage, and counts them."""
     loaded = [real.load(batch, hardware.device) for batch in batches]  # pinning needs real storage
-    skeleton = blueprint.skeleton_as_trained
+    skeleton, settings = blueprint.skeleton_as_trained, blueprint.settings
     with FakeTensorMode(allow_non_fake_inputs=True), torch.random.fork_rng(devices=[]):
         model = _copy_on(hardware.device, skeleton)
         network = build_network(type(real), model, settings.train.fast_path).train()
@@ -99,7 +123,7 @@ def traced_bytes_per_token(blueprint: Blueprint, hardware: Hardware, real: Netwo
         for inputs in [loaded[0], *loaded]:  # the first pass makes the gradients, which count as state
             with _PeakMemory() as memory:
                 with hardware.autocast(cache_weights=False):
-                    loss, _ = material.task.loss(network, inputs)
+                    loss, _ = task.loss(network, inputs)
                 memory.note_activations()
                 loss.backward()
             peaks.append(memory)

@@ -102,7 +102,7 @@ def _set_up(request: Request, corpus: Corpus, cluster: Cluster, start: Start, na
     if state.precision != hardware.precision:
         state.precision = hardware.precision
         state.onednn = cluster.on_main(lambda: hardware.prefers_onednn(settings.data.cache))
-    hardware.choose_products(onednn=state.onednn)
+    hardware.choose_kernels(onednn=state.onednn)
     engine = Engine(blueprint, hardware, cluster, launched_backend())
     if checkpoint:
         if state.step > state.skipped_steps:

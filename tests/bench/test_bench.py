@@ -105,6 +105,13 @@ def test_the_users_own_data_and_model(job):
     assert (named.config.model_type, named.weights) == ("llama", None)
 
 
+def test_the_baseline_trains_only_what_we_do(monkeypatch):
+    trained = []
+    monkeypatch.setattr(baseline.Trainer, "train", lambda self: trained.append(self.get_num_trainable_parameters()))
+    laps_of(baseline.run_tuned, small_job("gpt2_tweets", **{"model.freeze": "h,wte,wpe"}))
+    assert trained == [2 * 16]  # the last norm
+
+
 def test_mistakes_are_refused():
     assert "Did you mean bert_mlm?" in refusal("bench", "bert")
     assert "train.steps=5 has no effect on a benchmark" in refusal("bench", "train.steps=5")

@@ -38,6 +38,11 @@ MODELS = {
     "modernbert": (MASKED, "Flat", tf.ModernBertConfig(**MODERN)),
     "electra": (MASKED, "Flat", tf.ElectraConfig(**WIDE)),
     "albert": (MASKED, "Flat", tf.AlbertConfig(**WIDE)),
+    "mobilebert": (
+        MASKED,
+        "FlatWithStockHead",
+        tf.MobileBertConfig(**WIDE, embedding_size=16, trigram_input=False),
+    ),
     "deberta": (MASKED, "Padded", tf.DebertaV2Config(**WIDE)),
     "gpt2": (CAUSAL, "Flat", tf.GPT2Config(**GPT, **IDS)),
     "llama": (CAUSAL, "Flat", tf.LlamaConfig(**GROUPED)),
@@ -189,9 +194,10 @@ def test_only_plain_rms_norms_are_fused():
         def forward(self, x, gate=1):
             return super().forward(x) * gate
 
-    norms = torch.nn.ModuleList([Offset.__base__(4), Offset(4), Gated(4)])
+    norms = torch.nn.ModuleList([Offset.__base__(4), Offset(4), Gated(4), Offset.__base__(4)])
+    del norms[-1].weight
     swap_leaves(norms)
-    assert [isinstance(each, FusedRMSNorm) for each in norms] == [True, False, False]
+    assert [isinstance(each, FusedRMSNorm) for each in norms] == [True, False, False, False]
 
 
 @pytest.mark.slow

@@ -54,7 +54,7 @@ def test_compiled_and_checkpointed_blocks(job, monkeypatch):
 
     counters.clear()
     monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "AOT_EAGER")  # the whole graph, without a C++ compiler
-    settings = job("summaries") | {"train.gradient_checkpointing": True}
+    settings = job("t5") | {"train.gradient_checkpointing": True}  # its encoder and decoder share compiled code
     assert_trains_as_plain_pytorch(train("run", settings), settings)
     assert counters["aot_autograd"]["ok"] > 0
 

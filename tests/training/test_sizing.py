@@ -53,6 +53,17 @@ def test_auto_fills_a_small_memory_without_passing_it(job, passes, monkeypatch, 
     assert room / 4 < max(kept for tokens, kept in passes if tokens > 64) < room
 
 
+def test_a_trace_is_remembered_for_its_own_shapes(job, monkeypatch):
+    traces, traced = [], sizing._traced
+    monkeypatch.setattr(sizing, "_traced", lambda *arguments: traces.append(1) or traced(*arguments))
+    monkeypatch.setattr(Hardware, "memory", lambda _: 4 * 2**20)
+    settings, counts = job("bert") | {"train.steps": 1, "data.cache_dir": "cache"}, []
+    for number, length in enumerate([32, 32, 20]):
+        train(f"run-{number}", settings | {"data.max_length": length})
+        counts.append(len(traces))
+    assert counts == [1, 1, 2]
+
+
 def test_running_out_of_memory_names_a_size_that_fits(job, monkeypatch):
     settings, forward = job("bert"), Flat.forward
 
