@@ -15,9 +15,9 @@ from accel_train.config.settings import Settings, TaskOptions
 from accel_train.console import say, warn
 from accel_train.data.batch import Batch
 from accel_train.data.cache import TokenCache
-from accel_train.data.chat_template import DEFAULT_TEMPLATE, ChatTemplate
-from accel_train.data.chat_tokens import ChatTokenizer, Tokens
-from accel_train.data.chats import CHATS, OPEN_CHATS, Chat, answers, read_messages
+from accel_train.data.chat.messages import CHATS, OPEN_CHATS, Chat, answers, read_messages
+from accel_train.data.chat.template import DEFAULT_TEMPLATE, ChatTemplate
+from accel_train.data.chat.tokens import ChatTokenizer, Tokens
 from accel_train.data.corpus import Corpus
 from accel_train.data.examples import WholeRecords
 from accel_train.data.hashing import Ints

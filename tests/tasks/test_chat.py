@@ -21,8 +21,8 @@ from support import (
 )
 
 from accel_train.config.resolving import resolve
-from accel_train.data.chat_tokens import ChatTokenizer
-from accel_train.data.chats import Chat
+from accel_train.data.chat.messages import Chat
+from accel_train.data.chat.tokens import ChatTokenizer
 from accel_train.data.schema import Record
 from accel_train.errors import UserError
 from accel_train.training.blueprint import Blueprint

@@ -8,8 +8,8 @@ from inspect import signature
 from itertools import accumulate, pairwise
 from typing import Any
 
-from accel_train.data.chat_tokens import ChatTokenizer
-from accel_train.data.chats import Chat, Message
+from accel_train.data.chat.messages import Chat, Message
+from accel_train.data.chat.tokens import ChatTokenizer
 from accel_train.errors import UserError
 
 DEFAULT_TEMPLATE = (

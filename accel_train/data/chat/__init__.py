@@ -1,0 +1,1 @@
+"""Chats: as files hold them, through a template, and as tokens."""
