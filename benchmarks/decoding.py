@@ -10,9 +10,9 @@ from accel_train.models.loading import silence_transformers
 from accel_train.training.backends.replicated import Replicated
 from accel_train.training.cluster import Cluster
 from accel_train.training.engine import Engine
-from accel_train.training.evaluation import predict
 from accel_train.training.hardware import Hardware, tune_process
 from accel_train.training.naming import find_corpus
+from accel_train.training.prediction import predict
 
 ARTICLES, NEW_TOKENS = 16, 110
 

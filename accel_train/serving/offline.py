@@ -57,7 +57,7 @@ def generate(trained: Trained, prompts: Sequence[str], file: str | None) -> list
             raise UserError("There is no input. Give --prompt TEXT or --input FILE.")
         prompts = [""]
     engine = load_engine(trained)
-    from accel_train.training.evaluation import input_text, predict
+    from accel_train.training.prediction import input_text, predict
 
     task = engine.blueprint.task(trained.settings)
     inputs = [task.prompt(text, f"--prompt {number}") for number, text in enumerate(prompts, 1)]

@@ -7,12 +7,12 @@ from accel_train.console import say, warn
 from accel_train.kernels.products import peak_flops
 from accel_train.metrics.loading import LOWER_IS_BETTER
 from accel_train.tracking.progress import ProgressDisplay, describe_metrics
-from accel_train.training.evaluation import SAMPLES_KEPT, Evaluator, Interrupted
+from accel_train.training.evaluation import SAMPLES_KEPT, Evaluator
 from accel_train.training.loop import Moment
 from accel_train.training.run import Run
 from accel_train.training.saving import CheckpointWriter
 from accel_train.training.state import Best, Tally
-from accel_train.training.stopping import Stopper, grace_seconds
+from accel_train.training.stopping import Interrupted, Stopper, grace_seconds
 
 _SECONDS_BETWEEN_REFRESHES = 1
 

@@ -21,6 +21,10 @@ def grace_seconds() -> float | None:
     return 5 if "ACCELERATE_MIXED_PRECISION" in os.environ else None
 
 
+class Interrupted(Exception):
+    """An evaluation was given up, on all ranks, because one was told to stop."""
+
+
 class Stopper:
     def __init__(self, settings: TrainSettings) -> None:
         """`max_minutes` counts from here, start-up included, as a job's time limit does."""

@@ -21,7 +21,7 @@ from accel_train.training.callbacks import Logger, Saver, Validator
 from accel_train.training.cluster import Cluster
 from accel_train.training.curriculum import Curriculum
 from accel_train.training.engine import Engine, out_of_memory
-from accel_train.training.evaluation import Evaluator, Interrupted
+from accel_train.training.evaluation import Evaluator
 from accel_train.training.finishing import finish
 from accel_train.training.hardware import Hardware, tune_process
 from accel_train.training.loop import Loop
@@ -33,7 +33,7 @@ from accel_train.training.run import Run
 from accel_train.training.run_folder import RunFolder
 from accel_train.training.saving import read_tensors
 from accel_train.training.starting import Start
-from accel_train.training.stopping import Stopper
+from accel_train.training.stopping import Interrupted, Stopper
 
 
 def train(request: Request, corpus: Corpus, stopper: Stopper) -> RunFolder:
