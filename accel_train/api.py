@@ -42,7 +42,7 @@ class Run:
     @property
     def step(self) -> int:
         """The last step that it has reported."""
-        return max([self._facts["step"], *(row["step"] for row in self._files.metrics.rows()[-1:])])
+        return max(self._facts["step"], self._files.metrics.last_step())
 
     @property
     def model(self) -> Path | None:

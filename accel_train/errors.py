@@ -1,7 +1,8 @@
 """The two failures that are reported as a message, without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 
@@ -21,6 +22,18 @@ class UserError(Exception):
 
 class RunError(Exception):
     """A run cannot go on, for a known reason (exit status 1)."""
+
+
+@contextmanager
+def explained(problem: str, remedy: str) -> Iterator[None]:
+    """Whatever goes wrong inside is the user's to mend: stores, clients and decompressors share no class of error."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        raise UserError(f"{problem} ({cause}). {remedy}") from error
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:

@@ -7,7 +7,7 @@ import os
 import posixpath
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -18,7 +18,7 @@ from fsspec import AbstractFileSystem
 from accel_train.console import track
 from accel_train.data import hub
 from accel_train.data.store import stored
-from accel_train.errors import UserError, suggest
+from accel_train.errors import UserError, explained, suggest
 from accel_train.files import fingerprint, read_json, write_json
 
 BLOCK_BYTES = 8 << 20
@@ -48,7 +48,7 @@ class File:
 
     @contextmanager
     def open(self) -> Iterator[Any]:
-        with _explained(self.name), self.fs.open(self.path, "rb", block_size=BLOCK_BYTES) as stream:
+        with _reading(self.name), self.fs.open(self.path, "rb", block_size=BLOCK_BYTES) as stream:
             yield stream
 
 
@@ -62,7 +62,7 @@ class Source:
 def find_source(entry: str, key: str) -> Source:
     """The files of one entry of the setting `key`, in order. A Hub data set is downloaded."""
     split = key.rpartition(".")[2]
-    with _explained(f"{key}={entry}"):
+    with _reading(f"{key}={entry}"):
         if hub.ADDRESS.fullmatch(entry):
             files = [File(_LOCAL, path) for path in hub.download(entry, split)]
         else:
@@ -98,7 +98,7 @@ def _stamp(file: File) -> str | None:
     """Something cheap that changes whenever the content does, if there is any such thing."""
     if file.fs is not _LOCAL:
         return file.version
-    with _explained(file.name):
+    with _reading(file.name):
         stat = Path(file.path).stat()
     settled = time.time() - stat.st_ctime > SETTLING_SECONDS
     return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}" if settled else None
@@ -147,14 +147,6 @@ def _data_in(fs: AbstractFileSystem, folder: str, names: list[str], split: str) 
     return names
 
 
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
-    """Stores, their clients and decompressors share no class of error."""
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:
-        access = "the address, the connection, your credentials" if "://" in name else "the path, its permissions"
-        cause = f"{type(error).__name__}: {error}"
-        raise UserError(f"{name} cannot be read ({cause}). Check {access}, and that the data is whole.") from error
+def _reading(name: str) -> AbstractContextManager[None]:
+    access = "the address, the connection, your credentials" if "://" in name else "the path, its permissions"
+    return explained(f"{name} cannot be read", f"Check {access}, and that the data is whole.")

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 import fsspec
 
 from accel_train.console import track
-from accel_train.errors import UserError
+from accel_train.errors import UserError, explained
 from accel_train.files import sync
 
 _CONFIG = "config.json"
@@ -51,7 +51,7 @@ class _Folder(Destination):
 
     def __init__(self, path: Path) -> None:
         self._name, self._path = str(path), path.resolve()
-        with self._explained():
+        with self._writing():
             if self._path.exists() and (not self._path.is_dir() or any(self._path.iterdir())):
                 raise UserError(f"{path} already exists, and nothing is overwritten. Give a new folder.")
         if self._path == Path.cwd() or os.path.ismount(self._path):
@@ -59,7 +59,7 @@ class _Folder(Destination):
 
     @contextmanager
     def staging(self) -> Iterator[Path]:
-        with self._explained():
+        with self._writing():
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with TemporaryDirectory(prefix=f".{self._path.name}.draft-", dir=self._path.parent) as scratch:
                 yield Path(scratch, "model")
@@ -70,7 +70,7 @@ class _Folder(Destination):
         return self._name
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _writing(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -84,13 +84,13 @@ class _Store(Destination):
 
     def __init__(self, address: str) -> None:
         self._address = address
-        with _explained(address, self._REMEDY):
+        with explained(f"{address} cannot be written", self._REMEDY):
             self._fs, self._root = fsspec.url_to_fs(address)
             self._refuse_if_taken()
 
     def deliver(self, staged: Path) -> str:
         files, begun = _files_in(staged), []
-        with _explained(self._address, self._REMEDY):
+        with explained(f"{self._address} cannot be written", self._REMEDY):
             self._refuse_if_taken()
             try:
                 for name in track(sorted(files, key=lambda name: name == _CONFIG), "Uploading", len(files)):
@@ -129,7 +129,8 @@ class _Hub(Destination):
         from huggingface_hub.errors import HfHubHTTPError
 
         api, parent = HfApi(), None
-        with _explained(self._address, "Check the name, and that HF_TOKEN or `hf auth login` lets you write there."):
+        remedy = "Check the name, and that HF_TOKEN or `hf auth login` lets you write there."
+        with explained(f"{self._address} cannot be written", remedy):
             try:
                 api.create_repo(self._repository, private=not self._public)
             except HfHubHTTPError as error:
@@ -154,15 +155,3 @@ class _Hub(Destination):
 
 def _files_in(folder: Path) -> dict[str, Path]:
     return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
-
-
-@contextmanager
-def _explained(address: str, remedy: str) -> Iterator[None]:
-    """Stores and their clients share no class of error."""
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:
-        cause = " ".join(f"{type(error).__name__}: {error}".split())
-        raise UserError(f"{address} cannot be written ({cause}). {remedy}") from error

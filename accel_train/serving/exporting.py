@@ -50,10 +50,7 @@ def _write_checkpoint(trained: Trained, checkpoint: Path, folder: Path) -> None:
     engine, state = load_engine(trained), State(**saved_state(checkpoint))
     from accel_train.training.saving import export_model
 
-    rows = (row for row in run_of(checkpoint).metrics.rows() if row["step"] == state.step)
-    # Test scores are logged at the last step, whichever weights they are of.
-    scores = {key: value for row in rows for key, value in row.items() if key.startswith("eval/")}
-    export_model(folder, engine, name_of(trained), state, scores)
+    export_model(folder, engine, name_of(trained), state, run_of(checkpoint).scores_at(state.step))
 
 
 def _copy_model(model: Path, folder: Path, *, link: bool) -> None:

@@ -22,8 +22,7 @@ def finish(run: Run, evaluator: Evaluator | None) -> dict[str, float]:
             f"has not improved, with train.early_stopping={run.settings.train.early_stopping}."
         )
     chosen = _take_best(run)
-    rows = [row for row in run.folder.metrics if row["step"] == chosen.step] if run.writes else []
-    scores = {key: value for row in rows for key, value in row.items() if key.startswith("eval/")}
+    scores = run.folder.scores_at(chosen.step) if run.writes else {}
     if evaluator and run.curriculum.test:
         tested = evaluator.evaluate(run.curriculum.test).metrics
         say(f"test: {describe_metrics(tested)}")

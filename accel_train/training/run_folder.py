@@ -43,6 +43,11 @@ class RunFolder:
     def record(self, **facts: Any) -> None:
         write_json(self._facts, {"format": FORMAT, **self.facts(), **facts})
 
+    def scores_at(self, step: int) -> dict[str, float]:
+        """Of that step's weights. Test scores are left out: they are logged at the last step, whichever they are of."""
+        rows = (row for row in self.metrics if row["step"] == step)
+        return {key: value for row in rows for key, value in row.items() if key.startswith("eval/")}
+
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Holds the folder against other runs. The system lets go of the lock if the process dies."""
