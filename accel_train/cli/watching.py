@@ -8,10 +8,10 @@ import yaml
 
 from accel_train.api import Run
 from accel_train.config.log import LogSettings
+from accel_train.config.privacy import shown_settings
 from accel_train.console import printable
 from accel_train.errors import UserError
 from accel_train.files import write_text
-from accel_train.tracking.redacting import shown_settings
 from accel_train.tracking.report.history import History
 from accel_train.training.run_folder import RunFolder
 

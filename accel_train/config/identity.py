@@ -7,6 +7,7 @@ import yaml
 from pydantic_core import to_jsonable_python
 
 from accel_train.config.keys import FAMILIES
+from accel_train.config.privacy import with_folders_marked
 from accel_train.config.section import INCIDENTAL, Section
 from accel_train.config.settings import Settings
 from accel_train.files import fingerprint
@@ -26,6 +27,7 @@ def identify(settings: Settings, digests: Mapping[str, Sequence[str]]) -> Identi
     """
     identity = changed_values(settings, incidental=False)
     identity |= {f"{family}.name": getattr(settings, family).name for family in FAMILIES}  # each its class's default
+    identity |= {key: identity[key].removeprefix("./") for key in ("model.name", "tokenizer.name") if key in identity}
     if len(settings.stages) > 1:
         identity["stages"] = list(settings.stages)
     if best := settings.checkpoint.best:  # scores from before a resume must compare with those after it
@@ -46,8 +48,11 @@ def differences(saved: Identity, given: Identity) -> list[str]:
     return [describe(key) for key in sorted(saved | given) if saved.get(key) != given.get(key)]
 
 
-def as_recipe(settings: Settings, **more: str) -> str:
-    """YAML that `recipe=` reads back as these settings, less where the run is put."""
+def as_recipe(settings: Settings, *, saved_in_stage: str | None = None) -> str:
+    """YAML that `recipe=` reads back as these settings, less where the run is put. Beside weights, it has a stage."""
+    more = {}
+    if saved_in_stage is not None:  # weights travel, and may be exported from anywhere
+        settings, more = with_folders_marked(settings), {"saved_in_stage": saved_in_stage}
     values = settings.model_dump(mode="json", exclude={"name", "output_dir", "resume"})
     values["stages"] = {
         name: {key: value for key, value in stage.items() if value != {}} for name, stage in values["stages"].items()

@@ -3,15 +3,13 @@
 `datasets` says which files make up a split. It does not read them, as its CSV and JSON loaders alter text.
 """
 
-import re
+from contextlib import suppress
 from pathlib import Path
 
 from accel_train.console import say, track
 from accel_train.errors import UserError
 from accel_train.files import fingerprint, read_json, write_json
-
-ADDRESS = re.compile(r"hf://datasets/([^/:@]+/[^/:@]+)(?:@([^/:]+))?/?(?::([^:]*))?(?::([^:]+))?")
-"""`hf://datasets/owner/name[@revision][:config[:split]]`. With a path after the name, it is an fsspec URL."""
+from accel_train.urls import HUB_DATA
 
 
 def download(entry: str, default_split: str) -> list[str]:
@@ -19,7 +17,7 @@ def download(entry: str, default_split: str) -> list[str]:
     import datasets
     from datasets.utils.file_utils import cached_path
 
-    [(repository, revision, config, split)] = ADDRESS.findall(entry)
+    [(repository, revision, config, split)] = HUB_DATA.findall(entry)
     split = split or default_split
     memo = Path(datasets.config.HF_DATASETS_CACHE, "accel-train", fingerprint([repository, revision, config, split]))
     try:
@@ -35,6 +33,7 @@ def download(entry: str, default_split: str) -> list[str]:
         choices = ", ".join(map(str, splits))
         raise UserError(f"{entry} has no split named {split}. End it in :{config}:SPLIT, with one of {choices}.")
     paths = [cached_path(url) for url in track(splits[split], f"Downloading {repository}", len(splits[split]))]
-    memo.parent.mkdir(parents=True, exist_ok=True)
-    write_json(memo, paths)
+    with suppress(OSError):  # a cache that is shared read-only still serves
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        write_json(memo, paths)
     return paths

@@ -4,6 +4,8 @@ import glob
 import re
 from collections.abc import Sequence
 
+from accel_train.urls import bare
+
 _EXTENSIONS = re.compile(r"(?<=.)(\.[a-z]\w{0,6})?(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
 
 
@@ -19,7 +21,7 @@ def short_names(entries: Sequence[str]) -> list[str]:
 
 
 def _path(entry: str) -> list[str]:
-    parts = entry.rpartition("://")[2].split("/")
+    parts = bare(entry).split("/")
     if ":" not in parts[-1]:  # what follows a dot in a Hub config is no extension
         parts[-1] = _EXTENSIONS.sub("", parts[-1], count=1)
     # A dot would make a metric's name a path in W&B.

@@ -20,6 +20,7 @@ from accel_train.data import hub
 from accel_train.data.store import stored
 from accel_train.errors import UserError, explained, suggest
 from accel_train.files import fingerprint, read_json, write_json
+from accel_train.urls import HUB_DATA, bare
 
 BLOCK_BYTES = 8 << 20
 SETTLING_SECONDS = 1
@@ -43,7 +44,7 @@ class File:
     @property
     def suffix(self) -> str:
         """The only part of the name that bears on how the file is read: `.csv` for `A.CSV.gz`."""
-        name = PurePosixPath(self.path.lower())
+        name = PurePosixPath(bare(self.path).lower())
         return name.with_suffix("").suffix if name.suffix in (".gz", ".bz2", ".xz", ".zst") else name.suffix
 
     @contextmanager
@@ -63,7 +64,7 @@ def find_source(entry: str, key: str) -> Source:
     """The files of one entry of the setting `key`, in order. A Hub data set is downloaded."""
     split = key.rpartition(".")[2]
     with _reading(f"{key}={entry}"):
-        if hub.ADDRESS.fullmatch(entry):
+        if HUB_DATA.fullmatch(entry):
             files = [File(_LOCAL, path) for path in hub.download(entry, split)]
         else:
             fs, path = fsspec.url_to_fs(entry) if "://" in entry else (_LOCAL, os.path.expanduser(entry))  # noqa: PTH111

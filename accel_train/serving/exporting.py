@@ -8,14 +8,15 @@ from typing import Any
 import yaml
 
 from accel_train.config.keys import FAMILIES
+from accel_train.config.privacy import keys_with_secrets, published_recipe
 from accel_train.config.recipes import read_words
+from accel_train.console import warn
 from accel_train.errors import UserError
 from accel_train.files import new_folder, write_text
 from accel_train.serving.destinations import find_destination
 from accel_train.serving.naming import name_of, run_of
 from accel_train.serving.offline import load_engine
 from accel_train.training.checkpoints import MANIFEST, damage, saved_state
-from accel_train.training.privacy import LOCAL_KEYS, LOCATION_KEYS, published
 from accel_train.training.run_folder import SETTINGS_FILE
 from accel_train.training.state import State
 from accel_train.training.trained import Trained, find_trained
@@ -30,13 +31,15 @@ def export(run: str, address: str, words: Sequence[str], checkpoint: str | None,
     trained = find_trained(run, words, checkpoint)
     source = trained.folder
     assert source is not None  # only `recipe=` finds a model with no folder
-    destination = find_destination(address, public=public)
+    destination, saved = find_destination(address, public=public), _saved_settings(source)
+    for key in keys_with_secrets(saved):
+        warn(f"{key} may hold a secret, which is exported as ***. If the model needs it, type {key}=… when you use it.")
     with destination.staging() as staged:
         if (source / MANIFEST).is_file():
             _write_checkpoint(trained, source, staged)
         else:
             _copy_model(source, staged, link=not destination.is_local)
-        write_text(staged / SETTINGS_FILE, _published_settings(source, keep_paths=destination.is_local and not public))
+        write_text(staged / SETTINGS_FILE, published_recipe(saved, keep_paths=destination.is_local and not public))
         return destination.deliver(staged)
 
 
@@ -63,15 +66,3 @@ def _copy_model(model: Path, folder: Path, *, link: bool) -> None:
 def _saved_settings(folder: Path) -> dict[str, Any]:
     """As the run wrote them, before `find_trained` set aside what it has no use for."""
     return yaml.safe_load((folder / SETTINGS_FILE).read_bytes())
-
-
-def _published_settings(folder: Path, *, keep_paths: bool) -> str:
-    values = _saved_settings(folder)
-    for key in (*LOCAL_KEYS, *LOCATION_KEYS):
-        group, _, name = key.rpartition(".")
-        owner = values.get(group, {}) if group else values
-        if key in LOCAL_KEYS:
-            owner.pop(name, None)
-        elif name in owner:
-            owner[name] = published(key, owner[name], keep_paths=keep_paths)
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from accel_train.config.privacy import WITHHELD
 from accel_train.console import warn
 from accel_train.data.corpus import SPLITS, Corpus, Split
 from accel_train.data.sources import find_source
@@ -12,7 +13,6 @@ from accel_train.errors import UserError
 from accel_train.registry import TASKS
 from accel_train.serving.inputs import read_inputs
 from accel_train.training.naming import find_corpus
-from accel_train.training.privacy import WITHHELD
 from accel_train.training.trained import Trained
 
 if TYPE_CHECKING:

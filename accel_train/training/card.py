@@ -1,4 +1,4 @@
-"""The model card. It is written to be published: it holds no location of a file, and no text of the data."""
+"""The model card. It is written to be published: it holds no secret, no file's location and no text of the data."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ import yaml
 
 from accel_train.config.identity import changed_values
 from accel_train.config.keys import FAMILIES
+from accel_train.config.privacy import DATA_KEYS, LOCAL_KEYS, is_public_name, published, with_folders_marked
 from accel_train.config.settings import Settings
-from accel_train.data import hub
 from accel_train.errors import UserError
 from accel_train.models.kinds import ModelKind
-from accel_train.training.privacy import DATA_KEYS, LOCAL_KEYS, is_public_name, published
 from accel_train.training.run_folder import SETTINGS_FILE
+from accel_train.urls import HUB_DATA
 
 if TYPE_CHECKING:
     from accel_train.training.blueprint import Blueprint
@@ -32,7 +32,7 @@ _PIPELINES = {  # Transformers 5 has none for encoder-decoders
 
 
 def model_card(blueprint: Blueprint, name: str, step: int, metrics: Mapping[str, float]) -> str:
-    settings, task = blueprint.settings, blueprint.task(blueprint.settings)
+    settings, task = with_folders_marked(blueprint.settings), blueprint.task(blueprint.settings)
     pipeline = None if task.model_arguments() else _PIPELINES.get(blueprint.kind)  # it would not pass them
     start = _plain(published("model.name", settings.model.name)) if settings.model.pretrained else "random weights"
     sections = [
@@ -61,7 +61,7 @@ def name_in_card(folder: Path) -> str | None:
 
 def _metadata(settings: Settings, name: str, pipeline: str | None) -> dict[str, Any]:
     base = settings.model.name if settings.model.pretrained else None
-    datasets = (match[1] for entry in settings.data.train if (match := hub.ADDRESS.fullmatch(entry)))
+    datasets = (match[1] for entry in settings.data.train if (match := HUB_DATA.fullmatch(entry)))
     metadata = {
         "model_name": name,
         "library_name": "transformers",

@@ -21,8 +21,8 @@ from support import cli, load, refusal, train
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
+from accel_train.config.privacy import published
 from accel_train.serving.naming import name_of
-from accel_train.training.privacy import published
 from accel_train.training.trained import find_trained
 
 

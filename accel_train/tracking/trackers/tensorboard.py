@@ -5,13 +5,13 @@ from typing import Any
 
 import yaml
 
+from accel_train.config.privacy import shown_settings
 from accel_train.config.settings import Settings
 from accel_train.console import printable
 from accel_train.errors import require_extra
 from accel_train.registry import CALLBACKS
 from accel_train.tracking.callback import Callback, RunInfo
 from accel_train.tracking.journal import Journal
-from accel_train.tracking.redacting import shown_settings
 
 _FOLDER = "tensorboard"
 

@@ -9,13 +9,13 @@ from typing import Any
 import yaml
 
 from accel_train.config.log import LogSettings, sweep_trial
+from accel_train.config.privacy import published_recipe, shown_settings, without_secrets
 from accel_train.config.settings import Settings
 from accel_train.console import say
 from accel_train.errors import UserError
 from accel_train.registry import CALLBACKS
 from accel_train.tracking.callback import Callback, RunInfo
 from accel_train.tracking.journal import Journal
-from accel_train.tracking.redacting import redacted, shown_settings, without_secrets
 from accel_train.tracking.wandb_files import history
 
 AXIS, SAMPLES = "step", "samples"
@@ -161,12 +161,9 @@ def _model_artifact(run: RunInfo, summary: Mapping[str, float]) -> Any:
     artifact, folder = wandb.Artifact(name, type="model", metadata=dict(summary)), run.folder / "model"
     for path in filter(Path.is_file, sorted(folder.rglob("*"))):
         place = path.relative_to(folder).as_posix()
-        if path.suffix not in (".yaml", ".md"):
+        if path.suffix == ".yaml":  # the settings, which go as they do in an export
+            with artifact.new_file(place, encoding="utf-8") as file:
+                file.write(published_recipe(yaml.safe_load(path.read_bytes())))
+        else:
             artifact.add_file(str(path), place)
-            continue
-        text = path.read_text("utf-8")  # the settings and the card name the data
-        if path.suffix == ".yaml":
-            text = yaml.safe_dump(without_secrets(yaml.safe_load(text)), sort_keys=False, allow_unicode=True)
-        with artifact.new_file(place, encoding="utf-8") as file:
-            file.write(redacted(text))
     return artifact
