@@ -62,7 +62,9 @@ def rows(section: type[Section], names: list[str], prefix: str, incidental: bool
             yield from rows(field.annotation, list(field.annotation.model_fields), f"{prefix}{name}.", is_incidental)
             continue
         default = "" if field.is_required() else f"`{literal(field.get_default(call_default_factory=True))}`"
-        meaning = one_line(field.description) + (" A stage cannot set it." if WHOLE_RUN in field.metadata else "")
+        meaning = one_line(field.description) + (
+            " No stage or branch changes it." if WHOLE_RUN in field.metadata else ""
+        )
         cells = [f"`{prefix}{name}`{' †' if is_incidental else ''}", describe(schemas[name]), default, meaning]
         yield "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
 

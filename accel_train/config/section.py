@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 INCIDENTAL = object()
 """In a setting's `Annotated` type: it leaves the trained model as it is, so a run may resume with another value."""
 WHOLE_RUN = object()
-"""In the `Annotated` type of a task's option: it is read once, as the model is built, so a stage may not set it."""
+"""In the `Annotated` type of a task's option: it is read once, as the model is built, so no stage or branch sets it."""
 
 
 class Section(BaseModel):

@@ -6,11 +6,12 @@ import json
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field, field_validator
 
+from accel_train.config.section import WHOLE_RUN
 from accel_train.config.settings import Settings, TaskOptions
 from accel_train.console import say, warn
 from accel_train.data.batch import Batch
@@ -23,7 +24,6 @@ from accel_train.data.examples import WholeRecords
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
 from accel_train.data.schema import BadRecord, Record, Schema
-from accel_train.errors import UserError
 from accel_train.inference.prompt import Prompt
 from accel_train.models.kinds import ModelKind
 from accel_train.registry import TASKS
@@ -40,11 +40,11 @@ _CHATS_AT_ONCE = 500  # the tokenizer's objects take some 100 bytes a token
 class ChatOptions(TaskOptions):
     loss_on: Literal["assistant", "last"] = "assistant"
     """Every answer in a chat, or only the last, which suits a template that rewrites earlier turns."""
-    chat_template: str | None = None
+    chat_template: Annotated[str | None, WHOLE_RUN] = None
     """A Jinja template, or the path of a file that holds one; by default the tokenizer's own."""
-    template_kwargs: dict[str, Any] = Field(default={})
+    template_kwargs: Annotated[dict[str, Any], WHOLE_RUN] = Field(default={})
     """Variables for the template, such as `task.template_kwargs.enable_thinking=false`."""
-    special_tokens: list[str] = Field(default=[])
+    special_tokens: Annotated[list[str], WHOLE_RUN] = Field(default=[])
     """Markers of the template, such as `<|im_end|>`, that are made special tokens. New ones get embeddings."""
 
     @field_validator("chat_template")
@@ -77,9 +77,6 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
             settings.tokenizer.parse_special_tokens,
         )
         self._has_warned = False
-        for name, stage in settings.stages.items():
-            if key := next((key for key in stage.task if key != "loss_on"), None):
-                raise UserError(f"stages.{name}.task.{key}: a model is saved with one template. Give task.{key}.")
 
     @classmethod
     def reads(cls, key: str) -> bool:
@@ -144,7 +141,7 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
         try:
             chat = Chat(read_messages([dict(each) for each in messages]), None, place)
         except BadRecord as bad:
-            raise UserError(f"{place}: {bad.reason}. {bad.remedy}.") from None
+            raise BadRecord(bad.reason, bad.remedy, place) from None
         self._template.prompt(chat)  # refused now, it fails no other input of its batch
         return chat.as_input()
 

@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Self
 
 from accel_train.config.identity import Identity, differences
+from accel_train.config.section import WHOLE_RUN
 from accel_train.config.settings import Settings
 from accel_train.errors import UserError
 from accel_train.training.checkpoints import damage, saved_state
 from accel_train.training.run_folder import RunFolder
 from accel_train.training.state import State, Tally
 
-_FIXED_IN_A_BRANCH = ("model.", "tokenizer.", "task.name", "optimizer.name", "optimizer.momentum", "optimizer.beta1")
+_FIXED_IN_A_BRANCH = ("model", "tokenizer", "task.name", "optimizer.name", "optimizer.momentum", "optimizer.beta1")
 """What decides the shapes of a checkpoint's tensors, and the meaning of its ids."""
 
 
@@ -25,23 +26,23 @@ class Start:
     def find(cls, settings: Settings, identity: Identity, folder: RunFolder) -> Self:
         if settings.resume != "restart" and (own := folder.checkpoints.newest_whole()):
             return cls(State(**saved_state(own)), own)
-        if settings.branches_from:
-            return cls(_branched_state(settings.branches_from, identity), settings.branches_from, branches=True)
+        if parent := settings.branches_from:
+            return cls(_branched_state(parent, settings, identity), parent, branches=True)
         if settings.resume == "auto" and (parent := folder.facts().get("branched_from")):
-            return cls(_branched_state(Path(parent), identity), Path(parent), branches=True)
+            return cls(_branched_state(Path(parent), settings, identity), Path(parent), branches=True)
         return cls(State(identity=identity))
 
 
-def _branched_state(checkpoint: Path, identity: Identity) -> State:
+def _branched_state(checkpoint: Path, settings: Settings, identity: Identity) -> State:
     if fault := damage(checkpoint):
         raise UserError(
             f"resume={checkpoint} is not a whole checkpoint: {fault}. "
             "Give auto, restart, or a folder such as runs/NAME/checkpoints/step-001000."
         )
     state = State(**saved_state(checkpoint))
-    fixed = [
-        {key: each[key] for key in each if key.startswith(_FIXED_IN_A_BRANCH)} for each in (state.identity, identity)
-    ]
+    options = [f"task.{name}" for name, each in type(settings.task).model_fields.items() if WHOLE_RUN in each.metadata]
+    groups = tuple(f"{key}." for key in (*_FIXED_IN_A_BRANCH, *options))
+    fixed = [{key: each[key] for key in each if f"{key}.".startswith(groups)} for each in (state.identity, identity)]
     if changed := differences(*fixed):
         raise UserError(f"resume={checkpoint} cannot be branched, since {'; '.join(changed)}. Keep those as they were.")
     return state.model_copy(update={"identity": identity, "best": None, "unvalidated": False, "unlogged": Tally()})
