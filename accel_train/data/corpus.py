@@ -37,6 +37,7 @@ class Corpus:
         self._settings, self.schema, self._seed = settings, schema, seed
         self._sources: dict[Split, list[Source]] = {split: [] for split in SPLITS}
         self._surveys: dict[Split, list[Surveyed]] = {}
+        self._columns = [column.key for column in schema]  # once, since a plugin may be edited while the run starts
         problems: list[str] = []
         for split in SPLITS:
             for entry in getattr(settings, split):
@@ -163,8 +164,8 @@ class Corpus:
 
     def _survey_key(self, split: Split, source: int) -> list[object]:
         reading = self._settings.model_dump(mode="json", include=set(ReadingSettings.model_fields))
-        schema = [column.key for column in self.schema]
-        return [_READER_VERSION, cache.VERSION, self.digests[split][source], reading, schema, self._fraction(split)]
+        content = self.digests[split][source]
+        return [_READER_VERSION, cache.VERSION, content, reading, self._columns, self._fraction(split)]
 
     def _surveyed(self, split: Split) -> list[Surveyed]:
         if split not in self._surveys:

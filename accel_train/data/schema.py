@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from accel_train.data.code import code_key
+
 Value = str | int | list[Any]
 
 
@@ -25,7 +27,7 @@ class Column:
     @property
     def key(self) -> list[object]:
         """For the keys of caches."""
-        return [self.name, self.aliases, getattr(self.kind, "__qualname__", self.kind), self.required, *self.instead_of]
+        return [self.name, self.aliases, code_key(self.kind), self.required, *self.instead_of]
 
 
 Schema = tuple[Column, ...]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
@@ -92,15 +91,6 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
     def encoding_options(self) -> Any:
         """What `encode` depends on, besides the records and the tokenizer. It keys the cache."""
         return self.config.label2id if self.kind.has_labels else None
-
-    @classmethod
-    def plugin_code(cls) -> list[str]:
-        """The files that define a plugin's task. They key the cache too, since `encode` may be edited between runs."""
-        modules = [each.__module__ for each in cls.__mro__ if issubclass(each, Task)]
-        files = [
-            getattr(sys.modules[name], "__file__", None) for name in modules if not name.startswith("accel_train.")
-        ]
-        return [Path(file).read_bytes().hex() for file in files if file]
 
     @abstractmethod
     def encode(self, records: Sequence[Record]) -> dict[str, Ragged]:

@@ -11,6 +11,7 @@ from accel_train.console import track
 from accel_train.data import cache
 from accel_train.data.batch import Batch
 from accel_train.data.building import write_cache
+from accel_train.data.code import code_key
 from accel_train.data.corpus import Corpus, Split
 from accel_train.data.examples import Examples
 from accel_train.data.hashing import Ints, key_of
@@ -105,7 +106,7 @@ def _part(task: Task, corpus: Corpus, split: Split, source: int | None, name: st
         write_cache(folder, records, task.encode, task.encoder.vocab_size, split != "train", characters)
 
     key = [cache.VERSION, corpus.key(split, source), task.encoder.key, task.options.name, task.encoding_options()]
-    key += task.plugin_code()
+    key += [code_key(type(task))]
     origin = f"{', '.join(corpus.names(split, source))} ({split}, for {task.options.name})"
     tokens = cache.TokenCache(stored(task.data.cache, "tokens", key, origin, tokenise))
     examples = task.examples(tokens)
