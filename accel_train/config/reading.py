@@ -18,7 +18,7 @@ class ReadingSettings(Section):
     header: bool | None = None
     """Whether CSV and TSV files name their columns; by default, if the names are the expected ones."""
     on_bad_record: Literal["stop", "skip"] = "stop"
-    """`skip` leaves out each record that cannot be read, and counts it."""
+    """`skip` leaves out each record that cannot be read or that the task cannot use, and counts it."""
     text_field: str | None = None
     """The column of the text: a name, a path such as `tweet.full_text`, or with no header a number from 1."""
     text_pair_field: str | None = None

@@ -5,53 +5,90 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
+import numpy as np
 from rich.filesize import decimal
 
-from accel_train.data.cache import ColumnWriter, RecordWriter
+from accel_train.data.cache import SKIPS_SHOWN, ColumnWriter, RecordWriter
 from accel_train.data.chunks import CHARACTERS, Chunk, chunks
 from accel_train.data.ragged import Ragged
-from accel_train.data.schema import Record
+from accel_train.data.schema import BadRecord, Record
 from accel_train.data.turns import taking
 from accel_train.errors import RunError
 from accel_train.files import write_json
 
 Encode = Callable[[Sequence[Record]], Mapping[str, Ragged]]
+_Outcome = tuple[Sequence[Record], Mapping[str, Ragged] | BadRecord]
+T = TypeVar("T")
 
 _THREADS = 2
 """The tokenizer spreads a chunk over all cores. A second keeps them busy while Python handles the first."""
 
 
 def write_cache(
-    folder: Path, records: Iterable[Record], encode: Encode, vocab_size: int, keep_records: bool, characters: int = 0
+    folder: Path,
+    records: Iterable[Record],
+    encode: Encode,
+    vocab_size: int,
+    keep_records: bool,
+    characters: int = 0,
+    skip: bool = False,
 ) -> None:
-    """`characters` is about how many the records hold, for the look at the free disk."""
+    """`characters` is about how many the records hold, for the look at the free disk. `skip` is for bad records."""
     dtype = "<u2" if vocab_size <= 2**16 else "<u4"
     columns: dict[str, ColumnWriter] = {}
-    kept = RecordWriter(folder)
-    for number, (chunk, encoded) in enumerate(_encoded(chunks(records), encode)):
+    kept, done, skipped, first_skips = RecordWriter(folder), 0, list[int](), list[str]()
+
+    def append(encoded: Mapping[str, Ragged]) -> None:
         for name, rows in encoded.items():
             if name not in columns:
                 columns[name] = ColumnWriter(folder, name, dtype)
             columns[name].append(rows)
-        if keep_records:
-            kept.append(chunk.records)
+
+    for number, (chunk, outcomes) in enumerate(_encoded(chunks(records), partial(_sifted, encode, skip))):
+        for some, outcome in outcomes:
+            if isinstance(outcome, BadRecord):
+                skipped.append(done)
+                first_skips = [*first_skips, f"{some[0].place}: {outcome.reason}"][:SKIPS_SHOWN]
+            else:
+                append(outcome)
+                if keep_records:
+                    kept.append(some)
+            done += len(some)
         if number == 0 and chunk.characters > CHARACTERS / 100:  # less says little of the rest
             _check_room(folder, chunk.characters / max(characters, chunk.characters))
-    write_json(folder / "cache.json", {"dtype": dtype, "columns": list(columns)})
+    if skipped and not columns:
+        append(encode([]))
+    np.save(folder / "skipped.npy", np.array(skipped, np.int64))
+    write_json(folder / "cache.json", {"dtype": dtype, "columns": list(columns), "first_skips": first_skips})
 
 
-def _encoded(chunks: Iterable[Chunk], encode: Encode) -> Iterator[tuple[Chunk, Mapping[str, Ragged]]]:
+def _sifted(encode: Encode, skip: bool, records: Sequence[Record]) -> list[_Outcome]:
+    """Runs of good records with their rows, and each bad one with its fault. Halving finds it, so no task need."""
+    try:
+        return [(records, encode(records))]
+    except BadRecord as bad:
+        if len(records) == 1:
+            if not skip:
+                raise bad.unskipped(records[0].place) from None
+            return [(records, bad.with_traceback(None))]
+    half = len(records) // 2
+    return _sifted(encode, skip, records[:half]) + _sifted(encode, skip, records[half:])
+
+
+def _encoded(chunks: Iterable[Chunk], encode: Callable[[Sequence[Record]], T]) -> Iterator[tuple[Chunk, T]]:
     """In order. The first chunk runs alone, as its fault or its size may end the build; so does a huge one."""
-    pending: deque[tuple[Chunk, Future[Mapping[str, Ragged]]]] = deque()
+    pending: deque[tuple[Chunk, Future[T]]] = deque()
     turn = threading.Lock()
 
-    def in_turn(chunk: Chunk) -> Mapping[str, Ragged]:
+    def in_turn(chunk: Chunk) -> T:
         with taking(turn):  # a task need not be thread-safe; Transformers' chat templates are not
             return encode(chunk.records)
 
-    def finished(left: int) -> Iterator[tuple[Chunk, Mapping[str, Ragged]]]:
+    def finished(left: int) -> Iterator[tuple[Chunk, T]]:
         while len(pending) > left:
             chunk, future = pending.popleft()
             yield chunk, future.result()

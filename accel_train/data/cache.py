@@ -14,8 +14,9 @@ from accel_train.data.ragged import Ragged, spans
 from accel_train.data.schema import Record
 from accel_train.files import read_json
 
-VERSION = 2
+VERSION = 3
 """Part of every cache key. Raise it when the files change their layout."""
+SKIPS_SHOWN = 5
 _RECORDS = "kept-records"
 
 
@@ -96,6 +97,9 @@ class TokenCache:
         facts = read_json(folder / "cache.json")
         self.columns = {name: TokenColumn(folder, name, facts["dtype"]) for name in facts["columns"]}
         self._records = KeptRecords(folder)
+        self.skipped: Ints = np.load(folder / "skipped.npy")
+        """The numbers of the bad records, which have no row."""
+        self.first_skips: list[str] = facts["first_skips"]
 
     def __getitem__(self, name: str) -> TokenColumn:
         return self.columns[name]

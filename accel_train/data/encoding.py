@@ -14,7 +14,7 @@ from tokenizers.models import Unigram
 
 from accel_train.data import cutting
 from accel_train.data.ragged import Ragged
-from accel_train.data.schema import Record
+from accel_train.data.schema import BadRecord, Record
 from accel_train.data.turns import giving_way
 from accel_train.errors import UserError
 from accel_train.files import fingerprint
@@ -158,9 +158,11 @@ class Encoder:
         try:
             yield from self._cutter.pieces(text)
         except cutting.Uncuttable:
-            raise UserError(
-                f"{record.place}: this record has over {cutting.MAX_UNCUT_CHARACTERS:,} characters in a row that the "
-                "tokenizer must take at once, which would need gigabytes. Break it into words, or several records."
+            raise BadRecord(
+                f"this record has over {cutting.MAX_UNCUT_CHARACTERS:,} characters in a row that the tokenizer must "
+                "take at once, which would need gigabytes",
+                "Break it into words, or several records",
+                record.place,
             ) from None
 
     def _checked(self, ids: list[int], record: Record) -> list[int]:

@@ -27,9 +27,9 @@ def read_records(
             try:
                 record = fields.record(_columns(row), f"{name}:{line}")
             except BadRecord as bad:
-                problem = f"{name}:{line}: {bad.reason}"
                 if settings.on_bad_record == "stop":
-                    raise UserError(f"{problem}. {bad.remedy}, or skip it with data.on_bad_record=skip.") from None
+                    raise bad.unskipped(f"{name}:{line}") from None
+                problem = f"{name}:{line}: {bad.reason}"
                 first_problem = first_problem or f"{problem}. {bad.remedy}."
                 on_skip(problem)
             else:

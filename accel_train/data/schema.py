@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from accel_train.data.code import code_key
+from accel_train.errors import UserError
 
 Value = str | int | list[Any]
 
@@ -42,13 +43,17 @@ class Record(NamedTuple):
     """The value of `data.group_field`."""
 
 
-class BadRecord(Exception):
-    """Why one record cannot be read, where the records after it still can."""
+class BadRecord(UserError):
+    """Why one record cannot be used, where the others still can."""
 
-    def __init__(self, reason: str, remedy: str = "Correct it") -> None:
-        super().__init__(reason)
+    def __init__(self, reason: str, remedy: str = "Correct it", place: str = "") -> None:
+        """`place` is for where no record can be skipped: whoever can skip one knows which it is."""
+        super().__init__(f"{place}: {reason}. {remedy}.".removeprefix(": "))
         self.reason = reason
         self.remedy = remedy
+
+    def unskipped(self, place: str) -> UserError:
+        return UserError(f"{place}: {self.reason}. {self.remedy}, or skip it with data.on_bad_record=skip.")
 
 
 Row = tuple[int, object]

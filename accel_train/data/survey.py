@@ -6,14 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from accel_train.data.cache import KeptRecords, RecordWriter
+from accel_train.data.cache import SKIPS_SHOWN, KeptRecords, RecordWriter
 from accel_train.data.chunks import chunks
 from accel_train.data.hashing import Bits, Ints
 from accel_train.data.schema import Record
 from accel_train.files import read_json, write_json
 
 MOST_HELD_OUT = 10_000
-_SKIPS_SHOWN = 5
 
 
 @dataclass
@@ -25,7 +24,7 @@ class Survey:
 
     def skip(self, message: str) -> None:
         self.skipped += 1
-        if len(self.first_skips) < _SKIPS_SHOWN:
+        if len(self.first_skips) < SKIPS_SHOWN:
             self.first_skips.append(message)
 
     def __add__(self, other: "Survey") -> "Survey":
@@ -33,7 +32,7 @@ class Survey:
             self.records + other.records,
             self.characters + other.characters,
             self.skipped + other.skipped,
-            (self.first_skips + other.first_skips)[:_SKIPS_SHOWN],
+            (self.first_skips + other.first_skips)[:SKIPS_SHOWN],
         )
 
 

@@ -84,6 +84,14 @@ class _StandIn(Predictor):
         raise _NeedsModel
 
 
+def check_input(engine: Engine, task: Task, record: Record) -> None:
+    """Raises what the task would, given this input, and does not run the model."""
+    with suppress(_NeedsModel):
+        task.predict(
+            _StandIn(engine.network, engine.hardware.device, engine.blueprint.settings.generation, [0]), [record]
+        )
+
+
 class Answer:
     def __init__(self, engine: Engine, task: Task, order: Order, choice: int, record: Record) -> None:
         """Raises what the task would, given this input."""

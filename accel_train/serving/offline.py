@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from accel_train.config.privacy import WITHHELD
-from accel_train.console import warn
+from accel_train.console import say, warn
 from accel_train.data.corpus import SPLITS, Corpus, Split
-from accel_train.data.sources import find_source
+from accel_train.data.schema import BadRecord, Record
+from accel_train.data.sources import Source, find_source
 from accel_train.errors import UserError
 from accel_train.registry import TASKS
 from accel_train.serving.inputs import read_inputs
@@ -16,6 +17,7 @@ from accel_train.training.naming import find_corpus
 from accel_train.training.trained import Trained
 
 if TYPE_CHECKING:
+    from accel_train.tasks.base import Task
     from accel_train.training.engine import Engine
     from accel_train.training.evaluation import Evaluation
 
@@ -39,12 +41,13 @@ def evaluate(trained: Trained, *, predict_all: bool) -> Evaluation:
     engine = load_engine(trained)
     from accel_train.training.evaluation import Evaluator
     from accel_train.training.material import load_material
-    from accel_train.training.plan import report_overflows
+    from accel_train.training.plan import report_overflows, report_skips
 
     material = load_material(engine.blueprint, trained.settings, corpus, split)
     if material is None:
         raise UserError(f"This model has no validation records. {_GIVE_DATA}")
     corpus.report_skips([split])
+    report_skips(material)
     report_overflows(material, corpus)
     return Evaluator(engine, material.task).evaluate(material, predict_all=predict_all)
 
@@ -61,7 +64,7 @@ def generate(trained: Trained, prompts: Sequence[str], file: str | None) -> list
 
     task = engine.blueprint.task(trained.settings)
     inputs = [task.prompt(text, f"--prompt {number}") for number, text in enumerate(prompts, 1)]
-    inputs += read_inputs(source, task, trained.request.typed) if source else []
+    inputs += _usable_inputs(source, engine, task, trained.request.typed) if source else []
     outputs, cut = predict(engine, task, inputs, range(len(inputs)))
     too_long = f"{cut} of {len(inputs)} inputs are longer than data.max_length={task.data.max_length}"
     if cut and task.data.on_too_long == "stop":
@@ -69,6 +72,21 @@ def generate(trained: Trained, prompts: Sequence[str], file: str | None) -> list
     if cut:
         warn(f"{too_long}, and were truncated.")
     return [(input_text(task, record), output) for record, output in zip(inputs, outputs, strict=True)]
+
+
+def _usable_inputs(source: Source, engine: Engine, task: Task, typed: frozenset[str]) -> Iterator[Record]:
+    """Each is tried alone, so that a bad one is found before the model has run on any."""
+    from accel_train.serving.answers import check_input
+
+    for record in read_inputs(source, task, typed):
+        try:
+            check_input(engine, task, record)
+        except BadRecord as bad:
+            if "data.on_bad_record" not in typed or task.data.on_bad_record == "stop":
+                raise bad.unskipped(record.place) from None
+            say(f"Skipped {record.place}: {bad.reason}")
+        else:
+            yield record
 
 
 def _corpus_with(split: Split, trained: Trained) -> Corpus:

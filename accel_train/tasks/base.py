@@ -18,7 +18,7 @@ from accel_train.data.encoding import Encoder
 from accel_train.data.examples import Examples, Side, WholeRecords
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
-from accel_train.data.schema import Column, Record, Schema
+from accel_train.data.schema import BadRecord, Column, Record, Schema
 from accel_train.errors import UserError
 from accel_train.metrics.loading import Scorer
 from accel_train.models.kinds import ModelKind
@@ -94,7 +94,7 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
 
     @abstractmethod
     def encode(self, records: Sequence[Record]) -> dict[str, Ragged]:
-        """The columns of the token cache, with a row for each record."""
+        """The columns of the token cache, with a row for each record. Raises `BadRecord` if one has none."""
 
     def examples(self, cache: TokenCache) -> ExamplesT:
         """By default one for each record: its first column, between the tokenizer's special tokens."""
@@ -191,10 +191,8 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
     def label_id(self, label: object, place: str) -> int:
         known = self.config.label2id
         if str(label) not in known:
-            raise UserError(
-                f"{place}: the label {str(label)!r} never occurs in training, which has "
-                f"{', '.join(list(known)[:20])}. Correct it, or train on some records that have it."
-            )
+            reason = f"the label {str(label)!r} never occurs in training, which has {', '.join(list(known)[:20])}"
+            raise BadRecord(reason, "Correct it, or train on some records that have it", place)
         return known[str(label)]
 
     def framed_batch(self, texts: Ragged, targets: Ints) -> Batch:

@@ -18,7 +18,7 @@ from accel_train.data.encoding import Frame
 from accel_train.data.examples import WholeRecords
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
-from accel_train.data.schema import Column, Record, Schema
+from accel_train.data.schema import BadRecord, Column, Record, Schema
 from accel_train.errors import UserError
 from accel_train.metrics.loading import load_metric
 from accel_train.models.kinds import ModelKind
@@ -118,9 +118,9 @@ class Classification(Task[TaskOptions, WholeRecords]):
         lengths = np.sum([each.lengths for each in texts], axis=0) + self._frame.size
         for record, length in zip(records, lengths, strict=True):
             if len(texts) == 1 and record.values.get("text_pair"):
-                raise UserError(f"{record.place}: this is a pair of texts, and training had none. Remove the second.")
+                raise BadRecord("this is a pair of texts, and training had none", "Remove the second", record.place)
             if length == 0:
-                raise UserError(f"{record.place}: the text is empty, so this model has nothing to read. Remove it.")
+                raise BadRecord("the text is empty, so this model has nothing to read", "Remove it", record.place)
         return texts
 
     def _kept(self, lengths: list[Ints]) -> list[Ints]:

@@ -18,8 +18,7 @@ from accel_train.data.corpus import Corpus
 from accel_train.data.examples import Blocks
 from accel_train.data.hashing import Bits, Ints, below, hashed
 from accel_train.data.ragged import Ragged
-from accel_train.data.schema import Record
-from accel_train.errors import UserError
+from accel_train.data.schema import BadRecord, Record
 from accel_train.models.kinds import ModelKind
 from accel_train.registry import TASKS
 from accel_train.tasks.base import TEXT, Task
@@ -101,10 +100,10 @@ class MaskedLanguageModelling(Task[MaskingOptions, Blocks]):
 
     def _prompt(self, pieces: list[str], record: Record, longest: int | None) -> list[int]:
         if len(pieces) == 1:
-            raise UserError(f"{record.place}: there is nothing to fill. Put {MASK} where a word is missing.")
+            raise BadRecord("there is nothing to fill", f"Put {MASK} where a word is missing", record.place)
         ids = [token for piece in pieces for token in (*self.encoder.ids(piece.rstrip(" ")), self.token_id("mask"))]
         if longest and len(ids) + 1 > longest:
-            raise UserError(f"{record.place}: {len(ids) + 1} tokens are more than the model's {longest}. Shorten it.")
+            raise BadRecord(f"{len(ids) + 1} tokens are more than the model's {longest}", "Shorten it", record.place)
         return ids[:-1]
 
     def _framed(self, blocks: Ragged) -> Ragged:

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from accel_train.config.settings import Settings
-from accel_train.data.corpus import Corpus
+from accel_train.data.corpus import Corpus, Split
 from accel_train.data.order import Order, StageShape
 from accel_train.errors import UserError
 from accel_train.training.blueprint import Blueprint
-from accel_train.training.material import Material, load_material
+from accel_train.training.material import SKIPPED_ALL, Material, load_material
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,11 @@ class Curriculum:
         last = max(number for number, stretch in enumerate(self.order.stretches) if stretch.steps)
         self.test = load_material(blueprint, self.phases[last].settings, corpus, "test")
 
+    def skipped(self, split: Split) -> int:
+        """Of the corpus's records, those that the task found bad."""
+        material = {"train": self.phases[0].train, "validation": self.phases[0].validation, "test": self.test}[split]
+        return material.skipped if material else 0
+
     def materials(self) -> list[Material]:
         """All that the run reads, each with one part."""
         every = [*(each for phase in self.phases for each in (phase.train, phase.validation)), self.test]
@@ -60,9 +65,12 @@ class Curriculum:
 
 def _check_mixture(train: Material, corpus: Corpus) -> None:
     filled = {part.source or 0 for part in train.parts if len(part.examples)}
+    skipped = {part.source or 0: len(part.cache.skipped) for part in train.parts}
     for source, name in enumerate(corpus.names("train")):
         if source not in filled:
             remedy = "Raise data.max_length and data.max_target_length"
             if not corpus.count("train", source):
                 remedy = "Raise data.max_records, or lower data.validation_fraction"
+            elif corpus.count("train", source) == skipped[source]:
+                remedy = SKIPPED_ALL
             raise UserError(f"{name} is left with no training example to mix in. {remedy}, or take it out.")

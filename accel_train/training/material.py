@@ -6,6 +6,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, Self
 
+import numpy as np
+
 from accel_train.config.settings import Settings
 from accel_train.console import track
 from accel_train.data import cache
@@ -13,7 +15,7 @@ from accel_train.data.batch import Batch
 from accel_train.data.building import write_cache
 from accel_train.data.code import code_key
 from accel_train.data.corpus import Corpus, Split
-from accel_train.data.examples import Examples
+from accel_train.data.examples import Examples, Kept
 from accel_train.data.hashing import Ints, key_of
 from accel_train.data.mixing import Mixed, stacked
 from accel_train.data.names import short_names
@@ -21,6 +23,8 @@ from accel_train.data.store import stored
 from accel_train.errors import UserError
 from accel_train.tasks.base import Task
 from accel_train.training.blueprint import Blueprint
+
+SKIPPED_ALL = "See why the records are skipped with data.on_bad_record=stop"
 
 
 class Part(NamedTuple):
@@ -49,6 +53,11 @@ class Material:
         """Of a material with one part."""
         [part] = self.parts
         return part.cache
+
+    @property
+    def skipped(self) -> int:
+        """Records that could be read, and that the task found bad."""
+        return sum(len(part.cache.skipped) for part in self.parts)
 
     def apart(self) -> list[Self]:
         """A material for each part."""
@@ -92,7 +101,7 @@ def load_material(
     parts = [_part(task, corpus, split, source, name) for source, name in names.items() if corpus.count(split, source)]
     material = Material(split, task, tuple(parts))
     if not len(material.examples):
-        remedy = "Give it more text"
+        remedy = SKIPPED_ALL if material.skipped else "Give it more text"
         if material.examples.overflows:
             remedy = "Raise data.max_length and data.max_target_length"
         raise UserError(f"The {corpus.count(split):,} {split} records make no example. {remedy}.")
@@ -102,8 +111,8 @@ def load_material(
 def _part(task: Task, corpus: Corpus, split: Split, source: int | None, name: str) -> Part:
     def tokenise(folder: Path) -> None:
         records = track(corpus.records(split, source), f"Tokenising the {name} records", corpus.count(split, source))
-        characters = corpus.characters(split, source)
-        write_cache(folder, records, task.encode, task.encoder.vocab_size, split != "train", characters)
+        characters, skip = corpus.characters(split, source), task.data.on_bad_record == "skip"
+        write_cache(folder, records, task.encode, task.encoder.vocab_size, split != "train", characters, skip)
 
     key = [cache.VERSION, corpus.key(split, source), task.encoder.key, task.options.name, task.encoding_options()]
     key += [code_key(type(task))]
@@ -112,7 +121,8 @@ def _part(task: Task, corpus: Corpus, split: Split, source: int | None, name: st
     examples = task.examples(tokens)
     if examples.overflows and task.data.on_too_long == "stop":
         overflow = min(examples.overflows, key=lambda each: each.first)
-        record = next(islice(corpus.records(split, source), overflow.first, None))
+        [number] = Kept(corpus.count(split, source), tokens.skipped)[np.array([overflow.first])]
+        record = next(islice(corpus.records(split, source), number, None))
         raise UserError(
             f"{record.place}: this record is longer than {overflow.setting}={overflow.limit} tokens, as are "
             f"{overflow.records - 1:,} more. Raise that, or set data.on_too_long to truncate or skip."

@@ -27,7 +27,8 @@ def describe_plan(
     if (trained := blueprint.costs.trained) < blueprint.costs.parameters:
         how = f"by LoRA of rank {settings.model.lora.rank}" if blueprint.base else "the rest frozen"
         describe("trained", f"{trained:,} parameters, {how}")
-    describe("records", ", ".join(f"{corpus.count(each):,} {each}" for each in SPLITS if corpus.count(each)))
+    counts = {split: corpus.count(split) - curriculum.skipped(split) for split in SPLITS}
+    describe("records", ", ".join(f"{count:,} {split}" for split, count in counts.items() if count))
     for phase, stretch in zip(curriculum.phases, order.stretches, strict=True):
         batches = f"{stretch.steps:,} steps of {stretch.batch_size:,}"
         examples = f"{len(phase.train.examples):,} examples of up to {phase.settings.data.max_length:,} tokens"
@@ -42,10 +43,19 @@ def describe_plan(
 
     corpus.report_skips(SPLITS)
     materials = curriculum.materials()
+    for material in {(m.split, m.cache.folder): m for m in materials}.values():
+        report_skips(material)
     for material in {(m.split, m.parts[0].source, tuple(m.examples.overflows)): m for m in materials}.values():
         report_overflows(material, corpus)
     _warn_of_tokenizer(curriculum.phases[0], corpus)
     _warn_of_settings(request, corpus, curriculum)
+
+
+def report_skips(material: Material) -> None:
+    for part in material.parts:
+        if count := len(part.cache.skipped):
+            listed = "".join(f"\n  {message}" for message in part.cache.first_skips)
+            warn(f"Bad {material.split} records skipped as they were tokenised: {count:,}, starting with{listed}")
 
 
 def report_overflows(material: Material, corpus: Corpus) -> None:

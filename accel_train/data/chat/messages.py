@@ -9,7 +9,6 @@ from typing import Any, Self
 from pydantic_core import from_json
 
 from accel_train.data.schema import BadRecord, Column, Record, Value
-from accel_train.errors import UserError
 
 Message = dict[str, Any]
 
@@ -29,7 +28,7 @@ class Chat:
     def of(cls, record: Record) -> Self:
         values: Mapping[str, Any] = record.values
         if any(isinstance(value, list) for name, value in values.items() if name != "messages"):
-            raise UserError(f"{record.place}: a chat template takes text, not a list of token ids. Give the text.")
+            raise BadRecord("a chat template takes text, not a list of token ids", "Give the text", record.place)
         if "messages" in values:
             messages = json.loads(held) if isinstance(held := values["messages"], str) else held
         else:

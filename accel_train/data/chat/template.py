@@ -10,6 +10,7 @@ from typing import Any
 
 from accel_train.data.chat.messages import Chat, Message
 from accel_train.data.chat.tokens import ChatTokenizer
+from accel_train.data.schema import BadRecord
 from accel_train.errors import UserError
 
 DEFAULT_TEMPLATE = (
@@ -86,10 +87,11 @@ class ChatTemplate:
             start, own = (marked[index], text) if marked else self._as_written(chat, index, text)
             end = self._end(chat, index, own, start)
             if start < bounds[-1] or not text.startswith(own[:end]):
-                raise UserError(
-                    f"{chat.place}: the chat template rewrites message {index + 1}, or those before it, once others "
-                    "follow, so the assistant's tokens cannot be told. Add task.loss_on=last to score only the last "
-                    f"answer of each chat, or {_OTHER_TEMPLATE}."
+                raise BadRecord(
+                    f"the chat template rewrites message {index + 1}, or those before it, once others follow, so the "
+                    "assistant's tokens cannot be told",
+                    f"Add task.loss_on=last to score only the last answer of each chat, or {_OTHER_TEMPLATE}",
+                    chat.place,
                 )
             bounds += [start, end]
         return [text[start:end] for start, end in pairwise([*bounds, len(text)])]
@@ -101,10 +103,11 @@ class ChatTemplate:
         for opening in (prompt, prompt.rstrip()):
             if opening and text.startswith(opening):
                 return len(opening), text
-        raise UserError(
-            f"{chat.place}: the chat template's prompt for message {index + 1}, which ends in {prompt[-40:]!r}, is not "
-            "what it writes before that message, so the assistant's tokens cannot be told. Set its options with "
-            f"task.template_kwargs, or {_OTHER_TEMPLATE}."
+        raise BadRecord(
+            f"the chat template's prompt for message {index + 1}, which ends in {prompt[-40:]!r}, is not what it "
+            "writes before that message, so the assistant's tokens cannot be told",
+            f"Set its options with task.template_kwargs, or {_OTHER_TEMPLATE}",
+            chat.place,
         )
 
     def _marked_starts(self, chat: Chat, text: str) -> dict[int, int]:
@@ -126,9 +129,11 @@ class ChatTemplate:
         ends = [match.end() for match in ending.finditer(text, start)]
         if later := ends[len(ending.findall(chat.messages[index]["content"])) :]:
             return later[0]
-        raise UserError(
-            f"{chat.place}: the chat template does not end message {index + 1} with {' or '.join(self.ends)}, so the "
-            f"model would not learn to stop. Correct the chat, or {_OTHER_TEMPLATE}."
+        raise BadRecord(
+            f"the chat template does not end message {index + 1} with {' or '.join(self.ends)}, so the model would "
+            "not learn to stop",
+            f"Correct the chat, or {_OTHER_TEMPLATE}",
+            chat.place,
         )
 
     def _refuse_losses(self, chat: Chat, text: str) -> None:
@@ -143,15 +148,13 @@ class ChatTemplate:
                 if not self._differs(replace(tried, messages=changed), self._render(tried)):
                     lost.append(f"the {key} of message {index + 1} ({message['role']})")
         if lost:
-            raise UserError(
-                f"{chat.place}: the chat template leaves out {' and '.join(lost[:3])}. "
-                f"Remove that from the chat, or {_OTHER_TEMPLATE}."
-            )
+            reason = f"the chat template leaves out {' and '.join(lost[:3])}"
+            raise BadRecord(reason, f"Remove that from the chat, or {_OTHER_TEMPLATE}", chat.place)
 
     def _differs(self, chat: Chat, text: str) -> bool:
         try:
             return self._render(chat) != text
-        except UserError:  # what the template cannot do without, it reads
+        except BadRecord:  # what the template cannot do without, it reads
             return True
 
     def _masked(self, chat: Chat) -> Chat:
@@ -163,10 +166,8 @@ class ChatTemplate:
         try:
             return self._tokenizer.apply_chat_template(chat.messages, tokenize=False, **arguments)
         except Exception as error:  # a template is a program, and may fail in any way
-            reason = str(error).rstrip(".")
-            raise UserError(
-                f"{chat.place}: the chat template fails: {reason}. Correct the one at fault, or {_OTHER_TEMPLATE}."
-            ) from None
+            reason = f"the chat template fails: {str(error).rstrip('.')}"
+            raise BadRecord(reason, f"Correct the one at fault, or {_OTHER_TEMPLATE}", chat.place) from None
 
 
 def _doubtful(message: Message, text: str) -> Iterator[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from accel_train import UserError, plugin
+from accel_train import plugin
 from accel_train.plugin import Batch, Column, Ragged, Record
 
 HERE = Path(__file__).parent
@@ -40,7 +40,7 @@ class Tagging(plugin.Task):
         (ids, firsts), tags = self.tokens(records), []
         for record, words in zip(records, ids.count(firsts), strict=True):
             if len(own := str(record.values["label"]).split()) != words:
-                raise UserError(f"{record.place}: there are {words} words and {len(own)} tags. Give each word one.")
+                raise plugin.BadRecord(f"there are {words} words and {len(own)} tags", "Give each word one")
             tags += [1 + self.label_id(tag, record.place) for tag in own]
         marks = ids.like(0)
         marks.values[firsts] = tags
