@@ -110,6 +110,10 @@ class Corpus:
     def _chosen(self, split: Split, source: int | None) -> Iterable[int]:
         return range(len(self._sources[self._origin(split)])) if source is None else [source]
 
+    def _reading(self, split: Split) -> ReadingSettings:
+        """Only training records are held out, so only they need a group."""
+        return self._settings if split == "train" else self._settings.model_copy(update={"group_field": None})
+
     def _fraction(self, split: Split) -> float:
         return self._settings.validation_fraction if split == self._origin("validation") == "train" else 0.0
 
@@ -145,7 +149,7 @@ class Corpus:
 
     def _read(self, split: Split, source: int, without: set[int]) -> Iterator[Record]:
         found, expected, number = self._sources[split][source], self._surveyed(split)[source].survey.records, -1
-        for number, record in enumerate(read_records(found, self.schema, self._settings, lambda _: None)):
+        for number, record in enumerate(read_records(found, self.schema, self._reading(split), lambda _: None)):
             if number not in without:
                 yield record
         if number + 1 != expected:
@@ -163,7 +167,7 @@ class Corpus:
         return [*self._survey_key(origin, source), *side]
 
     def _survey_key(self, split: Split, source: int) -> list[object]:
-        reading = self._settings.model_dump(mode="json", include=set(ReadingSettings.model_fields))
+        reading = self._reading(split).model_dump(mode="json", include=set(ReadingSettings.model_fields))
         content = self.digests[split][source]
         return [_READER_VERSION, cache.VERSION, content, reading, self._columns, self._fraction(split)]
 
@@ -176,7 +180,7 @@ class Corpus:
         found = self._sources[split][source]
 
         def read(on_skip: Callable[[str], None]) -> Iterator[Record]:
-            return track(read_records(found, self.schema, self._settings, on_skip), f"Reading {found.name}")
+            return track(read_records(found, self.schema, self._reading(split), on_skip), f"Reading {found.name}")
 
         build = partial(take_survey, read=read, fraction=self._fraction(split))
         return Surveyed(stored(self._settings.cache, "surveys", self._survey_key(split, source), found.name, build))

@@ -111,6 +111,9 @@ def _warn_of_settings(request: Request, corpus: Corpus, curriculum: Curriculum) 
             f"data.validation_fraction={settings.data.validation_fraction} holds out none of these records, so "
             "nothing is validated. Raise it, or give data.validation."
         )
+    if (group := settings.data.group_field) and (settings.data.validation or not settings.data.validation_fraction):
+        reason = "data.validation is given" if settings.data.validation else "data.validation_fraction=0"
+        warn(f"data.group_field={group} has no effect: {reason}, so no record is held out.")
     rest = 1 - sum(phase.share or 0 for phase in phases[:-1])
     if (share := phases[-1].share) and abs(share - rest) > 1e-9:
         say(f"The last stage, {phases[-1].name}, takes the rest: a share of {rest:.3g}, not {share}.")
