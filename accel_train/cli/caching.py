@@ -9,8 +9,9 @@ from rich.filesize import decimal
 
 from accel_train.cli.common import command_with_settings
 from accel_train.config.data import DataSettings
-from accel_train.config.recipes import read_words
-from accel_train.config.resolving import resolve
+from accel_train.config.merging import merge
+from accel_train.config.recipes import Given, read_recipe, read_words
+from accel_train.config.resolving import import_plugins
 from accel_train.console import printable, say
 from accel_train.data.store import Entry, entries
 from accel_train.errors import UserError
@@ -24,6 +25,7 @@ def cache(words: tuple[str, ...], older_than: float | None) -> None:
     """List what is cached or, as `cache clear`, remove it.
 
     SETTINGS say which cache, if it is not the default one: data.cache_dir=FOLDER, or a recipe that sets that.
+    They choose none of its entries.
     """
     action, words = (words[0], words[1:]) if words and words[0] in _ACTIONS else ("list", words)
     folder = _cache_folder(words)
@@ -37,7 +39,7 @@ def cache(words: tuple[str, ...], older_than: float | None) -> None:
         return
     try:
         removed = [entry for entry in found if entry.remove()]
-    except PermissionError as error:
+    except OSError as error:
         raise UserError(f"{error.filename} cannot be removed: {error.strerror}. Ask its owner to clear it.") from None
     print(printable(f"Removed {_total(removed)} from {folder}"))
     if len(removed) < len(found):
@@ -46,11 +48,16 @@ def cache(words: tuple[str, ...], older_than: float | None) -> None:
 
 def _cache_folder(words: tuple[str, ...]) -> Path:
     typed, problems = read_words(words)
-    if "recipe" in typed:
-        return resolve(words, demo_by_default=False).settings.data.cache
-    if problems or typed.keys() - {"data.cache_dir"}:
-        raise UserError(f"cache {' '.join(words)}: give list or clear, and then data.cache_dir=FOLDER or recipe=NAME.")
-    return DataSettings(cache_dir=typed["data.cache_dir"].value if typed else None).cache
+    recipe = typed.pop("recipe", Given(None)).value
+    useful = ("data.cache_dir", "plugins") if recipe else ("data.cache_dir",)
+    problems += [f"{key} has no effect: only --older-than chooses entries." for key in typed if key not in useful]
+    if problems:
+        raise UserError(*problems, "Give list or clear, and then data.cache_dir=FOLDER or recipe=NAME.")
+    if recipe:
+        typed = import_plugins(typed)
+        typed = merge(read_recipe(recipe, import_plugins="plugins" not in typed), typed, demo_by_default=False)
+    folder = typed.get("data.cache_dir", Given(None)).value
+    return DataSettings(cache_dir=str(folder or "")).cache
 
 
 def _line(entry: Entry) -> str:
