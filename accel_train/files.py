@@ -5,14 +5,20 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
+from accel_train.errors import UserError
+
 _PACKAGE = Path(__file__).parent
+
+
+class Unwritable(UserError):
+    """The cache cannot take a new entry. What is quick to find again can do without one."""
 
 
 def shipped(folder: str) -> dict[str, Path]:
@@ -60,12 +66,20 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 def built_once(path: Path, build: Callable[[Path], object]) -> Path:
     """The folder `path`, filled by `build` unless it exists. Of several processes, one builds and the rest wait."""
-    if not path.is_dir():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_name(f".{path.name}.lock")):
+    with ExitStack() as held:
+        try:
             if not path.is_dir():
-                with new_folder(path) as draft:
-                    build(draft)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                held.enter_context(FileLock(path.with_name(f".{path.name}.lock")))
+            if path.is_dir():
+                return path
+            draft = held.enter_context(new_folder(path))
+        except OSError as error:
+            raise Unwritable(
+                f"The cache lacks an entry, and {path.parent} cannot be written: {error.strerror}. "
+                "Give another data.cache_dir, or have its owner run `accel-train prepare` with these settings."
+            ) from None
+        build(draft)
     return path
 
 

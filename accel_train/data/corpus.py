@@ -1,5 +1,6 @@
 """The records of a run, split into training, validation and test."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
 from itertools import accumulate, chain, compress, pairwise
@@ -19,7 +20,7 @@ from accel_train.data.sources import Source, digest, find_source
 from accel_train.data.store import stored
 from accel_train.data.survey import Survey, Surveyed, take_survey, threshold
 from accel_train.errors import UserError
-from accel_train.files import fingerprint, read_json, write_json
+from accel_train.files import Unwritable, fingerprint, read_json, write_json
 
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
@@ -95,8 +96,11 @@ class Corpus:
         def build(folder: Path) -> None:
             write_json(folder / "facts.json", find())
 
-        origin = ", ".join(self.names("train"))
-        return read_json(stored(self._settings.cache, "facts", [self.key("train"), key], origin, build) / "facts.json")
+        origin, key = ", ".join(self.names("train")), [self.key("train"), key]
+        try:
+            return read_json(stored(self._settings.cache, "facts", key, origin, build) / "facts.json")
+        except Unwritable:
+            return json.loads(json.dumps(find()))
 
     def report_skips(self, splits: Iterable[Split]) -> None:
         for split in splits:

@@ -19,7 +19,7 @@ from accel_train.console import track
 from accel_train.data import hub
 from accel_train.data.store import stored
 from accel_train.errors import UserError, explained, suggest
-from accel_train.files import fingerprint, read_json, write_json
+from accel_train.files import Unwritable, fingerprint, read_json, write_json
 from accel_train.urls import HUB_DATA, bare
 
 BLOCK_BYTES = 8 << 20
@@ -79,16 +79,18 @@ def find_source(entry: str, key: str) -> Source:
 def digest(source: Source, cache_dir: Path) -> str:
     """Changes with the content, wherever it lies. A file is read only when its stamp is new."""
     places = [file.fs.unstrip_protocol(file.path) for file in source.files]
-    memo = stored(cache_dir, "digests", posixpath.commonpath(places), source.name, lambda _: None) / "digests.json"
-    known = read_json(memo) if memo.exists() else {}
+    memo = None
+    with suppress(Unwritable):
+        memo = stored(cache_dir, "digests", posixpath.commonpath(places), source.name, lambda _: None) / "digests.json"
+    known = read_json(memo) if memo and memo.exists() else {}
     before = dict(known)
     for file, place in track(zip(source.files, places, strict=True), f"Checking {source.name}", len(places)):
         stamp = _stamp(file)
         if stamp is None or known.get(place, {}).get("stamp") != stamp:
             with file.open() as stream:
                 known[place] = {"stamp": stamp, "sha256": hashlib.file_digest(stream, "sha256").hexdigest()}
-    if known != before:
-        with suppress(FileNotFoundError):  # the cache was cleared meanwhile
+    if memo and known != before:
+        with suppress(OSError):  # the cache is read-only, or was cleared meanwhile
             write_json(memo, known)
     return fingerprint(
         [(file.suffix, known[place]["sha256"]) for file, place in zip(source.files, places, strict=True)]
