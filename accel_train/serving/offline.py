@@ -10,7 +10,7 @@ from accel_train.console import say, warn
 from accel_train.data.corpus import SPLITS, Corpus, Split
 from accel_train.data.schema import BadRecord, Record
 from accel_train.data.sources import Source, find_source
-from accel_train.errors import UserError
+from accel_train.errors import UserError, explained
 from accel_train.registry import TASKS
 from accel_train.serving.inputs import read_inputs
 from accel_train.training.naming import find_corpus
@@ -54,6 +54,9 @@ def evaluate(trained: Trained, *, predict_all: bool) -> Evaluation:
 
 def generate(trained: Trained, prompts: Sequence[str], file: str | None) -> list[tuple[str, str]]:
     """Each input as text, with its output."""
+    for number, text in enumerate(prompts, 1):
+        with explained(f"--prompt {number} is not UTF-8 text", "Convert it, or give --input FILE and data.encoding."):
+            text.encode()  # Python keeps a command line's other bytes as lone surrogates, which no tokenizer takes
     source = find_source(file, "--input") if file else None
     if not (prompts or source):
         if TASKS[trained.settings.task.name].reference:
