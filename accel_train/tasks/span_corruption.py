@@ -18,7 +18,7 @@ from accel_train.data.corpus import Corpus
 from accel_train.data.examples import Blocks
 from accel_train.data.hashing import Bits, Ints, hashed
 from accel_train.data.ragged import Ragged, counting
-from accel_train.data.schema import Record
+from accel_train.data.schema import BadRecord, Record
 from accel_train.errors import UserError
 from accel_train.inference.prompt import Prompt
 from accel_train.models.kinds import ModelKind
@@ -99,9 +99,8 @@ class SpanCorruption(Task[CorruptionOptions, Blocks]):
 
     def _prompt(self, pieces: list[str], record: Record) -> Prompt:
         if not 1 <= len(pieces) - 1 <= len(self._sentinels):
-            raise UserError(
-                f"{record.place}: put <extra_id_0> or [MASK] in 1 to {len(self._sentinels)} gaps of the text."
-            )
+            remedy = f"Put <extra_id_0> or [MASK] in 1 to {len(self._sentinels)} places"
+            raise BadRecord(f"the text has {len(pieces) - 1} gaps", remedy, record.place)
         ends = [*self._sentinels[: len(pieces) - 1].tolist(), self.token_id("eos")]
         return Prompt(
             [

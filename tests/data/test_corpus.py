@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 from support import write_lines
 
@@ -35,6 +37,30 @@ def test_a_group_stays_on_one_side():
     train, held_out = ({text.split()[0] for text in texts(grouped, split)} for split in ("train", "validation"))
     assert held_out
     assert not train & held_out
+
+
+def test_only_training_files_need_the_group():
+    own = {split: [write_lines(f"{split}.jsonl", [{"text": split}])] for split in ("validation", "test")}
+    grouped = corpus([{"text": "a", "patient": 1}], name="notes.jsonl", group_field="patient", **own)
+    assert [texts(grouped, split) for split in own] == [["validation"], ["test"]]
+
+
+def test_a_parser_may_be_any_callable_and_its_arguments_key_the_survey():
+    class Repeat:
+        def __init__(self, times):
+            self.times = times
+
+        def __call__(self, value):
+            return value * self.times
+
+    def repeat(value, times):
+        return value * times
+
+    settings = DataSettings(train=[write_lines("a.jsonl", [{"text": "a"}])], validation_fraction=0.999, cache_dir="c")
+    parsers = [partial(repeat, times=1), partial(repeat, times=2), Repeat(3), Repeat(4), str.upper, Repeat(3)]
+    corpora = [Corpus(settings, (Column("text", kind=parser),), 0) for parser in parsers]
+    assert [texts(each, "validation") for each in corpora] == [["a"], ["aa"], ["aaa"], ["aaaa"], ["A"], ["aaa"]]
+    assert corpora[2].key("train") == corpora[5].key("train")
 
 
 def test_what_is_held_out_is_capped(monkeypatch):

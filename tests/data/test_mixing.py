@@ -66,6 +66,8 @@ def test_a_late_step_of_huge_sources_has_its_shares_spread_through_it():
         (["data/wiki.jsonl.gz", "s3://bucket/books/", "web/**/*.txt"], ["wiki", "books", "web"]),
         (["en/dev.tsv", "fr/dev.tsv", "fr/test.tsv"], ["en-dev", "fr-dev", "test"]),
         (["hf://datasets/wikimedia/wikipedia:20231101.en", "a.txt", "a.csv"], ["wikipedia-20231101-en", "a-2", "a-3"]),
+        (["https://me:pw@one/dev.txt?sig=a/b", "https://token@two/dev.txt"], ["one-dev", "two-dev"]),
+        (["https://host:8080/my notes.csv?to=a@b&next=https://c/d", "s3://key:a/b@books"], ["my-notes", "books"]),
     ],
 )
 def test_sources_get_short_and_distinct_names(entries, names):

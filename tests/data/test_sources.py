@@ -198,6 +198,25 @@ def s3_endpoint():
     server.shutdown()
 
 
+def test_a_signature_is_no_part_of_a_files_name():
+    from werkzeug import Request, Response
+    from werkzeug.serving import make_server
+
+    @Request.application
+    def app(request):
+        content = b"the id,text\n1,first\n"  # only the name says that this is a table
+        return Response(content).make_conditional(request, accept_ranges=True, complete_length=len(content))
+
+    server = make_server("127.0.0.1", 0, app, threaded=True)
+    threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+    plain = f"http://127.0.0.1:{server.port}/notes.csv"
+    try:
+        assert texts(f"{plain}?expires=1&signature=a.b") == ["first"]
+        assert len({digest_of(plain + query) for query in ("", "?signature=a", "?signature=b.c", "?token")}) == 1
+    finally:
+        server.shutdown()
+
+
 class TestS3:
     @pytest.fixture(autouse=True)
     def put(self, s3_endpoint, monkeypatch):

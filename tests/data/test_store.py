@@ -1,3 +1,4 @@
+import errno
 import mmap
 import os
 import shutil
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 from support import PATIENCE, cli, refusal, train, write_lines
 
+from accel_train import files
 from accel_train.config.resolving import resolve
 from accel_train.data import cache, chunks, copies, examples, sources
 from accel_train.data.building import write_cache
@@ -111,6 +113,37 @@ def test_the_cache_command_refuses_what_it_does_not_know(word):
     assert "list or clear" in refusal("cache", word)
 
 
+def test_a_recipe_says_which_cache_and_nothing_typed_passes_for_a_filter(job):
+    cli("prepare", **job("bert") | HERE)
+    write_lines("mine.yaml", ["extends: bert_mlm", "data: {cache_dir: cache}"])
+    assert "data.train has no effect" in refusal("cache", "clear", "recipe=mine.yaml", "data.train=foo")
+    assert "Removed 3 entries" in cli("cache", "clear", "recipe=mine.yaml").stdout
+
+
+def test_a_cache_that_cannot_be_written_serves_what_it_has(job, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    settings = job("bert") | HERE
+    expected = cli("preview", **settings).stdout
+    shutil.rmtree("cache/facts")
+    monkeypatch.setattr(files, "FileLock", refuse)
+    monkeypatch.setattr(sources, "write_json", refuse)
+    settings["data.train"].touch()
+    assert cli("preview", **settings).stdout == expected
+    assert (
+        cli("preview", **settings | {"data.train": shutil.copy(settings["data.train"], "copy.txt")}).stdout == expected
+    )
+    message = refusal("prepare", **settings | {"task.whole_word": True})
+    assert "cache/tokens cannot be written: Read-only file system. Give another data.cache_dir" in message
+
+
+def test_a_file_in_the_way_of_the_cache_is_named(job):
+    Path("cache").mkdir()
+    Path("cache/surveys").touch()
+    assert "cache/surveys cannot be written" in refusal("records", **job("bert") | HERE)
+
+
 def curriculum_of(settings):
     resolved = resolve([f"{key}={value}" for key, value in settings.items()]).settings
     corpus = find_corpus(resolved)
@@ -130,6 +163,14 @@ def test_a_build_that_would_not_fit_is_refused_at_its_start(job, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
     assert "has 1.0 kB free. Give another data.cache_dir" in cli("prepare", status=1, **settings).stderr
     assert "tokens" not in kinds()
+
+
+@pytest.mark.parametrize("validation", [{"data.validation": "a.jsonl"}, {}])
+def test_a_group_that_splits_nothing_is_pointed_out(job, validation):
+    write_lines("a.jsonl", [{"text": f"the value {number}", "ward": number} for number in range(20)])
+    settings = job("bert") | {"data.train": "a.jsonl", "data.group_field": "ward"}
+    assert "data.group_field=ward has no effect" in cli("prepare", **settings | validation).stderr
+    assert "no effect" not in cli("prepare", **settings | {"data.validation_fraction": 0.3}).stderr
 
 
 def test_a_name_among_numbered_labels_is_pointed_out(job):

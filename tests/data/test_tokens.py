@@ -10,7 +10,7 @@ from accel_train.data import cache, chunks
 from accel_train.data.building import write_cache
 from accel_train.data.encoding import Encoder
 from accel_train.data.ragged import Ragged
-from accel_train.data.schema import Record
+from accel_train.data.schema import BadRecord, Record
 from accel_train.data.turns import giving_way
 from accel_train.errors import UserError
 from accel_train.files import built_once
@@ -32,6 +32,23 @@ def test_rows_come_back_from_the_cache_across_chunks(largest, tmp_path, monkeypa
     read = cache.TokenCache(tmp_path)
     assert read["text"].rows(np.arange(5)[::-1], 2).tolist() == [row[:2] for row in rows[::-1]]
     assert list(read.records()) == records(*rows)
+
+
+@pytest.mark.parametrize("bad", [[], [0], [3, 4, 19], range(1, 20, 2), range(20)])
+def test_records_that_cannot_be_encoded_are_left_out_and_noted(bad, tmp_path, monkeypatch):
+    monkeypatch.setattr(chunks, "RECORDS", 7)
+    given = records(*([number] for number in range(20)))
+
+    def encode(chunk):
+        if any(record.values["text"][0] in bad for record in chunk):
+            raise BadRecord("it is odd")
+        return {"text": Ragged.of([record.values["text"] for record in chunk])}
+
+    write_cache(tmp_path, given, encode, 20, keep_records=True, skip=True)
+    read, good = cache.TokenCache(tmp_path), [number for number in range(20) if number not in bad]
+    assert (read["text"].stream.tolist(), read.skipped.tolist()) == (good, list(bad))
+    assert list(read.records()) == [given[number] for number in good]
+    assert read.first_skips == [f"file:{number + 1}: it is odd" for number in bad][:5]
 
 
 def test_chunks_overlap_in_the_tokenizer_and_nowhere_else(tmp_path, monkeypatch):

@@ -26,6 +26,7 @@ from support import (
 )
 
 from accel_train.config.plugins import import_installed
+from accel_train.data import sources
 from accel_train.metrics.loading import load_metric
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "tagging"
@@ -133,6 +134,24 @@ def test_an_edited_task_is_not_given_the_old_tokens(tagging, forget_plugins):
         examples.append(one_epoch(settings))
         forget_plugins()
     assert examples[0] != examples[1]
+
+
+def test_an_edited_parser_is_not_given_the_old_held_out_records(tagging, forget_plugins):
+    shutil.copytree(SOURCE.parent, "code")
+    settings, kept = tagging() | {"plugins": "code/mine.py", "data.validation_fraction": 0.3}, []
+    for test in ("not items", "not items or len(items) % 2"):
+        Path("code/mine.py").write_text(SOURCE.read_text().replace("not items", test))
+        kept.append(cli("records", "data.on_bad_record=skip", **settings).stdout.splitlines())
+        forget_plugins()
+    assert kept[1] == [line for line in kept[0] if len(json.loads(line)["text"].split()) % 2 == 0] != kept[0]
+
+
+def test_a_warm_start_opens_no_source(installed, tagging, monkeypatch):
+    monkeypatch.setattr(sources, "SETTLING_SECONDS", -1)
+    settings = tagging()
+    cold = cli("preview", **settings).stdout
+    monkeypatch.setattr(sources.File, "open", lambda file: pytest.fail(f"{file.name} was opened"))
+    assert cli("preview", **settings).stdout == cold
 
 
 def test_an_entity_counts_only_if_it_is_whole(installed):

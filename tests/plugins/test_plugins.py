@@ -230,3 +230,18 @@ def test_a_models_plugins_are_imported_only_when_typed(job, forget_plugins):
     assert not Path("imported").exists()
     assert cli("generate", run.model, word, "generation.max_new_tokens=2").stdout
     assert Path("imported").exists()
+
+
+def test_a_tasks_secrets_stay_in_the_run_and_its_whole_run_options_hold_in_a_branch(job):
+    write("mine.py", TASK.replace("= False", '= False\n    api_key: str = ""\n    teacher: str = ""'))
+    settings = job("gpt2") | {"plugins": "mine.py", "task.name": "mine", "train.steps": 1}
+    settings |= {"task.api_key": "hunter2", "task.teacher": "https://me:hunter3@host/v1?key=hunter4"}
+    run = train("run", settings)
+    assert "task.api_key may hold a secret" in cli("export", "run", "out", "plugins=mine.py").stderr
+    assert not [path for path in [run.model / "README.md", *Path("out").iterdir()] if b"hunter" in path.read_bytes()]
+    task = yaml.safe_load(Path("out/accel_train.yaml").read_text())["task"]
+    assert (task["api_key"], task["teacher"]) == ("***", "https://***@host/v1?***")
+
+    branch = settings | {"resume": "run/checkpoints/step-000001", "train.steps": 2}
+    for key, value in [("task.shout", True), ("task.eos_token", "<end>")]:
+        assert f"cannot be branched, since {key} was" in refusal("train", **branch | {key: value})

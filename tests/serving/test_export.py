@@ -138,6 +138,9 @@ def test_the_folder_appears_only_when_it_is_whole(trained, monkeypatch):
         ("s3://clinic/notes/*.csv", "…/*.csv", True),
         ("https://ann:secret@host/a/notes.csv", "…/notes.csv", False),
         ("https://host/notes.csv?signature=a/secret", "…/notes.csv", False),
+        ("https://host:8080/my notes.csv?to=a@b&signature=secret", "…/my notes.csv", False),
+        ("https://host/notes.csv?secret", "…/notes.csv", False),
+        ("s3://clinic/part-?.csv", "…/part-?.csv", True),
         ("s3://key:a/secret@bucket", "…/", False),
         ("zip://a.txt::sftp://ann:secret@host/notes.zip", "…/notes.zip", False),
         ("hf://datasets/owner/name@main:en", "hf://datasets/owner/name@main:en", True),
@@ -149,9 +152,16 @@ def test_what_is_shown_of_a_location(value, shown, kept_in_a_folder):
     assert published("data.train", [value], keep_paths=True) == [value if kept_in_a_folder else shown]
 
 
-def test_a_hub_id_is_shown_and_a_folder_that_looks_like_one_is_not():
-    Path("runs/base").mkdir(parents=True)
-    assert [published("model.name", name) for name in ("google/t5", "runs/base")] == ["google/t5", "…/base"]
+def test_a_hub_id_is_shown_and_a_folder_that_looks_like_one_is_not_wherever_the_export_runs(job, tiny, monkeypatch):
+    assert published("model.name", "google/t5") == "google/t5"
+    settings = job("gpt2") | {"model.name": shutil.copytree(tiny("gpt2"), "clients/acme"), "train.steps": 1}
+    train("run", settings)
+    assert "already finished" in cli("train", "recipe=run/model/accel_train.yaml", "output_dir=run").stderr
+    monkeypatch.chdir("run")
+    for out, options in [("final", []), ("last", ["--checkpoint", "last"])]:
+        cli("export", ".", out, "--public", *options)
+        assert not [name for name, data in contents(out).items() if b"clients" in data]
+        assert yaml.safe_load(contents(out)["accel_train.yaml"])["model"]["name"] == "…/acme"
 
 
 def test_what_is_published_names_no_place_and_no_text_is_markup(job, tmp_path_factory):

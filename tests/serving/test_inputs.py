@@ -1,3 +1,4 @@
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -79,3 +80,8 @@ def test_named_columns_need_no_references(read):
     assert read("some.jsonl", rows) == ["a\tb", "c"]
     assert read("none.jsonl", [{"source": "a\tb"}]) == ["a\tb"]
     assert read("none.csv", ["id,source", "1,a"]) == ["a"]
+
+
+def test_a_prompt_that_is_not_utf8_is_refused(trained):
+    prompts = ["--prompt", "fine", "--prompt", os.fsdecode(b"caf\xe9")]
+    assert "--prompt 2 is not UTF-8 text" in refusal("generate", trained("chat").folder, *prompts)

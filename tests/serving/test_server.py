@@ -272,7 +272,7 @@ def test_a_bad_request_never_fails_its_batch_mates(served, model):
     replies = together(server, model, [good, {"prompt": ["a [MASK]", "no gap"]}, failing, good])
     assert [status for status, _ in replies] == [200, 400, 500, 200]
     assert replies[0][1]["choices"] == replies[3][1]["choices"] == expected
-    assert replies[1][1]["error"]["message"].startswith("prompt.1: put")
+    assert replies[1][1]["error"]["message"].startswith("prompt.1: the text has 0 gaps")
     assert model.batches == [1, 3, 1, 1, 1]
 
 
@@ -282,6 +282,8 @@ def test_a_bad_request_never_fails_its_batch_mates(served, model):
         (b"{", 400, "not valid JSON"),
         (b"[]", 400, "JSON object"),
         (b'{"prompt": "\\ud800"}', 400, "not valid JSON"),
+        (b'{"prompt": "caf\xe9"}', 400, "not valid JSON"),
+        (b'{"prompt": "\xed\xa0\x80"}', 400, "not valid JSON"),
         (b'{"prompt": "a", "temperature": NaN}', 400, "not valid JSON"),
         ({"prompt": None}, 400, "prompt: Field required"),
         ({"prompt": []}, 400, "prompt"),

@@ -219,6 +219,39 @@ def test_tools_and_other_keys_reach_the_template_or_are_refused(chats, tokenizer
     assert "chats.jsonl:1: the chat template leaves out the content of message 1" in refusal("preview", **settings)
 
 
+def test_chats_that_the_template_refuses_are_skipped_counted_and_reported(chats, tokenizer):
+    strict = "{{ raise_exception('Roles must alternate') if messages[1] and messages[1].role == 'user' }}" + PLAIN
+    twice, named = [*turns("a"), *turns("b", "c")], [{"role": "user", "content": "a", "name": "Ada"}, turns("", "b")[1]]
+    settings = chats(twice, turns("a", "one"), named, turns("a", "long " * 50), task__chat_template=strict)
+    assert re.search("chats.jsonl:1: .*must alternate.*data.on_bad_record=skip", refusal("preview", **settings))
+
+    settings |= {"data.on_bad_record": "skip", "data.max_length": 32}
+    assert scored(tokenizer, settings) == [["one<|close|>"]]
+    assert "chats.jsonl:4: this record is longer" in refusal("preview", "data.on_too_long=stop", **settings)
+    run = train("run", settings | {"data.validation": "chats.jsonl", "train.steps": 1, "generation.max_new_tokens": 2})
+    assert [run.facts[f"{kind}_records"] for kind in ("train", "validation", "skipped")] == [2, 2, 4]
+    report = "tokenised: 2, starting with\n.*chats.jsonl:1: .*alternate\n.*chats.jsonl:3: .*the name of message 1"
+    assert len(re.findall(report, run.messages)) == 2
+    assert re.search(report, cli("eval", "run").stderr)
+
+    assert re.search("chats.jsonl:1: .*on_bad_record=skip", refusal("generate", "run", "--input", "chats.jsonl"))
+    said = cli("generate", "run", "--json", "--input", "chats.jsonl", "data.on_bad_record=skip")
+    assert [each["input"] for each in json_lines(said.stdout)] == ["a", "a"]
+    assert re.findall(r"Skipped .*chats.jsonl:(\d)", said.stderr) == ["1", "3"]
+
+    write_lines("chats.jsonl", [{"messages": twice}])
+    assert "make no example. See why the records are skipped" in refusal("preview", **settings)
+
+
+def test_a_branch_keeps_the_template_that_its_model_is_saved_with(chats):
+    settings = chats(turns("a", "b"), task__chat_template=FORGETFUL, train__steps=1)
+    train("run", settings)
+    branch = settings | {"resume": "run/checkpoints/step-000001", "train.steps": 2}
+    for key, value in [("chat_template", PLAIN), ("template_kwargs.thinking", False), ("special_tokens", "<new>")]:
+        assert f"cannot be branched, since task.{key} was" in refusal("train", **branch | {f"task.{key}": value})
+    assert train("branch", branch | {"task.loss_on": "last"}).facts["step"] == 2
+
+
 def test_special_tokens_in_a_message_are_text_unless_parsed(chats, tokenizer):
     def plain(text):
         return tokenizer.encode(text, split_special_tokens=True)
@@ -280,7 +313,8 @@ def test_a_base_model_gets_the_default_template_or_the_markers_of_another(chats,
         ("task.chat_template", "missing.jinja", "neither a Jinja template nor"),
         ("task.chat_template", "{% for m in messages %}", "the chat template fails"),
         ("task.chat_template", "{{ raise_exception('No') if messages[2] }}" + PLAIN, "chats.jsonl:1: .* fails: No"),
-        ("stages.late.task.chat_template", PLAIN, "one template"),
+        ("stages.late.task.chat_template", PLAIN, "holds for the whole run"),
+        ("stages.late.task.template_kwargs.thinking", False, "holds for the whole run"),
         ("data.max_target_length", 9, "no use for this setting"),
     ],
 )

@@ -46,6 +46,9 @@ def test_named_labels_are_learned_scored_and_saved(job, tiny, sample, kind):
 def test_a_label_that_training_never_saw_is_refused_at_its_line(job):
     validation = write_lines("b.jsonl", [{"text": "a", "label": 0}, {"text": "b", "label": 2}])
     assert "b.jsonl:2: the label '2'" in refusal("train", **job("labels"), **{"data.validation": validation})
+    said = cli("prepare", "data.on_bad_record=skip", **job("labels"), **{"data.validation": validation}).stderr
+    assert "40 train, 1 validation" in said
+    assert "b.jsonl:2: the label '2'" in said
 
 
 def test_one_label_is_refused(job):

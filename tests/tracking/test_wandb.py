@@ -126,6 +126,8 @@ def test_samples_and_the_model_are_sent_when_asked_and_credentials_never(setting
     assert (model.name, sent.of_kind("run")[0].project) == ("my-model", "mine")
     assert files["model.safetensors"] == (run.model / "model.safetensors").read_bytes()
     assert b"https://***@example.com" in files["accel_train.yaml"]
+    assert yaml.safe_load(files["accel_train.yaml"])["data"]["train"] == [f"…/{settings['data.train'].name}"]
+    assert not any(str(Path.cwd()).encode() in content for content in files.values())
     assert not any(b"hunter2" in content or b"hunter3" in content for content in files.values())
     assert not any(b"hunter" in path.read_bytes() for path in sent.folder.glob("offline-*/files/*.*"))
     assert b"hunter" not in sent.files[0].read_bytes()
@@ -136,6 +138,7 @@ def test_samples_and_the_model_are_sent_when_asked_and_credentials_never(setting
     [
         ("train", "s3://KEY:a/b+c@d@bucket/x.txt", "s3://***@bucket/x.txt"),
         ("train", ["zip://a::https://token@host/a.zip?sig=1&b=2"], ["zip://a::https://***@host/a.zip?***"]),
+        ("train", "https://host:8080/a b.txt?to=me@home&sig=1", "https://host:8080/a b.txt?***"),
         ("train", "s3://bucket/part-?.txt", "s3://bucket/part-?.txt"),
         ("train", "hf://datasets/owner/name@main", "hf://datasets/owner/name@main"),
         ("api_key", "abc", "***"),
