@@ -67,7 +67,7 @@ def write_cache(
 
 
 def _sifted(encode: Encode, skip: bool, records: Sequence[Record]) -> list[_Outcome]:
-    """Runs of good records with their rows, and each bad one with its fault. Halving finds it, so no task need."""
+    """Runs of good records with their rows, and each bad one with its fault. Halving spares tasks the search."""
     try:
         return [(records, encode(records))]
     except BadRecord as bad:

@@ -32,9 +32,12 @@ class Chunk(NamedTuple):
 def chunks(records: Iterable[Record]) -> Iterator[Chunk]:
     """A record that fills a chunk has it to itself."""
     gc.freeze()  # or the collector walks all of torch's objects again and again, which doubles the time to read
+    thresholds = gc.get_threshold()
+    gc.set_threshold(10 * RECORDS)  # nor need it walk a chunk's records, which go with their chunk
     try:
         yield from _chunks(records)
     finally:
+        gc.set_threshold(*thresholds)
         gc.unfreeze()
 
 
