@@ -1,5 +1,6 @@
 """The records of a run, split into training, validation and test."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
 from itertools import accumulate, chain, compress, pairwise
@@ -19,7 +20,7 @@ from accel_train.data.sources import Source, digest, find_source
 from accel_train.data.store import stored
 from accel_train.data.survey import Survey, Surveyed, take_survey, threshold
 from accel_train.errors import UserError
-from accel_train.files import fingerprint, read_json, write_json
+from accel_train.files import Unwritable, fingerprint, read_json, write_json
 
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
@@ -37,6 +38,7 @@ class Corpus:
         self._settings, self.schema, self._seed = settings, schema, seed
         self._sources: dict[Split, list[Source]] = {split: [] for split in SPLITS}
         self._surveys: dict[Split, list[Surveyed]] = {}
+        self._columns = [column.key for column in schema]  # once, since a plugin may be edited while the run starts
         problems: list[str] = []
         for split in SPLITS:
             for entry in getattr(settings, split):
@@ -94,8 +96,11 @@ class Corpus:
         def build(folder: Path) -> None:
             write_json(folder / "facts.json", find())
 
-        origin = ", ".join(self.names("train"))
-        return read_json(stored(self._settings.cache, "facts", [self.key("train"), key], origin, build) / "facts.json")
+        origin, key = ", ".join(self.names("train")), [self.key("train"), key]
+        try:
+            return read_json(stored(self._settings.cache, "facts", key, origin, build) / "facts.json")
+        except Unwritable:
+            return json.loads(json.dumps(find()))
 
     def report_skips(self, splits: Iterable[Split]) -> None:
         for split in splits:
@@ -108,6 +113,10 @@ class Corpus:
 
     def _chosen(self, split: Split, source: int | None) -> Iterable[int]:
         return range(len(self._sources[self._origin(split)])) if source is None else [source]
+
+    def _reading(self, split: Split) -> ReadingSettings:
+        """Only training records are held out, so only they need a group."""
+        return self._settings if split == "train" else self._settings.model_copy(update={"group_field": None})
 
     def _fraction(self, split: Split) -> float:
         return self._settings.validation_fraction if split == self._origin("validation") == "train" else 0.0
@@ -144,7 +153,7 @@ class Corpus:
 
     def _read(self, split: Split, source: int, without: set[int]) -> Iterator[Record]:
         found, expected, number = self._sources[split][source], self._surveyed(split)[source].survey.records, -1
-        for number, record in enumerate(read_records(found, self.schema, self._settings, lambda _: None)):
+        for number, record in enumerate(read_records(found, self.schema, self._reading(split), lambda _: None)):
             if number not in without:
                 yield record
         if number + 1 != expected:
@@ -162,9 +171,9 @@ class Corpus:
         return [*self._survey_key(origin, source), *side]
 
     def _survey_key(self, split: Split, source: int) -> list[object]:
-        reading = self._settings.model_dump(mode="json", include=set(ReadingSettings.model_fields))
-        schema = [column.key for column in self.schema]
-        return [_READER_VERSION, cache.VERSION, self.digests[split][source], reading, schema, self._fraction(split)]
+        reading = self._reading(split).model_dump(mode="json", include=set(ReadingSettings.model_fields))
+        content = self.digests[split][source]
+        return [_READER_VERSION, cache.VERSION, content, reading, self._columns, self._fraction(split)]
 
     def _surveyed(self, split: Split) -> list[Surveyed]:
         if split not in self._surveys:
@@ -175,7 +184,7 @@ class Corpus:
         found = self._sources[split][source]
 
         def read(on_skip: Callable[[str], None]) -> Iterator[Record]:
-            return track(read_records(found, self.schema, self._settings, on_skip), f"Reading {found.name}")
+            return track(read_records(found, self.schema, self._reading(split), on_skip), f"Reading {found.name}")
 
         build = partial(take_survey, read=read, fraction=self._fraction(split))
         return Surveyed(stored(self._settings.cache, "surveys", self._survey_key(split, source), found.name, build))

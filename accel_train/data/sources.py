@@ -7,7 +7,7 @@ import os
 import posixpath
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -18,8 +18,9 @@ from fsspec import AbstractFileSystem
 from accel_train.console import track
 from accel_train.data import hub
 from accel_train.data.store import stored
-from accel_train.errors import UserError, suggest
-from accel_train.files import fingerprint, read_json, write_json
+from accel_train.errors import UserError, explained, suggest
+from accel_train.files import Unwritable, fingerprint, read_json, write_json
+from accel_train.urls import HUB_DATA, bare
 
 BLOCK_BYTES = 8 << 20
 SETTLING_SECONDS = 1
@@ -43,12 +44,12 @@ class File:
     @property
     def suffix(self) -> str:
         """The only part of the name that bears on how the file is read: `.csv` for `A.CSV.gz`."""
-        name = PurePosixPath(self.path.lower())
+        name = PurePosixPath(bare(self.path).lower())
         return name.with_suffix("").suffix if name.suffix in (".gz", ".bz2", ".xz", ".zst") else name.suffix
 
     @contextmanager
     def open(self) -> Iterator[Any]:
-        with _explained(self.name), self.fs.open(self.path, "rb", block_size=BLOCK_BYTES) as stream:
+        with _reading(self.name), self.fs.open(self.path, "rb", block_size=BLOCK_BYTES) as stream:
             yield stream
 
 
@@ -62,8 +63,8 @@ class Source:
 def find_source(entry: str, key: str) -> Source:
     """The files of one entry of the setting `key`, in order. A Hub data set is downloaded."""
     split = key.rpartition(".")[2]
-    with _explained(f"{key}={entry}"):
-        if hub.ADDRESS.fullmatch(entry):
+    with _reading(f"{key}={entry}"):
+        if HUB_DATA.fullmatch(entry):
             files = [File(_LOCAL, path) for path in hub.download(entry, split)]
         else:
             fs, path = fsspec.url_to_fs(entry) if "://" in entry else (_LOCAL, os.path.expanduser(entry))  # noqa: PTH111
@@ -78,16 +79,18 @@ def find_source(entry: str, key: str) -> Source:
 def digest(source: Source, cache_dir: Path) -> str:
     """Changes with the content, wherever it lies. A file is read only when its stamp is new."""
     places = [file.fs.unstrip_protocol(file.path) for file in source.files]
-    memo = stored(cache_dir, "digests", posixpath.commonpath(places), source.name, lambda _: None) / "digests.json"
-    known = read_json(memo) if memo.exists() else {}
+    memo = None
+    with suppress(Unwritable):
+        memo = stored(cache_dir, "digests", posixpath.commonpath(places), source.name, lambda _: None) / "digests.json"
+    known = read_json(memo) if memo and memo.exists() else {}
     before = dict(known)
     for file, place in track(zip(source.files, places, strict=True), f"Checking {source.name}", len(places)):
         stamp = _stamp(file)
         if stamp is None or known.get(place, {}).get("stamp") != stamp:
             with file.open() as stream:
                 known[place] = {"stamp": stamp, "sha256": hashlib.file_digest(stream, "sha256").hexdigest()}
-    if known != before:
-        with suppress(FileNotFoundError):  # the cache was cleared meanwhile
+    if memo and known != before:
+        with suppress(OSError):  # the cache is read-only, or was cleared meanwhile
             write_json(memo, known)
     return fingerprint(
         [(file.suffix, known[place]["sha256"]) for file, place in zip(source.files, places, strict=True)]
@@ -98,7 +101,7 @@ def _stamp(file: File) -> str | None:
     """Something cheap that changes whenever the content does, if there is any such thing."""
     if file.fs is not _LOCAL:
         return file.version
-    with _explained(file.name):
+    with _reading(file.name):
         stat = Path(file.path).stat()
     settled = time.time() - stat.st_ctime > SETTLING_SECONDS
     return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}" if settled else None
@@ -147,14 +150,6 @@ def _data_in(fs: AbstractFileSystem, folder: str, names: list[str], split: str) 
     return names
 
 
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
-    """Stores, their clients and decompressors share no class of error."""
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:
-        access = "the address, the connection, your credentials" if "://" in name else "the path, its permissions"
-        cause = f"{type(error).__name__}: {error}"
-        raise UserError(f"{name} cannot be read ({cause}). Check {access}, and that the data is whole.") from error
+def _reading(name: str) -> AbstractContextManager[None]:
+    access = "the address, the connection, your credentials" if "://" in name else "the path, its permissions"
+    return explained(f"{name} cannot be read", f"Check {access}, and that the data is whole.")

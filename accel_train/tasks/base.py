@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
@@ -19,7 +18,7 @@ from accel_train.data.encoding import Encoder
 from accel_train.data.examples import Examples, Side, WholeRecords
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
-from accel_train.data.schema import Column, Record, Schema
+from accel_train.data.schema import BadRecord, Column, Record, Schema
 from accel_train.errors import UserError
 from accel_train.metrics.loading import Scorer
 from accel_train.models.kinds import ModelKind
@@ -93,18 +92,9 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         """What `encode` depends on, besides the records and the tokenizer. It keys the cache."""
         return self.config.label2id if self.kind.has_labels else None
 
-    @classmethod
-    def plugin_code(cls) -> list[str]:
-        """The files that define a plugin's task. They key the cache too, since `encode` may be edited between runs."""
-        modules = [each.__module__ for each in cls.__mro__ if issubclass(each, Task)]
-        files = [
-            getattr(sys.modules[name], "__file__", None) for name in modules if not name.startswith("accel_train.")
-        ]
-        return [Path(file).read_bytes().hex() for file in files if file]
-
     @abstractmethod
     def encode(self, records: Sequence[Record]) -> dict[str, Ragged]:
-        """The columns of the token cache, with a row for each record."""
+        """The columns of the token cache, with a row for each record. Raises `BadRecord` if one has none."""
 
     def examples(self, cache: TokenCache) -> ExamplesT:
         """By default one for each record: its first column, between the tokenizer's special tokens."""
@@ -201,10 +191,8 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
     def label_id(self, label: object, place: str) -> int:
         known = self.config.label2id
         if str(label) not in known:
-            raise UserError(
-                f"{place}: the label {str(label)!r} never occurs in training, which has "
-                f"{', '.join(list(known)[:20])}. Correct it, or train on some records that have it."
-            )
+            reason = f"the label {str(label)!r} never occurs in training, which has {', '.join(list(known)[:20])}"
+            raise BadRecord(reason, "Correct it, or train on some records that have it", place)
         return known[str(label)]
 
     def framed_batch(self, texts: Ragged, targets: Ints) -> Batch:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from accel_train import UserError, plugin
+from accel_train import plugin
 from accel_train.plugin import Batch, Column, Ragged, Record
 
 HERE = Path(__file__).parent
@@ -33,14 +33,15 @@ class Tagging(plugin.Task):
 
     def customise(self, corpus: plugin.Corpus | None) -> None:
         if corpus is not None:
-            self.set_labels(tag for record in corpus.records("train") for tag in str(record.values["label"]).split())
+            tags = (tag for record in corpus.records("train") for tag in str(record.values["label"]).split())
+            self.set_labels(corpus.remembered("tags", lambda: sorted(set(tags))))  # a warm start reads no record
 
     def encode(self, records: Sequence[Record]) -> dict[str, Ragged]:
         """A word's first token has its tag's id plus one, and the others 0: the cache holds no negative numbers."""
         (ids, firsts), tags = self.tokens(records), []
         for record, words in zip(records, ids.count(firsts), strict=True):
             if len(own := str(record.values["label"]).split()) != words:
-                raise UserError(f"{record.place}: there are {words} words and {len(own)} tags. Give each word one.")
+                raise plugin.BadRecord(f"there are {words} words and {len(own)} tags", "Give each word one")
             tags += [1 + self.label_id(tag, record.place) for tag in own]
         marks = ids.like(0)
         marks.values[firsts] = tags
