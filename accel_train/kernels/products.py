@@ -10,6 +10,8 @@ from torch.nn import functional as F
 
 _SMALLEST_FOR_ONEDNN = 2**16
 """Elements in the weight. Below it, building oneDNN's kernel for each new shape costs more than it saves."""
+_COLUMNS_FOR_MKL = 1024
+"""It fills rows as long as a vocabulary 10 to 30% more slowly than it makes them in parts, copying included."""
 
 _use_onednn = False
 
@@ -41,7 +43,15 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """`a @ b.T + bias`, outside autograd."""
-    return _onednn(a, b, bias) if _suits_onednn(a, b) else F.linear(a, b, bias)
+    if _suits_onednn(a, b):
+        return _onednn(a, b, bias)
+    if a.device.type != "cpu" or a.dtype != torch.float32 or len(b) <= 8 * _COLUMNS_FOR_MKL:
+        return F.linear(a, b, bias)
+    result = a.new_empty(len(a), len(b))
+    for start in range(0, len(b), _COLUMNS_FOR_MKL):
+        part = slice(start, start + _COLUMNS_FOR_MKL)
+        result[:, part] = F.linear(a, b[part], None if bias is None else bias[part])
+    return result
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -16,7 +16,7 @@ GPU_STACK = 2**26
 
 
 class Adafactor(BatchedOptimizer):
-    """Tensors of one shape are stacked and share their kernels. Weights are fp32 or wider.
+    """Tensors of one shape are stacked and share their kernels. Weights are fp32 or wider. Gradients are used up.
 
     The options are Transformers', except that `lr` multiplies the rate that `relative_step` chooses.
     """
@@ -63,7 +63,8 @@ class Adafactor(BatchedOptimizer):
         count = max(1, (CPU_STACK if parameters[0].is_cpu else GPU_STACK) // parameters[0].numel())
         for start in range(0, len(parameters), count):
             part = slice(start, start + count)
-            self._update_stack(parameters[part], torch.stack(gradients[part]), group, step)
+            stack = torch.stack(gradients[part]) if count > 1 else gradients[start].contiguous()[None]
+            self._update_stack(parameters[part], stack, group, step)
 
     def _update_stack(self, parameters: list[Tensor], stack: Tensor, group: dict[str, Any], step: int) -> None:
         """`stack` is [tensors, *shape]. It comes as the gradients, and is turned into the update in place."""
@@ -109,5 +110,6 @@ class Adafactor(BatchedOptimizer):
 
 def _mean_square(stack: Tensor, dim: int) -> Tensor:
     if stack.is_cpu and dim != -1:  # there a norm down the columns takes ten times as long as this
-        return stack.square().mean(dim)
+        rows = max(1, CPU_STACK * stack.shape[dim] // stack.numel())
+        return torch.stack([part.square().sum(dim) for part in stack.split(rows, dim)]).sum(0) / stack.shape[dim]
     return vector_norm(stack, dim=dim).square_().div_(stack.shape[dim])

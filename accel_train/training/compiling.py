@@ -27,6 +27,8 @@ def compile_if_wanted(engine: Engine, curriculum: Curriculum) -> None:
     if (mode := os.environ.get("ACCELERATE_DYNAMO_MODE", "default")) != "default":
         options["mode"] = mode
     say("Each layer is compiled, so the first steps are slow.")
+    if engine.blueprint.settings.train.gradient_checkpointing:
+        say("With gradient checkpointing, that holds only for layers that use the flash kernel.")
     engine.network.compile_blocks(_Compiler(options, required=setting is True))
 
 
@@ -52,8 +54,6 @@ class _Compiler:
 
         dynamo.recompile_limit = max(dynamo.recompile_limit, _MOST_VARIANTS)
         autograd.force_non_lazy_backward_lowering = True  # so that whatever fails does so here, before backward
-        # Or a checkpointed block may be recomputed by a newer variant than the one that ran it.
-        torch._C._dynamo.eval_frame._set_lru_cache(False)
         training = torch.compile(plain, **self.options)
 
         def forward(*arguments: Any, **options: Any) -> Any:

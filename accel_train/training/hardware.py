@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig
 from accel_train.config.settings import Precision, Settings
 from accel_train.console import say
 from accel_train.errors import UserError
-from accel_train.files import built_once, fingerprint, read_json, write_json
+from accel_train.files import Unwritable, built_once, fingerprint, read_json, write_json
 from accel_train.kernels import products
 from accel_train.training.host_memory import host_memory
 
@@ -85,7 +85,10 @@ class Hardware:
             return False
         machine = [platform.node(), torch.backends.cpu.get_cpu_capability(), torch.__version__, torch.get_num_threads()]
         folder = cache / "machines" / fingerprint(machine)
-        built_once(folder, lambda draft: write_json(draft / "onednn.json", products.onednn_is_faster()))
+        try:
+            built_once(folder, lambda draft: write_json(draft / "onednn.json", products.onednn_is_faster()))
+        except Unwritable:  # a run keeps its choice all the same
+            return products.onednn_is_faster()
         return read_json(folder / "onednn.json")
 
     def peak_memory_mb(self) -> float:

@@ -26,7 +26,7 @@ from accel_train.data.batch import Batch
 from accel_train.data.dealing import Capacity
 from accel_train.data.hashing import sample
 from accel_train.data.store import stored
-from accel_train.files import read_json, write_json
+from accel_train.files import Unwritable, read_json, write_json
 from accel_train.models.choosing import build_network
 from accel_train.models.networks.base import Network
 from accel_train.optim.optimizers import optimizer_of
@@ -107,7 +107,10 @@ def _bytes_per_token(blueprint: Blueprint, hardware: Hardware, network: Network,
         [batches[0].tokens.lengths.tolist(), batches[0].token_count, len(batches[0].rows)],
     ]
     origin = f"the memory of {type(blueprint.skeleton).__name__}"
-    return read_json(stored(settings.data.cache, "facts", key, origin, trace) / "bytes.json")
+    try:
+        return read_json(stored(settings.data.cache, "facts", key, origin, trace) / "bytes.json")
+    except Unwritable:
+        return _traced(blueprint, hardware, network, material.task, batches)
 
 
 def _traced(blueprint: Blueprint, hardware: Hardware, real: Network, task: Task, batches: Sequence[Batch]) -> int:

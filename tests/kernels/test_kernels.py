@@ -109,6 +109,7 @@ def head_case(labels, device="cpu", biased=True):
 def test_linear_cross_entropy_in_chunks_equals_the_plain_one(device, biased, labels, monkeypatch):
     for name, logits in [("_CHUNK_ON_CPU", 1000), ("_CHUNK_ON_GPU", 1000), ("_PIECE_ON_CPU", 300)]:
         monkeypatch.setattr(cross_entropy, name, logits)
+    monkeypatch.setattr(products, "_COLUMNS_FOR_MKL", 12)
     leaves, targets, weights, expected = head_case(labels, device, biased)
     loss, _ = linear_cross_entropy(*leaves, targets, weights)
     torch.testing.assert_close(with_gradients(loss, *leaves), with_gradients(expected, *leaves))

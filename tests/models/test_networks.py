@@ -210,6 +210,8 @@ def test_compiled_blocks_take_new_lengths_without_compiling_again(name, flash, m
     device, counter = torch.device("meta" if flash else "cpu"), CompileCounter()
     network = network_for(name, stock_model(name)).to(device).train()
     monkeypatch.setattr(attention, "suits_flash", lambda q: flash)
+    if flash:
+        network.checkpoint_blocks()
     network.compile_blocks(lambda forward: torch.compile(forward, backend=counter))
     frames = []
     for lengths in ([5, 9], [4, 7, 30], [17], [3, 3, 3, 3], [40, 2], [2, 5, 11, 23, 47], [29]):

@@ -49,14 +49,16 @@ def test_the_padded_path_with_clipping(job, name, fast_path):
 
 
 @pytest.mark.slow
-def test_compiled_and_checkpointed_blocks(job, monkeypatch):
+@pytest.mark.parametrize(("name", "checkpointing"), [("summaries", False), ("t5", True)])
+def test_compiled_blocks_give_the_same_gradients(job, monkeypatch, name, checkpointing):
+    """T5's encoder and decoder share compiled code, so a block could be recomputed by the other's variant."""
     from torch._dynamo.utils import counters
 
     counters.clear()
     monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "AOT_EAGER")  # the whole graph, without a C++ compiler
-    settings = job("t5") | {"train.gradient_checkpointing": True}  # its encoder and decoder share compiled code
+    settings = job(name) | {"train.gradient_checkpointing": checkpointing}
     assert_trains_as_plain_pytorch(train("run", settings), settings)
-    assert counters["aot_autograd"]["ok"] > 0
+    assert checkpointing or counters["aot_autograd"]["ok"] > 0
 
 
 @pytest.mark.slow

@@ -98,9 +98,9 @@ class Network(nn.Module):
     def _wrap_blocks(self) -> None:
         for block in self.blocks:
             forward = self._forwards.setdefault(block, block.forward)
-            if self._compiler:
-                forward = self._compiler(forward)
-            block.forward = partial(checkpoint, forward, use_reentrant=False) if self._checkpointing else forward
+            if self._checkpointing:  # inside the compiler: outside it, a block may be recomputed by another variant
+                forward = partial(checkpoint, forward, use_reentrant=False)
+            block.forward = self._compiler(forward) if self._compiler else forward
 
     def _rows(self, batch: Batch) -> Ints:
         return batch.rows
