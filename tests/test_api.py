@@ -101,3 +101,8 @@ def test_runs_on_two_threads_do_not_disturb_each_other(job):
         runs = list(pool.map(lambda name: accel_train.train(recipe, settings | {"name": name}), "ab"))
     for run in runs:
         assert_same_run(Run(run.folder), alone)
+
+
+def test_settings_that_are_not_a_mapping_are_refused():
+    with pytest.raises(accel_train.UserError, match="Give a dict"):
+        accel_train.train("bert_mlm", ["train.steps=2"])

@@ -79,11 +79,12 @@ class Contest:
         script.laps = [lap._replace(tokens=self.result.tokens_per_step * pace.lap_steps) for lap in script.laps]
 
         rows = {side: self._rows(members) for side, members in {**sides, "script": [script]}.items()}
-        best = {side: max(row.tokens_per_second for row in own) for side, own in rows.items() if own}
+        best = {side: max(own, key=lambda row: row.tokens_per_second) for side, own in rows.items() if own}
         if "ours" not in best:
             raise RunError(f"The benchmark of {self.result.recipe} failed: {sides['ours'][0].failure}")
         self.result.rows = [row for own in rows.values() for row in own]
-        self.result.ratios = {side: best["ours"] / best[side] for side in ("script", "tuned") if side in best}
+        for side in (side for side in ("script", "tuned") if side in best):
+            self.result.compare(best["ours"], side, best[side])
 
     def ablate(self) -> None:
         """Adds a technique at a time to the stock model. Each runs alone: together they would not fit in memory."""
@@ -111,7 +112,7 @@ class Contest:
             together = Row.of(f"{cluster.size} processes", laps[1:], cluster.size * self._peak_tokens_per_second)
             self.result.rows = [together, *self._rows([alone])]
             for row in self.result.rows[1:]:
-                self.result.ratios["one_process"] = together.tokens_per_second / row.tokens_per_second
+                self.result.compare(together, "one_process", row)
 
     def _enter(self, name: str, runner: Runner, job: Job) -> Contestant:
         return Contestant(name, runner, job, self._hardware.device)

@@ -26,7 +26,10 @@ _IDLE = (
     *("data.validation", "data.test", "log.every", "log.samples", "log.model"),
     *("train.steps", "train.epochs", "train.stop_after", "train.max_minutes", "train.early_stopping"),
 )
-_FIXED = ("demo=false", "stages=null", "data.validation=[]", "data.validation_fraction=0", "train.compile=false")
+_FIXED = (
+    *("demo=false", "stages=null", "train.compile=false", "train.early_stopping=null"),
+    *("data.validation=[]", "data.validation_fraction=0", "data.test=[]"),
+)
 _FEWEST_RECORDS = 2000
 _ROOM_FOR_ADDED = 128
 """Of a vocabulary, for the tokens that a task adds."""

@@ -46,8 +46,15 @@ class Result:
     rows: list[Row] = field(default_factory=list)
     ratios: dict[str, float] = field(default_factory=dict)
     """Our rate over that of `script` and `tuned` or, under a launcher, over that of `one_process`."""
+    within_noise: list[str] = field(default_factory=list)
+    """The rivals whose range of laps overlaps ours."""
     ablation: list[Row] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)
+
+    def compare(self, ours: Row, rival: str, theirs: Row) -> None:
+        self.ratios[rival] = ours.tokens_per_second / theirs.tokens_per_second
+        if ours.slowest_lap <= theirs.fastest_lap and theirs.slowest_lap <= ours.fastest_lap:
+            self.within_noise.append(rival)
 
     def lines(self) -> list[dict[str, object]]:
         """Each row, with what it was measured on."""
@@ -62,7 +69,10 @@ class Result:
 
     def summary(self) -> list[str]:
         rivals = {"script": "Trainer as scripts run it", "tuned": "the tuned Trainer", "one_process": "one process"}
-        lines = [f"{ratio:.2f} times as fast as {rivals[name]}." for name, ratio in self.ratios.items()]
+        doubts = dict.fromkeys(self.within_noise, ", but their laps overlap: add --laps, or quiet the machine")
+        lines = [
+            f"{ratio:.2f} times as fast as {rivals[key]}{doubts.get(key, '')}." for key, ratio in self.ratios.items()
+        ]
         if "one_process" in self.ratios:
             lines.append(f"That is {self.ratios['one_process'] / self.processes:.0%} of perfect scaling.")
         lines.append(f"MFU is against {self.peak_flops / 1e9:,.0f} GFLOP/s a process, measured on one large product.")

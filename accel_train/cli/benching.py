@@ -1,6 +1,7 @@
 """The command that measures speed."""
 
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import click
@@ -12,7 +13,7 @@ from accel_train.errors import UserError
 from accel_train.files import write_json
 
 
-@command_with_settings
+@partial(command_with_settings, usage="[RECIPE]... [SETTINGS]")
 @click.option("--quick", is_flag=True, help="A quarter of the batch and few steps; by default, only bert_mlm.")
 @click.option("--laps", type=click.IntRange(1), help="How many turns each takes: a step on a CPU, 25 on a GPU.")
 @click.option("--ablate", is_flag=True, help="Also add one technique at a time to the stock model.")
@@ -25,7 +26,7 @@ def bench(
 ) -> None:
     """Measure throughput beside the Transformers Trainer or, under `accelerate launch`, beside one process.
 
-    Words that are not settings name the recipes.
+    It needs no network and no data. data.train=PATH measures your own text, and model.name=NAME another model.
     """
     typed = [word for word in words if "=" in word or word.startswith("-")]
     if file and not file.parent.is_dir():

@@ -2,6 +2,7 @@
 
 import time
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 import click
@@ -19,7 +20,7 @@ from accel_train.errors import UserError
 _ACTIONS = ("list", "clear")
 
 
-@command_with_settings
+@partial(command_with_settings, usage="[list|clear] [SETTINGS]")
 @click.option("--older-than", type=click.FloatRange(0), metavar="DAYS", help="Only what has been unused for this long.")
 def cache(words: tuple[str, ...], older_than: float | None) -> None:
     """List what is cached or, as `cache clear`, remove it.
@@ -28,6 +29,8 @@ def cache(words: tuple[str, ...], older_than: float | None) -> None:
     They choose none of its entries.
     """
     action, words = (words[0], words[1:]) if words and words[0] in _ACTIONS else ("list", words)
+    if words and "=" not in words[0] and action == "list":
+        raise UserError(f"`cache {words[0]}` is not a command. Give list or clear.")
     folder = _cache_folder(words)
     found = sorted(entries(folder), key=lambda entry: entry.last_use)
     if older_than is not None:

@@ -7,10 +7,10 @@ from typing import Any
 import click
 
 
-def command_with_settings(function: Callable[..., None]) -> click.Command:
+def command_with_settings(function: Callable[..., None], usage: str = "SETTINGS") -> click.Command:
     """A command whose other words are settings, in either form: `key=value` or `--key=value`."""
     command = click.command(context_settings={"ignore_unknown_options": True})(function)
-    command.params.append(click.Argument(["words"], nargs=-1, type=click.UNPROCESSED, metavar="SETTINGS"))
+    command.params.append(click.Argument(["words"], nargs=-1, type=click.UNPROCESSED, metavar=usage))
     return command
 
 

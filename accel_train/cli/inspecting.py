@@ -72,7 +72,8 @@ def status(run: Path) -> None:
     found = Run(run)
     folder, state, step = RunFolder(found.folder), found.status, found.step
     saved = ", ".join(map(str, folder.checkpoints.steps())) or "none"
-    print(f"{state} at step {step} of {folder.facts()['total_steps']}; checkpoints: {saved}")
+    early = " early" * folder.facts().get("stopped_early", False)
+    print(f"{state}{early} at step {step} of {folder.facts()['total_steps']}; checkpoints: {saved}")
     raise SystemExit(state != "finished")
 
 

@@ -99,6 +99,6 @@ class Preview:
             (f"Stage {phase.name}\n" if settings.stages else "")
             + f"  lengths     {lengths.min()} to {lengths.max()} tokens; median {median}, 99% within {most}\n"
             f"  too long    {cut:.1%} of the records\n"
-            f"  memory      about {(fixed + tokens * per_token) / 2**30:.1f} GiB a process in {hardware.precision}, "
-            f"at {tokens:,.0f} tokens a micro-batch"
+            f"  memory      about {(fixed + tokens * per_token) / 2**20:,.0f} MiB of tensors a process "
+            f"in {hardware.precision}, at {tokens:,.0f} tokens a micro-batch"
         )

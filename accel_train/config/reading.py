@@ -20,7 +20,8 @@ class ReadingSettings(Section):
     on_bad_record: Literal["stop", "skip"] = "stop"
     """`skip` leaves out each record that cannot be read or that the task cannot use, and counts it."""
     text_field: str | None = None
-    """The column of the text: a name, a path such as `tweet.full_text`, or with no header a number from 1."""
+    """The column of the text: a name, a path such as `tweet.full_text`, or with no header a number from 1. Of `a,b`,
+    each file uses the first that it has. The same goes for the settings below."""
     text_pair_field: str | None = None
     """The column of the second text, where pairs are classified."""
     source_field: str | None = None

@@ -12,6 +12,8 @@ from accel_train.config.recipes import Given, Layer
 
 def read_mapping(settings: Mapping[str, Any]) -> tuple[Layer, list[str]]:
     """The settings under nested or dotted keys, and what is wrong with the others. Of two for one key the last wins."""
+    if not isinstance(settings, Mapping):
+        return {}, [f'The settings are a {type(settings).__name__}. Give a dict, such as {{"train.steps": 100}}.']
     layer, problems = {}, []
     for key, value in _flatten(settings, ""):
         try:

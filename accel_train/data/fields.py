@@ -50,7 +50,10 @@ class Fields:
             names += f" (nor {self._names(self._stand_in)[0]})"
             settings += f", or data.{self._stand_in.name}_field"
         found = ", ".join(reprlib.repr(key) for key in list(keys)[:50])
-        return BadRecord(f"there is no column {names} among {found}", f"Name the right one with {settings}")
+        return BadRecord(
+            f"there is no column {names} among {found}",
+            f"Name the right one with {settings} (as a,b if the files differ)",
+        )
 
     def record(self, row: dict[str, Any], place: str) -> Record:
         values: dict[str, Value] = {}
@@ -91,7 +94,7 @@ class Fields:
 
     def _names(self, column: Column) -> list[str]:
         if column.name in self.given:
-            return [self.given[column.name]]
+            return [self.given[column.name], *self.given[column.name].split(",")]  # files may differ in their names
         aliases = [alias for alias in column.aliases if alias not in self.given.values()]
         return aliases if column.name in aliases else [column.name, *aliases]
 

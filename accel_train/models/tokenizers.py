@@ -54,7 +54,7 @@ def starting_tokenizer(settings: Settings, config: PreTrainedConfig, corpus: Cor
     key = [template.backend_tokenizer.to_str(), size, corpus.key("train"), sampling]
     folder = stored(settings.data.cache, "tokenizers", key, f"{', '.join(corpus.names('train'))} ({size:,})", train)
     tokenizer = read_tokenizer(Origin("data.cache_dir", str(folder)))
-    if len(tokenizer) != size:
+    if len(tokenizer) != size and "vocab_size" not in settings.model.config:  # or the model keeps its size anyway
         reason = "holds no more distinct words" if len(tokenizer) < size else "needs that many for its characters"
         warn(f"tokenizer.vocab_size={size}, but the tokenizer has {len(tokenizer):,} entries: the text {reason}.")
     return tokenizer

@@ -92,7 +92,7 @@ class Batcher:
         elif positions and size.positions > positions:
             limit = f"the model's {positions} positions"
         elif size.cut_off and data.on_too_long != "truncate":
-            limit = f"data.max_length={data.max_length}"
+            limit = f"the server's data.max_length={data.max_length}, with data.on_too_long={data.on_too_long}"
         else:
             if size.cut_off:
                 warn(f"An input of {size.read + size.cut_off} tokens is cut to data.max_length={data.max_length}.")

@@ -24,7 +24,7 @@ class Logger:
 
     def __call__(self, moment: Moment) -> None:
         run, number = self._run, moment.step.number
-        due = moment.falls_on(run.settings.log.every) or moment.step.ends_stage
+        due = moment.falls_on(run.settings.log.every) or moment.step.ends_stage or self._may_end_early(moment)
         if not (due or run.engine.cluster.any(time.monotonic() - self._refreshed > _SECONDS_BETWEEN_REFRESHES)):
             return
         run.meter.settle()
@@ -36,6 +36,11 @@ class Logger:
             self._display.print_line(number)
         if due and run.writes:
             run.record_metrics(self._line(moment, loss, tally))
+
+    def _may_end_early(self, moment: Moment) -> bool:
+        """A run's last step has a line, and that comes before the validation which makes it the last."""
+        settings = self._run.settings
+        return self._run.state.unimproved + 1 == settings.train.early_stopping and moment.falls_on(settings.eval.every)
 
     def _line(self, moment: Moment, loss: float, tally: Tally) -> dict[str, object]:
         state, hardware = self._run.state, self._run.engine.hardware

@@ -42,7 +42,7 @@ def model_card(blueprint: Blueprint, name: str, step: int, metrics: Mapping[str,
         f"`{settings.task.name}`.",
         _loading(blueprint.kind, pipeline),
         task.usage(),
-        _data(settings),
+        _data(settings, validated=any(key.startswith("eval/") for key in metrics)),
         _metrics(metrics),
         _settings(settings),
     ]
@@ -86,14 +86,14 @@ def _loading(kind: ModelKind, pipeline: str | None) -> str:
     )
 
 
-def _data(settings: Settings) -> str:
+def _data(settings: Settings, *, validated: bool) -> str:
     data = settings.data
     rows = {
         split: ", ".join(map(_plain, published(f"data.{split}", getattr(data, split))))
         for split in ("train", "validation", "test")
     }
     rows["train"] = rows["train"] or "accel-train's built-in sample"
-    if data.validation_fraction and not data.validation:
+    if validated and not data.validation:
         rows["validation"] = f"held out of the training data ({100 * data.validation_fraction:g}% or less)"
     return _table("Data", ("split", "source"), {split: row for split, row in rows.items() if row})
 

@@ -68,7 +68,7 @@ def _has_work(request: Request, identity: Identity, folder: RunFolder) -> bool:
         return True
     say(f"This run has already finished; its model is in {folder.model}. To redo it, add resume=restart.")
     if "data.test" in request.typed:
-        say(f"To score it on data.test: accel-train eval {shlex.quote(str(folder.path))} data.test=FILE")
+        say(f"To score it on another test set: accel-train eval {shlex.quote(str(folder.path))} data.test=FILE")
     return False
 
 

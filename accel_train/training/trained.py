@@ -86,7 +86,8 @@ def _weights(run: RunFolder, checkpoint: str | None) -> Path:
     if not choices:
         raise UserError(f"{run.path} has no checkpoint. Train it further; checkpoint.keep=0 saves none.")
     if (step := choices.get((checkpoint or "last").removeprefix("step-").lstrip("0"))) is None:
-        raise UserError(f"--checkpoint {checkpoint}: {run.path} has only {', '.join(choices)}.")
+        why = " A run keeps its best only with checkpoint.best=METRIC." * (checkpoint == "best")
+        raise UserError(f"--checkpoint {checkpoint}: {run.path} has only {', '.join(choices)}.{why}")
     if fault := damage(run.checkpoints.path(step)):
         raise UserError(f"{run.checkpoints.path(step)} is damaged: {fault}. Choose another with --checkpoint.")
     if checkpoint is None:

@@ -11,7 +11,7 @@ from accel_train.bench import baseline
 from accel_train.bench.contestant import Contestant
 from accel_train.bench.job import Job, Pace
 from accel_train.bench.product import Technique, run_product
-from accel_train.bench.results import Row
+from accel_train.bench.results import Result, Row
 from accel_train.bench.timing import Lap, Stopwatch
 from accel_train.bench.workloads import WORKLOADS
 from accel_train.training.cluster import Cluster
@@ -155,3 +155,13 @@ def test_a_launch_measures_scaling():
 def test_a_row_is_worked_out_from_its_laps():
     laps = [Lap(seconds=1, tokens=100, waited=0.1, peak_memory_mb=5), Lap(3, 60, 0.1, 7)]
     assert Row.of("ours", laps, peak_tokens_per_second=80) == Row("ours", 40, 20, 100, 0.5, 7, 0.05)
+
+
+def test_a_ratio_within_the_spread_says_so():
+    result = Result("recipe", "model", 1, 1, 1, "CPU", "fp32", 1, 1, {})
+    ours = Row("ours", 100, 90, 110, 0, 0, 0)
+    result.compare(ours, "script", Row("script", 50, 40, 89, 0, 0, 0))
+    result.compare(ours, "tuned", Row("tuned", 80, 60, 95, 0, 0, 0))
+    script, tuned, _ = result.summary()
+    assert script == "2.00 times as fast as Trainer as scripts run it."
+    assert tuned.startswith("1.25 times as fast as the tuned Trainer, but their laps overlap")

@@ -441,3 +441,9 @@ class TestWrittenThenRead:
     @given(st.lists(texts("\r\n"), min_size=1), st.sampled_from(["\n", "\r\n"]), encodings)
     def test_plain_text(self, lines, newline, encoding):
         assert read("a.txt", newline.join(lines).encode(encoding), TEXT) == [(line,) for line in lines]
+
+
+def test_files_that_name_a_column_differently_take_a_list_of_names():
+    files = {"a.jsonl": '{"note": "one"}', "b.csv": "id,Post\n1,two", "c.jsonl": '{"note,post": "three", "note": "x"}'}
+    found = [records(name, content, TEXT, text_field="note,post")[0].values["text"] for name, content in files.items()]
+    assert found == ["one", "two", "three"]

@@ -318,3 +318,9 @@ def test_the_hub_gets_a_private_repository_unless_told_otherwise(trained, tmp_pa
         f"ann/{name}": {"private": name == "t5", "files": files} for name in ("t5", "empty", "open")
     }
     assert load("local").config.model_type == "t5"
+
+
+@pytest.mark.parametrize(("fraction", "held_out"), [(0.3, True), (1e-9, False)])
+def test_the_card_speaks_of_held_out_records_only_if_there_were_any(job, fraction, held_out):
+    run = train("run", job("bert") | {"data.validation_fraction": fraction, "train.steps": 1})
+    assert ("held out" in (run.model / "README.md").read_text()) is held_out

@@ -10,6 +10,7 @@ import pytest
 import yaml
 from support import cli, refusal, train, write_lines
 
+from accel_train.tracking.report.history import History
 from accel_train.training.run_folder import RunFolder
 
 MARKUP = "</td></script><img src=x onerror=\"document.title='run'\"> {{ 7 * 7 }} &amp;"
@@ -143,3 +144,9 @@ def test_mistakes_are_named_and_nothing_is_overwritten():
     Path("report.html").write_text("mine")
     assert "--output" in refusal("report", run)
     assert Path("report.html").read_text() == "mine"
+
+
+def test_a_validation_does_not_move_a_stages_start():
+    rows = [{"step": 5, "eval/loss": 1}, {"step": 9, "train/stage": "short"}, {"step": 10, "eval/loss": 1}]
+    history = History.read("run", {"step": 12}, {}, [*rows, {"step": 12, "train/stage": "long"}], [])
+    assert history.stages == {"short": 0, "long": 9}

@@ -33,7 +33,7 @@ def test_it_finishes_with_the_best_weights_wherever_it_was_stopped(overfitting):
     assert run.series("test/loss") == [(last, pytest.approx(loss))]
     saved = load_file(f"run/checkpoints/step-{best:06d}/model.safetensors")
     torch.testing.assert_close(run.weights(), saved, rtol=0, atol=0)
-    assert cli("status", "run").stdout.startswith(f"finished at step {last} of 30")
+    assert cli("status", "run").stdout.startswith(f"finished early at step {last} of 30")
 
     assert train("again", overfitting | {"train.stop_after": last - 1}).facts["stopped_early"] is False
     assert "eval.every" in refusal("train", **overfitting | {"eval.every": 2}, output_dir="again")
@@ -63,3 +63,9 @@ def test_two_processes_end_together_and_are_tracked_as_one(overfitting):
 )
 def test_it_is_refused_where_it_could_do_nothing(overfitting, change, clue):
     assert clue in refusal("train", **overfitting | change)
+
+
+def test_the_last_step_has_its_line_of_metrics(overfitting):
+    run = train("run", overfitting | {"log.every": 100})
+    assert run.facts["step"] < 30
+    assert run.series("train/loss")[-1][0] == run.facts["step"]

@@ -58,12 +58,13 @@ class History:
     ) -> Self:
         """Goes through `metrics` once and keeps only numbers, since there may be a million lines."""
         points: dict[str, array[float]] = defaultdict(lambda: array("d"))
-        stages, scores, step = dict[str, int](), dict[str, float](), 0
+        stages, scores, step, logged = dict[str, int](), dict[str, float](), 0, 0
         scored_up_to = facts["best"]["step"] if facts.get("best") else math.inf
         for row in metrics:
-            if "train/stage" in row:
-                stages.setdefault(row["train/stage"], step)  # a stage's last step always has a line
             step = row.pop("step")
+            if "train/stage" in row:
+                stages.setdefault(row["train/stage"], logged)  # a stage's last step always has a line
+                logged = step
             for name, value in row.items():
                 if isinstance(value, int | float):
                     points[name].extend((step, value))

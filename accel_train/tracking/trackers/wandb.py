@@ -53,7 +53,7 @@ class WandB(Callback):
         for name in self._defined:
             self._client.define_metric(name, hidden=True)
         self._next_row, self._position = self._held() if run.resumed else (None, 0)
-        say(f"W&B: {self._client.url}" if _is_online() else f"W&B: offline, in {Path(self._client.dir).parent}")
+        _say_where(self._client)
         if (ahead := self._position // len(_ORDER_IN_A_STEP)) > run.step:
             say(f"W&B has this run up to step {ahead} already, and is sent the steps after that.")
         for row in Journal(run.folder / "metrics.jsonl"):
@@ -105,6 +105,7 @@ def log_table(log: LogSettings, name: str, rows: Sequence[Mapping[str, Any]]) ->
 
     with wandb.init(name=name, job_type=name, **_options(log)) as client:
         client.log({name: _table([without_secrets(row) for row in rows])})
+        _say_where(client)
 
 
 def require_login(otherwise: str) -> None:
@@ -128,6 +129,10 @@ def _check_usable() -> None:
         raise UserError(f"W&B cannot start: {error}\nCheck the WANDB_ variables, or add log.trackers=[].") from None
     if online:
         require_login(otherwise="set WANDB_MODE=offline, or add log.trackers=[]")
+
+
+def _say_where(client: Any) -> None:
+    say(f"W&B: {client.url}" if _is_online() else f"W&B: offline, in {Path(client.dir).parent}")
 
 
 def _is_online() -> bool:
