@@ -151,7 +151,8 @@ def test_a_users_deepspeed_config_yields_to_the_recipe_and_says_so(job):
         assert_trains_as_plain_pytorch(Run(name), settings)
 
 
-def test_a_signal_saves_and_a_kill_loses_nothing(job):
+def test_a_signal_saves_and_a_kill_loses_nothing(job, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     settings = job("bert", dropout=0.1) | ADAM | {"train.steps": 300}
     with launched({"run": settings}, "single", 1) as process:
         wait_for_step(process, "run", 3)
