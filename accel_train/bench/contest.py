@@ -13,15 +13,17 @@ from accel_train.bench.job import Job
 from accel_train.bench.product import Technique, run_product
 from accel_train.bench.results import Result, Row
 from accel_train.bench.timing import Lap, Stopwatch
-from accel_train.console import track
+from accel_train.console import say, track
 from accel_train.errors import RunError
 from accel_train.kernels.products import peak_flops
 from accel_train.models.choosing import choose_network
 from accel_train.models.kinds import ModelKind
 from accel_train.training.backends.choosing import launched_backend
 from accel_train.training.cluster import Cluster
-from accel_train.training.hardware import Hardware, use_all_cores
+from accel_train.training.hardware import Hardware, Shares, use_all_cores
+from accel_train.training.sizing import estimated_bytes
 
+_USABLE = 0.8
 _SCRIPT_LAPS = 2
 """It is slow, and all its steps have one shape."""
 
@@ -51,6 +53,8 @@ class Contest:
             Technique.FLAT: not network.pads,
             Technique.ROWS: not network.pads and blueprint.kind not in (ModelKind.CLASSIFIER, ModelKind.SEQ2SEQ),
         }
+        self._state_bytes, per_token = estimated_bytes(blueprint, settings, hardware, Shares(), padded=True)
+        self._step_bytes = per_token * tokens // len(batches)
         libraries = {name: version(name) for name in ("torch", "transformers", "accelerate")}
         self.result = Result(
             recipe=recipe,
@@ -74,7 +78,8 @@ class Contest:
         brief = replace(self._job, pace=pace._replace(laps=min(pace.laps, _SCRIPT_LAPS)))
         script = self._enter("Trainer, as scripts run it", run_script, brief.changed("train.compile=false"))
         sides = {"ours": entries("accel-train", run_product), "tuned": entries("Trainer, tuned", run_tuned)}
-        self._race([*sides["ours"], *sides["tuned"], script])
+        for heat in self._heats([*sides["ours"], *sides["tuned"], script]):
+            self._race(heat)
         # Its time does not depend on which examples its few laps happened to hold.
         script.laps = [lap._replace(tokens=self.result.tokens_per_step * pace.lap_steps) for lap in script.laps]
 
@@ -87,7 +92,7 @@ class Contest:
             self.result.compare(best["ours"], side, best[side])
 
     def ablate(self) -> None:
-        """Adds a technique at a time to the stock model. Each runs alone: together they would not fit in memory."""
+        """Adds a technique at a time to the stock model. Each runs alone, since they are many."""
         techniques, rungs = [each for each, applies in self._techniques.items() if applies], []
         for count, name in enumerate(["the stock model in our loop", *(f"+ {each.value}" for each in techniques)]):
             rungs.append(self._enter(name, partial(run_product, without=techniques[count:]), self._job))
@@ -116,6 +121,13 @@ class Contest:
 
     def _enter(self, name: str, runner: Runner, job: Job) -> Contestant:
         return Contestant(name, runner, job, self._hardware.device)
+
+    def _heats(self, contestants: list[Contestant]) -> list[list[Contestant]]:
+        """While one takes a step the others hold their state, and ours its last step's memory too."""
+        if len(contestants) * self._state_bytes + 2 * self._step_bytes < _USABLE * self._hardware.memory():
+            return [contestants]
+        say("They would not fit in memory together, so each runs alone, and a busy spell may hit only one.")
+        return [[each] for each in contestants]
 
     def _race(self, contestants: Sequence[Contestant]) -> None:
         with ExitStack() as processes:

@@ -24,10 +24,10 @@ class Technique(Enum):
 
     PRECISION = "half precision"
     MEMORY = "freed memory kept"
-    LEAVES = "faster dropout, GELU and norms"
+    LEAVES = "faster dropout, GELU, norms"
     ONEDNN = "oneDNN's products"
-    FLAT = "flat batches, our attention and loss"
-    ROWS = "last layers at labelled rows only"
+    FLAT = "flat batches, fused loss"
+    ROWS = "labelled rows only"
 
 
 def run_product(job: Job, stopwatch: Stopwatch, cluster: Cluster, without: Collection[Technique] = ()) -> None:

@@ -8,6 +8,7 @@ import torch
 from support import cli, launch, refusal, words
 
 from accel_train.bench import baseline
+from accel_train.bench.contest import Contest
 from accel_train.bench.contestant import Contestant
 from accel_train.bench.job import Job, Pace
 from accel_train.bench.product import Technique, run_product
@@ -15,6 +16,7 @@ from accel_train.bench.results import Result, Row
 from accel_train.bench.timing import Lap, Stopwatch
 from accel_train.bench.workloads import WORKLOADS
 from accel_train.training.cluster import Cluster
+from accel_train.training.hardware import Hardware
 from accel_train.training.meter import Meter
 
 SMALL = {
@@ -112,6 +114,14 @@ def test_the_baseline_trains_only_what_we_do(monkeypatch):
     assert trained == [2 * 16]  # the last norm
 
 
+@pytest.mark.parametrize(("memory", "heats"), [(2**30, [3]), (2**20, [1, 1, 1])])
+def test_contestants_that_cannot_share_the_memory_run_alone(monkeypatch, memory, heats):
+    monkeypatch.setattr(Hardware, "memory", lambda _: memory)
+    with Cluster() as cluster:
+        contest = Contest("bert_mlm", small_job("bert_mlm"), cluster)
+    assert list(map(len, contest._heats(["ours", "tuned", "script"]))) == heats
+
+
 def test_mistakes_are_refused():
     assert "Did you mean bert_mlm?" in refusal("bench", "bert")
     assert "train.steps=5 has no effect on a benchmark" in refusal("bench", "train.steps=5")
@@ -128,7 +138,7 @@ def test_the_command_prints_and_saves_its_figures():
         assert result["ratios"][name] == pytest.approx(ours["tokens_per_second"] / row["tokens_per_second"])
         assert f"{result['ratios'][name]:.2f} times as fast" in shown
     assert ours["slowest_lap"] <= ours["tokens_per_second"] <= ours["fastest_lap"]
-    assert result["ablation"][-1]["name"] == "+ last layers at labelled rows only"
+    assert result["ablation"][-1]["name"] == "+ labelled rows only"
     [table] = Path().glob("wandb/offline-run-*/files/media/table/bench*")
     assert len(json.loads(table.read_text())["data"]) == 3 + len(result["ablation"])
 
