@@ -48,6 +48,8 @@ def bench(
         pace, console, results = Pace.on(cluster.device, laps, quick=quick), plain_console(stderr=False), []
         jobs = [Job.plan(recipe, typed, pace, cluster.size / (4 if quick else 1)) for recipe in recipes]
         log = jobs[0].settings.log
+        if others := [name for name in log.active_trackers if name != "wandb"]:
+            raise UserError(f"log.trackers={others[0]}: a benchmark is logged only to wandb. Remove it, or add --json.")
         tracked = cluster.on_main(lambda: wandb.is_ready(log))
         for recipe, job in zip(recipes, jobs, strict=True):
             say(f"Measuring {recipe}")

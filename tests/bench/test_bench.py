@@ -126,6 +126,7 @@ def test_mistakes_are_refused():
     assert "Did you mean bert_mlm?" in refusal("bench", "bert")
     assert "train.steps=5 has no effect on a benchmark" in refusal("bench", "train.steps=5")
     assert "there is no folder" in refusal("bench", "--json", "absent/out.json")
+    assert "only to wandb" in refusal("bench", "bert_mlm", "log.trackers=tensorboard", **SMALL)
 
 
 @pytest.mark.slow
