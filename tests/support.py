@@ -1,6 +1,7 @@
 """Drives the command as a user would, and works out the right answers in plain PyTorch."""
 
 import json
+import os
 import socket
 import sys
 import time
@@ -78,6 +79,18 @@ class Run:
 
 def train(folder, settings):
     return Run(folder, cli("train", **settings, output_dir=folder).stderr)
+
+
+def use_mock_credentials(monkeypatch):
+    """For S3 on loopback: nothing of the caller's own AWS set-up is read."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name in ("AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE", "BOTO_CONFIG"):
+        monkeypatch.setenv(name, os.devnull)
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "testing")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
 
 
 def free_port():

@@ -21,9 +21,8 @@ from accel_train.models.kinds import ModelKind
 from accel_train.training.backends.choosing import launched_backend
 from accel_train.training.cluster import Cluster
 from accel_train.training.hardware import Hardware, Shares, use_all_cores
-from accel_train.training.sizing import estimated_bytes
+from accel_train.training.sizing import USABLE, estimated_bytes
 
-_USABLE = 0.8
 _SCRIPT_LAPS = 2
 """It is slow, and all its steps have one shape."""
 
@@ -124,7 +123,7 @@ class Contest:
 
     def _heats(self, contestants: list[Contestant]) -> list[list[Contestant]]:
         """While one takes a step the others hold their state, and ours its last step's memory too."""
-        if len(contestants) * self._state_bytes + 2 * self._step_bytes < _USABLE * self._hardware.memory():
+        if len(contestants) * self._state_bytes + 2 * self._step_bytes < USABLE * self._hardware.memory():
             return [contestants]
         say("They would not fit in memory together, so each runs alone, and a busy spell may hit only one.")
         return [[each] for each in contestants]

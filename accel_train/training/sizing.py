@@ -37,7 +37,7 @@ from accel_train.training.material import Material
 
 _TOKENS_ON_CPU, _TOKENS_ON_GPU = 4096, 65_536
 """Larger micro-batches are no faster."""
-_USABLE = 0.8
+USABLE = 0.8
 """The rest is for fragmentation, the libraries' workspaces and communication."""
 _ESTIMATE_MARGIN = 3
 
@@ -69,7 +69,7 @@ def capacity_for(settings: Settings, hardware: Hardware, state: int, per_token: 
     if settings.train.micro_batch_size != "auto":
         return Capacity(examples=settings.train.micro_batch_size)
     most = _TOKENS_ON_GPU if hardware.device.type == "cuda" else _TOKENS_ON_CPU
-    return Capacity(tokens=max(1, min(most, int(_USABLE * hardware.memory() - state) // per_token)), padded=padded)
+    return Capacity(tokens=max(1, min(most, int(USABLE * hardware.memory() - state) // per_token)), padded=padded)
 
 
 def fitting_capacity(

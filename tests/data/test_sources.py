@@ -5,6 +5,7 @@ import threading
 from pathlib import Path
 
 import pytest
+from support import use_mock_credentials
 
 from accel_train.config.reading import ReadingSettings
 from accel_train.data import sources
@@ -225,15 +226,8 @@ class TestS3:
         from moto.core import DEFAULT_ACCOUNT_ID
         from moto.s3.models import s3_backends
 
-        for name in [name for name in os.environ if name.startswith("AWS_")]:
-            monkeypatch.delenv(name)
-        for name in ("AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE", "BOTO_CONFIG"):
-            monkeypatch.setenv(name, os.devnull)
-        for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
-            monkeypatch.setenv(name, "testing")
-        monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        use_mock_credentials(monkeypatch)
         monkeypatch.setenv("AWS_ENDPOINT_URL", s3_endpoint)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": s3_endpoint})
         monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
         s3fs.S3FileSystem.clear_instance_cache()

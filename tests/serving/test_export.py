@@ -17,7 +17,7 @@ import transformers
 import yaml
 from huggingface_hub import metadata_load
 from safetensors.torch import load_file
-from support import cli, load, refusal, train
+from support import cli, load, refusal, train, use_mock_credentials
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
@@ -202,14 +202,7 @@ class TestS3:
                     return denial(environ, start_response)
             return moto(environ, start_response)
 
-        for name in [name for name in os.environ if name.startswith("AWS_")]:
-            monkeypatch.delenv(name)
-        for name in ("AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE", "BOTO_CONFIG"):
-            monkeypatch.setenv(name, os.devnull)
-        for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
-            monkeypatch.setenv(name, "testing")
-        monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        use_mock_credentials(monkeypatch)
         with on_loopback(app) as endpoint:
             monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
             monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint})
