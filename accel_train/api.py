@@ -10,9 +10,9 @@ from typing import Any, Literal
 from accel_train.config.resolving import Request, resolve_layer
 from accel_train.config.values import read_mapping
 from accel_train.console import say
+from accel_train.data.corpus import find_corpus
 from accel_train.errors import UserError
-from accel_train.training.naming import find_corpus
-from accel_train.training.run_folder import RunFolder
+from accel_train.storage.run_folder import RunFolder
 from accel_train.training.stopping import Stopper
 
 _ONE_AT_A_TIME = threading.Lock()

@@ -1,9 +1,11 @@
 """The two failures that are reported as a message, without a traceback."""
 
 import difflib
+import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from pathlib import Path
 
 
 class UserError(Exception):
@@ -46,7 +48,8 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
 def require_extra(extra: str, purpose: str, *modules: str) -> None:
     """Refuses `purpose` unless the modules, which `extra` installs, are there. It does not import them."""
     if missing := [module for module in modules if find_spec(module) is None]:
-        raise UserError(
-            f"{purpose} needs {' and '.join(missing)}. Install the extra {extra}, in accel-train's checkout: "
-            f'pip install ".[{extra}]"'
-        )
+        root = Path(__file__).parents[1]
+        # Only once it is installed does pip take the name for this package, and ask no index about it.
+        target = ["-e", f"{root}[{extra}]"] if (root / "pyproject.toml").is_file() else [f"accel-train[{extra}]"]
+        command = shlex.join(["pip", "install", *target])
+        raise UserError(f"{purpose} needs {' and '.join(missing)}. Install the extra {extra}: {command}")

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 from accel_train.config.section import INCIDENTAL, WHOLE_RUN
 from accel_train.config.settings import TaskOptions
 from accel_train.data.batch import Batch
-from accel_train.data.cache import TokenCache
 from accel_train.data.corpus import Corpus
 from accel_train.data.examples import Blocks, WholeRecords
 from accel_train.data.ragged import Ragged
 from accel_train.data.schema import BadRecord, Column, Record
+from accel_train.data.tokens.cache import TokenCache
 from accel_train.inference.prompt import Prompt
 from accel_train.metrics.loading import LOWER_IS_BETTER
 from accel_train.models.kinds import ModelKind

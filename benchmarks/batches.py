@@ -7,9 +7,9 @@ from common import workload
 
 from accel_train.bench.workloads import DEFAULT_RECIPES
 from accel_train.data.dealing import Capacity, deal
+from accel_train.engine.cluster import Cluster
 from accel_train.models.choosing import build_network, choose_network
 from accel_train.models.loading import silence_transformers
-from accel_train.training.cluster import Cluster
 
 BATCH_SIZES = {"bert_mlm": 256, "gpt2_tweets": 32, "gpt_summarization": 64, "t5_denoising": 32}
 """The recipes' own."""
@@ -19,12 +19,12 @@ CPU = torch.device("cpu")
 def tokens_per_second(recipe: str, cluster: Cluster) -> float:
     blueprint, curriculum = workload(recipe, f"train.batch_size={BATCH_SIZES[recipe]}", steps=300).prepare(cluster)
     chosen = choose_network(blueprint.skeleton, blueprint.kind, True, CPU, torch.float32)
-    network, material = build_network(chosen, blueprint.skeleton, True), curriculum.phases[0].train
+    network, dataset = build_network(chosen, blueprint.skeleton, True), curriculum.stages[0].train
     tokens, started = 0, time.perf_counter()
     for step in curriculum.order.steps():
-        material.prefetch(step.indices)
-        for places in deal(material.examples.lengths(step.indices), 1, Capacity(tokens=65_536))[0]:
-            batch = material.collate(step.indices[places], step.key)
+        dataset.prefetch(step.indices)
+        for places in deal(dataset.examples.lengths(step.indices), 1, Capacity(tokens=65_536))[0]:
+            batch = dataset.collate(step.indices[places], step.key)
             network.load(batch, CPU)
             blueprint.costs.flops(batch)
             tokens += batch.token_count

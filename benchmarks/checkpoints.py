@@ -6,17 +6,18 @@ from pathlib import Path
 import torch
 from common import describe, seconds, workload
 
+from accel_train.engine.backends.replicated import Replicated
+from accel_train.engine.cluster import Cluster
+from accel_train.engine.engine import Engine
+from accel_train.engine.hardware import Hardware
+from accel_train.engine.tuning import tune_process
 from accel_train.files import sync
 from accel_train.models.loading import silence_transformers
-from accel_train.training.backends.replicated import Replicated
-from accel_train.training.checkpoints import Checkpoints, damage
-from accel_train.training.cluster import Cluster
-from accel_train.training.engine import Engine
-from accel_train.training.hardware import Hardware, tune_process
+from accel_train.storage.checkpoints import Checkpoints, damage
+from accel_train.storage.state import State
+from accel_train.training.checkpointing import CheckpointWriter
 from accel_train.training.loop import Loop
 from accel_train.training.meter import Meter
-from accel_train.training.saving import CheckpointWriter
-from accel_train.training.state import State
 
 
 def main(scratch: Path) -> None:

@@ -24,12 +24,13 @@ import psutil
 from transformers import AutoTokenizer, BertConfig, BertForMaskedLM, BertTokenizer
 
 from accel_train.config.resolving import resolve
+from accel_train.data.corpus import find_corpus
+from accel_train.data.reading.sources import SETTLING_SECONDS
 from accel_train.data.sample import sample_folder
-from accel_train.data.sources import SETTLING_SECONDS
 from accel_train.models.loading import silence_transformers
-from accel_train.training.blueprint import Blueprint
-from accel_train.training.curriculum import Curriculum
-from accel_train.training.naming import find_corpus, identity_of
+from accel_train.planning.blueprint import Blueprint
+from accel_train.planning.curriculum import Curriculum
+from accel_train.storage.naming import identity_of
 
 MB = 10**6
 BATCH_LINES = 2000
@@ -64,8 +65,8 @@ def prepare(words: list[str]) -> int:
     settings = resolve(words).settings
     corpus = find_corpus(settings)
     identity_of(settings, corpus)
-    materials = Curriculum(Blueprint.new(settings, corpus), corpus).materials()
-    return sum(len(each.cache["text"].stream) for each in materials)
+    datasets = Curriculum(Blueprint.new(settings, corpus), corpus).datasets()
+    return sum(len(each.cache["text"].stream) for each in datasets)
 
 
 def own_seconds_a_byte(model: str, lines: list[str], size: float, clock: Callable[[], float]) -> float:

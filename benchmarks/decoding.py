@@ -6,13 +6,14 @@ import click
 import torch
 from common import describe, seconds, workload
 
+from accel_train.data.corpus import find_corpus
+from accel_train.engine.backends.replicated import Replicated
+from accel_train.engine.cluster import Cluster
+from accel_train.engine.engine import Engine
+from accel_train.engine.hardware import Hardware
+from accel_train.engine.prediction import predict
+from accel_train.engine.tuning import tune_process
 from accel_train.models.loading import silence_transformers
-from accel_train.training.backends.replicated import Replicated
-from accel_train.training.cluster import Cluster
-from accel_train.training.engine import Engine
-from accel_train.training.hardware import Hardware, tune_process
-from accel_train.training.naming import find_corpus
-from accel_train.training.prediction import predict
 
 ARTICLES, NEW_TOKENS = 16, 110
 
@@ -23,7 +24,7 @@ def main(stock_articles: int) -> None:
     silence_transformers()
     cluster, job = Cluster(), workload("gpt_summarization").changed(f"generation.min_new_tokens={NEW_TOKENS}")
     blueprint, curriculum = job.prepare(cluster)
-    hardware, task = Hardware.choose(cluster.device, job.settings, blueprint.config), curriculum.phases[0].train.task
+    hardware, task = Hardware.choose(cluster.device, job.settings, blueprint.config), curriculum.stages[0].train.task
     tune_process(cluster.device)
     describe(hardware)
     engine = Engine(blueprint, hardware, cluster, Replicated)

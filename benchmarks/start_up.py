@@ -10,9 +10,9 @@ import click
 from common import seconds, workload
 
 from accel_train.bench.workloads import DEFAULT_RECIPES
+from accel_train.engine.cluster import Cluster
 from accel_train.models.loading import silence_transformers
-from accel_train.tracking.journal import Journal
-from accel_train.training.cluster import Cluster
+from accel_train.storage.journal import Journal
 
 LOADING = """
 import os, sys, torch, transformers

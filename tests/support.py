@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from accel_train.cli.main import main
 from accel_train.files import shipped
 
+ROOT = Path(__file__).parents[1]
 PATIENCE = 600  # seconds; only a hang takes this long
 
 

@@ -1,24 +1,29 @@
 """The Transformers `Trainer` on the same examples: as scripts usually run it, and at its best."""
 
+import io
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+from transformers import PrinterCallback, TrainerCallback, TrainingArguments
 
 from accel_train.bench.job import Job
 from accel_train.bench.timing import Stopwatch
+from accel_train.engine.cluster import Cluster
+from accel_train.engine.hardware import Hardware
 from accel_train.models.loading import first_position
 from accel_train.models.stock import NO_LABEL, stock_example
-from accel_train.training.blueprint import Blueprint
-from accel_train.training.cluster import Cluster
-from accel_train.training.curriculum import Curriculum
-from accel_train.training.hardware import Hardware
+from accel_train.planning.blueprint import Blueprint
+from accel_train.planning.curriculum import Curriculum
+
+with redirect_stdout(io.StringIO()):  # under WANDB_MODE=offline it prints a line, among our results
+    from transformers import Trainer
 
 Examples = list[dict[str, Any]]
 
@@ -29,7 +34,7 @@ _OPTIMIZERS = {"adafactor": "adafactor", "sgd": "sgd"}
 def run_script(job: Job, stopwatch: Stopwatch, cluster: Cluster) -> None:
     """In fp32, with every example padded to the longest that the settings allow."""
     blueprint, curriculum = job.changed("train.precision=fp32").prepare(cluster)
-    lengths = curriculum.phases[0].train.task.positions()
+    lengths = curriculum.stages[0].train.task.positions()
     widths = dict.fromkeys(["input_ids", "labels"], sum(lengths.values()))
     if blueprint.config.is_encoder_decoder:
         widths = {"input_ids": lengths["data.max_length"], "labels": lengths.get("data.max_target_length", 0)}
@@ -65,9 +70,9 @@ def pad(examples: Examples, widths: dict[str, int]) -> dict[str, Tensor]:
 
 
 def _batches(blueprint: Blueprint, curriculum: Curriculum) -> list[Examples]:
-    material, first = curriculum.phases[0].train, first_position(blueprint.skeleton)
+    dataset, first = curriculum.stages[0].train, first_position(blueprint.skeleton)
     return [
-        [stock_example(material.collate(one, step.key), blueprint.kind, first) for one in step.indices[:, None]]
+        [stock_example(dataset.collate(one, step.key), blueprint.kind, first) for one in step.indices[:, None]]
         for step in curriculum.order.steps()
     ]
 

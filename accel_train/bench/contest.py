@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from importlib.metadata import version
 
-from accel_train import __version__
 from accel_train.bench.baseline import run_script, run_tuned
 from accel_train.bench.contestant import Contestant, Runner
 from accel_train.bench.job import Job
@@ -14,14 +12,15 @@ from accel_train.bench.product import Technique, run_product
 from accel_train.bench.results import Result, Row
 from accel_train.bench.timing import Lap, Stopwatch
 from accel_train.console import say, track
+from accel_train.engine.backends.choosing import launched_backend
+from accel_train.engine.cluster import Cluster
+from accel_train.engine.hardware import Hardware, library_versions
+from accel_train.engine.sizing import USABLE, Shares, estimated_bytes
+from accel_train.engine.tuning import use_all_cores
 from accel_train.errors import RunError
 from accel_train.kernels.products import peak_flops
 from accel_train.models.choosing import choose_network
 from accel_train.models.kinds import ModelKind
-from accel_train.training.backends.choosing import launched_backend
-from accel_train.training.cluster import Cluster
-from accel_train.training.hardware import Hardware, Shares, use_all_cores
-from accel_train.training.sizing import USABLE, estimated_bytes
 
 _SCRIPT_LAPS = 2
 """It is slow, and all its steps have one shape."""
@@ -37,8 +36,8 @@ class Contest:
         onednn = hardware.prefers_onednn(settings.data.cache)
         hardware.choose_kernels(onednn=onednn)
 
-        material, steps = curriculum.phases[0].train, curriculum.order.steps(after=job.pace.warm_up)
-        batches = [material.collate(step.indices, step.key) for step in steps]
+        dataset, steps = curriculum.stages[0].train, curriculum.order.steps(after=job.pace.warm_up)
+        batches = [dataset.collate(step.indices, step.key) for step in steps]
         tokens = sum(batch.token_count for batch in batches)
         self._flops_per_token = sum(map(blueprint.costs.flops, batches)) / tokens
         network = choose_network(
@@ -54,7 +53,6 @@ class Contest:
         }
         self._state_bytes, per_token = estimated_bytes(blueprint, settings, hardware, Shares(), padded=True)
         self._step_bytes = per_token * tokens // len(batches)
-        libraries = {name: version(name) for name in ("torch", "transformers", "accelerate")}
         self.result = Result(
             recipe=recipe,
             model=type(blueprint.skeleton).__name__,
@@ -65,7 +63,7 @@ class Contest:
             precision=hardware.precision,
             processes=cluster.size,
             timed_steps=len(batches),
-            versions={"accel-train": __version__, **libraries},
+            versions=library_versions(),
         )
 
     def against_trainer(self, *, also_compiled: bool) -> None:

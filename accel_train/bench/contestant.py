@@ -13,12 +13,11 @@ import torch
 from accel_train.bench.job import Job
 from accel_train.bench.timing import Lap, Stopwatch
 from accel_train.console import terminal
+from accel_train.engine import launcher
+from accel_train.engine.cluster import Cluster
 from accel_train.models.loading import silence_transformers
-from accel_train.training.cluster import Cluster
 
 Runner = Callable[[Job, Stopwatch, Cluster], None]
-
-_LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "TORCHELASTIC_", "ACCELERATE_", "FSDP_")
 
 
 class Contestant:
@@ -75,8 +74,7 @@ def _compete(runner: Runner, job: Job, device: torch.device, threads: int, pipe:
         pipe.send(lap)
         pipe.recv()
 
-    for variable in [each for each in os.environ if each.startswith(_LAUNCHER_VARIABLES)]:
-        del os.environ[variable]
+    launcher.forget()
     os.environ["ACCELERATE_USE_CPU"] = str(device.type == "cpu")
     terminal.quiet = True
     silence_transformers()

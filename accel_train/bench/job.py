@@ -12,14 +12,14 @@ from accel_train.bench.workloads import WORKLOADS, Workload
 from accel_train.config.recipes import read_words
 from accel_train.config.resolving import resolve
 from accel_train.config.settings import Settings
+from accel_train.data.corpus import find_corpus
 from accel_train.data.sample import sample_folder
+from accel_train.engine.cluster import Cluster
 from accel_train.errors import UserError
 from accel_train.models.configs import starting_config
+from accel_train.planning.blueprint import Blueprint
+from accel_train.planning.curriculum import Curriculum
 from accel_train.registry import TASKS
-from accel_train.training.blueprint import Blueprint
-from accel_train.training.cluster import Cluster
-from accel_train.training.curriculum import Curriculum
-from accel_train.training.naming import find_corpus
 
 _IDLE = (
     *("recipe", "name", "output_dir", "resume", "demo", "callbacks", "stages", "eval.", "generation.", "checkpoint."),

@@ -9,14 +9,15 @@ import numpy as np
 from accel_train.bench.job import Job
 from accel_train.bench.timing import Stopwatch
 from accel_train.data.batch import Batch
+from accel_train.engine.backends.choosing import launched_backend
+from accel_train.engine.cluster import Cluster
+from accel_train.engine.engine import Engine
+from accel_train.engine.hardware import Hardware
+from accel_train.engine.tuning import keep_freed_memory, use_all_cores
 from accel_train.models.leaves import swap_leaves
-from accel_train.training.backends.choosing import launched_backend
-from accel_train.training.cluster import Cluster
-from accel_train.training.engine import Engine
-from accel_train.training.hardware import Hardware, keep_freed_memory, use_all_cores
+from accel_train.storage.state import State, Tally
 from accel_train.training.loop import Loop
 from accel_train.training.meter import Meter
-from accel_train.training.state import State, Tally
 
 
 class Technique(Enum):

@@ -8,7 +8,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from accel_train.bench.timing import Lap
-from accel_train.console import printable
+from accel_train.console import counted, plain_console, printable
 
 
 @dataclass(frozen=True)
@@ -61,10 +61,17 @@ class Result:
         setting = {key: getattr(self, key) for key in ("recipe", "model", "batch_size", "device", "precision")}
         return [setting | asdict(row) for row in [*self.rows, *self.ablation]]
 
+    def show(self) -> None:
+        console = plain_console(stderr=False)
+        console.print(self.heading(), style="bold")
+        console.print(*map(_table, filter(None, [self.rows, self.ablation])), soft_wrap=False)
+        console.print(*self.summary(), "", sep="\n")
+
     def heading(self) -> str:
         processes = f"{self.processes} processes, each on " * (self.processes > 1)
         model = f"{self.recipe}: {self.model}, {self.parameters / 1e6:,.1f}M parameters"
-        steps = f"{self.timed_steps} steps of {self.batch_size} examples and {self.tokens_per_step:,.0f} tokens"
+        steps = f"{counted(self.timed_steps, 'step')} of {counted(self.batch_size, 'example')}"
+        steps += f" and {self.tokens_per_step:,.0f} tokens"
         return printable(f"{model}; {steps}; {processes}{self.device}, in {self.precision}")
 
     def summary(self) -> list[str]:
@@ -79,7 +86,7 @@ class Result:
         return [*lines, *(printable(f"{name} failed: {reason}") for name, reason in self.failures.items())]
 
 
-def table(rows: Sequence[Row]) -> Table:
+def _table(rows: Sequence[Row]) -> Table:
     headers = ("tokens/s", "laps", "MFU", "memory", "data wait")
     shown = Table("", *(Column(header, justify="right", no_wrap=True) for header in headers), box=None)
     for row in rows:

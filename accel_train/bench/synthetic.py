@@ -9,8 +9,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from accel_train.bench.workloads import Lengths
+from accel_train.data.cache_folder import stored
 from accel_train.data.schema import Schema
-from accel_train.data.store import stored
 from accel_train.models.kinds import ModelKind
 
 _SPECIAL = {f"{role}_token": f"<{role}>" for role in ("pad", "eos", "unk", "cls", "sep", "mask")}

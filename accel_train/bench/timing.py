@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from accel_train.bench.job import Pace
-from accel_train.training.hardware import Hardware
+from accel_train.engine.hardware import Hardware
 
 
 class Lap(NamedTuple):

@@ -2,9 +2,13 @@
 
 import json
 from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import click
+
+from accel_train.errors import explained
 
 
 def command_with_settings(function: Callable[..., None], usage: str = "SETTINGS") -> click.Command:
@@ -12,6 +16,19 @@ def command_with_settings(function: Callable[..., None], usage: str = "SETTINGS"
     command = click.command(context_settings={"ignore_unknown_options": True})(function)
     command.params.append(click.Argument(["words"], nargs=-1, type=click.UNPROCESSED, metavar=usage))
     return command
+
+
+def output_option(*names: str, **options: Any) -> Callable[[Any], Any]:
+    """An option that names a file to write. Its folder is made at once, so that no work is done in vain."""
+
+    def make_folder(_context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
+        if path:
+            with explained(f"{option.opts[-1]} {path} cannot be written", "Give another place."):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                TemporaryFile(dir=path.parent).close()
+        return path
+
+    return click.option(*names, type=click.Path(dir_okay=False, path_type=Path), callback=make_folder, **options)
 
 
 def print_json(value: Any) -> None:

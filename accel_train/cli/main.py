@@ -9,11 +9,11 @@ from typing import Any
 import click
 
 from accel_train import __version__
-from accel_train.cli import benching, caching, inspecting, shipping, training, using, watching
+from accel_train.cli import bench, cache, report, show, train, use
 from accel_train.console import plain_console, printable
 from accel_train.errors import RunError, UserError
 
-_MODULES = (training, inspecting, using, shipping, watching, caching, benching)
+_MODULES = (train, show, use, report, cache, bench)
 
 
 class _Commands(click.Group):

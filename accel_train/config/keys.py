@@ -39,6 +39,27 @@ def key_types(section: type[Section], members: Mapping[str, type[Section]], pref
     return types
 
 
+def dotted(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by dotted key. Of two for one key the last wins."""
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        flat |= dotted(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
+    return flat
+
+
+def nested(values: dict[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in sorted(values.items(), key=lambda item: item[0].count(".")):
+        *groups, leaf = key.split(".")
+        branch = tree
+        for group in groups:
+            if not isinstance(branch.get(group), dict):
+                branch[group] = {}
+            branch = branch[group]
+        branch[leaf] = value
+    return tree
+
+
 def read_value(value: Any, annotation: Any) -> Any:
     """Gives text the shape that its type has. Pydantic then converts the scalars."""
     kinds = {get_origin(each) or each for each in (annotation, *get_args(annotation))}

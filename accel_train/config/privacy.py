@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from accel_train.config.keys import dotted
 from accel_train.config.settings import Settings
 from accel_train.urls import HIDDEN, HUB_DATA, bare, redacted
 
@@ -34,13 +35,13 @@ def without_secrets(value: Any, key: str = "") -> Any:
 
 def shown_settings(tree: Mapping[str, Any]) -> dict[str, Any]:
     """Without secrets, and by dotted key, as they are typed and as sweeps name them."""
-    return _flat(without_secrets(tree))
+    return dotted(without_secrets(tree))
 
 
 def keys_with_secrets(tree: Mapping[str, Any]) -> list[str]:
     """Those that are published with something hidden, locations aside."""
-    kept = _flat(published("", tree))
-    return [key for key, value in _flat(tree).items() if key not in _LOCATION_KEYS and kept.get(key, value) != value]
+    kept = dotted(published("", tree))
+    return [key for key, value in dotted(tree).items() if key not in _LOCATION_KEYS and kept.get(key, value) != value]
 
 
 def with_folders_marked(settings: Settings) -> Settings:
@@ -80,10 +81,3 @@ def published(key: str, value: Any, *, keep_paths: bool = False) -> Any:
 def published_recipe(tree: Mapping[str, Any], *, keep_paths: bool = False) -> str:
     """The settings that were saved beside weights, as the YAML that goes out with them."""
     return yaml.safe_dump(published("", tree, keep_paths=keep_paths), sort_keys=False, allow_unicode=True)
-
-
-def _flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in tree.items():
-        flat |= _flat(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
-    return flat

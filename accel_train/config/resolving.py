@@ -4,22 +4,15 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_origin
 
-from pydantic import ValidationError, create_model
-
-from accel_train.config.conflicts import conflicts
-from accel_train.config.keys import FAMILIES, family_member, key_types, read_value
+from accel_train.config.checking import Checker
 from accel_train.config.merging import merge
 from accel_train.config.plugins import import_installed, import_listed, locate_plugins
 from accel_train.config.recipes import Given, Layer, Recipe, read_recipe, read_words
-from accel_train.config.section import WHOLE_RUN, Section
-from accel_train.config.settings import Settings, Stage
+from accel_train.config.settings import Settings
 from accel_train.console import warn
-from accel_train.errors import UserError, suggest
-from accel_train.registry import RECIPES, TASKS
-
-STAGE_KEYS = ("data.weights", "data.max_length", "data.max_target_length", "train.batch_size")
+from accel_train.errors import UserError
+from accel_train.registry import RECIPES
 
 
 @dataclass(frozen=True)
@@ -51,7 +44,7 @@ def resolve_layer(name: str | None, typed: Layer, problems: list[str], *, demo_b
         raise UserError(*problems, *error.problems) from error.__cause__
 
     merged = merge(recipe, typed, demo_by_default=demo_by_default)
-    checker = _Checker(merged, _plugin_advice(recipe, merged))
+    checker = Checker(merged, _plugin_advice(recipe, merged))
     settings = checker.settings()
     if problems or checker.problems:
         raise UserError(*problems, *checker.problems)
@@ -82,137 +75,3 @@ def _plugin_advice(recipe: Recipe, merged: Layer) -> str:
         return "If it is a plugin's, install that or add plugins=[FILE.py]."
     word = shlex.quote(f"plugins=[{','.join(dict.fromkeys([*listed, *imported]))}]")
     return f"It may come from plugins that the file lists, which were not imported. If you trust them, add {word}"
-
-
-class _Checker:
-    """Validates merged keys. A wrong key is noted and left out, so that the others are still checked."""
-
-    def __init__(self, layer: Layer, plugin_advice: str) -> None:
-        self.problems: list[str] = []
-        self._layer, self._plugin_advice = layer, plugin_advice
-        self._members = {family: member for family in FAMILIES if (member := self._member(family))}
-        self._types = key_types(Settings, self._members)
-        fields: dict[str, Any] = {family: (member, ...) for family, member in self._members.items()}
-        self._model = create_model("Settings", __base__=Settings, **fields)
-
-    def settings(self) -> Settings | None:
-        lost = tuple(f"{family}." for family in FAMILIES if family not in self._members)
-        own = {key: key for key in self._layer if not key.startswith(("stages.", *lost))}
-        values = self._read(own, self._types)
-        values.setdefault("task.name", "")
-        base = self._validate(self._model, values, own, empty_groups=FAMILIES)
-        if base is None or lost:
-            return None
-        names = dict.fromkeys(key.split(".")[1] for key in self._layer if key.startswith("stages."))
-        stages = {name: stage for name in names if (stage := self._stage(name, values))}
-        settings = Settings.model_construct(**{**dict(base), "stages": stages})
-        mistaken = {key for key in own if key not in values}
-        self.problems += conflicts(settings, mistaken)
-        if settings.demo and not (settings.data.train or TASKS[settings.task.name].sample):
-            self.problems.append(f"The task {settings.task.name} has no sample for a demo. Add data.train=PATH.")
-        return settings
-
-    def _member(self, family: str) -> type[Section] | None:
-        key = f"{family}.name"
-        name = self._layer.get(key, Given(None)).value
-        member = family_member(family, name)
-        if member is None:
-            offer = suggest(str(name), FAMILIES[family].names())
-            self._note(key, f"there is no such {family}. {offer} {self._plugin_advice}")
-        return member
-
-    def _stage(self, name: str, base: dict[str, Any]) -> Stage | None:
-        prefix = f"stages.{name}."
-        sources = {key.removeprefix(prefix): key for key in self._layer if key.startswith(prefix)}
-        if not sources:
-            if self._layer[f"stages.{name}"].value is not None:
-                self._note(f"stages.{name}", f"a stage is a group of settings. Did you mean {prefix}share?")
-            return None
-        for key in [key for key in sources if self._holds_throughout(key)]:
-            self._note(sources.pop(key), f"this holds for the whole run, so a stage cannot set it. Give {key}.")
-        allowed = {
-            key: annotation
-            for key, annotation in self._types.items()
-            if key in STAGE_KEYS or (key.startswith("task.") and key != "task.name" and not self._holds_throughout(key))
-        }
-        values = self._read(sources, {"share": float, **allowed}, prefix)
-        stage = self._validate(Stage, {"share": values.pop("share", None)}, sources)
-        staged = self._validate(self._model, base | values, sources, empty_groups=FAMILIES)
-        if stage is None or staged is None:
-            return None
-        fields = [key.split(".")[:2] for key in values]
-        typed = {f"{group}.{field}": getattr(getattr(staged, group), field) for group, field in fields}
-        return stage.model_copy(update=_nest(typed))
-
-    def _holds_throughout(self, key: str) -> bool:
-        """Whether it is a task's option that is marked so, or is in a group of them: a stage replaces only values."""
-        group, option, *_ = [*key.split("."), ""]
-        field = self._members["task"].model_fields.get(option) if group == "task" else None
-        return field is not None and (WHOLE_RUN in field.metadata or f"task.{option}" not in self._types)
-
-    def _read(self, sources: dict[str, str], types: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-        """The values of the keys that `types` knows. `sources` maps each key to its name in the layer."""
-        open_ended = tuple(f"{key}." for key, annotation in types.items() if get_origin(annotation) is dict)
-        values = {}
-        for key, source in sources.items():
-            value = self._layer[source].value
-            members = [prefix + each for each in types if each.startswith(f"{key}.")]
-            if key in types or key.startswith(open_ended):
-                values[key] = read_value(value, types.get(key, Any))
-            elif members and value is not None:
-                self._note(source, f"this is a group of settings. Choose from {', '.join(members)}.")
-            elif not members:
-                self._note(source, f"there is no such setting. {_nearest(key, types, prefix)}")
-        return values
-
-    def _validate(self, model: Any, values: dict[str, Any], sources: dict[str, str], empty_groups: Any = ()) -> Any:
-        """An instance of `model` from the valid ones of `values`; the others are noted and removed."""
-        while True:
-            try:
-                return model.model_validate({group: {} for group in empty_groups} | _nest(values))
-            except ValidationError as failure:
-                reasons: dict[str, list[str]] = {}
-                for error in failure.errors():
-                    path = ".".join(map(str, error["loc"]))
-                    key = next((key for key in values if f"{path}.".startswith(f"{key}.")), path)
-                    reason = error["msg"].removeprefix("Value error, ").replace("Input should be", "it should be")
-                    reasons.setdefault(key, []).append(reason.split(", unable to")[0].rstrip("."))
-                for key, each in reasons.items():
-                    self._note(sources.get(key, key), ", or".join([each[0], *_alternatives(each[1:])]) + ".")
-                if not reasons.keys() <= values.keys():
-                    return None
-                for key in reasons:
-                    del values[key]
-
-    def _note(self, key: str, problem: str) -> None:
-        given = self._layer.get(key)
-        place = f"{given.place}: " if given and given.place else ""
-        value = f"={'null' if given.value is None else given.value}" if given else ""
-        self.problems.append(f"{place}{key}{value}: {problem}")
-
-
-def _alternatives(reasons: list[str]) -> list[str]:
-    return [" " + reason.removeprefix("it should be ") for reason in reasons]
-
-
-def _nearest(key: str, types: dict[str, Any], prefix: str) -> str:
-    """Prefers a key of the same name in another group, since `lr=` and `train.lr=` are the usual slips."""
-    namesakes = [prefix + each for each in types if each.rpartition(".")[2] == key.rpartition(".")[2]]
-    if namesakes:
-        return f"Did you mean {' or '.join(namesakes)}?"
-    group = [each for each in types if each.startswith(key.rpartition(".")[0] + ".")]
-    offer = suggest(prefix + key, [prefix + each for each in group or types])
-    return offer if group or prefix or offer.endswith("?") else "`accel-train config` prints all that there are."
-
-
-def _nest(values: dict[str, Any]) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for key, value in sorted(values.items(), key=lambda item: item[0].count(".")):
-        *groups, leaf = key.split(".")
-        branch = tree
-        for group in groups:
-            if not isinstance(branch.get(group), dict):
-                branch[group] = {}
-            branch = branch[group]
-        branch[leaf] = value
-    return tree

@@ -10,7 +10,7 @@ from accel_train.config.data import DataSettings
 from accel_train.config.generation import GenerationSettings
 from accel_train.config.log import LogSettings
 from accel_train.config.model import ModelSettings
-from accel_train.config.section import INCIDENTAL, Count, PositiveCount, Section, Share
+from accel_train.config.section import INCIDENTAL, WHOLE_RUN, Count, PositiveCount, Section, Share
 
 Switch = Literal["auto"] | bool
 Interval = Count | Literal["epoch"]
@@ -22,6 +22,10 @@ class TaskOptions(Section):
 
     name: str
     """A registered task."""
+
+    @classmethod
+    def whole_run_keys(cls) -> list[str]:
+        return [f"task.{name}" for name, field in cls.model_fields.items() if WHOLE_RUN in field.metadata]
 
 
 class TokenizerSettings(Section):

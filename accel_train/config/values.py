@@ -7,6 +7,7 @@ from numbers import Number
 from types import ModuleType
 from typing import Any
 
+from accel_train.config.keys import dotted
 from accel_train.config.recipes import Given, Layer
 
 
@@ -15,21 +16,13 @@ def read_mapping(settings: Mapping[str, Any]) -> tuple[Layer, list[str]]:
     if not isinstance(settings, Mapping):
         return {}, [f'The settings are a {type(settings).__name__}. Give a dict, such as {{"train.steps": 100}}.']
     layer, problems = {}, []
-    for key, value in _flatten(settings, ""):
+    for key, value in dotted(settings).items():
         try:
             layer[key] = Given(_as_text(value))
         except TypeError as error:
             remedy = "Save it to a file, and give the path" if key.startswith("data.") else "Give text or a number"
             problems.append(f"{key}: a setting cannot hold a value of type {error}. {remedy}.")
     return layer, problems
-
-
-def _flatten(mapping: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, value in mapping.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def _as_text(value: Any) -> Any:

@@ -11,16 +11,19 @@ import numpy as np
 
 from accel_train.config.data import DataSettings
 from accel_train.config.reading import ReadingSettings
+from accel_train.config.settings import Settings
 from accel_train.console import track, warn
-from accel_train.data import cache
+from accel_train.data.cache_folder import stored
 from accel_train.data.hashing import Ints, key_of, permute
-from accel_train.data.records import read_records
+from accel_train.data.reading.records import read_records
+from accel_train.data.reading.sources import Source, digest, find_source
+from accel_train.data.sample import sample_folder
 from accel_train.data.schema import Record, Schema
-from accel_train.data.sources import Source, digest, find_source
-from accel_train.data.store import stored
 from accel_train.data.survey import Survey, Surveyed, take_survey, threshold
+from accel_train.data.tokens import cache
 from accel_train.errors import UserError
 from accel_train.files import Unwritable, fingerprint, read_json, write_json
+from accel_train.registry import TASKS
 
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
@@ -56,6 +59,11 @@ class Corpus:
     def names(self, split: Split, source: int | None = None) -> list[str]:
         """The sources as typed. Those of held-out records are the training ones."""
         return [self._sources[self._origin(split)][each].name for each in self._chosen(split, source)]
+
+    def also_trained_on(self, split: Split) -> list[str]:
+        """The files of `data.<split>` that `data.train` reads too, as when its folder holds them."""
+        trained = {file.place for source in self._sources["train"] for file in source.files}
+        return [file.name for source in self._sources[split] for file in source.files if file.place in trained]
 
     def count(self, split: Split, source: int | None = None) -> int:
         if split == "train":
@@ -188,3 +196,17 @@ class Corpus:
 
         build = partial(take_survey, read=read, fraction=self._fraction(split))
         return Surveyed(stored(self._settings.cache, "surveys", self._survey_key(split, source), found.name, build))
+
+
+def find_corpus(settings: Settings) -> Corpus:
+    """The run's data: the built-in sample, in a demo that names none."""
+    data, task = settings.data, TASKS[settings.task.name]
+    try:
+        data.cache.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"data.cache_dir={data.cache} cannot be made: {error.strerror}. Give another folder.") from None
+    if not data.train:
+        if not settings.demo:
+            raise UserError("data.train is not given. Add data.train=PATH, or demo=true for the built-in sample.")
+        data = data.model_copy(update={"train": [str(sample_folder(data.cache) / task.sample)]})
+    return Corpus(data, task.schema, settings.seed)

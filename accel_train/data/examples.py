@@ -8,9 +8,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from accel_train.data.cache import TokenCache, TokenColumn
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
+from accel_train.data.tokens.cache import TokenCache, TokenColumn
 
 _RECORDS_AT_ONCE = 1 << 20
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from accel_train.data.code import code_key
+from accel_train.data.code_key import code_key
 from accel_train.errors import UserError
 
 Value = str | int | list[Any]

@@ -12,9 +12,9 @@ from transformers.pytorch_utils import Conv1D
 
 from accel_train.config.model import ALL_LINEAR, ModelSettings
 from accel_train.errors import UserError, require_extra
-from accel_train.models.base import Base
 from accel_train.models.freezing import freeze, matching, named_by
 from accel_train.models.kinds import ModelKind
+from accel_train.models.lora_base import LoraBase
 
 PeftModel = Any
 
@@ -26,7 +26,7 @@ _TASK_TYPES = {
 }
 
 
-def choose_trained(model: PreTrainedModel, kind: ModelKind, settings: ModelSettings, base: Base | None) -> None:
+def choose_trained(model: PreTrainedModel, kind: ModelKind, settings: ModelSettings, base: LoraBase | None) -> None:
     """Leaves a gradient only to what is trained. There is a `base` under LoRA, until the adapters are merged."""
     if base:
         add_adapters(model, kind, settings, base)
@@ -34,7 +34,7 @@ def choose_trained(model: PreTrainedModel, kind: ModelKind, settings: ModelSetti
         freeze(model, settings.freeze)
 
 
-def add_adapters(model: PreTrainedModel, kind: ModelKind, settings: ModelSettings, base: Base) -> PeftModel:
+def add_adapters(model: PreTrainedModel, kind: ModelKind, settings: ModelSettings, base: LoraBase) -> PeftModel:
     """Freezes `model`, but for what the task adds to it. The wrapper that is returned saves and merges."""
     lora, frozen = settings.lora, set(named_by(model, settings.freeze).values())
     assert lora.rank
@@ -118,7 +118,7 @@ def _targets(model: PreTrainedModel, settings: ModelSettings, whole: list[str]) 
     return {name: linears[name] for name in chosen}
 
 
-def _trained_whole(model: PreTrainedModel, kind: ModelKind, base: Base) -> list[str]:
+def _trained_whole(model: PreTrainedModel, kind: ModelKind, base: LoraBase) -> list[str]:
     """A classifier's head, and the layers that start from random weights."""
     heads = [
         name
@@ -136,7 +136,7 @@ def _trained_whole(model: PreTrainedModel, kind: ModelKind, base: Base) -> list[
     return heads + [name for name in others if not _is_within(name, heads)]
 
 
-def _with_added_tokens(model: PreTrainedModel, base: Base) -> list[str]:
+def _with_added_tokens(model: PreTrainedModel, base: LoraBase) -> list[str]:
     """The layers with a row for each token. PEFT itself finds those that are tied to the embeddings."""
     if not base.added_tokens:
         return []

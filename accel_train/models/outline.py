@@ -10,10 +10,10 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from accel_train.config.model import ModelSettings
-from accel_train.models.base import Base
 from accel_train.models.kinds import ModelKind
 from accel_train.models.loading import random_model
 from accel_train.models.lora import choose_trained, halve_base
+from accel_train.models.lora_base import LoraBase
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Outline:
     config: PreTrainedConfig
     generation_config: GenerationConfig | None
     settings: ModelSettings
-    base: Base | None
+    base: LoraBase | None
     halved: bool
     """Whether the base is held in bf16."""
     ties: dict[str, str]
@@ -31,7 +31,7 @@ class Outline:
 
     @classmethod
     def of(
-        cls, model: PreTrainedModel, kind: ModelKind, settings: ModelSettings, base: Base | None, *, halved: bool
+        cls, model: PreTrainedModel, kind: ModelKind, settings: ModelSettings, base: LoraBase | None, *, halved: bool
     ) -> Self:
         """From the stock model, before it has adapters."""
         first = {id(parameter): name for name, parameter in model.named_parameters()}

@@ -8,9 +8,9 @@ from transformers import TOKENIZER_MAPPING, AutoTokenizer, PreTrainedConfig, Pre
 
 from accel_train.config.settings import Settings
 from accel_train.console import say, track, warn
+from accel_train.data.cache_folder import stored
 from accel_train.data.corpus import Corpus
-from accel_train.data.cutting import passages
-from accel_train.data.store import stored
+from accel_train.data.tokens.cutting import passages
 from accel_train.errors import UserError
 from accel_train.models.configs import model_origin
 from accel_train.models.origin import Origin

@@ -1,1 +1,1 @@
-"""Using a trained model: on files, over HTTP, and exported."""
+"""A trained model behind OpenAI's HTTP API."""

@@ -9,15 +9,15 @@ from threading import Thread
 from typing import Any
 
 from accel_train.console import warn
+from accel_train.engine.engine import Engine
 from accel_train.errors import UserError
 from accel_train.inference.decoding import decoding_steps
 from accel_train.inference.predictor import Predictor
 from accel_train.inference.prompt import Prompt
 from accel_train.models.loading import position_limit
-from accel_train.serving.answers import Answer, Order
-from accel_train.serving.asks import ApiError
+from accel_train.serving.answers import Answer, PendingRequest
+from accel_train.serving.bodies import ApiError
 from accel_train.tasks.base import Task
-from accel_train.training.engine import Engine
 
 MOST_WAITING = 1024
 _BATCH_INPUTS, _BATCH_TOKENS = 32, 2**15
@@ -32,7 +32,7 @@ class _Followed(Predictor):
     answers: Sequence[Answer] = ()
 
     def generate(self, prompts: Sequence[Prompt], end_ids: Sequence[int], banned_ids: Sequence[int]) -> list[list[int]]:
-        limits = [answer.order.generation.max_new_tokens for answer in self.answers]
+        limits = [answer.pending.generation.max_new_tokens for answer in self.answers]
         options: dict[str, Any] = {"end_ids": end_ids, "banned_ids": banned_ids, "max_new_tokens": limits}
         with self.network.stock() as model:
             for searches in decoding_steps(model, prompts, self.generation, seeds=self.seeds, **options):
@@ -46,7 +46,7 @@ class Batcher:
         self._engine, self.task, self.most_tokens = engine, task, most_tokens
         size = engine.blueprint.settings.train.micro_batch_size
         self._batch_size = _BATCH_INPUTS if size == "auto" else size
-        self._arrivals: SimpleQueue[Order | None] = SimpleQueue()
+        self._arrivals: SimpleQueue[PendingRequest | None] = SimpleQueue()
         self._waiting: list[Answer] = []
         self._is_running = False
 
@@ -62,26 +62,26 @@ class Batcher:
             self._arrivals.put(None)
             thread.join()
 
-    def submit(self, order: Order) -> None:
+    def submit(self, pending: PendingRequest) -> None:
         if self._arrivals.qsize() + len(self._waiting) >= MOST_WAITING:
             raise ApiError(429, "Too many requests are waiting. Try again later.", code="rate_limit_exceeded")
-        self._arrivals.put(order)
+        self._arrivals.put(pending)
 
     def _work(self) -> None:
         while self._is_running:
             # Admitting no more than could soon be answered keeps a flood of arrivals from starving the batches.
             if not self._waiting or (not self._arrivals.empty() and len(self._waiting) < MOST_WAITING):
-                if order := self._arrivals.get():
-                    self._admit(order)
+                if pending := self._arrivals.get():
+                    self._admit(pending)
             else:
                 self._answer(self._next_batch())
 
-    def _admit(self, order: Order) -> None:
+    def _admit(self, pending: PendingRequest) -> None:
         """All of a request or none, so that what is wrong with it is found before it shares a batch."""
-        with _failing(order):
-            records = [record for record in order.ask.inputs(self.task) for _ in range(order.ask.n)]
+        with _failing(pending):
+            records = [record for record in pending.body.inputs(self.task) for _ in range(pending.body.n)]
             self._waiting += [
-                self._checked(Answer(self._engine, self.task, order, choice, record))
+                self._checked(Answer(self._engine, self.task, pending, choice, record))
                 for choice, record in enumerate(records)
             ]
 
@@ -121,11 +121,15 @@ class Batcher:
                 warn(f"A batch of {len(batch)} failed ({error!r}), so each input is tried alone.")
         for answer in batch:
             if answer.is_wanted:
-                with _failing(answer.order):
+                with _failing(answer.pending):
                     self._predict([answer])
 
     def _predict(self, batch: list[Answer]) -> None:
-        device, generation, seeds = self._engine.hardware.device, batch[0].order.generation, [one.seed for one in batch]
+        device, generation, seeds = (
+            self._engine.hardware.device,
+            batch[0].pending.generation,
+            [one.seed for one in batch],
+        )
         with self._engine.predicting() as network:
             predictor = _Followed(network, device, generation, seeds, answers=batch)
             outputs = self.task.predict(predictor, [answer.record for answer in batch])
@@ -135,18 +139,18 @@ class Batcher:
 
 def _way(answer: Answer) -> dict[str, Any]:
     """What a batch has in common: all but the limit, the seed and the stops."""
-    return answer.order.generation.in_effect() | {"max_new_tokens": None}
+    return answer.pending.generation.in_effect() | {"max_new_tokens": None}
 
 
 @contextmanager
-def _failing(order: Order) -> Iterator[None]:
+def _failing(pending: PendingRequest) -> Iterator[None]:
     """Whatever goes wrong inside ends this request, and no other."""
     try:
         yield
     except ApiError as error:
-        order.fail(error)
+        pending.fail(error)
     except UserError as error:
-        order.fail(ApiError(400, str(error)))
+        pending.fail(ApiError(400, str(error)))
     except Exception:
         _log.exception("A request failed.")
-        order.fail(ApiError(500, "The model failed on this request. The server's log says why."))
+        pending.fail(ApiError(500, "The model failed on this request. The server's log says why."))

@@ -7,15 +7,15 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from accel_train.serving.answers import Piece
-from accel_train.serving.asks import ApiError, Ask, ChatAsk
+from accel_train.serving.bodies import ApiError, Body, ChatBody
 
 
 class Reply:
-    def __init__(self, ask: Ask, model: str) -> None:
-        self._ask, self._is_chat = ask, isinstance(ask, ChatAsk)
+    def __init__(self, body: Body, model: str) -> None:
+        self._body, self._is_chat = body, isinstance(body, ChatBody)
         prefix, kind = "cmpl", "text_completion"
         if self._is_chat:
-            prefix, kind = "chatcmpl", "chat.completion.chunk" if ask.stream else "chat.completion"
+            prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
         self._head = {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
 
     def whole(self, pieces: list[Piece]) -> dict[str, Any]:
@@ -33,7 +33,7 @@ class Reply:
         except ApiError as error:  # the status has gone out already
             yield _event(error.body)
             return
-        if self._ask.stream_options.include_usage:
+        if self._body.stream_options.include_usage:
             yield _event({**self._head, "choices": [], "usage": self._usage(list(latest.values()))})
         yield "data: [DONE]\n\n"
 
@@ -44,10 +44,10 @@ class Reply:
         if not self._is_chat:
             return {**choice, "text": piece.text}
         role = {"role": "assistant"} if is_first else {}
-        return {**choice, "delta" if self._ask.stream else "message": {**role, "content": piece.text}}
+        return {**choice, "delta" if self._body.stream else "message": {**role, "content": piece.text}}
 
     def _usage(self, endings: list[Piece]) -> dict[str, int]:
-        read = sum(piece.size.read for piece in endings) // self._ask.n  # a prompt counts once
+        read = sum(piece.size.read for piece in endings) // self._body.n  # a prompt counts once
         written = sum(piece.size.written for piece in endings)
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 

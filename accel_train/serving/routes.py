@@ -13,9 +13,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from accel_train.config.resolving import Request as Command
-from accel_train.serving.answers import Order, Piece
-from accel_train.serving.asks import ApiError, Ask, ChatAsk, CompletionAsk
+from accel_train.serving.answers import PendingRequest, Piece
 from accel_train.serving.batcher import Batcher
+from accel_train.serving.bodies import ApiError, Body, ChatBody, CompletionBody
 from accel_train.serving.replies import Reply
 
 MOST_BODY_BYTES = 2**20
@@ -57,37 +57,39 @@ class Api:
         return self._listing
 
     async def _complete(self, request: Request) -> Response:
-        return await self._answer(request, CompletionAsk.parse(await _body(request)))
+        return await self._answer(request, CompletionBody.parse(await _body(request)))
 
     async def _chat(self, request: Request) -> Response:
-        return await self._answer(request, ChatAsk.parse(await _body(request)))
+        return await self._answer(request, ChatBody.parse(await _body(request)))
 
     def _check_name(self, name: str | None) -> None:
         if name not in (None, self._name):
             raise ApiError(404, f"This server has only the model {self._name}.", param="model", code="model_not_found")
 
-    async def _answer(self, request: Request, ask: Ask) -> Response:
-        self._check_name(ask.model)
-        pieces, reply = self._pieces(request, ask), Reply(ask, self._name)
-        if not ask.stream:
+    async def _answer(self, request: Request, body: Body) -> Response:
+        self._check_name(body.model)
+        pieces, reply = self._pieces(request, body), Reply(body, self._name)
+        if not body.stream:
             return JSONResponse(reply.whole([piece async for piece in pieces]))
         first = await anext(pieces)  # until then, it may still be refused with a status
         headers = {"Cache-Control": "no-cache"}
         return StreamingResponse(reply.events(first, pieces), headers=headers, media_type="text/event-stream")
 
-    async def _pieces(self, request: Request, ask: Ask) -> AsyncIterator[Piece]:
-        if ask.samples and not self._batcher.task.reads("generation.do_sample"):
+    async def _pieces(self, request: Request, body: Body) -> AsyncIterator[Piece]:
+        if body.samples and not self._batcher.task.reads("generation.do_sample"):
             message = "This model gives its likeliest answer, and cannot sample. Remove temperature and top_p."
             raise ApiError(400, message, param="temperature", code="unsupported_parameter")
         loop, arrivals = asyncio.get_running_loop(), asyncio.Queue[Piece | ApiError]()
-        seed = next(each for each in (ask.seed, self._seed, secrets.randbits(63)) if each is not None)
-        generation = ask.generation(self._generation, self._batcher.most_tokens)
-        order = Order(ask, generation, seed % 2**63, lambda each: loop.call_soon_threadsafe(arrivals.put_nowait, each))
-        self._batcher.submit(order)
-        self._watchers.add(watcher := asyncio.create_task(_close_when_gone(request, order)))
+        seed = next(each for each in (body.seed, self._seed, secrets.randbits(63)) if each is not None)
+        generation = body.generation(self._generation, self._batcher.most_tokens)
+        pending = PendingRequest(
+            body, generation, seed % 2**63, lambda each: loop.call_soon_threadsafe(arrivals.put_nowait, each)
+        )
+        self._batcher.submit(pending)
+        self._watchers.add(watcher := asyncio.create_task(_close_when_gone(request, pending)))
         watcher.add_done_callback(self._watchers.discard)
 
-        unfinished = ask.choices
+        unfinished = body.choices
         while unfinished:
             if isinstance(piece := await arrivals.get(), ApiError):
                 raise piece
@@ -117,12 +119,12 @@ async def _body(request: Request) -> bytes:
     raise ApiError(413, f"The body is more than {MOST_BODY_BYTES:,} bytes. Send less at once.")
 
 
-async def _close_when_gone(request: Request, order: Order) -> None:
+async def _close_when_gone(request: Request, pending: PendingRequest) -> None:
     """With the body read, the next message comes when the reply is whole or the client has hung up."""
     try:
         await request.receive()
     finally:
-        order.fail(ApiError(*_GONE))
+        pending.fail(ApiError(*_GONE))
 
 
 async def _refusal(_: Request, error: ApiError) -> Response:

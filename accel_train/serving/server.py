@@ -10,9 +10,7 @@ import uvicorn
 
 from accel_train.console import say, warn
 from accel_train.errors import UserError
-from accel_train.serving.naming import name_of
-from accel_train.serving.offline import load_engine
-from accel_train.training.trained import Trained
+from accel_train.using.trained import Trained, name_of
 
 _USUAL_MOST_TOKENS = 4096
 
@@ -45,10 +43,11 @@ def listen(host: str, port: int) -> socket.socket:
 @contextmanager
 def model_server(trained: Trained, api_key: str | None, most_tokens: int | None) -> Iterator[uvicorn.Server]:
     """A server that is ready to run, with the model's thread behind it."""
-    settings, engine = trained.settings, load_engine(trained)
     from accel_train.serving.batcher import Batcher
     from accel_train.serving.routes import Api
+    from accel_train.using.loading import load_engine
 
+    settings, engine = trained.settings, load_engine(trained)
     most_tokens = most_tokens or max(_USUAL_MOST_TOKENS, settings.data.max_length, settings.generation.max_new_tokens)
     batcher = Batcher(engine, engine.blueprint.task(settings), most_tokens)
     app = Api(batcher, trained.request, name_of(trained), api_key).app()

@@ -12,13 +12,13 @@ import numpy as np
 
 from accel_train.config.settings import Settings, TaskOptions
 from accel_train.data.batch import Batch
-from accel_train.data.cache import TokenCache
 from accel_train.data.corpus import Corpus
-from accel_train.data.encoding import Encoder
 from accel_train.data.examples import Examples, Side, WholeRecords
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
 from accel_train.data.schema import BadRecord, Column, Record, Schema
+from accel_train.data.tokens.cache import TokenCache
+from accel_train.data.tokens.encoding import Encoder
 from accel_train.errors import UserError
 from accel_train.metrics.loading import Scorer
 from accel_train.models.kinds import ModelKind
@@ -100,7 +100,7 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         """By default one for each record: its first column, between the tokenizer's special tokens."""
         name = self.schema[0].name
         side = self.side("max_length", [name], self.encoder.frame().size)
-        return cast(ExamplesT, WholeRecords(cache, {name: side}, skip=self.data.on_too_long == "skip"))
+        return cast(ExamplesT, self.whole_records(cache, {name: side}))
 
     @abstractmethod
     def collate(self, examples: ExamplesT, indices: Ints, key: int) -> Batch:
@@ -200,6 +200,10 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         frame, labelled = self.encoder.frame(), np.flatnonzero(targets >= 0)
         rows = labelled + len(frame.gaps[0]) + frame.size * texts.row[labelled]
         return Batch(frame.around(texts), rows, targets[labelled])
+
+    def whole_records(self, cache: TokenCache, sides: Mapping[str, Side], joining: int = 0) -> WholeRecords:
+        """An example for each record, under `data.on_too_long`."""
+        return WholeRecords(cache, sides, skip=self.data.on_too_long == "skip", joining=joining)
 
     def side(self, key: str, columns: Sequence[str], framing: int) -> Side:
         """Columns that share the length `data.<key>` with `framing` special tokens."""

@@ -10,12 +10,12 @@ import numpy as np
 from accel_train.config.section import WHOLE_RUN, PositiveCount
 from accel_train.config.settings import TaskOptions
 from accel_train.data.batch import Batch
-from accel_train.data.cache import TokenCache
 from accel_train.data.corpus import Corpus
 from accel_train.data.examples import Blocks
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
 from accel_train.data.schema import Column, Record
+from accel_train.data.tokens.cache import TokenCache
 from accel_train.errors import UserError
 from accel_train.inference.prompt import Prompt
 from accel_train.models.kinds import ModelKind

@@ -15,7 +15,6 @@ from accel_train.config.section import WHOLE_RUN
 from accel_train.config.settings import Settings, TaskOptions
 from accel_train.console import say, warn
 from accel_train.data.batch import Batch
-from accel_train.data.cache import TokenCache
 from accel_train.data.chat.messages import CHATS, OPEN_CHATS, Chat, answers, read_messages
 from accel_train.data.chat.template import DEFAULT_TEMPLATE, ChatTemplate
 from accel_train.data.chat.tokens import ChatTokenizer, Tokens
@@ -24,6 +23,7 @@ from accel_train.data.examples import WholeRecords
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
 from accel_train.data.schema import BadRecord, Record, Schema
+from accel_train.data.tokens.cache import TokenCache
 from accel_train.inference.prompt import Prompt
 from accel_train.models.kinds import ModelKind
 from accel_train.registry import TASKS
@@ -113,7 +113,7 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
 
     def examples(self, cache: TokenCache) -> WholeRecords:
         sides = {"chat": self.side("max_length", ["source", "target"], 0)}
-        return WholeRecords(cache, sides, skip=self.data.on_too_long == "skip")
+        return self.whole_records(cache, sides)
 
     def collate(self, examples: WholeRecords, indices: Ints, key: int) -> Batch:
         cache, records, limit = examples.cache, examples.records[indices], self.data.max_length

@@ -12,13 +12,13 @@ import numpy as np
 from accel_train.config.settings import TaskOptions
 from accel_train.console import warn
 from accel_train.data.batch import Batch
-from accel_train.data.cache import TokenCache
 from accel_train.data.corpus import Corpus
-from accel_train.data.encoding import Frame
 from accel_train.data.examples import WholeRecords
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
 from accel_train.data.schema import BadRecord, Column, Record, Schema
+from accel_train.data.tokens.cache import TokenCache
+from accel_train.data.tokens.encoding import Frame
 from accel_train.errors import UserError
 from accel_train.metrics.loading import load_metric
 from accel_train.models.kinds import ModelKind
@@ -77,7 +77,7 @@ class Classification(Task[TaskOptions, WholeRecords]):
 
     def examples(self, cache: TokenCache) -> WholeRecords:
         side = self.side("max_length", self._texts, self._frame.size)
-        return WholeRecords(cache, {"text": side}, skip=self.data.on_too_long == "skip")
+        return self.whole_records(cache, {"text": side})
 
     def collate(self, examples: WholeRecords, indices: Ints, key: int) -> Batch:
         records, cache = examples.records[indices], examples.cache

@@ -13,12 +13,12 @@ from pydantic import Field
 
 from accel_train.config.settings import TaskOptions
 from accel_train.data.batch import Batch
-from accel_train.data.cache import TokenCache
 from accel_train.data.corpus import Corpus
 from accel_train.data.examples import Blocks
 from accel_train.data.hashing import Bits, Ints, below, hashed
 from accel_train.data.ragged import Ragged
 from accel_train.data.schema import BadRecord, Record
+from accel_train.data.tokens.cache import TokenCache
 from accel_train.models.kinds import ModelKind
 from accel_train.registry import TASKS
 from accel_train.tasks.base import TEXT, Task

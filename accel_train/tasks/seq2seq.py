@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 from accel_train.config.settings import TaskOptions
 from accel_train.data.batch import Batch
-from accel_train.data.cache import TokenCache
-from accel_train.data.encoding import Frame
 from accel_train.data.examples import WholeRecords
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
 from accel_train.data.schema import Column, Record
+from accel_train.data.tokens.cache import TokenCache
+from accel_train.data.tokens.encoding import Frame
 from accel_train.inference.prompt import Prompt
 from accel_train.metrics.loading import Scorer, load_metric
 from accel_train.models.kinds import ModelKind
@@ -54,7 +54,7 @@ class Seq2Seq(Task[Seq2SeqOptions, WholeRecords]):
             "source": self.side("max_length", ["source"], self._frame.size),
             "target": self.side("max_target_length", ["target"], self._frame.size),
         }
-        return WholeRecords(cache, sides, skip=self.data.on_too_long == "skip")
+        return self.whole_records(cache, sides)
 
     def collate(self, examples: WholeRecords, indices: Ints, key: int) -> Batch:
         source, target = (self._frame.around(examples.rows(indices, name)) for name in ("source", "target"))

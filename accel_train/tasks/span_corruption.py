@@ -13,12 +13,12 @@ from pydantic import Field
 
 from accel_train.config.settings import TaskOptions
 from accel_train.data.batch import Batch
-from accel_train.data.cache import TokenCache
 from accel_train.data.corpus import Corpus
 from accel_train.data.examples import Blocks
 from accel_train.data.hashing import Bits, Ints, hashed
 from accel_train.data.ragged import Ragged, counting
 from accel_train.data.schema import BadRecord, Record
+from accel_train.data.tokens.cache import TokenCache
 from accel_train.errors import UserError
 from accel_train.inference.prompt import Prompt
 from accel_train.models.kinds import ModelKind
@@ -133,9 +133,8 @@ class SpanCorruption(Task[CorruptionOptions, Blocks]):
 
     def _find_sentinels(self) -> list[int]:
         vocabulary = self.tokenizer.get_vocab()
-        ids = (
-            vocabulary.get(f"▁<extra_id_{each}>", vocabulary.get(f"<extra_id_{each}>")) for each in count()
-        )  # mT5, T5
+        names = (f"<extra_id_{each}>" for each in count())
+        ids = (vocabulary.get(f"▁{name}", vocabulary.get(name)) for name in names)  # mT5's, or T5's
         return list(takewhile(lambda token: token is not None, ids))
 
 

@@ -10,12 +10,12 @@ import numpy as np
 from accel_train.config.section import PositiveCount
 from accel_train.config.settings import TaskOptions
 from accel_train.data.batch import Batch
-from accel_train.data.cache import TokenCache
 from accel_train.data.corpus import Corpus
 from accel_train.data.examples import WholeRecords
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
 from accel_train.data.schema import Column, Record
+from accel_train.data.tokens.cache import TokenCache
 from accel_train.inference.prompt import Prompt
 from accel_train.metrics.loading import Scorer, load_metric
 from accel_train.models.kinds import ModelKind
@@ -67,7 +67,7 @@ class Summarization(Task[SummarizationOptions, WholeRecords]):
             "source": self.side("max_length", ["source"], 1),
             "target": self.side("max_target_length", ["target"], 1),
         }
-        return WholeRecords(cache, sides, skip=self.data.on_too_long == "skip", joining=1)
+        return self.whole_records(cache, sides, joining=1)
 
     def collate(self, examples: WholeRecords, indices: Ints, key: int) -> Batch:
         summaries = Ragged.joined(examples.rows(indices, "target"), [self._id(END)])

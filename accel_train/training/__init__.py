@@ -1,1 +1,1 @@
-"""The one loop, and what hangs off it."""
+"""The loop, what happens between its steps, and a run from start to end."""

@@ -14,13 +14,14 @@ from accel_train.config.identity import changed_values
 from accel_train.config.keys import FAMILIES
 from accel_train.config.privacy import DATA_KEYS, LOCAL_KEYS, is_public_name, published, with_folders_marked
 from accel_train.config.settings import Settings
+from accel_train.console import counted
 from accel_train.errors import UserError
 from accel_train.models.kinds import ModelKind
-from accel_train.training.run_folder import SETTINGS_FILE
+from accel_train.storage.run_folder import SETTINGS_FILE
 from accel_train.urls import HUB_DATA
 
 if TYPE_CHECKING:
-    from accel_train.training.blueprint import Blueprint
+    from accel_train.planning.blueprint import Blueprint
 
 CARD_FILE = "README.md"
 _PIPELINES = {  # Transformers 5 has none for encoder-decoders
@@ -38,8 +39,8 @@ def model_card(blueprint: Blueprint, name: str, step: int, metrics: Mapping[str,
     sections = [
         f"---\n{yaml.safe_dump(_metadata(settings, name, pipeline), sort_keys=False)}---",
         f"# {_plain(name)}",
-        f"A `{blueprint.config.model_type}` model, trained by accel-train from {start} for {step:,} steps on the task "
-        f"`{settings.task.name}`.",
+        f"A `{blueprint.config.model_type}` model, trained by accel-train from {start} for {counted(step, 'step')} "
+        f"on the task `{settings.task.name}`.",
         _loading(blueprint.kind, pipeline),
         task.usage(),
         _data(settings, validated=any(key.startswith("eval/") for key in metrics)),

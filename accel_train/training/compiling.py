@@ -1,16 +1,16 @@
 """Whether a run's blocks go through `torch.compile`, and how."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from accel_train.console import say, warn
+from accel_train.engine import launcher
+from accel_train.engine.engine import Engine
 from accel_train.errors import UserError
 from accel_train.models.networks.base import Forward
-from accel_train.training.curriculum import Curriculum
-from accel_train.training.engine import Engine
+from accel_train.planning.curriculum import Curriculum
 
 _FLOPS_THAT_REPAY = 2e17
 """On one GPU: some ten minutes of an H100, and more of any other. Compiling takes about one."""
@@ -19,13 +19,9 @@ _MOST_VARIANTS = 32
 
 
 def compile_if_wanted(engine: Engine, curriculum: Curriculum) -> None:
-    setting = engine.blueprint.settings.train.compile
-    backend = os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower()
-    if setting is False or (setting == "auto" and backend == "no" and not _repays(engine, curriculum)):
+    setting, options = engine.blueprint.settings.train.compile, launcher.compile_options()
+    if setting is False or (setting == "auto" and "backend" not in options and not _repays(engine, curriculum)):
         return
-    options = {} if backend == "no" else {"backend": backend}
-    if (mode := os.environ.get("ACCELERATE_DYNAMO_MODE", "default")) != "default":
-        options["mode"] = mode
     say("Each layer is compiled, so the first steps are slow.")
     if engine.blueprint.settings.train.gradient_checkpointing:
         say("With gradient checkpointing, that holds only for layers that use the flash kernel.")
@@ -37,7 +33,7 @@ def _repays(engine: Engine, curriculum: Curriculum) -> bool:
     if engine.hardware.device.type != "cuda" or engine.backend.shares.weights != 1:
         return False
     step = next(curriculum.order.steps())
-    flops = engine.blueprint.costs.flops(curriculum.phases[step.stage].train.collate(step.indices, step.key))
+    flops = engine.blueprint.costs.flops(curriculum.stages[step.stage].train.collate(step.indices, step.key))
     return flops * curriculum.order.total_steps > _FLOPS_THAT_REPAY * engine.cluster.size
 
 

@@ -1,16 +1,17 @@
 """After the last step: takes the best weights, scores the test set, and writes the model."""
 
 from accel_train.console import say, warn
+from accel_train.engine.evaluation import Evaluator
 from accel_train.errors import RunError
+from accel_train.storage.checkpoints import damage, saved_state
+from accel_train.storage.state import State
 from accel_train.tracking.progress import describe_metrics
-from accel_train.training.checkpoints import damage, saved_state
-from accel_train.training.evaluation import Evaluator
-from accel_train.training.run import Run
-from accel_train.training.saving import export_adapter, export_model, read_tensors
-from accel_train.training.state import State
+from accel_train.training.checkpointing import read_tensors
+from accel_train.training.run import ActiveRun
+from accel_train.training.saving import export_adapter, export_model
 
 
-def finish(run: Run, evaluator: Evaluator | None) -> dict[str, float]:
+def finish(run: ActiveRun, evaluator: Evaluator | None) -> dict[str, float]:
     """Returns the final model's scores."""
     if (skipped := run.state.skipped_steps) == run.state.step:
         raise RunError(f"All {skipped} steps overflowed fp16, and were skipped. Add train.precision=bf16 or fp32.")
@@ -35,7 +36,7 @@ def finish(run: Run, evaluator: Evaluator | None) -> dict[str, float]:
     return scores
 
 
-def _take_best(run: Run) -> State:
+def _take_best(run: ActiveRun) -> State:
     """Puts the best weights into the model, and returns the state that went with them."""
     best, cluster = run.state.best, run.engine.cluster
     if best is None or best.step == run.state.step:

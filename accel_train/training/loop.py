@@ -14,14 +14,14 @@ from torch import Tensor
 from accel_train.config.settings import Interval
 from accel_train.data.hashing import key_of
 from accel_train.data.order import Step
+from accel_train.engine.backends.base import MicroBatch
+from accel_train.engine.engine import Engine, out_of_memory
 from accel_train.models.networks.base import Inputs
 from accel_train.optim.schedules import Schedule
-from accel_train.training.backends.base import MicroBatch
+from accel_train.planning.curriculum import Curriculum, PreparedStage
+from accel_train.storage.state import State
 from accel_train.training.compiling import compile_if_wanted
-from accel_train.training.curriculum import Curriculum, Phase
-from accel_train.training.engine import Engine, out_of_memory
 from accel_train.training.meter import Meter, Outcome
-from accel_train.training.state import State
 
 _PAGES_AHEAD = 4
 """Steps."""
@@ -32,7 +32,7 @@ class Moment:
     """Just after a step."""
 
     step: Step
-    phase: Phase
+    stage: PreparedStage
     rate: float
     seconds: float
     ends_run: bool
@@ -41,7 +41,7 @@ class Moment:
         return self.step.ends_epoch if interval == "epoch" else interval > 0 and self.step.number % interval == 0
 
 
-Callback = Callable[[Moment], bool | None]
+Hook = Callable[[Moment], bool | None]
 """Called on every rank. One that returns true, as it then must on all of them, stops the run."""
 
 
@@ -60,33 +60,33 @@ class Loop:
     def __init__(self, engine: Engine, curriculum: Curriculum, state: State, meter: Meter) -> None:
         self._engine, self._curriculum, self._state, self._meter = engine, curriculum, state, meter
         self._settings = engine.blueprint.settings
-        self._capacities = [engine.capacity(phase.train) for phase in curriculum.phases]
+        self._capacities = [engine.capacity(stage.train) for stage in curriculum.stages]
         compile_if_wanted(engine, curriculum)
 
-    def run(self, callbacks: Sequence[Callback]) -> None:
-        """Trains from the step after `state.step` to the last, unless a callback stops it."""
+    def run(self, hooks: Sequence[Hook]) -> None:
+        """Trains from the step after `state.step` to the last, unless a hook stops it."""
         order, schedule = self._curriculum.order, self._settings.schedule
         assert isinstance(schedule, Schedule)
         total, clock = order.total_steps, time.perf_counter()
         for work in _one_ahead(self._prepare, self._with_pages_ahead()):
-            step, phase, waited = work.step, self._curriculum.phases[work.step.stage], time.perf_counter() - clock
+            step, stage, waited = work.step, self._curriculum.stages[work.step.stage], time.perf_counter() - clock
             rate = schedule.rate(step.number, total, self._settings.optimizer.lr)
             weight, tokens, flops = self._engine.cluster.sum([work.weight, work.tokens, work.flops])
 
-            loss, grad_norm, skipped = self._step(work, phase, weight, rate)
+            loss, grad_norm, skipped = self._step(work, stage, weight, rate)
 
-            self._state.step, self._state.stage = step.number, phase.name
+            self._state.step, self._state.stage = step.number, stage.name
             seconds = time.perf_counter() - clock
             self._meter.add(Outcome(step.number, loss, grad_norm, skipped, weight, tokens, flops, seconds, waited))
-            moment = Moment(step, phase, rate, seconds, ends_run=step.number == total)
-            if any(callback(moment) for callback in callbacks):
+            moment = Moment(step, stage, rate, seconds, ends_run=step.number == total)
+            if any(hook(moment) for hook in hooks):
                 return
             clock = time.perf_counter()
 
-    def _step(self, work: _Work, phase: Phase, weight: float, rate: float) -> tuple[Tensor, Tensor, bool]:
+    def _step(self, work: _Work, stage: PreparedStage, weight: float, rate: float) -> tuple[Tensor, Tensor, bool]:
         scale = self._state.loss_scale.value if self._engine.hardware.precision == "fp16" else None
         with out_of_memory(work.most_examples):
-            loss, norm = self._engine.backend.step(phase.train.task, self._seeded(work), weight or 1.0, rate, scale)
+            loss, norm = self._engine.backend.step(stage.train.task, self._seeded(work), weight or 1.0, rate, scale)
         if scale:
             self._state.loss_scale.update(overflowed=not math.isfinite(norm))
         return loss, norm, bool(scale) and not math.isfinite(norm)
@@ -103,10 +103,10 @@ class Loop:
         return zip(steps, chain(islice(later, _PAGES_AHEAD, None), repeat(None)), strict=False)
 
     def _prepare(self, step: Step, later: Step | None) -> _Work:
-        engine, material = self._engine, self._curriculum.phases[step.stage].train
-        batches = list(engine.share(material, step.indices, step.key, self._capacities[step.stage]))
+        engine, dataset = self._engine, self._curriculum.stages[step.stage].train
+        batches = list(engine.share(dataset, step.indices, step.key, self._capacities[step.stage]))
         if later:
-            self._curriculum.phases[later.stage].train.prefetch(later.indices)
+            self._curriculum.stages[later.stage].train.prefetch(later.indices)
         real = [batch for batch, examples in batches if examples]
         return _Work(
             step,

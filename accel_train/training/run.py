@@ -3,34 +3,33 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from typing import Any
 
-from accel_train import __version__
 from accel_train.config.identity import as_recipe
 from accel_train.config.settings import Settings
 from accel_train.console import say
 from accel_train.data.corpus import SPLITS, Corpus
+from accel_train.engine.engine import Engine
+from accel_train.engine.hardware import library_versions
 from accel_train.files import write_text
-from accel_train.tracking.audience import Audience
+from accel_train.planning.curriculum import Curriculum
+from accel_train.storage.naming import new_id
+from accel_train.storage.run_folder import RunFolder
+from accel_train.storage.state import State
 from accel_train.tracking.callback import RunInfo
-from accel_train.training.curriculum import Curriculum
-from accel_train.training.engine import Engine
+from accel_train.tracking.callback_list import CallbackList
 from accel_train.training.meter import Meter
-from accel_train.training.naming import new_id
-from accel_train.training.run_folder import RunFolder
-from accel_train.training.state import State
 
 
 @dataclass(frozen=True)
-class Run:
+class ActiveRun:
     name: str
     folder: RunFolder
     engine: Engine
     curriculum: Curriculum
     state: State
     meter: Meter
-    audience: Audience = field(default_factory=Audience)
+    callbacks: CallbackList = field(default_factory=CallbackList)
 
     @property
     def settings(self) -> Settings:
@@ -67,7 +66,6 @@ class Run:
             self.folder.move_aside()
         elif self.folder.facts().get("step") and not state.step:
             say("The run has no checkpoint, so it starts again from its first step.")
-        libraries = {name: version(name) for name in ("torch", "transformers", "accelerate", "tokenizers")}
         earlier_id = self.folder.facts().get("id")
         self.folder.record(
             name=self.name,
@@ -83,14 +81,14 @@ class Run:
             train_records=corpus.count("train") - self.curriculum.skipped("train"),
             validation_records=corpus.count("validation") - self.curriculum.skipped("validation"),
             skipped_records=sum(corpus.survey(split).skipped + self.curriculum.skipped(split) for split in SPLITS),
-            versions={"accel-train": __version__, **libraries},
+            versions=library_versions(),
             identity=state.identity,
             **({"branched_from": str(parent)} if parent else {}),
         )
         write_text(self.folder.config, as_recipe(self.settings))
         self.folder.rewind(state.step, unvalidated=state.unvalidated)
         facts, path, resumed = self.folder.facts(), self.folder.path, bool(earlier_id)
-        self.audience.start(
+        self.callbacks.start(
             RunInfo(self.name, facts["id"], path, self.settings, state.step, self.total_steps, resumed, facts)
         )
 
@@ -98,11 +96,11 @@ class Run:
         if not self.writes:
             return
         self.folder.metrics.append(self.state.step, metrics)
-        self.audience.metrics(self.state.step, metrics)
+        self.callbacks.metrics(self.state.step, metrics)
         for sample in samples:
             self.folder.samples.append(self.state.step, sample)
         if samples:
-            self.audience.samples(self.state.step, samples)
+            self.callbacks.samples(self.state.step, samples)
 
     def record_end(self, status: str, scores: Mapping[str, float]) -> None:
         """`scores` are the final model's."""
@@ -111,7 +109,7 @@ class Run:
         self.folder.checkpoints.clear_leftovers()  # on a full disk, this makes the room to say so
         self.folder.record(status=status, step=self.state.step, stopped_early=self.ends_early)
         best, metric = self.state.best, (self.settings.checkpoint.best or "").removeprefix("eval/")
-        self.audience.end(
+        self.callbacks.end(
             status, {**scores, **({"best/step": best.step, f"best/{metric}": best.value} if best else {})}
         )
         if status == "finished":
@@ -119,5 +117,5 @@ class Run:
         elif status == "stopped":
             saved = max(self.folder.checkpoints.steps(), default=0)
             command = "Without train.stop_after, the same command" if self.is_past_stop else "The same command"
-            asked = ", as a callback asked" if self.audience.should_stop else ""
+            asked = ", as a callback asked" if self.callbacks.should_stop else ""
             say(f"Stopped at step {self.state.step}{asked}. {command} goes on from step {saved}.", style="bold")

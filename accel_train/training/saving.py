@@ -1,154 +1,23 @@
-"""Writes checkpoints and the final model, and reads their tensors back.
+"""Writes a run's final model: plain Transformers, with its card and, under LoRA, an adapter too."""
 
-Both open with `from_pretrained`, but for the checkpoints of a LoRA run, which hold only what is trained.
-"""
-
-import time
-import uuid
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import SafetensorError
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from accel_train.config.identity import as_recipe
+from accel_train.engine.engine import Engine
 from accel_train.errors import RunError
-from accel_train.files import new_folder, unused, write_json
+from accel_train.files import new_folder, unused
 from accel_train.models.lora import PeftModel, add_adapters, merged, set_trained
-from accel_train.optim.optimizers import optimizer_of
-from accel_train.training.backends.base import Tensors
-from accel_train.training.card import model_card
-from accel_train.training.checkpoints import Checkpoints, synced_digest
-from accel_train.training.engine import Engine
-from accel_train.training.host_memory import host_memory
-from accel_train.training.run_folder import SETTINGS_FILE
-from accel_train.training.state import State
-
-_FILE_BYTES = 2**31
-"""Where memory is short, this much is all that a rank holds of a checkpoint at once."""
-_USUAL_BYTES_PER_SECOND = 5e8
-
-
-class _Unsealed(NamedTuple):
-    state: State
-    digests: dict[str, Future[str]]
-    """Of this rank's files."""
-
-
-class CheckpointWriter:
-    """Tensors are dealt by size to the ranks that see the run folder, and each writes its own files on a thread.
-
-    All ranks call each method together.
-    """
-
-    def __init__(self, checkpoints: Checkpoints, engine: Engine) -> None:
-        self._checkpoints, self._engine, self._cluster = checkpoints, engine, engine.cluster
-        self._thread = ThreadPoolExecutor(1, "checkpoints")
-        self._unsealed: _Unsealed | None = None
-        costs, floats = engine.blueprint.costs, optimizer_of(engine.blueprint.settings).state_floats
-        self._bytes = 4 * ((costs.trained if engine.outline.base else costs.parameters) + costs.trained * floats)
-        self.seconds = self._bytes / _USUAL_BYTES_PER_SECOND / self._cluster.size
-        """How long the last one took on this rank; until there is one, a guess."""
-
-    def begin(self, state: State) -> None:
-        """Returns once training can go on. The previous checkpoint must have been sealed."""
-        started, draft, backend = time.monotonic(), self._checkpoints.draft(state.step), self._engine.backend
-        writers, digests = self._ranks_that_see(draft), dict[str, Future[str]]()
-        # Writing while the steps go on takes a copy of everything. Without the memory for it, they wait.
-        in_background = not self._cluster.any(host_memory().available < 2 * self._bytes)
-        homes: dict[str, str] = {}
-        base = self._engine.outline.base
-        # Not Transformers' name for adapters, or it would open them as a model with every weight missing.
-        weights = ("model.lora", backend.trained_weights()) if base else ("model", backend.weights())
-        for part, tensors in (weights, ("optimizer", backend.optimizer_state())):
-            for name, content in self._deal(tensors, part, writers, homes if part == "model" else {}):
-                digests[name] = self._thread.submit(_write_file, draft / name, content)
-                if not in_background:
-                    digests[name].exception()
-
-        def describe() -> None:
-            with _reporting(self._checkpoints.path(state.step)):
-                _save_description(self._engine, draft, state.stage)
-                if base:
-                    base.write(draft)
-                elif "model.safetensors" not in homes.values():
-                    write_json(draft / "model.safetensors.index.json", {"metadata": {}, "weight_map": homes})
-
-        self._cluster.on_main(describe)
-        self._thread.submit(lambda: setattr(self, "seconds", time.monotonic() - started))
-        self._unsealed = _Unsealed(state.model_copy(deep=True), digests)
-
-    def seal(self, *, wait: bool) -> State | None:
-        """Completes the checkpoint that was begun, if every rank has written its part, and returns its state."""
-        if self._unsealed is None:
-            return None
-        state, own = self._unsealed
-        if not wait and self._cluster.any(not all(each.done() for each in own.values())):
-            return None
-        self._unsealed = None
-        failure = next((OSError(str(error)) for each in own.values() if (error := each.exception())), None)
-        outcomes = self._cluster.gather(failure or {name: each.result() for name, each in own.items()})
-
-        def seal() -> None:
-            with (
-                _reporting(self._checkpoints.path(state.step)),
-                self._checkpoints.sealing(state.step, state.model_dump()) as digests,
-            ):
-                for outcome in outcomes:
-                    if isinstance(outcome, OSError):
-                        raise outcome
-                    digests |= outcome
-
-        self._cluster.on_main(seal)
-        return state
-
-    def _ranks_that_see(self, draft: Path) -> list[int]:
-        """Nodes may share no disk. Then the first rank's node writes everything."""
-
-        def mark() -> str:
-            with _reporting(draft):
-                draft.mkdir(parents=True, exist_ok=True)
-                (draft / (name := f".{uuid.uuid4().hex}")).touch()
-            return name
-
-        marker = draft / self._cluster.on_main(mark)
-        seen = self._cluster.gather(marker.exists())
-        if self._cluster.is_main:
-            marker.unlink()
-        return [rank for rank, sees in enumerate(seen) if sees]
-
-    def _deal(
-        self, tensors: Tensors, part: str, writers: list[int], homes: dict[str, str]
-    ) -> Iterator[tuple[str, dict[str, Tensor]]]:
-        """Yields each of this rank's files as it fills, with host copies of its tensors. Notes every tensor's file."""
-        one_file = len(writers) == 1 and self._bytes <= _FILE_BYTES
-        loads, name, content = dict.fromkeys(writers, 0), "", dict[str, Tensor]()
-        for key, tensor in tensors:
-            writer = min(writers, key=loads.__getitem__)
-            homes[key] = f"{part}{'' if one_file else f'-{writer}-{loads[writer] // _FILE_BYTES}'}.safetensors"
-            loads[writer] += tensor.nbytes
-            if writer == self._cluster.rank:
-                if content and homes[key] != name:
-                    yield name, content
-                    content = {}
-                name, content[key] = homes[key], tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        if content:
-            yield name, content
-
-
-def read_tensors(checkpoint: Path, part: str) -> Tensors:
-    """The `model` or the `optimizer` of a checkpoint, a tensor at a time."""
-    for path in sorted(checkpoint.glob(f"{part}*.safetensors")):
-        with safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118
-                yield name, file.get_tensor(name)
+from accel_train.storage.run_folder import SETTINGS_FILE
+from accel_train.storage.state import State
+from accel_train.training.card import CARD_FILE, model_card
 
 
 def export_model(folder: Path, engine: Engine, name: str, state: State, metrics: Mapping[str, float]) -> None:
@@ -157,8 +26,8 @@ def export_model(folder: Path, engine: Engine, name: str, state: State, metrics:
     def write(model: PreTrainedModel) -> None:
         with _written_anew(folder) as draft:
             model.save_pretrained(draft)
-            _save_description(engine, draft, state.stage)
-            (draft / "README.md").write_text(model_card(engine.blueprint, name, state.step, metrics), "utf-8")
+            save_description(engine, draft, state.stage)
+            (draft / CARD_FILE).write_text(model_card(engine.blueprint, name, state.step, metrics), "utf-8")
 
     if engine.outline.base:
         blueprint, trained = replace(engine.blueprint, base=engine.outline.base), _trained_on_main(engine)
@@ -206,17 +75,11 @@ def _adapted(stock: PreTrainedModel, engine: Engine, trained: Mapping[str, Tenso
 def _written_anew(folder: Path) -> Iterator[Path]:
     if folder.exists():  # a run that was killed just before it could say that it had finished
         folder.rename(unused(folder.with_name(f"{folder.name}.old")))
-    with _reporting(folder), new_folder(folder) as draft:
+    with reporting_failure(folder), new_folder(folder) as draft:
         yield draft
 
 
-def _write_file(path: Path, tensors: dict[str, Tensor]) -> str:
-    save_file(tensors, path, {"format": "pt"})
-    tensors.clear()
-    return synced_digest(path)
-
-
-def _save_description(engine: Engine, folder: Path, stage: str) -> None:
+def save_description(engine: Engine, folder: Path, stage: str) -> None:
     """All that `from_pretrained` needs besides the weights."""
     outline, blueprint = engine.outline, engine.blueprint
     outline.config.architectures = [type(blueprint.skeleton).__name__]
@@ -228,7 +91,7 @@ def _save_description(engine: Engine, folder: Path, stage: str) -> None:
 
 
 @contextmanager
-def _reporting(path: Path) -> Iterator[None]:
+def reporting_failure(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:

@@ -14,17 +14,6 @@ from accel_train.console import terminal
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
-def grace_seconds() -> float | None:
-    """How long the launcher waits between SIGTERM and SIGKILL, if there is one."""
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        return float(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30))
-    return 5 if "ACCELERATE_MIXED_PRECISION" in os.environ else None
-
-
-class Interrupted(Exception):
-    """An evaluation was given up, on all ranks, because one was told to stop."""
-
-
 class Stopper:
     def __init__(self, settings: TrainSettings) -> None:
         """`max_minutes` counts from here, start-up included, as a job's time limit does."""

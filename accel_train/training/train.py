@@ -11,29 +11,31 @@ from accel_train.config.identity import Identity, differences
 from accel_train.config.resolving import Request
 from accel_train.console import say, warn
 from accel_train.data.corpus import Corpus
+from accel_train.engine.backends.base import MicroBatch
+from accel_train.engine.backends.choosing import launched_backend
+from accel_train.engine.cluster import Cluster
+from accel_train.engine.engine import Engine, out_of_memory
+from accel_train.engine.evaluation import Evaluator
+from accel_train.engine.hardware import Hardware
+from accel_train.engine.prediction import Interrupted
+from accel_train.engine.tuning import tune_process
 from accel_train.errors import UserError, suggest
-from accel_train.tracking.audience import check_callbacks
+from accel_train.planning.blueprint import Blueprint
+from accel_train.planning.curriculum import Curriculum
+from accel_train.planning.dataset import Dataset
+from accel_train.planning.describing import describe_plan
+from accel_train.storage.naming import identity_of, name_and_folder
+from accel_train.storage.run_folder import RunFolder
+from accel_train.storage.starting import Start
+from accel_train.tracking.callback_list import check_callbacks
 from accel_train.tracking.progress import ProgressDisplay
-from accel_train.training.backends.base import MicroBatch
-from accel_train.training.backends.choosing import launched_backend
-from accel_train.training.blueprint import Blueprint
-from accel_train.training.callbacks import Logger, Saver, Validator
-from accel_train.training.cluster import Cluster
-from accel_train.training.curriculum import Curriculum
-from accel_train.training.engine import Engine, out_of_memory
-from accel_train.training.evaluation import Evaluator
+from accel_train.training.checkpointing import read_tensors
 from accel_train.training.finishing import finish
-from accel_train.training.hardware import Hardware, tune_process
+from accel_train.training.hooks import Logger, Saver, Validator
 from accel_train.training.loop import Loop
-from accel_train.training.material import Material
 from accel_train.training.meter import Diverged, Meter
-from accel_train.training.naming import identity_of, name_and_folder
-from accel_train.training.plan import describe_plan
-from accel_train.training.run import Run
-from accel_train.training.run_folder import RunFolder
-from accel_train.training.saving import read_tensors
-from accel_train.training.starting import Start
-from accel_train.training.stopping import Interrupted, Stopper
+from accel_train.training.run import ActiveRun
+from accel_train.training.stopping import Stopper
 
 
 def train(request: Request, corpus: Corpus, stopper: Stopper) -> RunFolder:
@@ -72,7 +74,9 @@ def _has_work(request: Request, identity: Identity, folder: RunFolder) -> bool:
     return False
 
 
-def _set_up(request: Request, corpus: Corpus, cluster: Cluster, start: Start, name: str, folder: RunFolder) -> Run:
+def _set_up(
+    request: Request, corpus: Corpus, cluster: Cluster, start: Start, name: str, folder: RunFolder
+) -> ActiveRun:
     """The first rank alone reads the model and the checkpoint, so nodes need share no disk."""
     settings, state, checkpoint = request.settings, start.state, start.checkpoint
     if settings.model.trust_remote_code:
@@ -83,13 +87,7 @@ def _set_up(request: Request, corpus: Corpus, cluster: Cluster, start: Start, na
     curriculum = Curriculum(blueprint, corpus)
     if start.branches and state.step >= curriculum.order.total_steps:
         raise UserError(f"{checkpoint} has done {state.step:,} steps already. Raise train.steps or train.epochs.")
-    if start.branches:
-        state.unimproved = 0  # it has no best yet
-    if cluster.size > 1 and (
-        dropping := [key for key, rate in vars(blueprint.config).items() if "layerdrop" in key and rate]
-    ):
-        remedy = " ".join(f"model.config.{key}=0" for key in dropping)
-        raise UserError(f"With LayerDrop each process would skip other layers, and they would hang. Add {remedy}.")
+    _refuse_layer_drop(blueprint, cluster)
     precision = cluster.on_main(lambda: Hardware.choose(cluster.device, settings, blueprint.config).precision)
     hardware = Hardware(cluster.device, precision)
     say(f"Run {name}, in {folder.path}", style="bold")
@@ -106,21 +104,28 @@ def _set_up(request: Request, corpus: Corpus, cluster: Cluster, start: Start, na
     engine = Engine(blueprint, hardware, cluster, launched_backend())
     if checkpoint:
         if state.step > state.skipped_steps:
-            _restore_optimizer(engine, curriculum.phases[0].train, checkpoint)
+            _restore_optimizer(engine, curriculum.stages[0].train, checkpoint)
         say(f"Resuming from {checkpoint}.")
-    return Run(name, folder, engine, curriculum, state, Meter(state, cluster))
+    return ActiveRun(name, folder, engine, curriculum, state, Meter(state, cluster))
 
 
-def _restore_optimizer(engine: Engine, material: Material, checkpoint: Path) -> None:
+def _refuse_layer_drop(blueprint: Blueprint, cluster: Cluster) -> None:
+    dropping = [key for key, rate in vars(blueprint.config).items() if "layerdrop" in key and rate]
+    if dropping and cluster.size > 1:
+        remedy = " ".join(f"model.config.{key}=0" for key in dropping)
+        raise UserError(f"With LayerDrop each process would skip other layers, and they would hang. Add {remedy}.")
+
+
+def _restore_optimizer(engine: Engine, dataset: Dataset, checkpoint: Path) -> None:
     """A step that changes nothing makes each backend lay out its state, which is then overwritten."""
-    idle = engine.network.load(material.collate(np.zeros(1, np.int64), 0).weightless(), engine.hardware.device)
+    idle = engine.network.load(dataset.collate(np.zeros(1, np.int64), 0).weightless(), engine.hardware.device)
     with out_of_memory(1):
-        engine.backend.step(material.task, [MicroBatch(idle, last=True)], total_weight=1, rate=0, loss_scale=None)
+        engine.backend.step(dataset.task, [MicroBatch(idle, last=True)], total_weight=1, rate=0, loss_scale=None)
     engine.backend.set_optimizer_state(engine.cluster.spread(lambda: read_tensors(checkpoint, "optimizer")))
 
 
-def _carry_out(run: Run, request: Request, corpus: Corpus, stopper: Stopper) -> None:
-    scored = run.curriculum.phases[0].validation or run.curriculum.test
+def _carry_out(run: ActiveRun, request: Request, corpus: Corpus, stopper: Stopper) -> None:
+    scored = run.curriculum.stages[0].validation or run.curriculum.test
     if run.settings.eval.metrics and not scored:
         raise UserError("eval.metrics has nothing to score. Give data.validation or data.test.")
     evaluator = Evaluator(run.engine, scored.task, stopper.signalled) if scored else None
@@ -144,7 +149,7 @@ def _carry_out(run: Run, request: Request, corpus: Corpus, stopper: Stopper) -> 
             run.record_end(status, scores)
 
 
-def _take_steps(loop: Loop, run: Run, validator: Validator | None, stopper: Stopper) -> None:
+def _take_steps(loop: Loop, run: ActiveRun, validator: Validator | None, stopper: Stopper) -> None:
     if validator and run.state.unvalidated:
         validator.catch_up()
     if run.state.unvalidated or run.is_past_stop or run.has_trained:
@@ -158,8 +163,8 @@ def _take_steps(loop: Loop, run: Run, validator: Validator | None, stopper: Stop
             raise
 
 
-def _best_metric(run: Run, evaluator: Evaluator | None, *, needed: bool) -> str | None:
-    given, validation = run.settings.checkpoint.best, run.curriculum.phases[0].validation
+def _best_metric(run: ActiveRun, evaluator: Evaluator | None, *, needed: bool) -> str | None:
+    given, validation = run.settings.checkpoint.best, run.curriculum.stages[0].validation
     if given is None:
         return None
     if evaluator is None or validation is None:

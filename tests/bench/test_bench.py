@@ -15,8 +15,8 @@ from accel_train.bench.product import Technique, run_product
 from accel_train.bench.results import Result, Row
 from accel_train.bench.timing import Lap, Stopwatch
 from accel_train.bench.workloads import WORKLOADS
-from accel_train.training.cluster import Cluster
-from accel_train.training.hardware import Hardware
+from accel_train.engine.cluster import Cluster
+from accel_train.engine.hardware import Hardware
 from accel_train.training.meter import Meter
 
 SMALL = {
@@ -46,7 +46,7 @@ def test_every_contestant_counts_the_same_real_tokens(recipe):
     job = small_job(recipe)
     with Cluster() as cluster:
         _, curriculum = job.prepare(cluster)
-    steps = [curriculum.phases[0].train.examples.lengths(step.indices).sum() for step in curriculum.order.steps()]
+    steps = [curriculum.stages[0].train.examples.lengths(step.indices).sum() for step in curriculum.order.steps()]
     ours, script, tuned = (
         [lap.tokens for lap in laps_of(runner, job)]
         for runner in (run_product, baseline.run_script, baseline.run_tuned)
@@ -91,7 +91,7 @@ def test_a_workload_has_its_full_size_and_its_lengths(recipe, millions):
         blueprint, curriculum = Job.plan(recipe, [], PACE, 1).prepare(cluster)
     assert blueprint.costs.parameters / 1e6 == pytest.approx(millions, abs=0.05)
     for name, wanted in WORKLOADS[recipe].lengths.items():
-        column = curriculum.phases[0].train.cache[name]
+        column = curriculum.stages[0].train.cache[name]
         assert np.median(np.diff(column.offsets)) == pytest.approx(wanted.median, rel=0.03, abs=2)
 
 
@@ -125,7 +125,6 @@ def test_contestants_that_cannot_share_the_memory_run_alone(monkeypatch, memory,
 def test_mistakes_are_refused():
     assert "Did you mean bert_mlm?" in refusal("bench", "bert")
     assert "train.steps=5 has no effect on a benchmark" in refusal("bench", "train.steps=5")
-    assert "there is no folder" in refusal("bench", "--json", "absent/out.json")
     assert "only to wandb" in refusal("bench", "bert_mlm", "log.trackers=tensorboard", **SMALL)
 
 

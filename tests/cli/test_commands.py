@@ -5,14 +5,14 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from rich.console import Console
-from support import Run, cli, json_lines, load, refusal, train, write_lines
+from support import ROOT, Run, cli, json_lines, load, refusal, train, write_lines
+from transformers import AutoTokenizer
 
 from accel_train import console
 from accel_train.files import shipped
-
-ROOT = Path(__file__).parents[2]
 
 
 def test_recipes_lists_each_with_a_description():
@@ -63,7 +63,8 @@ def test_prepare_fills_the_cache_that_the_run_then_uses(job):
 def test_preview_shows_examples_and_figures(job, name):
     shown = cli("preview", "--count", 2, **job(name)).stdout
     assert shown.count("Example ") == 2
-    assert all(label in shown for label in ("3 steps", "lengths", "too long", "unknown", "memory"))
+    assert all(label in shown for label in ("3 steps", "lengths", "unknown", "memory"))
+    assert ("too long" in shown) == (name in ("t5", "labels"))  # a stream is cut into blocks, and all of it kept
 
 
 def test_text_cannot_drive_the_terminal():
@@ -138,3 +139,37 @@ def test_a_bar_shows_braces_and_markup_as_text(monkeypatch):
     monkeypatch.setattr(console, "terminal", Console(force_terminal=True, record=True, width=100))
     assert list(console.track([1], "notes{old}[bold]")) == [1]
     assert "notes{old}[bold]" in console.terminal.export_text()
+
+
+def test_a_validation_file_inside_the_training_folder_is_warned_of(job, sample):
+    Path("texts").mkdir()
+    write_lines("texts/train.txt", sample("prose.txt", 20))
+    inside, outside = (write_lines(name, sample("prose.txt", 25)[20:]) for name in ("texts/dev.txt", "dev.txt"))
+    settings = job("bert") | {"data.train": "texts"}
+    warning = "dev.txt is in data.validation and in data.train"
+    assert warning in cli("prepare", **settings | {"data.validation": Path(inside).absolute()}).stderr
+    assert warning not in cli("prepare", **settings | {"data.validation": outside}).stderr
+
+
+def test_one_step_is_not_plural(job):
+    run = train("run", job("gpt2") | {"train.steps": 1})
+    assert "in all      1 step, " in run.messages
+    assert " for 1 step on " in (run.model / "README.md").read_text()
+
+
+def test_an_end_token_typed_for_a_trained_model_ends_its_output(job):
+    train("run", job("gpt2") | {"generation.do_sample": False, "generation.max_new_tokens": 5})
+    tokenizer = AutoTokenizer.from_pretrained("run/model")
+    prompt = torch.tensor([[tokenizer.bos_token_id, *tokenizer.encode("The")]])
+    first = tokenizer.convert_ids_to_tokens(int(load("run/model")(prompt).logits[0, -1].argmax()))
+    assert cli("generate", "run", "--prompt", "The").stdout != "\n"
+    assert cli("generate", "run", "--prompt", "The", f"task.eos_token={first}").stdout == "\n"
+    assert "task.eos_token names a token that this model never" in refusal("generate", "run", "task.eos_token=<|new|>")
+
+
+def test_an_output_files_folder_is_made_or_refused_before_any_work(job):
+    train("run", job("t5") | {"data.validation_fraction": 0.2, "generation.max_new_tokens": 2})
+    cli("eval", "run", "--predictions", "new/folder/out.jsonl")
+    assert len(json_lines(Path("new/folder/out.jsonl").read_text())) == Run("run").facts["validation_records"]
+    for command in (["eval", "run", "--predictions"], ["bench", "--json"], ["report", "run", "--output"]):
+        assert f"{command[-1]} run/run.json/out cannot be written" in refusal(*command, "run/run.json/out")

@@ -203,3 +203,8 @@ def test_a_group_within_a_group_is_merged_key_by_key():
     assert settings("model.freeze=[h.[0-1],wte]", "mine.yaml").model.freeze == ["h.[0-1]", "wte"]
     assert "Did you mean model.lora.rank?" in problems("model.lora.rnk=2", "mine.yaml")[0]
     assert "Choose from model.lora.rank" in problems("model.lora=true", "causal_lm")[0]
+
+
+def test_one_of_trainers_arguments_is_met_with_our_name_for_it():
+    with pytest.raises(UserError, match=r"learning_rate=1e-4: there is no such setting\. Did you mean optimizer\.lr\?"):
+        resolve(["recipe=bert_mlm", "--learning_rate=1e-4"])

@@ -7,9 +7,9 @@ import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from accel_train.data import cutting
-from accel_train.data.encoding import Encoder
 from accel_train.data.schema import Record
+from accel_train.data.tokens import cutting
+from accel_train.data.tokens.encoding import Encoder
 from accel_train.errors import UserError
 
 JAPANESE = ["頭痛", "がする", "患者", "は", "昨日", "から", "発熱", "。", "、", "ｶﾞ", "か\u3099", "検査", "を", "した"]

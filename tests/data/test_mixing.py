@@ -9,8 +9,8 @@ from support import assert_same_run, assert_trains_as_plain_pytorch, cli, previe
 
 from accel_train.config.resolving import resolve
 from accel_train.data.mixing import apportion
-from accel_train.data.names import short_names
 from accel_train.data.order import Order, StageShape
+from accel_train.data.reading.names import short_names
 
 BASE = resolve(["recipe=bert_mlm", "data.train=corpus"]).settings
 

@@ -18,10 +18,10 @@ from pydantic import ValidationError
 from xopen import xopen
 
 from accel_train.config.reading import ReadingSettings
-from accel_train.data.formats import stream
-from accel_train.data.records import read_records
+from accel_train.data.reading.formats import stream
+from accel_train.data.reading.records import read_records
+from accel_train.data.reading.sources import find_source
 from accel_train.data.schema import Column
-from accel_train.data.sources import find_source
 from accel_train.errors import UserError
 
 TEXT = (Column("text", ("content", "tweet", "full_text")),)
@@ -349,7 +349,8 @@ def test_text_formats_need_no_heavy_library():
     script = """
 import sys
 from accel_train.config.reading import ReadingSettings
-from accel_train.data import records, schema, sources
+from accel_train.data import schema
+from accel_train.data.reading import records, sources
 source = sources.find_source("a.csv", "data.train")
 list(records.read_records(source, (schema.Column("text"),), ReadingSettings(), print))
 print({"torch", "datasets", "pyarrow"} & set(sys.modules))

@@ -8,10 +8,10 @@ import pytest
 from support import use_mock_credentials
 
 from accel_train.config.reading import ReadingSettings
-from accel_train.data import sources
-from accel_train.data.records import read_records
+from accel_train.data.reading import sources
+from accel_train.data.reading.records import read_records
+from accel_train.data.reading.sources import digest, find_source
 from accel_train.data.schema import Column
-from accel_train.data.sources import digest, find_source
 from accel_train.errors import UserError
 
 

@@ -13,20 +13,23 @@ from support import PATIENCE, cli, refusal, train, write_lines
 
 from accel_train import files
 from accel_train.config.resolving import resolve
-from accel_train.data import cache, chunks, copies, examples, sources
-from accel_train.data.building import write_cache
+from accel_train.data import chunks, copies, examples
+from accel_train.data.corpus import find_corpus
 from accel_train.data.ragged import Ragged
+from accel_train.data.reading import sources
 from accel_train.data.schema import Record
-from accel_train.training.blueprint import Blueprint
-from accel_train.training.curriculum import Curriculum
-from accel_train.training.naming import find_corpus
+from accel_train.data.tokens import cache
+from accel_train.data.tokens.building import write_cache
+from accel_train.planning.blueprint import Blueprint
+from accel_train.planning.curriculum import Curriculum
 
 HERE = {"data.cache_dir": "cache"}
 
 BUILDER = """
 import sys
 from pathlib import Path
-from accel_train.data import building, cache, chunks, ragged, schema, store
+from accel_train.data import cache_folder, chunks, ragged, schema
+from accel_train.data.tokens import building, cache
 
 def records():
     for number in range(100):
@@ -41,7 +44,7 @@ def encode(chunk):
 chunks.RECORDS = 4
 print("started", flush=True)
 build = lambda draft: building.write_cache(draft, records(), encode, 100, keep_records=False)
-print(cache.TokenCache(store.stored(Path("cache"), "tokens", "key", "numbers", build))["text"].stream.tolist())
+print(cache.TokenCache(cache_folder.stored(Path("cache"), "tokens", "key", "numbers", build))["text"].stream.tolist())
 """
 WHOLE = f"{list(range(100))}\n"
 
@@ -151,7 +154,7 @@ def curriculum_of(settings):
 
 
 def test_clearing_takes_nothing_from_a_run_that_has_started(job):
-    validation = curriculum_of(job("t5") | HERE | {"data.validation_fraction": 0.3}).phases[0].validation
+    validation = curriculum_of(job("t5") | HERE | {"data.validation_fraction": 0.3}).stages[0].validation
     cli("cache", "clear", **HERE)
     source = validation.cache.records()[0].values["source"]
     assert validation.cache["source"].rows(np.arange(1), 999).tolist() == [validation.task.encoder.ids(source)]
@@ -215,9 +218,9 @@ def test_prefetching_asks_for_all_that_collating_reads(job, name, monkeypatch):
     settings = job(name, lines=300)
     settings |= {"data.train": f"{settings['data.train']},{job(name)['data.train']}", "data.weights": "1,1"}
     curriculum = curriculum_of(settings)
-    step, material = next(curriculum.order.steps()), curriculum.phases[0].train
-    material.prefetch(step.indices)
-    material.collate(step.indices, step.key)
+    step, dataset = next(curriculum.order.steps()), curriculum.stages[0].train
+    dataset.prefetch(step.indices)
+    dataset.collate(step.indices, step.key)
     assert len(read) >= 2
     assert all(places <= asked[file] for file, places in read.items())
 

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from accel_train.data import cache, chunks
-from accel_train.data.building import write_cache
-from accel_train.data.encoding import Encoder
+from accel_train.data import chunks
 from accel_train.data.ragged import Ragged
 from accel_train.data.schema import BadRecord, Record
-from accel_train.data.turns import giving_way
+from accel_train.data.tokens import cache
+from accel_train.data.tokens.building import write_cache
+from accel_train.data.tokens.encoding import Encoder
+from accel_train.data.tokens.turns import giving_way
 from accel_train.errors import UserError
 from accel_train.files import built_once
 

@@ -26,7 +26,7 @@ from support import (
 )
 
 from accel_train.config.plugins import import_installed
-from accel_train.data import sources
+from accel_train.data.reading import sources
 from accel_train.metrics.loading import load_metric
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "tagging"

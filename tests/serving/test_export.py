@@ -22,8 +22,7 @@ from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
 from accel_train.config.privacy import published
-from accel_train.serving.naming import name_of
-from accel_train.training.trained import find_trained
+from accel_train.using.trained import find_trained, name_of
 
 
 def contents(folder):

@@ -6,10 +6,10 @@ from support import cli, json_lines, refusal, words, write_lines
 from transformers import AutoConfig, AutoTokenizer
 
 from accel_train.config.resolving import resolve
-from accel_train.data.sources import find_source
+from accel_train.data.reading.sources import find_source
 from accel_train.errors import UserError
 from accel_train.registry import TASKS
-from accel_train.serving.inputs import read_inputs
+from accel_train.using.inputs import read_inputs
 
 
 @pytest.fixture(scope="module")

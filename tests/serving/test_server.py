@@ -20,10 +20,10 @@ from support import PATIENCE, cli, json_lines, load, refusal
 from transformers import AutoTokenizer
 
 from accel_train.serving import batcher
-from accel_train.serving.offline import EXACT
 from accel_train.serving.routes import MOST_BODY_BYTES
 from accel_train.serving.server import listen, model_server
-from accel_train.training.trained import find_trained
+from accel_train.using.generating import EXACT
+from accel_train.using.trained import find_trained
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # how openai marks completions
 

@@ -10,8 +10,8 @@ import pytest
 import yaml
 from support import cli, refusal, train, write_lines
 
+from accel_train.storage.run_folder import RunFolder
 from accel_train.tracking.report.history import History
-from accel_train.training.run_folder import RunFolder
 
 MARKUP = "</td></script><img src=x onerror=\"document.title='run'\"> {{ 7 * 7 }} &amp;"
 

@@ -12,6 +12,7 @@ import psutil
 import pytest
 from support import (
     PATIENCE,
+    ROOT,
     Run,
     assert_same_run,
     assert_same_update,
@@ -115,7 +116,7 @@ def test_a_backend(job, config, processes):
 def test_zero_without_deepspeed_names_the_extra(job, monkeypatch):
     monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
     monkeypatch.setitem(sys.modules, "deepspeed", None)
-    assert 'pip install ".[deepspeed]"' in refusal("train", **job("bert"))
+    assert f"pip install -e '{ROOT}[deepspeed]'" in refusal("train", **job("bert"))
 
 
 def test_adafactor_on_shards_is_refused_once_and_first(job):

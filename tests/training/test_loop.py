@@ -25,7 +25,7 @@ from support import (
 from transformers import AutoTokenizer
 
 from accel_train.kernels import products
-from accel_train.training.checkpoints import saved_state
+from accel_train.storage.checkpoints import saved_state
 from accel_train.training.loop import Loop
 
 

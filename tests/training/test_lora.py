@@ -11,21 +11,21 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from support import assert_same_run, assert_same_update, cli, load, mean_loss, preview, refusal, train, words
+from support import ROOT, assert_same_run, assert_same_update, cli, load, mean_loss, preview, refusal, train, words
 from torch.utils.flop_counter import FlopCounterMode
 
 from accel_train.config.resolving import resolve
 from accel_train.data.batch import Batch
 from accel_train.data.ragged import Ragged
+from accel_train.engine.engine import Engine
+from accel_train.engine.hardware import Hardware
+from accel_train.engine.sizing import Shares, estimated_bytes
 from accel_train.models.check import Mismatch, check_network
 from accel_train.models.networks.flat import Flat
-from accel_train.training.blueprint import Blueprint
-from accel_train.training.engine import Engine
-from accel_train.training.hardware import Hardware, Shares
+from accel_train.planning.blueprint import Blueprint
+from accel_train.storage.state import State
 from accel_train.training.saving import export_model
-from accel_train.training.sizing import estimated_bytes
-from accel_train.training.state import State
-from accel_train.training.trained import find_trained
+from accel_train.using.trained import find_trained
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -207,7 +207,7 @@ def test_refusals(job, own, message):
 
 def test_without_peft_the_extra_is_named(job, monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
-    assert 'pip install ".[lora]"' in refusal("train", **job("gpt2") | LORA)
+    assert f"pip install -e '{ROOT}[lora]'" in refusal("train", **job("gpt2") | LORA)
 
 
 @pytest.mark.parametrize("own", [{}, LORA, {"model.freeze": "embed_tokens,layers.0,lm_head"}])

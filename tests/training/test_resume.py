@@ -12,10 +12,10 @@ import torch
 from support import Run, assert_same_run, cli, load, refusal, train
 
 from accel_train.inference import predictor
-from accel_train.tracking.journal import Journal
-from accel_train.training import saving
-from accel_train.training.checkpoints import Checkpoints
-from accel_train.training.run_folder import RunFolder
+from accel_train.storage.checkpoints import Checkpoints
+from accel_train.storage.journal import Journal
+from accel_train.storage.run_folder import RunFolder
+from accel_train.training import checkpointing
 
 
 @pytest.fixture
@@ -195,7 +195,7 @@ def test_without_the_memory_for_a_copy_a_save_holds_up_the_steps(adam, monkeypat
     settings = adam | {"checkpoint.every": 1, "checkpoint.keep": None}
     roomy, memory = train("roomy", settings), psutil.virtual_memory()
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory._replace(available=0))
-    monkeypatch.setattr(saving, "_FILE_BYTES", 40_000)
+    monkeypatch.setattr(checkpointing, "_FILE_BYTES", 40_000)
     tight = train("tight", settings | {"train.stop_after": 3})
     assert len(list(tight.folder.glob("checkpoints/step-000003/model-*.safetensors"))) > 1
     assert_same_run(train("tight", settings), roomy)

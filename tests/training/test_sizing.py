@@ -4,11 +4,12 @@ import pytest
 import torch
 from support import assert_trains_as_plain_pytorch, cli, refusal, train
 
+from accel_train.engine import sizing
+from accel_train.engine.backends.replicated import Replicated
+from accel_train.engine.hardware import Hardware
+from accel_train.engine.host_memory import host_memory
+from accel_train.engine.sizing import Shares
 from accel_train.models.networks.flat import Flat
-from accel_train.training import sizing
-from accel_train.training.backends.replicated import Replicated
-from accel_train.training.hardware import Hardware, Shares
-from accel_train.training.host_memory import host_memory
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from tokenizers import AddedToken, Tokenizer
 
-from accel_train.data.encoding import Encoder
+from accel_train.data.tokens.encoding import Encoder
 
 _MASK = "\ud800"
 """Half a surrogate pair, which no valid text holds."""

@@ -14,8 +14,8 @@ from accel_train.config.settings import Settings
 from accel_train.console import say
 from accel_train.errors import UserError
 from accel_train.registry import CALLBACKS
+from accel_train.storage.journal import Journal
 from accel_train.tracking.callback import Callback, RunInfo
-from accel_train.tracking.journal import Journal
 from accel_train.tracking.wandb_files import history
 
 AXIS, SAMPLES = "step", "samples"

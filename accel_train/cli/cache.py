@@ -1,0 +1,80 @@
+"""The command that looks after the cache."""
+
+import time
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+
+import click
+from rich.filesize import decimal
+
+from accel_train.cli.common import command_with_settings
+from accel_train.config.data import DataSettings
+from accel_train.config.merging import merge
+from accel_train.config.recipes import Given, read_recipe, read_words
+from accel_train.config.resolving import import_plugins
+from accel_train.console import printable, say
+from accel_train.data.cache_folder import Entry, entries
+from accel_train.errors import UserError
+
+_ACTIONS = ("list", "clear")
+
+
+class _Days(click.FloatRange):
+    name = "number of days"
+
+
+@partial(command_with_settings, usage="[list|clear] [SETTINGS]")
+@click.option("--older-than", type=_Days(0), metavar="DAYS", help="Only what has been unused for this long.")
+def cache(words: tuple[str, ...], older_than: float | None) -> None:
+    """List what is cached or, as `cache clear`, remove it.
+
+    SETTINGS say which cache, if it is not the default one: data.cache_dir=FOLDER, or a recipe that sets that.
+    They choose none of its entries.
+    """
+    action, words = (words[0], words[1:]) if words and words[0] in _ACTIONS else ("list", words)
+    if words and "=" not in words[0] and action == "list":
+        raise UserError(f"`cache {words[0]}` is not a command. Give list or clear.")
+    folder = _cache_folder(words)
+    found = sorted(entries(folder), key=lambda entry: entry.last_use)
+    if older_than is not None:
+        found = [entry for entry in found if time.time() - entry.last_use > older_than * 86_400]
+    if action == "list":
+        for entry in found:
+            print(_line(entry))
+        say(f"{_total(found)} in {folder}")
+        return
+    try:
+        removed = [entry for entry in found if entry.remove()]
+    except OSError as error:
+        raise UserError(f"{error.filename} cannot be removed: {error.strerror}. Ask its owner to clear it.") from None
+    print(printable(f"Removed {_total(removed)} from {folder}"))
+    if len(removed) < len(found):
+        say(f"Kept, as still being built: {len(found) - len(removed)}")
+
+
+def _cache_folder(words: tuple[str, ...]) -> Path:
+    typed, problems = read_words(words)
+    recipe = typed.pop("recipe", Given(None)).value
+    useful = ("data.cache_dir", "plugins") if recipe else ("data.cache_dir",)
+    problems += [f"{key} has no effect: only --older-than chooses entries." for key in typed if key not in useful]
+    if problems:
+        raise UserError(*problems, "Give list or clear, and then data.cache_dir=FOLDER or recipe=NAME.")
+    if recipe:
+        typed = import_plugins(typed)
+        typed = merge(read_recipe(recipe, import_plugins="plugins" not in typed), typed, demo_by_default=False)
+    folder = typed.get("data.cache_dir", Given(None)).value
+    return DataSettings(cache_dir=str(folder or "")).cache
+
+
+def _line(entry: Entry) -> str:
+    used = datetime.fromtimestamp(entry.last_use)
+    origin = printable(entry.origin) + ("" if entry.is_whole else ", unfinished")
+    return f"{entry.kind:<10}  {decimal(entry.size):>9}  {used:%Y-%m-%d %H:%M}  {origin}"
+
+
+def _total(found: list[Entry]) -> str:
+    return f"{len(found):,} {'entry' if len(found) == 1 else 'entries'}, {decimal(sum(each.size for each in found))},"
+
+
+COMMANDS = [cache]

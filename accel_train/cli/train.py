@@ -1,0 +1,61 @@
+"""The commands that run a recipe, or get ready to."""
+
+import shlex
+from pathlib import Path
+
+from accel_train.api import carry_out
+from accel_train.cli.common import command_with_settings, import_transformers
+from accel_train.config.resolving import Request, resolve
+from accel_train.console import say
+from accel_train.data.corpus import find_corpus
+from accel_train.storage.run_folder import RunFolder
+
+
+@command_with_settings
+def train(words: tuple[str, ...]) -> None:
+    """Train in one process. The same command resumes."""
+    request = resolve(words)
+    folder = carry_out(request)
+    if request.settings.demo and folder.facts().get("status") == "finished":
+        _close_demo(request, folder, words)
+
+
+@command_with_settings
+def prepare(words: tuple[str, ...]) -> None:
+    """Download and tokenise, so that the run needs no network."""
+    request = resolve(words)
+    corpus = find_corpus(request.settings)
+    import_transformers()
+    from accel_train.planning.blueprint import Blueprint
+    from accel_train.planning.curriculum import Curriculum
+    from accel_train.planning.describing import describe_plan
+
+    blueprint = Blueprint.new(request.settings, corpus)
+    curriculum = Curriculum(blueprint, corpus)
+    describe_plan(request, blueprint, corpus, curriculum)
+    if blueprint.weights:
+        blueprint.model()
+    if name := request.settings.model.name:
+        print(f"model: {_local_copy(name, request.settings.model.revision)}")
+    print(f"tokenizer: {_local_copy(blueprint.tokenizer.name_or_path, None)}")
+    for split, folder in dict.fromkeys((each.split, each.cache.folder) for each in curriculum.datasets()):
+        print(f"{split} tokens: {folder}")
+
+
+def _local_copy(name: str, revision: str | None) -> str:
+    from huggingface_hub import try_to_load_from_cache
+
+    found = None if Path(name).expanduser().exists() else try_to_load_from_cache(name, "config.json", revision=revision)
+    return str(Path(found).parent) if isinstance(found, str) else name
+
+
+def _close_demo(request: Request, folder: RunFolder, words: tuple[str, ...]) -> None:
+    samples = folder.samples.rows()
+    last = [row for row in samples if row["step"] == samples[-1]["step"]]
+    for row in last[:5]:
+        say(f"\n  input      {row['input'][:200]}\n  output     {row['output']}\n  reference  {row['reference']}")
+    kept = shlex.join(word for word in words if word.removeprefix("--").startswith(("recipe=", "plugins=")))
+    say(f"\nFor a real run, on your own data:\n  accelerate launch -m accel_train {kept} data.train=PATH")
+
+
+COMMANDS = [train, prepare]

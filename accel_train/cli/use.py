@@ -1,0 +1,84 @@
+"""The commands that use a trained model."""
+
+import json
+from pathlib import Path
+
+import click
+
+from accel_train.cli.common import command_with_settings, output_option, print_json
+from accel_train.console import printable
+from accel_train.errors import require_extra
+from accel_train.files import write_text
+from accel_train.using import exporting, generating, scoring
+from accel_train.using.trained import find_trained
+
+checkpoint_option = click.option("--checkpoint", metavar="best|last|STEP", help="Other weights than the final ones.")
+
+
+@command_with_settings
+@click.argument("run")
+@checkpoint_option
+@output_option("--predictions", help="Write every input, output and reference here.")
+def eval(run: str, words: tuple[str, ...], checkpoint: str | None, predictions: Path | None) -> None:
+    """Print a model's validation metrics as JSON or, with data.test=FILE, its test metrics."""
+    evaluation = scoring.evaluate(find_trained(run, words, checkpoint), predict_all=predictions is not None)
+    print_json(evaluation.metrics)
+    if predictions:
+        write_text(predictions, "".join(json.dumps(each._asdict()) + "\n" for each in evaluation.predictions))
+
+
+@command_with_settings
+@click.argument("run")
+@checkpoint_option
+@click.option("--prompt", "prompts", multiple=True, help="An input; give it again for more.")
+@click.option("--input", "file", metavar="FILE", help="Inputs in any format that training reads.")
+@click.option("--json", "as_json", is_flag=True, help='Print {"input", "output"} a line.')
+def generate(
+    run: str, words: tuple[str, ...], checkpoint: str | None, prompts: tuple[str, ...], file: str | None, as_json: bool
+) -> None:
+    """Run the task on new inputs. RUN may also be a Hub id, with recipe=NAME."""
+    for given, output in generating.generate(find_trained(run, words, checkpoint, generating.EXACT), prompts, file):
+        if as_json:
+            print_json({"input": given, "output": output})
+        else:
+            print(printable(output))
+
+
+@command_with_settings
+@click.argument("run")
+@checkpoint_option
+@click.option("--host", default="127.0.0.1", show_default=True, help="0.0.0.0 opens it to other machines.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes any free one.")
+@click.option("--api-key", envvar="ACCEL_TRAIN_API_KEY", show_envvar=True, help="Clients must then send this key.")
+@click.option(
+    "--max-tokens",
+    type=click.IntRange(1),
+    help="Most tokens in a prompt, and in an answer.  [default: 4096, or the model's own lengths if they are more]",
+)
+def serve(
+    run: str,
+    words: tuple[str, ...],
+    checkpoint: str | None,
+    host: str,
+    port: int,
+    api_key: str | None,
+    max_tokens: int | None,
+) -> None:
+    """Answer OpenAI's API over HTTP, with what `generate` would print."""
+    require_extra("serve", "accel-train serve", "fastapi", "uvicorn")
+    from accel_train.serving import server
+
+    server.serve(find_trained(run, words, checkpoint, generating.EXACT), host, port, api_key, max_tokens)
+
+
+@command_with_settings
+@click.argument("run")
+@click.argument("dest")
+@checkpoint_option
+@click.option("--public", is_flag=True, help="Make the Hub repository public, or a folder fit to be published.")
+def export(run: str, dest: str, words: tuple[str, ...], checkpoint: str | None, public: bool) -> None:
+    """Write a model with its card to DEST: a new folder, s3://bucket/prefix or hf://user/name."""
+    print(printable(exporting.export(run, dest, words, checkpoint, public=public)))
+
+
+COMMANDS = [eval, generate, serve, export]

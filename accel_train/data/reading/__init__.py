@@ -1,0 +1,1 @@
+"""From an entry of `data.train` to its records."""

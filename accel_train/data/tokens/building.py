@@ -1,0 +1,114 @@
+"""Fills a token cache: one thread reads and writes while others tokenise."""
+
+import shutil
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from rich.filesize import decimal
+
+from accel_train.data.chunks import CHARACTERS, Chunk, chunks
+from accel_train.data.ragged import Ragged
+from accel_train.data.schema import BadRecord, Record
+from accel_train.data.tokens.cache import SKIPS_SHOWN, ColumnWriter, RecordWriter
+from accel_train.data.tokens.turns import taking
+from accel_train.errors import RunError
+from accel_train.files import write_json
+
+Encode = Callable[[Sequence[Record]], Mapping[str, Ragged]]
+_Outcome = tuple[Sequence[Record], Mapping[str, Ragged] | BadRecord]
+T = TypeVar("T")
+
+_THREADS = 2
+"""The tokenizer spreads a chunk over all cores. A second keeps them busy while Python handles the first."""
+
+
+def write_cache(
+    folder: Path,
+    records: Iterable[Record],
+    encode: Encode,
+    vocab_size: int,
+    keep_records: bool,
+    characters: int = 0,
+    skip: bool = False,
+) -> None:
+    """`characters` is about how many the records hold, for the look at the free disk. `skip` is for bad records."""
+    dtype = "<u2" if vocab_size <= 2**16 else "<u4"
+    columns: dict[str, ColumnWriter] = {}
+    kept, done, skipped, first_skips = RecordWriter(folder), 0, list[int](), list[str]()
+
+    def append(encoded: Mapping[str, Ragged]) -> None:
+        for name, rows in encoded.items():
+            if name not in columns:
+                columns[name] = ColumnWriter(folder, name, dtype)
+            columns[name].append(rows)
+
+    for number, (chunk, outcomes) in enumerate(_encoded(chunks(records), partial(_sifted, encode, skip))):
+        for some, outcome in outcomes:
+            if isinstance(outcome, BadRecord):
+                skipped.append(done)
+                first_skips = [*first_skips, f"{some[0].place}: {outcome.reason}"][:SKIPS_SHOWN]
+            else:
+                append(outcome)
+                if keep_records:
+                    kept.append(some)
+            done += len(some)
+        if number == 0 and chunk.characters > CHARACTERS / 100:  # less says little of the rest
+            _check_room(folder, chunk.characters / max(characters, chunk.characters))
+    if skipped and not columns:
+        append(encode([]))
+    np.save(folder / "skipped.npy", np.array(skipped, np.int64))
+    write_json(folder / "cache.json", {"dtype": dtype, "columns": list(columns), "first_skips": first_skips})
+
+
+def _sifted(encode: Encode, skip: bool, records: Sequence[Record]) -> list[_Outcome]:
+    """Runs of good records with their rows, and each bad one with its fault. Halving spares tasks the search."""
+    try:
+        return [(records, encode(records))]
+    except BadRecord as bad:
+        if len(records) == 1:
+            if not skip:
+                raise bad.unskipped(records[0].place) from None
+            return [(records, bad.with_traceback(None))]
+    half = len(records) // 2
+    return _sifted(encode, skip, records[:half]) + _sifted(encode, skip, records[half:])
+
+
+def _encoded(chunks: Iterable[Chunk], encode: Callable[[Sequence[Record]], T]) -> Iterator[tuple[Chunk, T]]:
+    """In order. The first chunk runs alone, as its fault or its size may end the build; so does a huge one."""
+    pending: deque[tuple[Chunk, Future[T]]] = deque()
+    turn = threading.Lock()
+
+    def in_turn(chunk: Chunk) -> T:
+        with taking(turn):  # a task need not be thread-safe; Transformers' chat templates are not
+            return encode(chunk.records)
+
+    def finished(left: int) -> Iterator[tuple[Chunk, T]]:
+        while len(pending) > left:
+            chunk, future = pending.popleft()
+            yield chunk, future.result()
+
+    with ThreadPoolExecutor(_THREADS, "tokenising") as threads:
+        for number, chunk in enumerate(chunks):
+            if number == 0 or chunk.characters > 8 * CHARACTERS:
+                yield from finished(0)
+                yield chunk, encode(chunk.records)
+            else:
+                pending.append((chunk, threads.submit(in_turn, chunk)))
+                yield from finished(_THREADS)
+        yield from finished(0)
+
+
+def _check_room(folder: Path, share_done: float) -> None:
+    written = sum(path.stat().st_size for path in folder.iterdir())
+    needed, free = int(written / share_done) - written, shutil.disk_usage(folder).free
+    if needed > free:
+        raise RunError(
+            f"The tokens need about {decimal(needed)} in {folder.parent}, and its disk has {decimal(free)} free. "
+            "Give another data.cache_dir, or make room: `accel-train cache` lists what is there."
+        )

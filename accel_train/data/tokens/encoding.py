@@ -1,0 +1,201 @@
+"""Records' text to token ids, with no special tokens: framing is the task's."""
+
+import json
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from itertools import islice, pairwise
+from operator import ne
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from tokenizers import Encoding, Tokenizer
+from tokenizers.models import Unigram
+
+from accel_train.data.ragged import Ragged
+from accel_train.data.schema import BadRecord, Record
+from accel_train.data.tokens import cutting
+from accel_train.data.tokens.turns import giving_way
+from accel_train.errors import UserError
+from accel_train.files import fingerprint
+
+_UNSPELLABLE = "\uffff"
+_PIECES_AT_ONCE = 32
+
+
+class Frame(NamedTuple):
+    """The special tokens that a tokenizer puts around one text, or around and between two."""
+
+    gaps: list[list[int]]
+    """Before the first text, and after each."""
+    gap_types: list[list[int]]
+    text_types: list[int]
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.gaps))
+
+    def around(self, *texts: Ragged) -> Ragged:
+        return _interleaved(self.gaps, texts)
+
+    def token_types(self, *texts: Ragged) -> Ragged:
+        return _interleaved(
+            self.gap_types, [each.like(kind) for each, kind in zip(texts, self.text_types, strict=True)]
+        )
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, *, parse_special_tokens: bool) -> None:
+        self._tokenizer, self._parse_special_tokens = tokenizer, parse_special_tokens
+        self.vocab_size = len(tokenizer)
+
+    @cached_property
+    def key(self) -> str:
+        """Changes whenever the ids could."""
+        return fingerprint([self._definition, self._parse_special_tokens])
+
+    def column(self, records: Sequence[Record], name: str, prefix: str = "") -> Ragged:
+        """The ids of one column. A value that is a list of ids already is checked, and stays as it is."""
+        values = [record.values.get(name, "") for record in records]
+        if all(type(value) is str and len(value) <= cutting.PIECE_CHARACTERS for value in values):
+            texts = [prefix + value for value in cast(list[str], values)]
+            return Ragged.of([each.ids for each in _batch(self.backend.encode_batch_fast, texts)])
+        texts = [prefix + value if isinstance(value, str) else "" for value in values]
+        rows = [array("i") for _ in records]  # 32 bits, since one record may hold a hundred million
+        for row, encoding, lead in self._in_pieces(texts, records, self.backend.encode_batch_fast):
+            rows[row].fromlist(encoding.ids[lead:])
+        opening = self.ids(prefix.rstrip()) if prefix else []
+        for ids, value, record in zip(rows, values, records, strict=True):
+            if isinstance(value, list):
+                ids.fromlist(opening + self._checked(value, record))
+        return _ragged(rows)
+
+    def words(self, records: Sequence[Record], name: str) -> tuple[Ragged, Ragged]:
+        """The ids of one column, and for each whether it begins a word."""
+        texts = [record.values[name] for record in records]
+        for text, record in zip(texts, records, strict=True):
+            if not isinstance(text, str):
+                raise UserError(f"{record.place}: ids do not say where words begin. Add task.whole_word=false.")
+        rows, starts = [array("i") for _ in records], bytearray()
+        for row, encoding, lead in self._in_pieces(cast(list[str], texts), records, self.backend.encode_batch):
+            rows[row].fromlist(encoding.ids[lead:])
+            words = [-1, *encoding.word_ids]
+            starts.extend(map(ne, words[lead:], words[lead + 1 :]))
+        ids = _ragged(rows)
+        return ids, Ragged(np.frombuffer(starts, bool), ids.lengths)
+
+    def ids(self, text: str) -> list[int]:
+        return self.backend.encode(text, add_special_tokens=False).ids
+
+    def opening(self, value: Any, tokens: int) -> list[str]:
+        """The start of a record's text, as it was typed, cut after each of its first tokens."""
+        text = self.text(value)[: 50 * tokens]
+        ends = sorted({end for _, end in self.backend.encode(text, add_special_tokens=False).offsets[:tokens]})
+        return [text[start:end] for start, end in pairwise([0, *ends])]
+
+    def text(self, value: Any) -> str:
+        """A record's value, or a model's output, as text."""
+        if not isinstance(value, list):
+            return str(value)
+        shown = [token for token in value if token not in self._unwritten]
+        return self._tokenizer.decode(shown, clean_up_tokenization_spaces=False)
+
+    def frame(self, texts: int = 1) -> Frame:
+        """Read off a framed probe, since each kind of tokenizer describes its template in its own way."""
+        probe: Encoding = self.backend.encode("a", "a" if texts == 2 else None)
+        frame, current = Frame([[]], [[]], []), None
+        for token, kind, text in zip(probe.ids, probe.type_ids, probe.sequence_ids, strict=True):
+            if text is None:
+                frame.gaps[-1].append(token)
+                frame.gap_types[-1].append(kind)
+            elif text != current:
+                current = text
+                frame.gaps.append([])
+                frame.gap_types.append([])
+                frame.text_types.append(kind)
+        return frame
+
+    @cached_property
+    def special_ids(self) -> list[int]:
+        flagged = (each["id"] for each in json.loads(self._definition)["added_tokens"] if each["special"])
+        return sorted({*self._tokenizer.all_special_ids, *flagged})
+
+    @cached_property
+    def _unwritten(self) -> set[int]:
+        """The special ids, but for the unknown token: dropping that would hide that a word is missing."""
+        return set(self.special_ids) - ({self._tokenizer.unk_token_id} - {self._tokenizer.eos_token_id})
+
+    @cached_property
+    def _definition(self) -> str:
+        return self._tokenizer.backend_tokenizer.to_str()
+
+    @cached_property
+    def backend(self) -> Tokenizer:
+        definition = json.loads(self._definition) | {"truncation": None, "padding": None}
+        if not self._parse_special_tokens:
+            _hide_special_tokens(definition, self._tokenizer.unk_token, self._tokenizer.eos_token)
+        backend = Tokenizer.from_str(json.dumps(definition))
+        if (model := definition["model"])["type"] == "Unigram":
+            # Its JSON parser is off in some scores' last bit, which could break a tie such as 00|0 or 0|00.
+            backend.model = Unigram(list(map(tuple, model["vocab"])), model["unk_id"], model["byte_fallback"])
+        backend.encode_special_tokens = not self._parse_special_tokens
+        return backend
+
+    @cached_property
+    def _cutter(self) -> cutting.Cutter:
+        return cutting.Cutter(self.backend)
+
+    def _in_pieces(
+        self, texts: Sequence[str], records: Sequence[Record], encode: Callable[..., list[Encoding]]
+    ) -> Iterator[tuple[int, Encoding, int]]:
+        """For each piece of each text: which text, its encoding, and how many tokens to drop from its start."""
+        pieces = ((row, piece) for row, text in enumerate(texts) for piece in self._pieces(text, records[row]))
+        while batch := list(islice(pieces, len(texts) + _PIECES_AT_ONCE)):
+            encodings = _batch(encode, [texts[row][piece.start : piece.end] for row, piece in batch])
+            yield from ((row, each, piece.lead) for (row, piece), each in zip(batch, encodings, strict=True))
+
+    def _pieces(self, text: str, record: Record) -> Iterator[cutting.Piece]:
+        try:
+            yield from self._cutter.pieces(text)
+        except cutting.Uncuttable:
+            raise BadRecord(
+                f"this record has over {cutting.MAX_UNCUT_CHARACTERS:,} characters in a row that the tokenizer must "
+                "take at once, which would need gigabytes",
+                "Break it into words, or several records",
+                record.place,
+            ) from None
+
+    def _checked(self, ids: list[int], record: Record) -> list[int]:
+        if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
+            raise UserError(
+                f"{record.place}: token id {max(ids) if min(ids) >= 0 else min(ids)} is outside the vocabulary of "
+                f"{self.vocab_size:,}. Give the model.name whose tokenizer made these ids."
+            )
+        return ids
+
+
+def _hide_special_tokens(definition: dict[str, Any], unknown: str | None, end: str | None) -> None:
+    """Leaves no way for text to spell a special token, but for `<unk>`, which corpora use as a word."""
+    specials = {each["content"]: each for each in definition["added_tokens"] if each["special"]}
+    if unknown and unknown in specials and unknown != end and "unk" in unknown.lower():  # not `<|endoftext|>`
+        specials.pop(unknown)["special"] = False
+    if definition["model"]["type"] == "Unigram":  # it would still match them, as pieces of its own vocabulary
+        for piece in definition["model"]["vocab"]:
+            if piece[0] in specials and piece[0] != unknown:
+                specials[piece[0]]["content"] = piece[0] = _UNSPELLABLE + piece[0]
+
+
+def _batch(encode: Callable[..., list[Encoding]], texts: list[str]) -> list[Encoding]:
+    with giving_way():
+        return encode(texts, add_special_tokens=False)
+
+
+def _ragged(rows: Sequence["array[int]"]) -> Ragged:
+    """One huge row is not copied, nor widened."""
+    values = np.frombuffer(rows[0] if len(rows) == 1 else b"".join(rows), np.int32)
+    wide = len(values) <= cutting.MAX_UNCUT_CHARACTERS
+    return Ragged(values.astype(np.int64) if wide else values, np.fromiter(map(len, rows), np.int64, len(rows)))
+
+
+def _interleaved(gaps: list[list[int]], texts: Sequence[Ragged]) -> Ragged:
+    return Ragged.joined(gaps[0], *(part for pair in zip(texts, gaps[1:], strict=True) for part in pair))

@@ -1,0 +1,1 @@
+"""A model on its devices: the processes, the backends, memory, and scoring."""

@@ -1,0 +1,50 @@
+"""Every process holds the whole model: one process, or DDP."""
+
+import warnings
+from contextlib import nullcontext
+
+from accelerate import DistributedDataParallelKwargs
+from torch import Tensor
+
+from accel_train.engine.backends.base import Parts
+from accel_train.engine.backends.stepping import SteppingBackend
+from accel_train.engine.sizing import Shares
+from accel_train.models.check import has_idle_parameters
+from accel_train.models.networks.base import Inputs
+from accel_train.models.outline import saved_tensors
+from accel_train.tasks.base import Task
+
+
+class Replicated(SteppingBackend):
+    shards_tensors = False
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        self.name = "single" if parts.cluster.size == 1 else "ddp"
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # Accelerate knows no other name yet
+        options = DistributedDataParallelKwargs(
+            broadcast_buffers=False,
+            gradient_as_bucket_view=True,
+            find_unused_parameters=parts.cluster.size > 1
+            and has_idle_parameters(parts.network.model, parts.outline.kind),
+        )
+        self._accelerator = parts.cluster.accelerator(kwargs_handlers=[options])
+        self._objective = self._accelerator.prepare(self._objective)  # DDP copies the first rank's weights
+        self._tensors = dict(saved_tensors(parts.network.model))
+        self._optimizer = self._choice.build(list(self._trained.values()))
+
+    @property
+    def shares(self) -> Shares:
+        return Shares()
+
+    def _accumulate(self, task: Task, inputs: Inputs, factor: float, last: bool) -> Tensor:
+        with nullcontext() if last else self._accelerator.no_sync(self._objective):
+            loss, _ = self._objective(task, inputs)
+            self._accelerator.backward(loss * factor)
+        return loss
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def _overwrite(self, tensor: Tensor, whole: Tensor) -> None:
+        tensor.copy_(whole)

@@ -1,0 +1,107 @@
+"""The processes of a launch, and the messages between them."""
+
+import atexit
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, PartialState
+from accelerate.state import AcceleratorState
+from torch import Tensor
+
+from accel_train.engine import launcher
+from accel_train.engine.backends.connecting import ready_to_connect
+from accel_train.errors import RunError, UserError
+
+T = TypeVar("T")
+
+
+class Cluster:
+    """Messages go over a gloo group of their own, which drains no GPU's queue and outwaits any data preparation."""
+
+    def __init__(self) -> None:
+        on_cpu = not torch.cuda.is_available() or launcher.asks("ACCELERATE_USE_CPU")
+        options = ready_to_connect(on_cpu=on_cpu)
+        self._cpu_flag, state = options["cpu"], PartialState(**options)
+        self.rank, self.size = state.process_index, state.num_processes
+        self.device = torch.device("cpu") if on_cpu else state.device
+        if self.size != (expected := launcher.processes()):
+            raise RunError(f"The launcher started {expected} processes, and only {self.size} found each other.")
+        self._group = dist.new_group(backend="gloo", timeout=timedelta(days=30)) if self.size > 1 else None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        # A rank that fails stays connected until it has exited, so its error is printed before the others notice.
+        if error is None and dist.is_initialized():
+            self.sum([0])
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        AcceleratorState._reset_state(reset_partial_state=True)  # for the next run in this process
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def accelerator(self, **options: Any) -> Accelerator:
+        """Precision and compiling are applied inside the model, the same way under every backend."""
+        return Accelerator(cpu=self._cpu_flag, mixed_precision="no", dynamo_backend="no", **options)
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float64)
+        with _peers_alive():
+            dist.all_reduce(tensor, group=self._group)
+        return tensor.tolist()
+
+    def any(self, flag: bool) -> bool:
+        return self.sum([flag])[0] > 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, by rank."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            with _peers_alive():
+                dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Does `work` on the first rank, and gives every rank its result or its refusal."""
+        outcome: list[Any] = [None]
+        if self.is_main:
+            try:
+                outcome = [work()]
+            except (UserError, RunError) as error:
+                outcome = [error]
+        if self.size > 1:
+            with _peers_alive():
+                dist.broadcast_object_list(outcome, 0, group=self._group)
+        if isinstance(outcome[0], UserError | RunError):
+            raise outcome[0]
+        return outcome[0]
+
+    def spread(self, read: Callable[[], Iterable[tuple[str, Tensor]]]) -> Iterator[tuple[str, Tensor]]:
+        """The named CPU tensors that the first rank reads, on every rank, one at a time."""
+        tensors = iter(read() if self.is_main else ())
+        while True:
+            name, tensor = next(tensors, (None, torch.empty(0)))
+            name, shape, dtype = self.gather((name, tensor.shape, tensor.dtype))[0]
+            if name is None:
+                return
+            if self.size > 1:
+                tensor = tensor.contiguous() if self.is_main else torch.empty(shape, dtype=dtype)
+                with _peers_alive():
+                    dist.broadcast(tensor, 0, group=self._group)
+            yield name, tensor
+
+
+@contextmanager
+def _peers_alive() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RunError("Another process of this run has ended. Its own error says why.") from error

@@ -1,0 +1,122 @@
+"""Scores a model on a data set. The ranks share the work, and each example counts once."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from accel_train.console import track
+from accel_train.data.hashing import Ints, sample
+from accel_train.data.schema import Record
+from accel_train.engine.engine import Engine, out_of_memory
+from accel_train.engine.prediction import Interrupted, input_text, predict
+from accel_train.errors import UserError
+from accel_train.metrics.loading import Scorer, load_metric
+from accel_train.planning.dataset import Dataset
+from accel_train.tasks.base import Counts, Task
+
+SAMPLES_KEPT = 8
+_KEY = 0
+"""Not from the seed: every run is scored on the same examples, with the same masks."""
+
+
+class Prediction(NamedTuple):
+    input: str
+    output: str
+    reference: str
+
+
+class Evaluation(NamedTuple):
+    metrics: dict[str, float]
+    predictions: list[Prediction]
+
+
+class Evaluator:
+    def __init__(self, engine: Engine, task: Task, signalled: Callable[[], bool] = lambda: False) -> None:
+        """Loads the metrics now, so that one which cannot work is refused before any training."""
+        self._engine, self._settings, self._signalled = engine, engine.blueprint.settings.eval, signalled
+        extra = [load_metric(name) for name in self._settings.metrics]
+        if extra and not self._settings.generate_examples:
+            raise UserError("eval.metrics score outputs, and eval.generate_examples=0 makes none. Raise that.")
+        if self._settings.generate_examples and not engine.has_room_to_predict():
+            raise UserError(
+                f"eval.generate_examples={self._settings.generate_examples} needs the whole model on each device, "
+                "and it does not fit beside the shards. Add eval.generate_examples=0."
+            )
+        self._scorers: list[Scorer] = [*task.scorers(), *extra] if self._settings.generate_examples else []
+
+    def metric_names(self, dataset: Dataset) -> Iterator[str]:
+        """What `evaluate` will give, the quickest to find first. Most are found by scoring one example."""
+        yield "eval/loss"
+        yield from self._metrics(dataset, 1, [])
+        yield from self._metrics(dataset, 1, [Prediction("a", "a", "a")])
+
+    def evaluate(self, dataset: Dataset, *, predict_all: bool = False) -> Evaluation:
+        """Validation takes the samples that the settings ask for; a test set is taken whole."""
+        settings, whole = self._settings, dataset.split == "test"
+        wanted = settings.generate_examples if self._scorers else min(settings.generate_examples, SAMPLES_KEPT)
+        total = sum(len(part.cache.records()) for part in dataset.parts)
+        scored = sample(total, None if whole and self._scorers else wanted, _KEY)
+        chosen = np.arange(total) if predict_all else scored
+        questions = [dataset.task.question(record) for record in _records(dataset, chosen)]
+        outputs, _ = predict(
+            self._engine, dataset.task, [asked for asked, _ in questions], chosen.tolist(), self._signalled
+        )
+        predictions = [
+            Prediction(input_text(dataset.task, asked), output, reference)
+            for (asked, reference), output in zip(questions, outputs, strict=True)
+        ]
+        most = None if whole else settings.max_examples
+        metrics = self._metrics(dataset, most, [predictions[at] for at in np.searchsorted(chosen, scored)])
+        return Evaluation(metrics, predictions)
+
+    def _counts(self, dataset: Dataset, most: int | None) -> Counts:
+        engine, totals = self._engine, defaultdict[str, Any](float)
+        batches = engine.share(dataset, sample(len(dataset.examples), most, _KEY), _KEY, engine.capacity(dataset))
+        for batch, examples in track(batches, "Scoring"):
+            if engine.cluster.any(self._signalled()):
+                raise Interrupted
+            with out_of_memory(max(1, examples)):
+                loss, counts = engine.score(dataset.task, batch)
+            totals["weight"] += batch.weight
+            for name, tensor in {"loss": loss, **counts}.items():
+                totals[name] += tensor.cpu().double().numpy()
+        ranks = engine.cluster.gather(dict(totals))
+        return {name: np.sum([each[name] for each in ranks], axis=0) for name in totals}
+
+    def _metrics(self, dataset: Dataset, most: int | None, predictions: Sequence[Prediction]) -> dict[str, float]:
+        """Each source is scored as if it were alone, on `most` of its examples."""
+        sources = [each for each in dataset.apart() if len(each.examples)]
+        counts = [self._counts(each, most) for each in sources]
+
+        def score() -> dict[str, float]:
+            pooled = _pooled(counts, [len(each.examples) for each in sources], most)
+            metrics = {"loss": float(pooled["loss"] / pooled["weight"]), **dataset.task.metrics(pooled)}
+            for each, own in zip(sources, counts, strict=True):
+                if (part := each.parts[0]).source is not None:
+                    metrics[f"{part.name}/loss"] = float(own["loss"] / (own["weight"] or np.nan))
+            for scorer in self._scorers:
+                metrics |= scorer([each.output for each in predictions], [each.reference for each in predictions])
+            return metrics
+
+        prefix = "test" if dataset.split == "test" else "eval"
+        return {f"{prefix}/{name}": value for name, value in self._engine.cluster.on_main(score).items()}
+
+
+def _pooled(counts: Sequence[Counts], sizes: Sequence[int], most: int | None) -> Counts:
+    """The sources' counts together. A sample stands for its whole source, so that a small one does not weigh more."""
+    scales = [size / min(size, most or size) for size in sizes]
+    pooled = {
+        name: sum(scale / min(scales) * each[name] for scale, each in zip(scales, counts, strict=True))
+        for name in counts[0]
+    }
+    return pooled | {"weight": pooled["weight"] or np.nan}
+
+
+def _records(dataset: Dataset, numbers: Ints) -> Iterator[Record]:
+    """Those with these ascending numbers, counting through all the parts."""
+    for part in dataset.parts:
+        records = part.cache.records()
+        yield from (records[number] for number in numbers[numbers < len(records)])
+        numbers = numbers[numbers >= len(records)] - len(records)

@@ -1,0 +1,107 @@
+"""What is decided by the machine: precision, libraries and memory."""
+
+import platform
+import resource
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Self
+
+import psutil
+import torch
+from transformers import PreTrainedConfig
+
+from accel_train import __version__
+from accel_train.config.settings import Precision, Settings
+from accel_train.console import counted, say
+from accel_train.engine import launcher
+from accel_train.engine.host_memory import host_memory
+from accel_train.errors import UserError
+from accel_train.files import Unwritable, built_once, fingerprint, read_json, write_json
+from accel_train.kernels import products
+
+_DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5", "gemma3_text")
+"""Their forward pass overflows, where loss scaling cannot help."""
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: Precision
+
+    @classmethod
+    def choose(cls, device: torch.device, settings: Settings, config: PreTrainedConfig) -> Self:
+        precision, asked = settings.train.precision, launcher.precision()
+        if precision == "tf32" and not (device.type == "cuda" and _has_bf16(device)):  # the two came together
+            raise UserError("train.precision=tf32 needs an NVIDIA GPU from Ampere on. Give fp32, or leave it at auto.")
+        if precision != "auto":
+            return cls(device, precision)
+        if asked not in ("no", "bf16", "fp16"):
+            raise UserError(f"The launcher's --mixed_precision={asked} is not supported. Give bf16 or fp16.")
+        fp16_is_safe = config.model_type not in _OVERFLOW_IN_FP16
+        if asked == "fp16" and fp16_is_safe:
+            return cls(device, "fp16")
+        if asked == "fp16":
+            say(f"The launcher's fp16 is set aside, since {config.model_type} overflows in it.")
+        if asked == "bf16" or _has_bf16(device):
+            return cls(device, "bf16")
+        return cls(device, "fp16" if device.type == "cuda" and fp16_is_safe else "fp32")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.precision]
+
+    @property
+    def is_half(self) -> bool:
+        return self.dtype != torch.float32
+
+    def autocast(self, *, cache_weights: bool = True) -> torch.autocast:
+        dtype = self.dtype if self.is_half else None
+        return torch.autocast(self.device.type, dtype, enabled=self.is_half, cache_enabled=cache_weights)
+
+    def choose_kernels(self, *, onednn: bool) -> None:
+        """For this whole process."""
+        products.use_onednn(onednn)
+        if self.device.type == "cuda":
+            torch.set_float32_matmul_precision("high" if self.precision == "tf32" else "highest")
+            torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length
+
+    def describe(self) -> str:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        return f"CPU, {counted(torch.get_num_threads(), 'thread')}"
+
+    def prefers_onednn(self, cache: Path) -> bool:
+        """Measured once for each machine: the two libraries round differently, and noise must not pick."""
+        if self.device.type != "cpu" or self.precision != "fp32":
+            return False
+        machine = [platform.node(), torch.backends.cpu.get_cpu_capability(), torch.__version__, torch.get_num_threads()]
+        folder = cache / "machines" / fingerprint(machine)
+        try:
+            built_once(folder, lambda draft: write_json(draft / "onednn.json", products.onednn_is_faster()))
+        except Unwritable:  # a run keeps its choice all the same
+            return products.onednn_is_faster()
+        return read_json(folder / "onednn.json")
+
+    def peak_memory_mb(self) -> float:
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device) / 2**20
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if psutil.MACOS else 2**10)
+
+    def memory(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_properties(self.device).total_memory
+        return host_memory().total // launcher.processes_on_node()
+
+
+def library_versions() -> dict[str, str]:
+    libraries = ("torch", "transformers", "accelerate", "tokenizers")
+    return {"accel-train": __version__} | {name: version(name) for name in libraries}
+
+
+def _has_bf16(device: torch.device) -> bool:
+    """In hardware: emulated, it is many times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()

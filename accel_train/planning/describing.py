@@ -1,0 +1,128 @@
+"""Says what a run will do, and warns of what its author may not have meant."""
+
+from rich.console import Console
+
+from accel_train.config.resolving import Request
+from accel_train.console import counted, printable, say, terminal, warn
+from accel_train.data.corpus import SPLITS, Corpus
+from accel_train.planning.blueprint import Blueprint
+from accel_train.planning.curriculum import Curriculum, PreparedStage
+from accel_train.planning.dataset import Dataset
+from accel_train.planning.fidelity import tokenizer_changes, unknown_rate
+
+_MANY_PASSES = 100
+_MANY_CUT, _MANY_UNKNOWN, _MANY_CHANGED = 0.05, 0.01, 0.01
+
+
+def describe_plan(
+    request: Request, blueprint: Blueprint, corpus: Corpus, curriculum: Curriculum, console: Console = terminal
+) -> None:
+    def describe(label: str, text: str) -> None:
+        console.print(printable(f"  {label:<11} {text}"))
+
+    settings, order = blueprint.settings, curriculum.order
+    start = settings.model.name if settings.model.pretrained else "random weights"
+    size = f"{blueprint.costs.parameters / 1e6:,.1f}M parameters, {len(blueprint.tokenizer):,} tokens"
+    describe("model", f"{type(blueprint.skeleton).__name__} from {start}, {size}")
+    if (trained := blueprint.costs.trained) < blueprint.costs.parameters:
+        how = f"by LoRA of rank {settings.model.lora.rank}" if blueprint.base else "the rest frozen"
+        describe("trained", f"{trained:,} parameters, {how}")
+    counts = {split: corpus.count(split) - curriculum.skipped(split) for split in SPLITS}
+    describe("records", ", ".join(f"{count:,} {split}" for split, count in counts.items() if count))
+    for stage, stretch in zip(curriculum.stages, order.stretches, strict=True):
+        batches = f"{counted(stretch.steps, 'step')} of {stretch.batch_size:,}"
+        examples = f"{counted(len(stage.train.examples), 'example')} of up to {stage.settings.data.max_length:,} tokens"
+        describe(f"stage {stage.name}" if settings.stages else "examples", f"{examples}; {batches}")
+    mixed = len(order.passes) > 1
+    for source, name in enumerate(corpus.names("train") if mixed else []):
+        shares = ", then ".join(f"{_share(stage, source):.1%}" for stage in curriculum.stages)
+        records = counted(corpus.count("train", source), "record")
+        describe(
+            "source", f"{name}: {records}; {shares} of the examples; {_amount(order.passes[source], 'pass', 'passes')}"
+        )
+    passes = f"{_amount(order.epochs, 'pass', 'passes')} over the data"
+    epochs = f"{_amount(order.epochs, 'epoch', 'epochs')} of the mixture"
+    describe("in all", f"{counted(order.total_steps, 'step')}, {epochs if mixed else passes}")
+
+    corpus.report_skips(SPLITS)
+    datasets = curriculum.datasets()
+    for dataset in {(m.split, m.cache.folder): m for m in datasets}.values():
+        report_skips(dataset)
+    for dataset in {(m.split, m.parts[0].source, tuple(m.examples.overflows)): m for m in datasets}.values():
+        report_overflows(dataset, corpus)
+    _warn_of_tokenizer(curriculum.stages[0], corpus)
+    _warn_of_settings(request, corpus, curriculum)
+
+
+def report_skips(dataset: Dataset) -> None:
+    for part in dataset.parts:
+        if count := len(part.cache.skipped):
+            listed = "".join(f"\n  {message}" for message in part.cache.first_skips)
+            warn(f"Bad {dataset.split} records skipped as they were tokenised: {count:,}, starting with{listed}")
+
+
+def report_overflows(dataset: Dataset, corpus: Corpus) -> None:
+    fate = "skipped" if dataset.task.data.on_too_long == "skip" else "truncated"
+    for part in dataset.parts:
+        total = corpus.count(dataset.split, part.source)
+        records = f"{dataset.split} records" + ("" if part.source is None else f" of {part.name}")
+        for overflow in part.examples.overflows:
+            text = f"{overflow.records:,} of {total:,} {records} are {fate} at {overflow.setting}={overflow.limit}"
+            if overflow.records > _MANY_CUT * total:
+                warn(f"{text}. {overflow.setting}={overflow.fits_most} would fit 99% of them.")
+            else:
+                say(f"{text}.")
+
+
+def _share(stage: PreparedStage, source: int) -> float:
+    weights = stage.shape.weights or stage.shape.sources
+    return weights[source] / sum(weights)
+
+
+def _amount(count: float, one: str, many: str) -> str:
+    rounded = f"{count:,.0f}" if count >= 100 else f"{count:.3g}"
+    return f"{rounded} {one if rounded == '1' else many}"
+
+
+def _warn_of_tokenizer(stage: PreparedStage, corpus: Corpus) -> None:
+    task, remedy = stage.train.task, "Choose a model whose tokenizer suits this text, or train one with random weights."
+    if (rate := unknown_rate(stage.train, corpus)) > _MANY_UNKNOWN:
+        unknown = task.tokenizer.unk_token
+        warn(f"{rate:.1%} of the training tokens are {unknown}. {remedy} Ignore this if the text says {unknown}.")
+    if not any(column.name == task.reference and column.kind == "text" for column in task.schema):
+        return
+    changes = tokenizer_changes(task, corpus, [str(task.reference)])
+    if changes.changed > _MANY_CHANGED * changes.texts:
+        warn(
+            f"The tokenizer cannot give back {changes.changed} of the first {changes.texts} targets, so the model "
+            f"cannot write them: {changes.example}. "
+            + (remedy if changes.garbled else "Only letter case and spacing differ.")
+        )
+
+
+def _warn_of_settings(request: Request, corpus: Corpus, curriculum: Curriculum) -> None:
+    settings, stages = request.settings, curriculum.stages
+    mixed = len(curriculum.order.passes) > 1
+    for name, passes in zip(corpus.names("train") if mixed else ["the data"], curriculum.order.passes, strict=True):
+        if passes > _MANY_PASSES and not settings.demo:
+            remedy = "Lower its share in data.weights, or give" if mixed else "Give train.epochs,"
+            warn(
+                f"The run makes {passes:,.0f} passes over {name}, and will probably memorise it. "
+                f"{remedy} a lower train.steps, or more data."
+            )
+    if settings.data.validation_fraction and not corpus.count("validation"):
+        warn(
+            f"data.validation_fraction={settings.data.validation_fraction} holds out none of these records, so "
+            "nothing is validated. Raise it, or give data.validation."
+        )
+    for split in SPLITS[1:]:
+        if shared := corpus.also_trained_on(split):
+            warn(f"{shared[0]} is in data.{split} and in data.train, so its scores will flatter the model.")
+    if (group := settings.data.group_field) and (settings.data.validation or not settings.data.validation_fraction):
+        reason = "data.validation is given" if settings.data.validation else "data.validation_fraction=0"
+        warn(f"data.group_field={group} has no effect: {reason}, so no record is held out.")
+    rest = 1 - sum(stage.share or 0 for stage in stages[:-1])
+    if (share := stages[-1].share) and abs(share - rest) > 1e-9:
+        say(f"The last stage, {stages[-1].name}, takes the rest: a share of {rest:.3g}, not {share}.")
+    if settings.model.pretrained and request.for_pretrained:
+        say(f"This recipe's settings suit random weights. For a pretrained model, see recipe={request.for_pretrained}.")

@@ -1,0 +1,174 @@
+"""The bodies of OpenAI's requests: what of them is honoured, and how the rest is refused."""
+
+from __future__ import annotations
+
+import reprlib
+from abc import ABC, abstractmethod
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import from_json
+
+from accel_train.config.generation import GenerationSettings
+from accel_train.data.schema import Record
+from accel_train.tasks.base import Task
+
+MOST_CHOICES = 128
+_COLDEST = 1e-5
+"""Below this, sampling is greedy in all but the overflow."""
+_NO_EFFECT = ("user", "metadata", "safety_identifier", "prompt_cache_key")
+"""At OpenAI too, they change no answer."""
+_ASKS_NOTHING: dict[str, tuple[Any, ...]] = {
+    "annotations": ([],),
+    "best_of": (1,),
+    "echo": (False,),
+    "frequency_penalty": (0,),
+    "include_obfuscation": (False,),
+    "logit_bias": ({},),
+    "logprobs": (False,),
+    "modalities": (["text"],),
+    "parallel_tool_calls": (False, True),
+    "presence_penalty": (0,),
+    "response_format": ({"type": "text"},),
+    "service_tier": ("auto", "default"),
+    "store": (False,),
+    "suffix": ("",),
+    "tool_calls": ([],),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "top_logprobs": (0,),
+}
+"""Fields that are not supported, at the values that clients send when they have no use for them."""
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def _asks_nothing(key: str, value: Any) -> bool:
+    # `logprobs: 0` asks for something, and in Python equals False.
+    idle = (each for each in _ASKS_NOTHING.get(key, ()) if isinstance(each, bool) == isinstance(value, bool))
+    return value is None or key in _NO_EFFECT or value in idle
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+class _Object(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_idle_fields(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            raise ValueError("it should be a JSON object")
+        return {key: value for key, value in given.items() if not _asks_nothing(key, value)}
+
+
+class _StreamOptions(_Object):
+    include_usage: bool = False
+
+
+class Body(_Object, ABC):
+    """What both kinds of request hold."""
+
+    model: str | None = None
+    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]], Field(max_length=16), BeforeValidator(_listed)] = []
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            return cls.model_validate(from_json(body, allow_inf_nan=False))
+        except ValidationError as failure:
+            error = failure.errors()[0]
+            param, reason = ".".join(map(str, error["loc"])), error["msg"].removeprefix("Value error, ")
+            if error["type"] == "extra_forbidden":
+                message = f"{param}={reprlib.repr(error['input'])} is not supported. Remove it."
+                raise ApiError(400, message, param=param, code="unsupported_parameter") from None
+            raise ApiError(400, f"{param or 'The body'}: {reason}.", param=param or None) from None
+        except ValueError as error:
+            raise ApiError(400, f"The body is not valid JSON: {error}.") from None
+
+    @property
+    def choices(self) -> int:
+        return self.n
+
+    @property
+    def samples(self) -> bool | None:
+        """Whether it asks for sampling or for none; None if it leaves that to the server."""
+        if self.top_p == 0 or self.temperature is not None:
+            return self.top_p != 0 and (self.temperature or 0) >= _COLDEST
+        return None if self.top_p in (None, 1) else True
+
+    def generation(self, defaults: GenerationSettings, most_tokens: int) -> GenerationSettings:
+        limits = self.model_dump(include={"max_tokens", "max_completion_tokens"}, exclude_none=True)
+        for key, value in limits.items():
+            if value > most_tokens:
+                raise ApiError(400, f"{key} is more than this server's {most_tokens}. Lower it.", param=key)
+        changes = {
+            "max_new_tokens": min(limits.values(), default=min(defaults.max_new_tokens, most_tokens)),
+            "do_sample": self.samples,
+            **({"temperature": self.temperature, "top_p": self.top_p} if self.samples is not False else {}),
+        }
+        return defaults.model_copy(update={key: value for key, value in changes.items() if value is not None})
+
+    @abstractmethod
+    def inputs(self, task: Task) -> list[Record]: ...
+
+
+class CompletionBody(Body):
+    prompt: Annotated[list[str], Field(min_length=1, max_length=MOST_CHOICES), BeforeValidator(_listed)]
+
+    @model_validator(mode="after")
+    def _few_enough(self) -> Self:
+        if self.choices > MOST_CHOICES:
+            raise ValueError(f"its prompts and n make {self.choices} choices, and the most is {MOST_CHOICES}")
+        return self
+
+    @property
+    def choices(self) -> int:
+        return self.n * len(self.prompt)
+
+    def inputs(self, task: Task) -> list[Record]:
+        return [task.prompt(text, f"prompt.{index}") for index, text in enumerate(self.prompt)]
+
+
+class _TextPart(_Object):
+    type: Literal["text"]
+    text: str
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class _Message(_Object):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[list[_TextPart], BeforeValidator(_as_parts)]
+
+
+class ChatBody(Body):
+    messages: Annotated[list[_Message], Field(min_length=1)]
+
+    def inputs(self, task: Task) -> list[Record]:
+        messages = [
+            {
+                "role": "system" if each.role == "developer" else each.role,  # OpenAI's newer name for it
+                "content": "".join(part.text for part in each.content),
+            }
+            for each in self.messages
+        ]
+        return [task.conversation(messages, "messages")]

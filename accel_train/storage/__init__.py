@@ -1,0 +1,1 @@
+"""What a run keeps on disk, and how it is found again. No torch."""

@@ -1,0 +1,101 @@
+"""The checkpoints of a run, as folders: found, verified, sealed and pruned. Their tensors are not read here."""
+
+import hashlib
+import re
+import shutil
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from accel_train.console import warn
+from accel_train.errors import UserError
+from accel_train.files import read_json, sync, unused, write_json
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+_NAME = re.compile(r"step-(\d+)")
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:06d}"
+
+    def steps(self) -> list[int]:
+        """By number, since `step-1000000` sorts before `step-999000` as text."""
+        return sorted(int(match[1]) for path in self.folder.glob("step-*") if (match := _NAME.fullmatch(path.name)))
+
+    def newest_whole(self) -> Path | None:
+        """Damaged ones that are newer are moved to `damaged/`, so that their steps can be saved again."""
+        for path in map(self.path, reversed(self.steps())):
+            if (fault := damage(path)) is None:
+                return path
+            (self.folder / "damaged").mkdir(exist_ok=True)
+            aside = path.rename(unused(self.folder / "damaged" / path.name))
+            warn(f"The checkpoint {path.name} is passed over, and kept as {aside}: {fault}.")
+        return None
+
+    def draft(self, step: int) -> Path:
+        """Where a checkpoint is written, until it is sealed."""
+        return self.folder / f".step-{step}.draft"
+
+    @contextmanager
+    def sealing(self, step: int, state: dict[str, Any]) -> Iterator[dict[str, str]]:
+        """Yields a dict for the digests that are known. Then the draft gets its manifest and, last, its name."""
+        draft, digests = self.draft(step), dict[str, str]()
+        try:
+            yield digests
+            files = {path.relative_to(draft).as_posix(): path for path in draft.rglob("*") if path.is_file()}
+            digests |= {name: synced_digest(path) for name, path in files.items() if name not in digests}
+            write_json(draft / MANIFEST, {"format": FORMAT, "files": digests, "state": state})
+            sync(draft)
+            draft.rename(self.path(step))
+            sync(self.folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def prune(self, keep: int | None, protected: Collection[int | None]) -> None:
+        steps = self.steps()
+        for step in steps[: 0 if keep is None else max(0, len(steps) - keep)]:
+            if step not in protected:
+                self.discard(step)
+
+    def clear_leftovers(self) -> None:
+        """Of a run that ended while it saved or pruned."""
+        for leftover in self.folder.glob(".step-*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def discard(self, step: int) -> None:
+        """Renames it first, so that a kill leaves no half checkpoint."""
+        shutil.rmtree(self.path(step).rename(unused(self.folder / f".step-{step}")))
+
+
+def saved_state(checkpoint: Path) -> dict[str, Any]:
+    return read_json(checkpoint / MANIFEST)["state"]
+
+
+def damage(checkpoint: Path) -> str | None:
+    """What is wrong with it, if anything."""
+    try:
+        manifest = read_json(checkpoint / MANIFEST)
+        if manifest["format"] > FORMAT:
+            raise UserError(f"{checkpoint} was written by a newer accel-train. Upgrade to open it.")
+        changed = [name for name, digest in manifest["files"].items() if _digest(checkpoint / name) != digest]
+    except (FileNotFoundError, NotADirectoryError) as error:
+        return f"{Path(error.filename).name} is missing"
+    except (ValueError, KeyError, TypeError):
+        return f"its {MANIFEST} cannot be read"
+    return f"{changed[0]} is not as it was written" if changed else None
+
+
+def synced_digest(path: Path) -> str:
+    sync(path)
+    return _digest(path)
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

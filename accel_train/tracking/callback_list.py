@@ -1,0 +1,61 @@
+"""A run's trackers and callbacks, told of everything together."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from accel_train.config.settings import Settings
+from accel_train.console import warn
+from accel_train.registry import CALLBACKS
+from accel_train.tracking.callback import Callback, RunInfo
+
+
+def check_callbacks(settings: Settings) -> None:
+    """Refuses a run that asks for one which cannot work here."""
+    names = _names(settings)
+    for name in names:
+        CALLBACKS[name].check(settings)
+    for key in ("project", "samples", "model"):
+        if getattr(settings.log, key) and "wandb" not in names:
+            warn(f"log.{key} is for W&B, which is off. Add log.trackers=wandb.")
+
+
+def _names(settings: Settings) -> list[str]:
+    return list(dict.fromkeys([*settings.log.active_trackers, *settings.callbacks]))
+
+
+class CallbackList:
+    """Empty until it is started, as it stays on every rank but the first."""
+
+    def __init__(self) -> None:
+        self._callbacks: dict[str, Callback] = {}
+        self.should_stop = False
+
+    def start(self, run: RunInfo) -> None:
+        for name in _names(run.settings):
+            try:
+                self._callbacks[name] = CALLBACKS[name]()
+            except Exception as error:
+                _report(name, error)
+        self._tell(lambda callback: callback.on_start(run))
+
+    def metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
+        self._tell(lambda callback: callback.on_metrics(step, dict(metrics)))
+
+    def samples(self, step: int, samples: Sequence[Mapping[str, str]]) -> None:
+        self._tell(lambda callback: callback.on_samples(step, samples))
+
+    def end(self, status: str, summary: Mapping[str, float]) -> None:
+        self._tell(lambda callback: callback.on_end(status, summary))
+
+    def _tell(self, news: Callable[[Callback], None]) -> None:
+        for name, callback in list(self._callbacks.items()):
+            try:
+                news(callback)
+                self.should_stop |= bool(callback.should_stop)
+            except Exception as error:  # whatever it is, it is not worth the training
+                del self._callbacks[name]
+                _report(name, error)
+
+
+def _report(name: str, error: Exception) -> None:
+    warn(f"{name} failed, and the run goes on without it; metrics.jsonl is whole. {type(error).__name__}: {error}")

@@ -1,0 +1,145 @@
+"""The loop's hooks: logging, validating and saving, in that order."""
+
+import math
+import time
+
+from accel_train.console import say, warn
+from accel_train.engine import launcher
+from accel_train.engine.evaluation import SAMPLES_KEPT, Evaluator
+from accel_train.engine.prediction import Interrupted
+from accel_train.kernels.products import peak_flops
+from accel_train.metrics.loading import LOWER_IS_BETTER
+from accel_train.storage.state import Best, Tally
+from accel_train.tracking.progress import ProgressDisplay, describe_metrics
+from accel_train.training.checkpointing import CheckpointWriter
+from accel_train.training.loop import Moment
+from accel_train.training.run import ActiveRun
+from accel_train.training.stopping import Stopper
+
+_SECONDS_BETWEEN_REFRESHES = 1
+
+
+class Logger:
+    def __init__(self, run: ActiveRun, display: ProgressDisplay) -> None:
+        self._run, self._display, self._refreshed = run, display, -math.inf
+        self._peak = sum(run.engine.cluster.gather(peak_flops(run.engine.hardware.device, run.engine.hardware.dtype)))
+
+    def __call__(self, moment: Moment) -> None:
+        run, number = self._run, moment.step.number
+        due = moment.falls_on(run.settings.log.every) or moment.step.ends_stage or self._may_end_early(moment)
+        if not (due or run.engine.cluster.any(time.monotonic() - self._refreshed > _SECONDS_BETWEEN_REFRESHES)):
+            return
+        run.meter.settle()
+        self._refreshed, tally = time.monotonic(), run.state.unlogged
+        loss = tally.loss / tally.weight if tally.weight else math.nan
+        self._display.update(number, loss, tally.tokens / tally.seconds)
+        if due:
+            run.state.unlogged = Tally()
+            self._display.print_line(number)
+        if due and run.writes:
+            run.record_metrics(self._line(moment, loss, tally))
+
+    def _may_end_early(self, moment: Moment) -> bool:
+        """A run's last step has a line, and that comes before the validation which makes it the last."""
+        settings = self._run.settings
+        return self._run.state.unimproved + 1 == settings.train.early_stopping and moment.falls_on(settings.eval.every)
+
+    def _line(self, moment: Moment, loss: float, tally: Tally) -> dict[str, object]:
+        state, hardware = self._run.state, self._run.engine.hardware
+        scaling = {"train/skipped_steps": state.skipped_steps, "train/loss_scale": state.loss_scale.value}
+        return {
+            "train/loss": loss,
+            "train/lr": moment.rate,
+            "train/grad_norm": self._run.meter.grad_norm,
+            "train/tokens": state.tokens,
+            "train/epoch": moment.step.epochs,
+            "train/stage": moment.stage.name,
+            **(scaling if hardware.precision == "fp16" else {}),
+            "perf/step_seconds": tally.seconds / tally.steps,
+            "perf/tokens_per_second": tally.tokens / tally.seconds,
+            "perf/data_wait_share": tally.waited / tally.seconds,
+            "perf/mfu": tally.flops / tally.seconds / self._peak,
+            "perf/peak_memory_mb": hardware.peak_memory_mb(),
+        }
+
+
+class Validator:
+    def __init__(self, run: ActiveRun, evaluator: Evaluator, best_by: str | None) -> None:
+        self._run, self._evaluator, self._best_by = run, evaluator, best_by
+
+    def __call__(self, moment: Moment) -> None:
+        if moment.stage.validation and (moment.falls_on(self._run.settings.eval.every) or moment.ends_run):
+            self._run.meter.settle()
+            self._run.state.unvalidated = True
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Does the validation that is due, unless a signal comes first: it may well outlast the grace period."""
+        run, number = self._run, self._run.state.step
+        dataset = next(stage.validation for stage in run.curriculum.stages if stage.name == run.state.stage)
+        assert dataset is not None
+        try:
+            metrics, predictions = self._evaluator.evaluate(dataset)
+        except Interrupted:
+            return
+        run.state.unvalidated = False
+        say(f"step {number} validation: {describe_metrics(metrics)}")
+        run.record_metrics(metrics, [prediction._asdict() for prediction in predictions[:SAMPLES_KEPT]])
+        if self._best_by and self._improves(self._best_by, metrics[self._best_by]):
+            run.state.best, run.state.unimproved = Best(step=number, value=metrics[self._best_by]), 0
+        elif self._best_by:
+            run.state.unimproved += 1
+
+    def _improves(self, metric: str, value: float) -> bool:
+        best, sign = self._run.state.best, -1 if metric.rpartition("/")[2] in LOWER_IS_BETTER else 1
+        return math.isfinite(value) and (best is None or sign * value > sign * best.value)
+
+
+class Saver:
+    """Saves when it is due, and when the run is to stop."""
+
+    def __init__(self, run: ActiveRun, stopper: Stopper) -> None:
+        self._run, self._stopper, self._writer = run, stopper, CheckpointWriter(run.folder.checkpoints, run.engine)
+        self._begun_at, self._grace = time.monotonic(), launcher.grace_seconds()
+        self._quickest_step, self._steps = math.inf, 0
+
+    def __call__(self, moment: Moment) -> bool:
+        run = self._run
+        self._watch_grace(moment)
+        asked = self._stopper.wants_stop(moment.step.number) or run.callbacks.should_stop
+        last = moment.ends_run or run.ends_early or run.engine.cluster.any(asked)
+        if self._is_due(moment, last):
+            run.meter.settle()
+            self.complete(wait=True)
+            self._begun_at = time.monotonic()
+            self._writer.begin(run.state)
+        self.complete(wait=last)
+        return last
+
+    def complete(self, *, wait: bool) -> None:
+        """Older checkpoints are pruned only once the new one is whole."""
+        run, saved = self._run, self._writer.seal(wait=wait)
+        if saved and run.writes:
+            run.folder.record(step=saved.step, best=saved.best and saved.best.model_dump())
+            protected = [saved.best.step if saved.best else None, *run.curriculum.order.stage_ends]
+            run.folder.checkpoints.prune(run.settings.checkpoint.keep, protected)
+
+    def _watch_grace(self, moment: Moment) -> None:
+        self._quickest_step = min(self._quickest_step, moment.seconds)  # the first ones include warming up
+        self._steps += 1
+        seconds = self._quickest_step + self._writer.seconds
+        if self._grace is not None and self._steps >= 3 and seconds > self._grace:
+            warn(
+                f"A step and a save take at least {seconds:.1f} s, and the launcher kills the run {self._grace:.0f} s "
+                "after SIGTERM, so the steps since the last checkpoint would be lost. Raise "
+                "TORCH_ELASTIC_SHUTDOWN_TIMEOUT or, for one process, use `accel-train train`."
+            )
+            self._grace = None
+
+    def _is_due(self, moment: Moment, last: bool) -> bool:
+        settings, best = self._run.settings.checkpoint, self._run.state.best
+        if best and best.step == moment.step.number:  # even where none is to be kept, it has to last until the end
+            return True
+        overdue = settings.minutes is not None and time.monotonic() - self._begun_at > 60 * settings.minutes
+        due = moment.falls_on(settings.every) or moment.step.ends_stage or last
+        return settings.keep != 0 and (due or self._run.engine.cluster.any(overdue))

@@ -1,0 +1,62 @@
+"""Runs a trained model on prompts and files. Torch is imported only once the data is found."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from accel_train.console import say, warn
+from accel_train.data.reading.sources import Source, find_source
+from accel_train.data.schema import BadRecord, Record
+from accel_train.errors import UserError, explained
+from accel_train.registry import TASKS
+from accel_train.using.inputs import read_inputs
+from accel_train.using.trained import Trained
+
+if TYPE_CHECKING:
+    from accel_train.engine.engine import Engine
+    from accel_train.tasks.base import Task
+
+EXACT = ("train.precision=fp32",)
+"""Defaults under which no output depends on its batch."""
+
+
+def generate(trained: Trained, prompts: Sequence[str], file: str | None) -> list[tuple[str, str]]:
+    """Each input as text, with its output."""
+    for number, text in enumerate(prompts, 1):
+        with explained(f"--prompt {number} is not UTF-8 text", "Convert it, or give --input FILE and data.encoding."):
+            text.encode()  # Python keeps a command line's other bytes as lone surrogates, which no tokenizer takes
+    source = find_source(file, "--input") if file else None
+    if not (prompts or source):
+        if TASKS[trained.settings.task.name].reference:
+            raise UserError("There is no input. Give --prompt TEXT or --input FILE.")
+        prompts = [""]
+    from accel_train.engine.prediction import input_text, predict
+    from accel_train.using.loading import load_engine
+
+    engine = load_engine(trained)
+    task = engine.blueprint.task(trained.settings)
+    inputs = [task.prompt(text, f"--prompt {number}") for number, text in enumerate(prompts, 1)]
+    inputs += _usable_inputs(source, engine, task, trained.request.typed) if source else []
+    outputs, cut = predict(engine, task, inputs, range(len(inputs)))
+    too_long = f"{cut} of {len(inputs)} inputs are longer than data.max_length={task.data.max_length}"
+    if cut and task.data.on_too_long == "stop":
+        raise UserError(f"{too_long}. Raise that, or add data.on_too_long=truncate.")
+    if cut:
+        warn(f"{too_long}, and were truncated.")
+    return [(input_text(task, record), output) for record, output in zip(inputs, outputs, strict=True)]
+
+
+def _usable_inputs(source: Source, engine: Engine, task: Task, typed: frozenset[str]) -> Iterator[Record]:
+    """Each is tried alone, so that a bad one is found before the model has run on any."""
+    from accel_train.using.stand_in import StandIn
+
+    for record in read_inputs(source, task, typed):
+        try:
+            StandIn(engine.network, engine.hardware.device, engine.blueprint.settings.generation, [0]).run(task, record)
+        except BadRecord as bad:
+            if "data.on_bad_record" not in typed or task.data.on_bad_record == "stop":
+                raise bad.unskipped(record.place) from None
+            say(f"Skipped {record.place}: {bad.reason}")
+        else:
+            yield record

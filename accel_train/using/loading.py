@@ -1,0 +1,35 @@
+"""Puts a trained model on this process's device."""
+
+from accel_train.engine.backends.replicated import Replicated
+from accel_train.engine.cluster import Cluster
+from accel_train.engine.engine import Engine
+from accel_train.engine.hardware import Hardware
+from accel_train.engine.tuning import tune_process
+from accel_train.errors import UserError
+from accel_train.models.loading import silence_transformers
+from accel_train.planning.blueprint import Blueprint
+from accel_train.registry import TASKS
+from accel_train.using.trained import Trained
+
+
+def load_engine(trained: Trained) -> Engine:
+    silence_transformers()
+    settings, cluster = trained.settings, Cluster()
+    if trained.folder:
+        blueprint = Blueprint.saved(settings, trained.folder)
+        _apply_typed_options(blueprint, trained.request.typed)
+    else:
+        blueprint = Blueprint.new(settings, None)
+    hardware = Hardware.choose(cluster.device, settings, blueprint.config)
+    tune_process(cluster.device)
+    hardware.choose_kernels(onednn=hardware.prefers_onednn(settings.data.cache))
+    return Engine(blueprint, hardware, cluster, Replicated)
+
+
+def _apply_typed_options(blueprint: Blueprint, typed: frozenset[str]) -> None:
+    """Some of a task's options act only on the tokenizer and the config, and those were saved with the old values."""
+    settings, size = blueprint.settings, len(blueprint.tokenizer)
+    if keys := sorted(key for key in settings.task.whole_run_keys() if key in typed):
+        TASKS[settings.task.name](settings, blueprint.tokenizer, blueprint.config).customise(None)
+        if len(blueprint.tokenizer) > size:
+            raise UserError(f"{' or '.join(keys)} names a token that this model never learned. Remove it.")
