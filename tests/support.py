@@ -19,6 +19,7 @@ from accel_train.files import shipped
 
 ROOT = Path(__file__).parents[1]
 PATIENCE = 600  # seconds; only a hang takes this long
+ADAM = {"optimizer.name": "adamw", "optimizer.lr": 1e-3, "optimizer.eps": 1e-5, "optimizer.weight_decay": 0.1}
 
 
 def words(settings):
@@ -43,6 +44,10 @@ def json_lines(text):
 def write_lines(path, rows):
     Path(path).write_text("".join((row if isinstance(row, str) else json.dumps(row)) + "\n" for row in rows), "utf-8")
     return path
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
 def preview(settings, count=100_000):

@@ -1,15 +1,11 @@
-import os
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
-import torch
 import yaml
 from rich.console import Console
-from support import ROOT, Run, cli, json_lines, load, refusal, train, write_lines
-from transformers import AutoTokenizer
+from support import Run, cli, json_lines, refusal, train, write_lines
 
 from accel_train import console
 from accel_train.files import shipped
@@ -72,99 +68,15 @@ def test_text_cannot_drive_the_terminal():
     assert "seed=\\x1b[2J[bold]x" in message
 
 
-def test_a_trained_model_refuses_settings_that_can_no_longer_matter(job):
-    run = train("run", job("gpt2"))
-    assert "optimizer.lr=1 has no effect" in refusal("generate", run.folder, "optimizer.lr=1")
-    assert "has only 3, last" in refusal("generate", run.folder, "--checkpoint", "best")
-    assert "no validation records" in refusal("eval", run.folder)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("recipe", sorted(set(shipped("recipes")) - {"mlm_continue"}))
-def test_each_demo_learns_without_a_download(recipe):
-    settings = {"recipe": recipe, "demo": True, "train.steps": 30, "log.every": 5, "eval.every": 0}
-    messages = cli("train", **settings, **{"eval.generate_examples": 2}).stderr
-    (run,) = map(Run, Path("runs").glob(f"{recipe}-demo-*"))
-    assert (run.facts["status"], run.facts["fast_path"]) == ("finished", True)
-    assert yaml.safe_load((run.folder / "config.yaml").read_text())["model"]["name"] is None
-    assert run.values("train/loss")[-1] < run.values("train/loss")[0]
-    assert load(run.model).num_parameters() < 2e6
-    assert messages.count("  output  ") == 2
-    assert f"accelerate launch -m accel_train recipe={recipe} data.train=PATH" in messages
-
-
-def test_continuing_has_a_demo_and_bert_mlm_points_to_it(tiny):
-    settings = {"model.name": tiny("bert"), "train.steps": 1, "data.max_length": 32, "data.max_records": 20}
-    assert "see recipe=mlm_continue" in cli("train", "recipe=bert_mlm", **settings).stderr
-    assert "[MASK]" in cli("train", "recipe=mlm_continue", **settings).stderr
-
-
-@pytest.mark.slow
-def test_a_wheel_finds_its_recipes_and_launch_configs():
-    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd()], cwd=ROOT, check=True)
-    zipfile.ZipFile(next(Path().glob("*.whl"))).extractall("site")
-
-    def output(*arguments):
-        command, environment = [sys.executable, "-m", "accel_train", *arguments], {**os.environ, "PYTHONPATH": "site"}
-        return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
-
-    assert Path(output("launch-config", "ddp").strip()).is_relative_to(Path("site").resolve())
-    assert output("recipes") == cli("recipes").stdout
-
-
-def test_generate_reads_a_training_file_or_bare_inputs_and_never_feeds_in_the_target(job):
-    pairs = write_lines("pairs.csv", ["q,a", '"the, value",class'])
-    fields = {"data.train": pairs, "data.source_field": "q", "data.target_field": "a", "data.format": "csv"}
-    named, plain = train("named", job("t5") | fields), train("plain", job("t5"))
-    bare, tabbed = write_lines("bare.txt", ["the, value"]), write_lines("tabbed.txt", ["the, value\tclass"])
-    for run, file in [(named, pairs), (named, bare), (plain, bare), (plain, tabbed)]:
-        (row,) = json_lines(
-            cli("generate", run.folder, "--input", file, "--json", "generation.max_new_tokens=1").stdout
-        )
-        assert row["input"] == "the, value"
-
-
 def test_a_decoding_option_that_the_mode_ignores_is_warned_of():
     assert "generation.top_p has no effect" in cli("config", "recipe=seq2seq", "generation.top_p=0.5").stderr
     assert cli("config", "recipe=gpt_summarization", "generation.do_sample=true").stderr == ""
-
-
-def test_writing_predictions_leaves_the_metrics_as_they_are(job):
-    run = train("run", job("t5") | {"data.validation_fraction": 0.3, "eval.generate_examples": 2})
-    assert cli("eval", run.folder, "--predictions", "all.jsonl").stdout == cli("eval", run.folder).stdout
-    assert len(json_lines(Path("all.jsonl").read_text())) == run.facts["validation_records"] > 2
 
 
 def test_a_bar_shows_braces_and_markup_as_text(monkeypatch):
     monkeypatch.setattr(console, "terminal", Console(force_terminal=True, record=True, width=100))
     assert list(console.track([1], "notes{old}[bold]")) == [1]
     assert "notes{old}[bold]" in console.terminal.export_text()
-
-
-def test_a_validation_file_inside_the_training_folder_is_warned_of(job, sample):
-    Path("texts").mkdir()
-    write_lines("texts/train.txt", sample("prose.txt", 20))
-    inside, outside = (write_lines(name, sample("prose.txt", 25)[20:]) for name in ("texts/dev.txt", "dev.txt"))
-    settings = job("bert") | {"data.train": "texts"}
-    warning = "dev.txt is in data.validation and in data.train"
-    assert warning in cli("prepare", **settings | {"data.validation": Path(inside).absolute()}).stderr
-    assert warning not in cli("prepare", **settings | {"data.validation": outside}).stderr
-
-
-def test_one_step_is_not_plural(job):
-    run = train("run", job("gpt2") | {"train.steps": 1})
-    assert "in all      1 step, " in run.messages
-    assert " for 1 step on " in (run.model / "README.md").read_text()
-
-
-def test_an_end_token_typed_for_a_trained_model_ends_its_output(job):
-    train("run", job("gpt2") | {"generation.do_sample": False, "generation.max_new_tokens": 5})
-    tokenizer = AutoTokenizer.from_pretrained("run/model")
-    prompt = torch.tensor([[tokenizer.bos_token_id, *tokenizer.encode("The")]])
-    first = tokenizer.convert_ids_to_tokens(int(load("run/model")(prompt).logits[0, -1].argmax()))
-    assert cli("generate", "run", "--prompt", "The").stdout != "\n"
-    assert cli("generate", "run", "--prompt", "The", f"task.eos_token={first}").stdout == "\n"
-    assert "task.eos_token names a token that this model never" in refusal("generate", "run", "task.eos_token=<|new|>")
 
 
 def test_an_output_files_folder_is_made_or_refused_before_any_work(job):

@@ -17,7 +17,6 @@ from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 from wandb.sdk.lib.config_util import save_config_file_from_dict
 
 from accel_train.config.log import LogSettings
-from accel_train.config.privacy import shown_settings
 from accel_train.tracking.trackers.wandb import WandB, is_ready, log_table
 from accel_train.tracking.wandb_files import history, records
 
@@ -131,22 +130,6 @@ def test_samples_and_the_model_are_sent_when_asked_and_credentials_never(setting
     assert not any(b"hunter2" in content or b"hunter3" in content for content in files.values())
     assert not any(b"hunter" in path.read_bytes() for path in sent.folder.glob("offline-*/files/*.*"))
     assert b"hunter" not in sent.files[0].read_bytes()
-
-
-@pytest.mark.parametrize(
-    ("key", "value", "shown"),
-    [
-        ("train", "s3://KEY:a/b+c@d@bucket/x.txt", "s3://***@bucket/x.txt"),
-        ("train", ["zip://a::https://token@host/a.zip?sig=1&b=2"], ["zip://a::https://***@host/a.zip?***"]),
-        ("train", "https://host:8080/a b.txt?to=me@home&sig=1", "https://host:8080/a b.txt?***"),
-        ("train", "s3://bucket/part-?.txt", "s3://bucket/part-?.txt"),
-        ("train", "hf://datasets/owner/name@main", "hf://datasets/owner/name@main"),
-        ("api_key", "abc", "***"),
-        ("eos_token", "</s>", "</s>"),
-    ],
-)
-def test_only_secrets_are_hidden(key, value, shown):
-    assert shown_settings({"group": {key: value}}) == {f"group.{key}": shown}
 
 
 def test_the_example_sweep_gives_each_trial_its_run_its_folder_and_its_best(job, monkeypatch, request):

@@ -1,37 +1,26 @@
 """Real processes, under `accelerate launch`: every backend gives the run of one process."""
 
 import json
-import shutil
-import signal
-import subprocess
 import sys
-import uuid
 from pathlib import Path
 
-import psutil
 import pytest
 from support import (
-    PATIENCE,
+    ADAM,
     ROOT,
     Run,
     assert_same_run,
     assert_same_update,
     assert_trains_as_plain_pytorch,
     cli,
-    free_port,
-    kill,
     launch,
-    launched,
     load,
     refusal,
     train,
-    wait_for_step,
     write_lines,
 )
 
 pytestmark = pytest.mark.slow
-
-ADAM = {"optimizer.name": "adamw", "optimizer.lr": 1e-3, "optimizer.eps": 1e-5, "optimizer.weight_decay": 0.1}
 
 
 def assert_close_runs(run, other, settings):
@@ -150,85 +139,3 @@ def test_a_users_deepspeed_config_yields_to_the_recipe_and_says_so(job):
     for name, settings in runs.items():
         assert (Run(name).facts["backend"], Run(name).facts["world_size"]) == ("zero3", 2)
         assert_trains_as_plain_pytorch(Run(name), settings)
-
-
-def test_a_signal_saves_and_a_kill_loses_nothing(job, monkeypatch):
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    settings = job("bert", dropout=0.1) | ADAM | {"train.steps": 300}
-    with launched({"run": settings}, "single", 1) as process:
-        wait_for_step(process, "run", 3)
-        process.send_signal(signal.SIGTERM)
-        process.wait(PATIENCE)
-    run = Run("run")
-    assert (run.facts["status"], run.checkpoints) == ("stopped", [run.facts["step"]])
-    cores = min(psutil.cpu_count(logical=False), len(psutil.Process().cpu_affinity()))
-    assert f"CPU, {cores} thread" in process.log.read_text()  # not the launcher's default of one
-
-    with launched({"run": settings | {"checkpoint.every": 1, "checkpoint.keep": 1}}, "single", 1) as process:
-        wait_for_step(process, "run", run.facts["step"] + 5)
-        kill(process)
-    assert cli("status", "run", status=1).stdout.startswith("interrupted")
-    assert_same_run(train("run", settings), train("unbroken", settings))
-
-
-def test_a_signal_to_one_rank_stops_all_and_a_death_ends_all(job, monkeypatch):
-    monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "0")
-    settings = job("bert") | {"train.steps": 10**6}
-
-    def second_rank(process):
-        return next(child for child in process.children() if child.environ().get("RANK") == "1")
-
-    with launched({"stopped": settings, "killed": settings}) as process:
-        wait_for_step(process, "stopped", 5)
-        second_rank(process).send_signal(signal.SIGUSR1)
-        wait_for_step(process, "killed", 5)
-        second_rank(process).kill()
-        assert process.wait(PATIENCE) != 0
-    run = Run("stopped")
-    assert (run.facts["status"], run.facts["world_size"], run.checkpoints) == ("stopped", 2, [run.facts["step"]])
-    assert "the launcher kills the run 0 s after SIGTERM" in process.log.read_text()
-
-
-@pytest.fixture
-def two_hosts():
-    """Two network namespaces joined by a cable, at 10.99.0.1 and 10.99.0.2."""
-    hosts = [f"accel-{uuid.uuid4().hex[:8]}" for _ in range(2)]
-    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", hosts[0]], capture_output=True).returncode:
-        pytest.skip("needs iproute2, and the right to make network namespaces")
-    commands = [f"netns add {hosts[1]}", f"link add cable netns {hosts[0]} type veth peer cable netns {hosts[1]}"]
-    for number, host in enumerate(hosts, 1):
-        commands += [
-            f"-n {host} {each}"
-            for each in (f"addr add 10.99.0.{number}/24 dev cable", "link set cable up", "link set lo up")
-        ]
-    try:
-        for command in commands:
-            subprocess.run(["ip", *command.split()], check=True)
-        yield hosts
-    finally:
-        for host in hosts:
-            subprocess.run(["ip", "netns", "delete", host], check=False)
-
-
-def test_two_nodes_with_separate_disks_train_and_resume(job, two_hosts):
-    settings = job("bert") | ADAM | {"model.pretrained": False, "tokenizer.vocab_size": 200, "train.steps": 4}
-    settings |= {"data.cache_dir": "cache"}
-    runs, port = {"run": settings | {"train.stop_after": 2}, "./run": settings}, free_port()
-
-    def node(rank, disk):
-        Path(disk).mkdir(exist_ok=True)
-        flags = ["--num_machines", 2, "--machine_rank", rank, "--main_process_ip", "10.99.0.1"]
-        prefix = ["ip", "netns", "exec", two_hosts[rank], "env", "-C", disk, "GLOO_SOCKET_IFNAME=cable"]
-        return launched(runs, "multinode", 2, flags, port, prefix)
-
-    with node(0, "disk0") as first, node(1, "disk1") as second:
-        assert (first.wait(PATIENCE), second.wait(PATIENCE)) == (0, 0), first.log.read_text() + second.log.read_text()
-    run, alone = Run("disk0/run"), train("alone", settings | {"data.cache_dir": "disk0/cache"})
-    assert (run.facts["backend"], run.facts["world_size"]) == ("ddp", 2)
-    assert "Resuming from run/checkpoints/step-000002" in first.log.read_text()
-    assert run.values("train/loss") == pytest.approx(alone.values("train/loss"), rel=1e-5)
-    assert [path.name for path in Path("disk1").iterdir()] == ["cache"]
-
-    with node(0, "disk1") as first, node(1, "disk0") as second:
-        assert (first.wait(PATIENCE), second.wait(PATIENCE)) == (1, 1)
-    assert "Give that node --machine_rank 0" in first.log.read_text()

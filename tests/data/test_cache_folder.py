@@ -1,0 +1,145 @@
+import errno
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from support import PATIENCE, cli, refusal, write_lines
+
+from accel_train import files
+from accel_train.data import chunks
+from accel_train.data.reading import sources
+
+HERE = {"data.cache_dir": "cache"}
+
+BUILDER = """
+import sys
+from pathlib import Path
+from accel_train.data import cache_folder, chunks, ragged, schema
+from accel_train.data.tokens import building, cache
+
+def records():
+    for number in range(100):
+        if number == 50:
+            print("halfway", flush=True)
+            sys.stdin.readline()
+        yield schema.Record({"text": [number]}, "")
+
+def encode(chunk):
+    return {"text": ragged.Ragged.of([each.values["text"] for each in chunk])}
+
+chunks.RECORDS = 4
+print("started", flush=True)
+build = lambda draft: building.write_cache(draft, records(), encode, 100, keep_records=False)
+print(cache.TokenCache(cache_folder.stored(Path("cache"), "tokens", "key", "numbers", build))["text"].stream.tolist())
+"""
+WHOLE = f"{list(range(100))}\n"
+
+
+@pytest.fixture
+def builder():
+    """builder(): a process that builds an entry, and waits halfway for a line of input."""
+    processes = []
+
+    def start():
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        processes.append(process := subprocess.Popen([sys.executable, "-c", BUILDER], **pipes))
+        assert process.stdout.readline() == "started\n"
+        return process
+
+    yield start
+    for process in processes:
+        with process:
+            process.kill()
+
+
+@pytest.mark.slow
+def test_of_two_builders_one_builds_and_clearing_leaves_it_alone(builder):
+    first = builder()
+    assert first.stdout.readline() == "halfway\n"
+    second = builder()
+    assert "still being built: 1" in cli("cache", "clear", **HERE).stderr
+    assert first.communicate("\n", PATIENCE)[0] == WHOLE
+    assert second.communicate("\n", PATIENCE)[0] == WHOLE
+
+
+@pytest.mark.slow
+def test_what_a_killed_builder_leaves_is_listed_and_never_used(builder):
+    first = builder()
+    assert first.stdout.readline() == "halfway\n"
+    first.kill()
+    first.wait()
+    assert "numbers, unfinished" in cli("cache", **HERE).stdout
+    assert builder().communicate("\n", PATIENCE)[0] == "halfway\n" + WHOLE
+    assert "unfinished" not in cli("cache", **HERE).stdout
+
+
+def kinds(*arguments):
+    return sorted(line.split()[0] for line in cli("cache", *arguments, **HERE).stdout.splitlines())
+
+
+def test_the_cache_is_listed_and_cleared_by_last_use_and_nothing_else_is_touched(job):
+    settings = job("bert") | HERE
+    cli("prepare", **settings)
+    assert f"{settings['data.train']} (train, for mlm)" in cli("cache", **HERE).stdout
+    foreign = [Path("cache/notes.txt"), Path("cache/tokens/mine/entry.json"), Path(f"cache/tokens/{'0' * 32}/a.txt")]
+    for path in foreign:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    cli("prepare", **job("t5") | HERE)
+    for folder in Path("cache").glob("*/*/"):
+        os.utime(folder, (0, time.time() - 3 * 86_400))
+    cli("prepare", **settings)
+    assert kinds("--older-than", 4) == []
+    assert "Removed 4 entries" in cli("cache", "clear", "--older-than", 2, **HERE).stdout
+    assert kinds() == ["digests", "surveys", "tokens"]
+    cli("cache", "clear", recipe="bert_mlm", **HERE)
+    assert kinds() == []
+    assert [path.read_text() for path in foreign] == ["mine"] * 3
+
+
+@pytest.mark.parametrize("word", ["purge", "data.cachedir=x"])
+def test_the_cache_command_refuses_what_it_does_not_know(word):
+    assert "list or clear" in refusal("cache", word)
+
+
+def test_a_recipe_says_which_cache_and_nothing_typed_passes_for_a_filter(job):
+    cli("prepare", **job("bert") | HERE)
+    write_lines("mine.yaml", ["extends: bert_mlm", "data: {cache_dir: cache}"])
+    assert "data.train has no effect" in refusal("cache", "clear", "recipe=mine.yaml", "data.train=foo")
+    assert "Removed 3 entries" in cli("cache", "clear", "recipe=mine.yaml").stdout
+
+
+def test_a_cache_that_cannot_be_written_serves_what_it_has(job, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    settings = job("bert") | HERE
+    expected = cli("preview", **settings).stdout
+    shutil.rmtree("cache/facts")
+    monkeypatch.setattr(files, "FileLock", refuse)
+    monkeypatch.setattr(sources, "write_json", refuse)
+    settings["data.train"].touch()
+    assert cli("preview", **settings).stdout == expected
+    assert (
+        cli("preview", **settings | {"data.train": shutil.copy(settings["data.train"], "copy.txt")}).stdout == expected
+    )
+    message = refusal("prepare", **settings | {"task.whole_word": True})
+    assert "cache/tokens cannot be written: Read-only file system. Give another data.cache_dir" in message
+
+
+def test_a_file_in_the_way_of_the_cache_is_named(job):
+    Path("cache").mkdir()
+    Path("cache/surveys").touch()
+    assert "cache/surveys cannot be written" in refusal("records", **job("bert") | HERE)
+
+
+def test_a_build_that_would_not_fit_is_refused_at_its_start(job, monkeypatch):
+    settings, usage = job("bert", lines=600) | HERE, shutil.disk_usage(".")
+    monkeypatch.setattr(chunks, "CHARACTERS", 20_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
+    assert "has 1.0 kB free. Give another data.cache_dir" in cli("prepare", status=1, **settings).stderr
+    assert "tokens" not in kinds()

@@ -1,0 +1,39 @@
+"""What a run points out about its data before it starts."""
+
+from pathlib import Path
+
+import pytest
+from support import cli, write_lines
+
+
+@pytest.mark.parametrize("validation", [{"data.validation": "a.jsonl"}, {}])
+def test_a_group_that_splits_nothing_is_pointed_out(job, validation):
+    write_lines("a.jsonl", [{"text": f"the value {number}", "ward": number} for number in range(20)])
+    settings = job("bert") | {"data.train": "a.jsonl", "data.group_field": "ward"}
+    assert "data.group_field=ward has no effect" in cli("prepare", **settings | validation).stderr
+    assert "no effect" not in cli("prepare", **settings | {"data.validation_fraction": 0.3}).stderr
+
+
+def test_a_name_among_numbered_labels_is_pointed_out(job):
+    data = write_lines("labels.csv", ["text,label", "a,0", "b,n/a", "c,1"])
+    settings = job("labels") | {"data.train": data, "model.pretrained": False}
+    assert "labels.csv:3: the label 'n/a' becomes a class" in cli("prepare", **settings).stderr
+
+
+def test_preview_counts_changed_text_duplicates_and_leaks(job):
+    write_lines("train.txt", ["the value", "The Value", "the value", "a class", "a class", "a 頭"])
+    write_lines("validation.txt", ["a class", "a name", "a class"])
+    shown = cli("preview", **job("bert") | {"data.train": "train.txt", "data.validation": "validation.txt"}).stdout
+    assert "2 of the first 6 texts, by the tokenizer, 1 in more than case and spacing: 'a 頭' comes back as" in shown
+    assert "duplicates  2 of 6 train records" in shown
+    assert "leaked      2 of 3 validation records" in shown
+
+
+def test_a_validation_file_inside_the_training_folder_is_warned_of(job, sample):
+    Path("texts").mkdir()
+    write_lines("texts/train.txt", sample("prose.txt", 20))
+    inside, outside = (write_lines(name, sample("prose.txt", 25)[20:]) for name in ("texts/dev.txt", "dev.txt"))
+    settings = job("bert") | {"data.train": "texts"}
+    warning = "dev.txt is in data.validation and in data.train"
+    assert warning in cli("prepare", **settings | {"data.validation": Path(inside).absolute()}).stderr
+    assert warning not in cli("prepare", **settings | {"data.validation": outside}).stderr

@@ -1,0 +1,56 @@
+"""Real processes that are signalled and killed."""
+
+import signal
+
+import psutil
+import pytest
+from support import (
+    ADAM,
+    PATIENCE,
+    Run,
+    assert_same_run,
+    cli,
+    kill,
+    launched,
+    train,
+    wait_for_step,
+)
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_signal_saves_and_a_kill_loses_nothing(job, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    settings = job("bert", dropout=0.1) | ADAM | {"train.steps": 300}
+    with launched({"run": settings}, "single", 1) as process:
+        wait_for_step(process, "run", 3)
+        process.send_signal(signal.SIGTERM)
+        process.wait(PATIENCE)
+    run = Run("run")
+    assert (run.facts["status"], run.checkpoints) == ("stopped", [run.facts["step"]])
+    cores = min(psutil.cpu_count(logical=False), len(psutil.Process().cpu_affinity()))
+    assert f"CPU, {cores} thread" in process.log.read_text()  # not the launcher's default of one
+
+    with launched({"run": settings | {"checkpoint.every": 1, "checkpoint.keep": 1}}, "single", 1) as process:
+        wait_for_step(process, "run", run.facts["step"] + 5)
+        kill(process)
+    assert cli("status", "run", status=1).stdout.startswith("interrupted")
+    assert_same_run(train("run", settings), train("unbroken", settings))
+
+
+def test_a_signal_to_one_rank_stops_all_and_a_death_ends_all(job, monkeypatch):
+    monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "0")
+    settings = job("bert") | {"train.steps": 10**6}
+
+    def second_rank(process):
+        return next(child for child in process.children() if child.environ().get("RANK") == "1")
+
+    with launched({"stopped": settings, "killed": settings}) as process:
+        wait_for_step(process, "stopped", 5)
+        second_rank(process).send_signal(signal.SIGUSR1)
+        wait_for_step(process, "killed", 5)
+        second_rank(process).kill()
+        assert process.wait(PATIENCE) != 0
+    run = Run("stopped")
+    assert (run.facts["status"], run.facts["world_size"], run.checkpoints) == ("stopped", 2, [run.facts["step"]])
+    assert "the launcher kills the run 0 s after SIGTERM" in process.log.read_text()

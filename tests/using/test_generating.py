@@ -1,0 +1,32 @@
+import torch
+from support import cli, json_lines, load, refusal, train, write_lines
+from transformers import AutoTokenizer
+
+
+def test_a_trained_model_refuses_settings_that_can_no_longer_matter(job):
+    run = train("run", job("gpt2"))
+    assert "optimizer.lr=1 has no effect" in refusal("generate", run.folder, "optimizer.lr=1")
+    assert "has only 3, last" in refusal("generate", run.folder, "--checkpoint", "best")
+    assert "no validation records" in refusal("eval", run.folder)
+
+
+def test_generate_reads_a_training_file_or_bare_inputs_and_never_feeds_in_the_target(job):
+    pairs = write_lines("pairs.csv", ["q,a", '"the, value",class'])
+    fields = {"data.train": pairs, "data.source_field": "q", "data.target_field": "a", "data.format": "csv"}
+    named, plain = train("named", job("t5") | fields), train("plain", job("t5"))
+    bare, tabbed = write_lines("bare.txt", ["the, value"]), write_lines("tabbed.txt", ["the, value\tclass"])
+    for run, file in [(named, pairs), (named, bare), (plain, bare), (plain, tabbed)]:
+        (row,) = json_lines(
+            cli("generate", run.folder, "--input", file, "--json", "generation.max_new_tokens=1").stdout
+        )
+        assert row["input"] == "the, value"
+
+
+def test_an_end_token_typed_for_a_trained_model_ends_its_output(job):
+    train("run", job("gpt2") | {"generation.do_sample": False, "generation.max_new_tokens": 5})
+    tokenizer = AutoTokenizer.from_pretrained("run/model")
+    prompt = torch.tensor([[tokenizer.bos_token_id, *tokenizer.encode("The")]])
+    first = tokenizer.convert_ids_to_tokens(int(load("run/model")(prompt).logits[0, -1].argmax()))
+    assert cli("generate", "run", "--prompt", "The").stdout != "\n"
+    assert cli("generate", "run", "--prompt", "The", f"task.eos_token={first}").stdout == "\n"
+    assert "task.eos_token names a token that this model never" in refusal("generate", "run", "task.eos_token=<|new|>")
