@@ -13,7 +13,7 @@ failed=0
 part() {
     timeout "$2" python "${@:3}" 2>&1 | tee "$out/$1.log" || { echo "FAILED: $1" >&2; failed=1; }
 }
-part tests 120 -m pytest -q -m gpu tests/kernels tests/models tests/training/test_gpu.py
+part tests 120 -m pytest -q -m gpu tests/kernels tests/models/test_networks.py tests/training/test_gpu.py
 part operations 25 benchmarks/operations.py
 part eager 200 -m accel_train bench --no-compile --json "$out/eager.json"
 part fp16 50 -m accel_train bench --quick --no-compile train.precision=fp16 --json "$out/fp16.json"

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import hypothesis
@@ -11,9 +12,11 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     HF_HUB_DISABLE_TELEMETRY="1",
     MASTER_ADDR="127.0.0.1",
+    OMP_NUM_THREADS="1",  # more gain nothing on tiny models, and make them crawl when the cores are shared
     WANDB_ERROR_REPORTING="false",
     WANDB_X_DISABLE_STATS="true",
 )
+gc.set_threshold(100_000)  # or importing the libraries sets off one collection after another
 pytest.register_assert_rewrite("support")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")

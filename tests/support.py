@@ -1,7 +1,9 @@
 """Drives the command as a user would, and works out the right answers in plain PyTorch."""
 
+import functools
 import json
 import os
+import random
 import socket
 import sys
 import time
@@ -16,10 +18,13 @@ from safetensors.torch import load_file
 
 from accel_train.cli.main import main
 from accel_train.files import shipped
+from accel_train.training import hooks
 
 ROOT = Path(__file__).parents[1]
 PATIENCE = 600  # seconds; only a hang takes this long
 ADAM = {"optimizer.name": "adamw", "optimizer.lr": 1e-3, "optimizer.eps": 1e-5, "optimizer.weight_decay": 0.1}
+
+hooks.peak_flops = functools.cache(hooks.peak_flops)  # measuring it takes longer than a tiny run's steps
 
 
 def words(settings):
@@ -100,9 +105,12 @@ def use_mock_credentials(monkeypatch):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the ports that the kernel hands out, lest another test get it while the launcher is starting."""
+    for port in random.SystemRandom().sample(range(20_000, 32_000), 100):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("no free port")
 
 
 @contextmanager

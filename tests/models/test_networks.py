@@ -103,6 +103,7 @@ def gradient(model, loss):
     return torch.cat([part.flatten().cpu() for part in parts])
 
 
+@pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")  # MobileBERT's own head, at this size
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", MODELS)
 def test_loss_and_gradients_are_the_stock_models(name, device):

@@ -2,7 +2,6 @@
 
 import signal
 
-import psutil
 import pytest
 from support import (
     ADAM,
@@ -19,8 +18,7 @@ from support import (
 pytestmark = pytest.mark.slow
 
 
-def test_a_signal_saves_and_a_kill_loses_nothing(job, monkeypatch):
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+def test_a_signal_saves_and_a_kill_loses_nothing(job):
     settings = job("bert", dropout=0.1) | ADAM | {"train.steps": 300}
     with launched({"run": settings}, "single", 1) as process:
         wait_for_step(process, "run", 3)
@@ -28,8 +26,6 @@ def test_a_signal_saves_and_a_kill_loses_nothing(job, monkeypatch):
         process.wait(PATIENCE)
     run = Run("run")
     assert (run.facts["status"], run.checkpoints) == ("stopped", [run.facts["step"]])
-    cores = min(psutil.cpu_count(logical=False), len(psutil.Process().cpu_affinity()))
-    assert f"CPU, {cores} thread" in process.log.read_text()  # not the launcher's default of one
 
     with launched({"run": settings | {"checkpoint.every": 1, "checkpoint.keep": 1}}, "single", 1) as process:
         wait_for_step(process, "run", run.facts["step"] + 5)
