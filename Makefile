@@ -2,17 +2,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+WORKERS ?= 2
+PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 
 .PHONY: demo test quick lint gpu constraints
 
 demo: .venv/.installed
 	$(BIN)/accel-train train recipe=bert_mlm
 
+# Every test. Each worker has one thread, so more cores can take more: `make test WORKERS=8`.
 test: .venv/.installed-dev
-	$(BIN)/pytest
+	$(PYTEST)
 
+# The tests marked `quick`: a few of each package, tiny training runs among them. Keep it under a minute on two cores.
 quick: .venv/.installed-dev
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m quick
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check

@@ -17,6 +17,7 @@ from accel_train.config.values import read_mapping
 DOCS = Path(__file__).parents[1] / "docs"
 
 
+@pytest.mark.quick
 def test_the_public_names_are_these_and_each_is_documented():
     """A name may be added. None may be taken away."""
     own = "Run RunError UserError train"
@@ -75,6 +76,7 @@ def test_all_mistakes_are_raised_together():
         assert accel_train.Run("nowhere").metrics
 
 
+@pytest.mark.quick
 def test_a_call_is_the_commands_run_and_resumes(job, monkeypatch):
     settings = job("gpt2") | {"name": "mine", "data.validation_fraction": 0.3}
     command = train("command", settings)

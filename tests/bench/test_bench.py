@@ -107,6 +107,7 @@ def test_the_users_own_data_and_model(job):
     assert (named.config.model_type, named.weights) == ("llama", None)
 
 
+@pytest.mark.quick
 def test_the_baseline_trains_only_what_we_do(monkeypatch):
     trained = []
     monkeypatch.setattr(baseline.Trainer, "train", lambda self: trained.append(self.get_num_trainable_parameters()))
@@ -122,13 +123,13 @@ def test_contestants_that_cannot_share_the_memory_run_alone(monkeypatch, memory,
     assert list(map(len, contest._heats(["ours", "tuned", "script"]))) == heats
 
 
+@pytest.mark.quick
 def test_mistakes_are_refused():
     assert "Did you mean bert_mlm?" in refusal("bench", "bert")
     assert "train.steps=5 has no effect on a benchmark" in refusal("bench", "train.steps=5")
     assert "only to wandb" in refusal("bench", "bert_mlm", "log.trackers=tensorboard", **SMALL)
 
 
-@pytest.mark.slow
 def test_the_command_prints_and_saves_its_figures():
     shown = cli("bench", "--quick", "--ablate", "--laps", 2, "--json", "out.json", "log.trackers=wandb", **SMALL).stdout
     [result] = json.loads(Path("out.json").read_text())
@@ -143,7 +144,6 @@ def test_the_command_prints_and_saves_its_figures():
     assert len(json.loads(table.read_text())["data"]) == 3 + len(result["ablation"])
 
 
-@pytest.mark.slow
 def test_a_contestant_that_fails_says_why():
     too_long = small_job("gpt_summarization", **{"data.max_length": 512})  # for the stock model's causal mask
     with Contestant("script", baseline.run_script, too_long, torch.device("cpu")) as contestant:
@@ -152,7 +152,6 @@ def test_a_contestant_that_fails_says_why():
     assert contestant.failure.startswith("RuntimeError")
 
 
-@pytest.mark.slow
 def test_a_launch_measures_scaling():
     shown = launch(["bench", "--quick", "--json", "out.json", *words(SMALL | {"train.batch_size": 4})])
     [result] = json.loads(Path("out.json").read_text())
@@ -162,6 +161,7 @@ def test_a_launch_measures_scaling():
     assert shown.count("of perfect scaling") == 1
 
 
+@pytest.mark.quick
 def test_a_row_is_worked_out_from_its_laps():
     laps = [Lap(seconds=1, tokens=100, waited=0.1, peak_memory_mb=5), Lap(3, 60, 0.1, 7)]
     assert Row.of("ours", laps, peak_tokens_per_second=80) == Row("ours", 40, 20, 100, 0.5, 7, 0.05)

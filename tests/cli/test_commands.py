@@ -11,6 +11,7 @@ from accel_train import console
 from accel_train.files import shipped
 
 
+@pytest.mark.quick
 def test_recipes_lists_each_with_a_description():
     lines = [line.split(maxsplit=1) for line in cli("recipes").stdout.splitlines()]
     assert [name for name, _ in lines] == list(shipped("recipes"))
@@ -21,6 +22,7 @@ def test_config_applies_the_demo_only_when_typed():
     assert yaml.safe_load(cli("config", "recipe=bert_mlm", "demo=true").stdout)["model"]["type"] == "bert"
 
 
+@pytest.mark.quick
 def test_mistakes_end_with_status_2():
     assert "Did you mean bert_mlm?" in refusal("config", "recipe=bert-mml")
     assert "recipe=NAME" in refusal("train")
@@ -38,6 +40,7 @@ def test_light_commands_import_no_torch(command):
     assert not imported & {"torch", "transformers", "datasets", "evaluate"}
 
 
+@pytest.mark.quick
 def test_records_counts_what_it_skips():
     write_lines("pairs.tsv", ["a\tb", "no tab", "c\td"])
     result = cli("records", "recipe=seq2seq", "data.train=pairs.tsv", "data.on_bad_record=skip")
@@ -63,6 +66,7 @@ def test_preview_shows_examples_and_figures(job, name):
     assert ("too long" in shown) == (name in ("t5", "labels"))  # a stream is cut into blocks, and all of it kept
 
 
+@pytest.mark.quick
 def test_text_cannot_drive_the_terminal():
     message = refusal("config", "recipe=bert_mlm", "seed=\x1b[2J[bold]x")
     assert "seed=\\x1b[2J[bold]x" in message

@@ -2,6 +2,8 @@ import pytest
 
 from accel_train.config.privacy import published, shown_settings
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     ("value", "shown", "kept_in_a_folder"),

@@ -2,8 +2,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from accel_train.config.keys import FAMILIES, family_member, key_types
 from accel_train.config.settings import Settings
+
+pytestmark = pytest.mark.quick
 
 ROOT = Path(__file__).parents[2]
 

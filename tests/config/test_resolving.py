@@ -22,6 +22,7 @@ def lengths(resolved):
     return {name: resolved.in_stage(stage).data.max_length for name, stage in resolved.active_stages.items()}
 
 
+@pytest.mark.quick
 def test_bert_has_its_published_defaults():
     bert = settings("")
     assert (bert.train.steps, bert.train.batch_size, bert.seed, bert.tokenizer.vocab_size) == (10**6, 256, 42, 32000)
@@ -62,6 +63,7 @@ def test_an_existing_path_is_not_split_at_its_comma():
     assert settings("data.validation=a,b.txt").data.validation == ["a,b.txt"]
 
 
+@pytest.mark.quick
 def test_all_mistakes_are_reported_together():
     found = "\n".join(
         problems("train.bach_size=8 optimizer.lr=fast oops lr=1 stages.long.seed=1 model.pretrained=true")
@@ -100,6 +102,7 @@ def test_a_mistake_is_named(line, clue):
     assert clue in problem
 
 
+@pytest.mark.quick
 def test_a_typed_key_holds_in_every_stage_unless_typed_for_it():
     assert lengths(settings("data.max_length=64")) == {"short": 64, "long": 64}
     assert lengths(settings("stages.long.data.max_length=96 data.max_length=64")) == {"short": 64, "long": 96}
@@ -166,6 +169,7 @@ def test_saved_settings_read_back_the_same(recipe, demo):
     assert resolve(["recipe=saved.yaml"]).settings == first
 
 
+@pytest.mark.quick
 def test_identity_is_what_changes_the_result():
     def identity(line, digest="a"):
         return identify(settings(line), {"data.train": [digest]})

@@ -56,7 +56,6 @@ def builder():
             process.kill()
 
 
-@pytest.mark.slow
 def test_of_two_builders_one_builds_and_clearing_leaves_it_alone(builder):
     first = builder()
     assert first.stdout.readline() == "halfway\n"
@@ -66,7 +65,6 @@ def test_of_two_builders_one_builds_and_clearing_leaves_it_alone(builder):
     assert second.communicate("\n", PATIENCE)[0] == WHOLE
 
 
-@pytest.mark.slow
 def test_what_a_killed_builder_leaves_is_listed_and_never_used(builder):
     first = builder()
     assert first.stdout.readline() == "halfway\n"

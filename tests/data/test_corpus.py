@@ -9,6 +9,8 @@ from accel_train.data.corpus import Corpus
 from accel_train.data.schema import Column
 from accel_train.errors import UserError
 
+pytestmark = pytest.mark.quick
+
 LINES = [f"record {number}" for number in range(2000)]
 
 

@@ -10,6 +10,8 @@ from accel_train.data.dealing import Capacity, deal
 from accel_train.data.hashing import permute
 from accel_train.data.order import Order, StageShape
 
+pytestmark = pytest.mark.quick
+
 BASE = resolve(["recipe=bert_mlm", "data.train=corpus"]).settings
 
 

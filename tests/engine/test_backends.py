@@ -20,8 +20,6 @@ from support import (
     write_lines,
 )
 
-pytestmark = pytest.mark.slow
-
 
 def assert_close_runs(run, other, settings):
     for metric in ("train/loss", "train/grad_norm", "train/tokens", "eval/loss", "eval/chrf"):

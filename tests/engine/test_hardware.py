@@ -32,6 +32,7 @@ def test_auto_takes_the_launchers_precision_but_never_gives_t5_fp16(job, monkeyp
     assert train("run", job(name) | {"train.precision": "auto"}).facts["precision"] in expected
 
 
+@pytest.mark.quick
 def test_fp16_skips_the_steps_that_overflow_and_says_so(job):
     run = train(
         "run", job("bert") | {"train.precision": "fp16", "train.batch_size": 1, "data.max_length": 3, "train.steps": 10}

@@ -15,8 +15,6 @@ from support import (
     train,
 )
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture
 def two_hosts():

@@ -101,6 +101,7 @@ def test_a_batch_gives_what_transformers_gives_one_by_one(kind, options):
     assert run(model, PROMPTS, **options) == [generate(model, prompt, **options) for prompt in PROMPTS]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("kind", ["gpt2", "openai", "t5"])
 @pytest.mark.parametrize("beams", [1, 3])
 def test_ngrams_are_blocked_within_the_new_tokens_alone(kind, beams):
@@ -124,6 +125,7 @@ def test_an_output_may_repeat_its_prompt():
     assert len(set(output)) == 10
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("kind", ["gpt2", "openai"])
 def test_positions_restart_and_token_types_carry_on(kind):
     model = build(kind)

@@ -10,6 +10,8 @@ from accel_train.kernels.dropout import dropout
 from accel_train.kernels.layout import plan_layout
 from accel_train.models.check import check_flash_attention
 
+pytestmark = pytest.mark.quick
+
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 KINDS = ["full", "causal", "window", "causal window", "across"]
 

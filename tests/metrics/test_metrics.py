@@ -13,6 +13,8 @@ from accel_train.metrics.loading import LOWER_IS_BETTER, load_metric
 from accel_train.metrics.text import first_words, sentence_lines, words
 from accel_train.registry import METRICS
 
+pytestmark = pytest.mark.quick
+
 KINDS = ["rouge1", "rouge2", "rougeL", "rougeLsum"]
 ENGLISH = [
     ("The runners were running quickly.\nIt rained.", "It was raining!\nA runner runs quickly, didn't he?"),

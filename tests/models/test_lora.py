@@ -17,7 +17,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from accel_train.config.resolving import resolve
 from accel_train.data.batch import Batch
 from accel_train.data.ragged import Ragged
-from accel_train.engine.engine import Engine
 from accel_train.engine.hardware import Hardware
 from accel_train.engine.sizing import Shares, estimated_bytes
 from accel_train.models.check import Mismatch, check_network
@@ -25,6 +24,7 @@ from accel_train.models.networks.flat import Flat
 from accel_train.planning.blueprint import Blueprint
 from accel_train.storage.state import State
 from accel_train.training.saving import export_model
+from accel_train.using.loading import load_engine
 from accel_train.using.trained import find_trained
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -32,10 +32,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 LORA = {"model.lora.rank": 4}
 TOKENS = {"task.bos_token": "<|start|>", "task.eos_token": "<|end|>"}
 ADDED = [600, 601]
-
-
-def engine_of(run):
-    return Engine.of_trained(find_trained(run, [], "last"))
 
 
 def base_of(run, settings):
@@ -102,7 +98,7 @@ def test_it_trains_as_plain_peft_and_the_adapter_gives_the_merged_model(job, tin
 def test_in_bf16_the_base_is_held_in_bf16_and_merged_from_fp32(job):
     settings = job("gpt2") | LORA | {"train.precision": "bf16", "model.lora.target_modules": "attn.c_attn"}
     run, base = train("run", settings), load(settings["model.name"]).state_dict()
-    engine = engine_of("run")
+    engine = load_engine(find_trained("run", [], "last"))
     held = {(each.requires_grad, each.dtype) for each in engine.network.parameters() if each.ndim > 1}
     assert held == {(True, torch.float32), (False, torch.bfloat16)}
 

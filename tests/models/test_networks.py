@@ -145,6 +145,7 @@ def test_gradient_checkpointing_repeats_the_dropout(name):
     assert not torch.equal(seeded_gradient(2), plain)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", ["gpt2", "openai-gpt", "t5"])
 def test_the_stock_model_can_be_had_back_for_a_while(name):
     stock, batch = stock_model(name), make_batch(MODELS[name][0], [5, 9])
@@ -154,6 +155,7 @@ def test_the_stock_model_can_be_had_back_for_a_while(name):
     torch.testing.assert_close(network.cross_entropy(network.load(batch, CPU))[0], expected)
 
 
+@pytest.mark.quick
 def test_the_check_catches_a_wrong_kernel(monkeypatch, capsys):
     right, model = flat.attend, stock_model("bert")
     monkeypatch.setattr(flat, "attend", lambda q, *others: right(1.02 * q, *others))
@@ -201,7 +203,6 @@ def test_only_plain_rms_norms_are_fused():
     assert [isinstance(each, FusedRMSNorm) for each in norms] == [True, False, False, False]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("name", "flash"), [("openai-gpt", False), ("gpt2", True)])
 def test_compiled_blocks_take_new_lengths_without_compiling_again(name, flash, monkeypatch):
     """The flash kernel is traced on `meta` tensors, since tracing needs no GPU."""

@@ -12,6 +12,8 @@ from transformers.optimization import Adafactor as StockAdafactor
 from accel_train.optim import adafactor
 from accel_train.registry import OPTIMIZERS, SCHEDULES
 
+pytestmark = pytest.mark.quick
+
 SHAPES = [(7, 5), (5,), (7, 5), (1, 3), (2, 3, 4), (7, 5), (5,), (), (4, 1), (2, 3, 4)]
 CHOICES = [
     ("adamw", {}),

@@ -5,6 +5,8 @@ from pydantic import ValidationError
 
 from accel_train.registry import SCHEDULES
 
+pytestmark = pytest.mark.quick
+
 
 def rates(name, total, peak=1.0, **options):
     schedule = SCHEDULES[name](**options)

@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from support import cli, write_lines
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("validation", [{"data.validation": "a.jsonl"}, {}])
 def test_a_group_that_splits_nothing_is_pointed_out(job, validation):

@@ -70,7 +70,6 @@ def test_it_is_short_and_uses_only_the_public_api():
     assert {line.split()[1] for line in lines if "accel_train" in line} == {"accel_train", "accel_train.plugin"}
 
 
-@pytest.mark.slow
 def test_its_recipe_is_listed_without_torch(site):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(site), os.environ.get("PYTHONPATH", "")])}
     command = [sys.executable, "-X", "importtime", "-m", "accel_train", "recipes"]
@@ -160,7 +159,6 @@ def test_an_entity_counts_only_if_it_is_whole(installed):
     assert load_metric("entity_f1")(outputs, references) == {"entity_f1": 2 * 2 / (3 + 4)}
 
 
-@pytest.mark.slow
 def test_its_demo_learns(installed):
     run = train("run", {"recipe": "token_classification"})
     assert run.facts["fast_path"]
@@ -168,7 +166,6 @@ def test_its_demo_learns(installed):
     assert json.loads((run.model / "config.json").read_text())["id2label"]["0"] == "B-LOC"
 
 
-@pytest.mark.slow
 def test_as_a_file_it_resumes_on_two_processes(tagging):
     """The file has a library's name, and options of its own, which the ranks send each other."""
     shutil.copytree(SOURCE.parent, "code")

@@ -92,6 +92,7 @@ def config(*words):
     return yaml.safe_load(cli("config", *words).stdout)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("word", ["plugins=[./my_task.py]", "plugins=my_task.py", "--plugins=[my_task]"])
 def test_a_typed_plugin_brings_its_recipe(word):
     write_task(".")

@@ -193,6 +193,7 @@ def test_a_chat_goes_through_the_template_as_in_transformers(served, trained):
             chats.create(**options | unsupported)
 
 
+@pytest.mark.quick
 def test_usage_and_finish_reason_are_true(served, trained, model):
     tokenizer = AutoTokenizer.from_pretrained(trained("gpt2").model)
     reply = served("gpt2").complete("the sky is", max_tokens=7, temperature=0, n=2)
@@ -228,6 +229,7 @@ def test_sampling_follows_the_seed_and_temperature_0_is_greedy(served, trained):
         assert server.texts("the", **short, **options) == [greedy["output"]]
 
 
+@pytest.mark.quick
 def test_a_stop_ends_the_decoding_and_no_part_of_it_is_sent(served, model):
     server, options = served("gpt2"), {"max_tokens": 40, "temperature": 1, "seed": 3}
     (text,) = server.texts("the", **options)
@@ -276,6 +278,7 @@ def test_a_bad_request_never_fails_its_batch_mates(served, model):
     assert model.batches == [1, 3, 1, 1, 1]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("body", "status", "said"),
     [
@@ -363,7 +366,6 @@ def test_a_port_in_use_and_an_empty_key_are_clear_messages(served, trained):
     assert "--api-key is empty" in refusal("serve", folder, "--api-key", "")
 
 
-@pytest.mark.slow
 def test_the_command_serves_an_export_on_loopback_to_those_with_the_key(trained):
     cli("export", trained("labels").folder, "out")
     command = [sys.executable, "-m", "accel_train", "serve", "out", "--port", "0"]

@@ -56,6 +56,7 @@ def test_a_failed_save_ends_the_run_and_spares_the_last_checkpoint(adam):
     assert_same_run(train("run", settings), train("unbroken", settings))
 
 
+@pytest.mark.quick
 def test_a_newer_format_is_refused_rather_than_taken_for_damage(adam):
     manifest = train("run", adam | {"train.stop_after": 2}).folder / "checkpoints/step-000002/manifest.json"
     manifest.write_text(json.dumps({"format": 2}))

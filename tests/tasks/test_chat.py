@@ -169,6 +169,7 @@ def test_a_bad_chat_is_refused_at_its_line_or_skipped(chats, messages, reason):
     assert json_lines(cli("records", "data.on_bad_record=skip", **settings).stdout) == [{"messages": TWO_ANSWERS}]
 
 
+@pytest.mark.quick
 def test_the_ids_are_the_templates_and_only_answers_and_their_ends_are_scored(chats, tokenizer):
     messages = [{"role": "system", "content": "Be brief."}, *TWO_ANSWERS, *turns("Thanks")]
     (example,) = one_epoch(chats(messages))

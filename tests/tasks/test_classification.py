@@ -7,6 +7,7 @@ from support import cli, json_lines, load, one_epoch, refusal, train, write_line
 from transformers import AutoTokenizer, pipeline
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("length", [10, 11])
 def test_pairs_are_framed_and_cut_as_the_tokenizer_does(job, length):
     sizes = [(2, 2), (1, 20), (20, 1), (20, 20), (6, 5), (5, 6)]

@@ -70,6 +70,7 @@ def summaries(job):
 START, DELIMITER, END, ARTICLE, SUMMARY = range(600, 605)
 
 
+@pytest.mark.quick
 def test_the_summary_layout(summaries):
     assert one_epoch(summaries)[0] == {
         "input_ids": [START, 10, 11, 12, DELIMITER, 20, 21, END],

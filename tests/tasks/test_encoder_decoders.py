@@ -6,6 +6,7 @@ from support import cli, json_lines, one_epoch, refusal, train, write_lines
 from transformers import AutoTokenizer
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", ["t5", "bart"])
 def test_pairs_are_cut_as_the_tokenizer_cuts(job, name):
     settings = job(name) | {"data.max_length": 20, "data.max_target_length": 9, "task.prefix": "fix: "}

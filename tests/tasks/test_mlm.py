@@ -44,6 +44,7 @@ def test_a_fixed_count_of_ordinary_tokens_is_masked_80_10_10(job, tokenizer):
     assert max(places.values()) < 2 * min(places.values())
 
 
+@pytest.mark.quick
 def test_masks_are_fresh_each_epoch_and_independent_of_the_batch(job):
     settings = job("bert", lines=10) | {"data.shuffle": False, "train.steps": None, "train.epochs": 2}
     examples = preview(settings)

@@ -64,7 +64,6 @@ def points(shape):
     return [tuple(map(float, pair.split(","))) for pair in shape.get_attribute("points").split()]
 
 
-@pytest.mark.slow
 def test_runs_are_overlaid_with_their_stages_samples_and_differences(job, report):
     settings = job("bert") | {"train.steps": 4, "stages.short.share": 0.5, "stages.long.data.max_length": 48}
     settings |= {"data.validation_fraction": 0.3, "eval.generate_examples": 1, "eval.every": 2}
@@ -91,7 +90,6 @@ def test_runs_are_overlaid_with_their_stages_samples_and_differences(job, report
     assert page.locator("#readout").inner_text() == f"slow {losses[1]:.4g} at step 2"
 
 
-@pytest.mark.slow
 def test_text_stays_text_and_credentials_stay_out(report):
     metrics = [{"step": step, MARKUP: 1, "train/stage": f"{MARKUP}{step}"} for step in (1, 2)]
     sample = {"step": 2, "input": MARKUP, "output": "日本語\n\x1b[2J\ud800", "reference": "<!--"}
@@ -105,7 +103,6 @@ def test_text_stays_text_and_credentials_stay_out(report):
     assert cells(page, "#settings")[1:] == [["data.train", '["s3://***@bucket/a"]'], ["task.prefix", MARKUP]]
 
 
-@pytest.mark.slow
 def test_a_long_run_in_progress_is_a_small_page_that_keeps_its_spike(report):
     rows = (
         {"step": step, "train/loss": 9 if step == 500_010 else 2, "train/grad_norm": None}
@@ -127,7 +124,6 @@ def test_a_long_run_in_progress_is_a_small_page_that_keeps_its_spike(report):
     assert "No metrics" in report(new).inner_text("body")
 
 
-@pytest.mark.slow
 def test_it_imports_no_torch():
     run = written("run", [{"step": 1, "train/loss": 2.0}])
     command = [sys.executable, "-X", "importtime", "-m", "accel_train", "report", run, "-o", "pages/run.html"]
@@ -137,6 +133,7 @@ def test_it_imports_no_torch():
     assert "train/loss" in Path("pages/run.html").read_text()
 
 
+@pytest.mark.quick
 def test_mistakes_are_named_and_nothing_is_overwritten():
     run = written("run", [{"step": 1, "train/loss": 2.0}, "{oops"])
     assert "nowhere is not a run folder" in refusal("report", "nowhere")
@@ -146,6 +143,7 @@ def test_mistakes_are_named_and_nothing_is_overwritten():
     assert Path("report.html").read_text() == "mine"
 
 
+@pytest.mark.quick
 def test_a_validation_does_not_move_a_stages_start():
     rows = [{"step": 5, "eval/loss": 1}, {"step": 9, "train/stage": "short"}, {"step": 10, "eval/loss": 1}]
     history = History.read("run", {"step": 12}, {}, [*rows, {"step": 12, "train/stage": "long"}], [])

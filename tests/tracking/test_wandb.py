@@ -20,8 +20,6 @@ from accel_train.config.log import LogSettings
 from accel_train.tracking.trackers.wandb import WandB, is_ready, log_table
 from accel_train.tracking.wandb_files import history, records
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture(autouse=True)
 def _fresh_client(monkeypatch, tmp_path):
@@ -113,6 +111,7 @@ def test_a_branch_and_a_restart_are_new_runs(settings, monkeypatch):
     assert again.series("train/loss") == first.series("train/loss")
 
 
+@pytest.mark.quick
 def test_samples_and_the_model_are_sent_when_asked_and_credentials_never(settings, monkeypatch):
     url = "https://me:hunter2@example.com/notes?signature=hunter3"
     monkeypatch.setattr("sys.argv", ["accel-train", f"model.revision={url}"])

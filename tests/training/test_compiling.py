@@ -10,7 +10,6 @@ from support import (
 )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("name", "checkpointing"), [("summaries", False), ("t5", True)])
 def test_compiled_blocks_give_the_same_gradients(job, monkeypatch, name, checkpointing):
     """T5's encoder and decoder share compiled code, so a block could be recomputed by the other's variant."""
@@ -23,7 +22,6 @@ def test_compiled_blocks_give_the_same_gradients(job, monkeypatch, name, checkpo
     assert checkpointing or counters["aot_autograd"]["ok"] > 0
 
 
-@pytest.mark.slow
 def test_a_failure_to_compile_is_reported_or_refused(job, monkeypatch):
     def broken(graph, inputs):
         raise OSError("no compiler here")

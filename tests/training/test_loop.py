@@ -16,6 +16,7 @@ from support import (
 from accel_train.training.loop import Loop
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", ["bert", "roberta", "gpt2", "llama", "summaries", "t5", "flan", "spans", "labels"])
 def test_the_fast_path(job, name):
     settings = job(name) | {"train.fast_path": True, "train.micro_batch_size": 3}
@@ -53,6 +54,7 @@ def test_a_line_averages_over_the_labels_since_the_last(job):
     assert run.values("train/epoch") == [1, 1.7]
 
 
+@pytest.mark.quick
 def test_one_schedule_runs_through_the_stages(job):
     settings = job("bert") | {"train.steps": 5, "schedule.name": "linear", "schedule.warmup": 2, "optimizer.lr": 0.3}
     run = train("run", settings | {"stages.a.share": 0.4, "stages.b.train.batch_size": 1})

@@ -2,7 +2,6 @@
 
 import signal
 
-import pytest
 from support import (
     ADAM,
     PATIENCE,
@@ -14,8 +13,6 @@ from support import (
     train,
     wait_for_step,
 )
-
-pytestmark = pytest.mark.slow
 
 
 def test_a_signal_saves_and_a_kill_loses_nothing(job):

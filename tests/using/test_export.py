@@ -26,6 +26,7 @@ def test_an_exported_folder_is_enough(trained):
     assert os.listdir("out") == ["model"]  # noqa: PTH208
 
 
+@pytest.mark.quick
 def test_a_checkpoint_goes_out_as_a_model_with_its_own_step_and_scores(trained):
     run = trained("gpt2")
     cli("export", run.folder, "first", "--checkpoint", 1)

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from support import cli, json_lines, load, refusal, train, write_lines
 from transformers import AutoTokenizer
@@ -22,6 +23,7 @@ def test_generate_reads_a_training_file_or_bare_inputs_and_never_feeds_in_the_ta
         assert row["input"] == "the, value"
 
 
+@pytest.mark.quick
 def test_an_end_token_typed_for_a_trained_model_ends_its_output(job):
     train("run", job("gpt2") | {"generation.do_sample": False, "generation.max_new_tokens": 5})
     tokenizer = AutoTokenizer.from_pretrained("run/model")

@@ -106,6 +106,7 @@ SAVED_AS = {
 }
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", SAVED_AS)
 def test_pairs_however_saved(name):
     assert read(name, SAVED_AS[name]) == PAIRS
@@ -262,6 +263,7 @@ def test_an_unknown_encoding_is_refused_with_the_settings():
 GOOD = '{"source": "a", "target": "b"}\n'
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("name", "content", "clue"),
     [

@@ -49,6 +49,7 @@ ENTRIES = {
 }
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_files_folders_and_globs_in_order_without_hidden_files(entry):
     write(TREE)
@@ -92,6 +93,7 @@ def test_a_pipe_is_refused():
         texts("pipe")
 
 
+@pytest.mark.quick
 def test_the_digest_follows_content_order_and_format_but_not_place():
     write({"a/1.txt": "x", "a/2.txt": "y", "swapped/1.txt": "y", "swapped/2.txt": "x", "joined/1.txt": "xy"})
     write({"table/1.csv": "x", "table/2.csv": "y", "copy/one.txt": "x", "copy/two.txt": "y"})

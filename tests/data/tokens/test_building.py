@@ -13,6 +13,8 @@ from accel_train.data.tokens.building import write_cache
 from accel_train.data.tokens.turns import giving_way
 from accel_train.files import built_once
 
+pytestmark = pytest.mark.quick
+
 
 def records(*values):
     return [Record({"text": value}, f"file:{number}") for number, value in enumerate(values, 1)]

@@ -6,6 +6,8 @@ from accel_train.data.schema import Record
 from accel_train.data.tokens.encoding import Encoder
 from accel_train.errors import UserError
 
+pytestmark = pytest.mark.quick
+
 
 def records(*values):
     return [Record({"text": value}, f"file:{number}") for number, value in enumerate(values, 1)]
