@@ -32,6 +32,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def abbreviated(count: int) -> str:
+    """`109.5M`, or under a million the number itself."""
+    return f"{count / 1e6:,.1f}M" if count >= 1e6 else f"{count:,}"
+
+
 def say(message: str, style: str | None = None) -> None:
     terminal.print(printable(message), style=style)
 

@@ -8,7 +8,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from accel_train.bench.timing import Lap
-from accel_train.console import counted, plain_console, printable
+from accel_train.console import abbreviated, counted, plain_console, printable
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Result:
 
     def heading(self) -> str:
         processes = f"{self.processes} processes, each on " * (self.processes > 1)
-        model = f"{self.recipe}: {self.model}, {self.parameters / 1e6:,.1f}M parameters"
+        model = f"{self.recipe}: {self.model}, {abbreviated(self.parameters)} parameters"
         steps = f"{counted(self.timed_steps, 'step')} of {counted(self.batch_size, 'example')}"
         steps += f" and {self.tokens_per_step:,.0f} tokens"
         return printable(f"{model}; {steps}; {processes}{self.device}, in {self.precision}")

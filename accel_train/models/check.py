@@ -23,7 +23,7 @@ from accel_train.models.networks.base import Network
 from accel_train.models.networks.padded import Padded
 
 _LENGTHS = np.array([2, 23, 7, 19])
-_VOCABULARY, _SPECIALS = 100, 10
+_VOCABULARY, _SPECIALS, _POSITIONS = 100, 10, 64
 _TOLERANCE = 1e-3
 _SMALL = {
     "vocab_size": _VOCABULARY,
@@ -104,6 +104,8 @@ def _small_config(config: PreTrainedConfig) -> PreTrainedConfig:
     }
     if shared_heads := values.get("num_key_value_heads"):
         changes["num_key_value_heads"] = 2 if shared_heads < config.num_attention_heads else 4
+    if 0 < (getattr(config, "max_position_embeddings", None) or 0) < _POSITIONS:
+        changes["max_position_embeddings"] = _POSITIONS
     kinds = values.get("layer_types") or [None]
     changes["num_hidden_layers"] = min(config.num_hidden_layers, max(2, 1 + max(map(kinds.index, kinds))))
     for key, value in values.items():

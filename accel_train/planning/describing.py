@@ -3,7 +3,7 @@
 from rich.console import Console
 
 from accel_train.config.resolving import Request
-from accel_train.console import counted, printable, say, terminal, warn
+from accel_train.console import abbreviated, counted, printable, say, terminal, warn
 from accel_train.data.corpus import SPLITS, Corpus
 from accel_train.planning.blueprint import Blueprint
 from accel_train.planning.curriculum import Curriculum, PreparedStage
@@ -22,7 +22,7 @@ def describe_plan(
 
     settings, order = blueprint.settings, curriculum.order
     start = settings.model.name if settings.model.pretrained else "random weights"
-    size = f"{blueprint.costs.parameters / 1e6:,.1f}M parameters, {len(blueprint.tokenizer):,} tokens"
+    size = f"{abbreviated(blueprint.costs.parameters)} parameters, {len(blueprint.tokenizer):,} tokens"
     describe("model", f"{type(blueprint.skeleton).__name__} from {start}, {size}")
     if (trained := blueprint.costs.trained) < blueprint.costs.parameters:
         how = f"by LoRA of rank {settings.model.lora.rank}" if blueprint.base else "the rest frozen"
