@@ -12,6 +12,7 @@ from accel_train.config.values import read_mapping
 from accel_train.console import say
 from accel_train.data.corpus import find_corpus
 from accel_train.errors import UserError
+from accel_train.files import expanded
 from accel_train.storage.run_folder import RunFolder
 from accel_train.training.stopping import Stopper
 
@@ -23,7 +24,7 @@ class Run:
     """A run's folder, finished or not. Each property reads it afresh."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = Path(folder).expanduser().absolute()
+        self.folder = expanded(folder).absolute()
         self._files = RunFolder(self.folder)
 
     def __repr__(self) -> str:
@@ -52,7 +53,8 @@ class Run:
     @property
     def history(self) -> list[dict[str, Any]]:
         """The lines of `metrics.jsonl`, each with its "step"."""
-        return self._files.metrics.rows() if self._facts else []
+        _ = self._facts  # a folder that is no run's is refused
+        return self._files.metrics.rows()
 
     @property
     def metrics(self) -> dict[str, Any]:

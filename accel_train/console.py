@@ -28,8 +28,10 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+def counted(count: float, noun: str, plural: str = "") -> str:
+    """A fraction is given to three figures."""
+    number = f"{count:,.0f}" if count >= 100 else f"{count:.3g}"
+    return f"{number} {noun if number == '1' else plural or noun + 's'}"
 
 
 def abbreviated(count: int) -> str:

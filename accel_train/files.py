@@ -27,6 +27,11 @@ def shipped(folder: str) -> dict[str, Path]:
     return {path.stem: path for path in sorted((root / folder).glob("*.yaml"))}
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """With the home folder for `~`. `Path.expanduser` would raise for a `~name` that is nobody's."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def fingerprint(value: Any) -> str:
     """A digest of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

@@ -44,4 +44,4 @@ WORKLOADS = {
     "t5_span_corruption": Workload("t5", 8, _PROSE),
     "text_classification": Workload("bert", 32, {"text": Lengths(22, 0.5)}),
 }
-DEFAULT_RECIPES = tuple(WORKLOADS)[:4]
+DEFAULT_RECIPES = ("bert_mlm", "gpt2_tweets", "gpt_summarization", "t5_denoising")

@@ -27,7 +27,7 @@ def bench(
     recipes = [word for word in words if word not in typed]
     given = import_plugins(read_words(typed)[0])
     for recipe in recipes:  # a mistyped one is refused before torch is imported
-        read_recipe(recipe, import_plugins="plugins" not in given)
+        read_recipe(recipe, with_plugins="plugins" not in given)
     import_transformers()
     from accel_train.bench.running import Options, run_benchmarks
 

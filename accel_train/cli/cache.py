@@ -11,9 +11,9 @@ from rich.filesize import decimal
 from accel_train.cli.common import command_with_settings
 from accel_train.config.data import DataSettings
 from accel_train.config.merging import merge
-from accel_train.config.recipes import Given, read_recipe, read_words
+from accel_train.config.recipes import Given, read_recipe, read_words, value_of
 from accel_train.config.resolving import import_plugins
-from accel_train.console import printable, say
+from accel_train.console import counted, printable, say
 from accel_train.data.cache_folder import Entry, entries
 from accel_train.errors import UserError
 
@@ -32,9 +32,9 @@ def cache(words: tuple[str, ...], older_than: float | None) -> None:
     SETTINGS say which cache, if it is not the default one: data.cache_dir=FOLDER, or a recipe that sets that.
     They choose none of its entries.
     """
-    action, words = (words[0], words[1:]) if words and words[0] in _ACTIONS else ("list", words)
-    if words and "=" not in words[0] and action == "list":
-        raise UserError(f"`cache {words[0]}` is not a command. Give list or clear.")
+    action, words = (words[0], words[1:]) if words and "=" not in words[0] else ("list", words)
+    if action not in _ACTIONS:
+        raise UserError(f"`cache {action}` is not a command. Give list or clear.")
     folder = _cache_folder(words)
     found = sorted(entries(folder), key=lambda entry: entry.last_use)
     if older_than is not None:
@@ -62,9 +62,9 @@ def _cache_folder(words: tuple[str, ...]) -> Path:
         raise UserError(*problems, "Give list or clear, and then data.cache_dir=FOLDER or recipe=NAME.")
     if recipe:
         typed = import_plugins(typed)
-        typed = merge(read_recipe(recipe, import_plugins="plugins" not in typed), typed, demo_by_default=False)
-    folder = typed.get("data.cache_dir", Given(None)).value
-    return DataSettings(cache_dir=str(folder or "")).cache
+        typed = merge(read_recipe(recipe, with_plugins="plugins" not in typed), typed, demo_by_default=False)
+    folder = value_of(typed, "data.cache_dir")
+    return DataSettings.model_construct(cache_dir=str(folder or "")).cache
 
 
 def _line(entry: Entry) -> str:
@@ -74,7 +74,7 @@ def _line(entry: Entry) -> str:
 
 
 def _total(found: list[Entry]) -> str:
-    return f"{len(found):,} {'entry' if len(found) == 1 else 'entries'}, {decimal(sum(each.size for each in found))},"
+    return f"{counted(len(found), 'entry', 'entries')}, {decimal(sum(each.size for each in found))},"
 
 
 COMMANDS = [cache]

@@ -22,13 +22,14 @@ def output_option(*names: str, **options: Any) -> Callable[[Any], Any]:
     """An option that names a file to write. Its folder is made at once, so that no work is done in vain."""
 
     def make_folder(_context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
-        if path:
+        if path and not path.exists():
             with explained(f"{option.opts[-1]} {path} cannot be written", "Give another place."):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 TemporaryFile(dir=path.parent).close()
         return path
 
-    return click.option(*names, type=click.Path(dir_okay=False, path_type=Path), callback=make_folder, **options)
+    file = click.Path(dir_okay=False, writable=True, path_type=Path)
+    return click.option(*names, type=file, callback=make_folder, **options)
 
 
 def print_json(value: Any) -> None:

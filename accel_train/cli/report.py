@@ -12,7 +12,7 @@ from accel_train.config.log import LogSettings
 from accel_train.config.privacy import shown_settings
 from accel_train.console import printable
 from accel_train.errors import UserError
-from accel_train.files import write_text
+from accel_train.files import expanded
 from accel_train.storage.run_folder import RunFolder
 from accel_train.tracking.report.history import History
 
@@ -26,17 +26,17 @@ def report(runs: tuple[Path, ...], output: Path) -> None:
 
     if output.exists() and not (output.is_file() and output.read_bytes().startswith(SIGNATURE.encode())):
         raise UserError(f"{output} exists, and is not an earlier report. Give another --output.")
-    typed = {run.expanduser().resolve(): run for run in runs}
+    typed = {expanded(run).resolve(): run for run in runs}
     names = [path.name for path in typed]
     page = render(
         [_history(run, path.name if names.count(path.name) == 1 else str(run)) for path, run in typed.items()]
     )
-    write_text(output, page)
+    output.write_text(page, "utf-8")
     print(printable(str(output)))
 
 
 def _history(run: Path, label: str) -> History:
-    folder = RunFolder(run.expanduser())
+    folder = RunFolder(expanded(run))
     facts = folder.facts() | {"status": Run(run).status}
     try:
         settings = yaml.safe_load(folder.config.read_bytes()) if folder.config.exists() else {}

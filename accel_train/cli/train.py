@@ -5,9 +5,10 @@ from pathlib import Path
 
 from accel_train.api import carry_out
 from accel_train.cli.common import command_with_settings, import_transformers
-from accel_train.config.resolving import Request, resolve
+from accel_train.config.resolving import resolve
 from accel_train.console import say
 from accel_train.data.corpus import find_corpus
+from accel_train.files import expanded
 from accel_train.storage.run_folder import RunFolder
 
 
@@ -17,7 +18,7 @@ def train(words: tuple[str, ...]) -> None:
     request = resolve(words)
     folder = carry_out(request)
     if request.settings.demo and folder.facts().get("status") == "finished":
-        _close_demo(request, folder, words)
+        _close_demo(folder, words)
 
 
 @command_with_settings
@@ -45,11 +46,11 @@ def prepare(words: tuple[str, ...]) -> None:
 def _local_copy(name: str, revision: str | None) -> str:
     from huggingface_hub import try_to_load_from_cache
 
-    found = None if Path(name).expanduser().exists() else try_to_load_from_cache(name, "config.json", revision=revision)
+    found = None if expanded(name).exists() else try_to_load_from_cache(name, "config.json", revision=revision)
     return str(Path(found).parent) if isinstance(found, str) else name
 
 
-def _close_demo(request: Request, folder: RunFolder, words: tuple[str, ...]) -> None:
+def _close_demo(folder: RunFolder, words: tuple[str, ...]) -> None:
     samples = folder.samples.rows()
     last = [row for row in samples if row["step"] == samples[-1]["step"]]
     for row in last[:5]:

@@ -8,7 +8,6 @@ import click
 from accel_train.cli.common import command_with_settings, output_option, print_json
 from accel_train.console import printable
 from accel_train.errors import require_extra
-from accel_train.files import write_text
 from accel_train.using import exporting, generating, scoring
 from accel_train.using.trained import find_trained
 
@@ -24,7 +23,7 @@ def eval(run: str, words: tuple[str, ...], checkpoint: str | None, predictions: 
     evaluation = scoring.evaluate(find_trained(run, words, checkpoint), predict_all=predictions is not None)
     print_json(evaluation.metrics)
     if predictions:
-        write_text(predictions, "".join(json.dumps(each._asdict()) + "\n" for each in evaluation.predictions))
+        predictions.write_text("".join(json.dumps(each._asdict()) + "\n" for each in evaluation.predictions))
 
 
 @command_with_settings
@@ -37,7 +36,7 @@ def generate(
     run: str, words: tuple[str, ...], checkpoint: str | None, prompts: tuple[str, ...], file: str | None, as_json: bool
 ) -> None:
     """Run the task on new inputs. RUN may also be a Hub id, with recipe=NAME."""
-    for given, output in generating.generate(find_trained(run, words, checkpoint, generating.EXACT), prompts, file):
+    for given, output in generating.generate(generating.find_generator(run, words, checkpoint), prompts, file):
         if as_json:
             print_json({"input": given, "output": output})
         else:
@@ -68,7 +67,7 @@ def serve(
     require_extra("serve", "accel-train serve", "fastapi", "uvicorn")
     from accel_train.serving import server
 
-    server.serve(find_trained(run, words, checkpoint, generating.EXACT), host, port, api_key, max_tokens)
+    server.serve(generating.find_generator(run, words, checkpoint), host, port, api_key, max_tokens)
 
 
 @command_with_settings

@@ -6,7 +6,7 @@ from pydantic import ValidationError, create_model
 
 from accel_train.config.conflicts import conflicts
 from accel_train.config.keys import FAMILIES, family_member, key_types, nested, read_value
-from accel_train.config.recipes import Given, Layer
+from accel_train.config.recipes import Layer, value_of
 from accel_train.config.section import WHOLE_RUN, Section
 from accel_train.config.settings import Settings, Stage
 from accel_train.errors import suggest
@@ -28,7 +28,7 @@ _FROM_TRAINER = {
     "report_to": "log.trackers",
     **dict.fromkeys(["bf16", "fp16"], "train.precision"),
 }
-"""What its users type from habit, and no spelling is near."""
+"""Names from Transformers' `Trainer`, which no match by spelling would find."""
 
 
 class Checker:
@@ -61,7 +61,7 @@ class Checker:
 
     def _member(self, family: str) -> type[Section] | None:
         key = f"{family}.name"
-        name = self._layer.get(key, Given(None)).value
+        name = value_of(self._layer, key)
         member = family_member(family, name)
         if member is None:
             offer = suggest(str(name), FAMILIES[family].names())
@@ -123,6 +123,8 @@ class Checker:
                     path = ".".join(map(str, error["loc"]))
                     key = next((key for key in values if f"{path}.".startswith(f"{key}.")), path)
                     reason = error["msg"].removeprefix("Value error, ").replace("Input should be", "it should be")
+                    if error["type"] == "missing" and key != path:
+                        reason = "it needs more values, as a,b"
                     reasons.setdefault(key, []).append(reason.split(", unable to")[0].rstrip("."))
                 for key, each in reasons.items():
                     self._note(sources.get(key, key), ", or".join([each[0], *_alternatives(each[1:])]) + ".")

@@ -1,8 +1,10 @@
 """Settings that are valid one by one, and wrong together."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 
 from accel_train.config.identity import changed_values
+from accel_train.config.merging import RIVALS
 from accel_train.config.settings import Settings
 from accel_train.errors import suggest
 from accel_train.registry import CALLBACKS, TASKS
@@ -10,11 +12,9 @@ from accel_train.registry import CALLBACKS, TASKS
 
 def conflicts(settings: Settings, mistaken: set[str]) -> Iterator[str]:
     """The problems. Keys in `mistaken` have been reported already, and stand at their defaults."""
-    model, train = settings.model, settings.train
-    for values, keys in [
-        ((train.steps, train.epochs), ("train.steps", "train.epochs")),
-        ((model.name, model.type), ("model.name", "model.type")),
-    ]:
+    model = settings.model
+    for keys in RIVALS:
+        values = attrgetter(*keys)(settings)
         if None not in values:
             yield f"{keys[0]}={values[0]} and {keys[1]}={values[1]} are both given. Give one of them."
         elif values == (None, None) and mistaken.isdisjoint(keys):
@@ -28,6 +28,8 @@ def conflicts(settings: Settings, mistaken: set[str]) -> Iterator[str]:
             f"tokenizer.vocab_size={settings.tokenizer.vocab_size} trains a new tokenizer, which the pretrained "
             f"weights of {model.name} cannot read. Add tokenizer.vocab_size=null or model.pretrained=false."
         )
+    if settings.schedule.min_lr > settings.optimizer.lr and "optimizer.lr" not in mistaken:
+        yield f"schedule.min_lr={settings.schedule.min_lr} is above the peak, optimizer.lr. Lower it."
     yield from _stage_conflicts(settings)
     yield from _early_stopping_conflicts(settings)
     yield from _unknown_callbacks(settings)

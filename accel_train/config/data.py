@@ -7,7 +7,8 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, ValidationInfo, field_validator
 
 from accel_train.config.reading import ReadingSettings
-from accel_train.config.section import INCIDENTAL, PositiveCount
+from accel_train.config.section import INCIDENTAL, Folder, PositiveCount
+from accel_train.files import expanded
 
 
 class DataSettings(ReadingSettings):
@@ -31,7 +32,7 @@ class DataSettings(ReadingSettings):
     """What happens to a record that does not fit. Each one is counted."""
     shuffle: bool = True
     """A fresh order each epoch; false keeps the order of the files."""
-    cache_dir: Annotated[str | None, INCIDENTAL] = None
+    cache_dir: Annotated[Folder | None, INCIDENTAL] = None
     """Where tokens are cached; by default `$XDG_CACHE_HOME/accel-train` or `~/.cache/accel-train`."""
 
     @field_validator("weights")
@@ -46,4 +47,4 @@ class DataSettings(ReadingSettings):
     @property
     def cache(self) -> Path:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "accel-train")
-        return Path(self.cache_dir or default).expanduser()
+        return expanded(self.cache_dir or default)

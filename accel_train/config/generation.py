@@ -11,7 +11,7 @@ class GenerationSettings(Section):
     """Greedy by default. `do_sample` is a switch between two sets of options, so that a recipe can hold both."""
 
     max_new_tokens: PositiveCount = 64
-    """Most tokens in an output, the end token included. It stops sooner where the model's positions end."""
+    """Most tokens in an output, the end token included. It stops sooner where a table of positions ends."""
     min_new_tokens: Count = 0
     """The end token is not allowed until there are this many others."""
     no_repeat_ngram_size: Count = 0

@@ -1,22 +1,23 @@
 """Lays one source of settings over another, with the rules for keys that displace each other."""
 
-from accel_train.config.keys import FAMILIES, family_member
-from accel_train.config.recipes import Given, Layer, Recipe
+from pydantic import TypeAdapter, ValidationError
 
-_RIVALS = [("train.steps", "train.epochs"), ("model.name", "model.type")]
-_TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+from accel_train.config.keys import FAMILIES, family_member
+from accel_train.config.recipes import Given, Layer, Recipe, value_of
+
+RIVALS = [("train.steps", "train.epochs"), ("model.name", "model.type")]
 
 
 def merge(recipe: Recipe, typed: Layer, *, demo_by_default: bool) -> Layer:
     """The recipe, then its demo section if that applies, then the command line."""
     undemoed = _stack([*recipe.layers, typed])
-    if _value(undemoed, "demo") is None:
-        demo = demo_by_default and _value(undemoed, "data.train") is None
+    if value_of(undemoed, "demo") is None:
+        demo = demo_by_default and value_of(undemoed, "data.train") is None
         typed = {**typed, "demo": Given(demo)}
     else:
-        demo = str(_value(undemoed, "demo")).lower() in _TRUE
+        demo = _truth(undemoed, "demo") is True
     demo_layers = recipe.demo if demo else []
-    if _value(typed, "model.name") is not None:  # the demo's shape, vocabulary and rate suit only its own model
+    if value_of(typed, "model.name") is not None:  # the demo's shape, vocabulary and rate suit only its own model
         own = ("model.", "tokenizer.", "optimizer.")
         demo_layers = [{key: layer[key] for key in layer if not key.startswith(own)} for layer in demo_layers]
     merged = _stack([*recipe.layers, *demo_layers, typed])
@@ -37,12 +38,12 @@ def _stack(layers: list[Layer]) -> Layer:
 def _displaced(merged: Layer, layer: Layer) -> list[str]:
     """The keys of `merged` that go back to their defaults when `layer` is laid over it."""
     keys = []
-    for one, other in [*_RIVALS, *(pair[::-1] for pair in _RIVALS)]:
-        if _value(layer, one) is not None:
+    for one, other in [*RIVALS, *(pair[::-1] for pair in RIVALS)]:
+        if value_of(layer, one) is not None:
             keys.append(other)
-    if _value(layer, "model.name") is not None:
+    if value_of(layer, "model.name") is not None:
         keys += ["model.pretrained", "model.revision"]
-        if str(_value(layer, "model.pretrained")).lower() not in _FALSE:
+        if _truth(layer, "model.pretrained") is not False:
             keys += ["tokenizer.name", "tokenizer.vocab_size"]
     for key in layer:  # `stages=null` takes every stage with it, and `stages.a.share=1` undoes that
         keys += [old for old in merged if old.startswith(f"{key}.") or key.startswith(f"{old}.")]
@@ -55,7 +56,7 @@ def _foreign_options(family: str, merged: Layer, layer: Layer) -> list[str]:
     """When `layer` picks another optimizer, say: the old one's options that the new one lacks or types otherwise."""
     if f"{family}.name" not in layer:
         return []
-    old, new = (family_member(family, _value(each, f"{family}.name")) for each in (merged, layer))
+    old, new = (family_member(family, value_of(each, f"{family}.name")) for each in (merged, layer))
     if old is None or new is None:
         return []
     return [
@@ -65,5 +66,9 @@ def _foreign_options(family: str, merged: Layer, layer: Layer) -> list[str]:
     ]
 
 
-def _value(layer: Layer, key: str) -> object:
-    return layer[key].value if key in layer else None
+def _truth(layer: Layer, key: str) -> bool | None:
+    """As the settings will read it. None if it is absent or wrong, which checking them reports."""
+    try:
+        return TypeAdapter(bool).validate_python(value_of(layer, key))
+    except ValidationError:
+        return None

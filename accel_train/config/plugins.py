@@ -13,7 +13,7 @@ from pathlib import Path
 from accel_train.config.keys import read_value
 from accel_train.console import warn
 from accel_train.errors import UserError
-from accel_train.files import fingerprint
+from accel_train.files import expanded, fingerprint
 from accel_train.registry import unload
 
 _FAILURES = (Exception, SystemExit)
@@ -34,7 +34,7 @@ def import_installed() -> None:
 def locate_plugins(value: object, folder: Path) -> list[str]:
     """The modules and files in a value of `plugins`. Files become absolute, so that saved settings still find them."""
     names = map(str, read_value(value, list[str]))
-    return [str((folder / Path(name).expanduser()).resolve()) if name.endswith(".py") else name for name in names]
+    return [str((folder / expanded(name)).resolve()) if name.endswith(".py") else name for name in names]
 
 
 def import_listed(plugins: Sequence[str], place: str = "") -> None:
@@ -43,7 +43,10 @@ def import_listed(plugins: Sequence[str], place: str = "") -> None:
         if not (Path(plugin).is_file() if is_file else all(part.isidentifier() for part in plugin.split("."))):
             raise UserError(f"{label} is neither a Python file nor a module's name. Give ./my_task.py or my_module.")
         try:
-            _import_file(Path(plugin)) if is_file else _import_module(plugin)
+            if is_file:
+                _import_file(Path(plugin))
+            else:
+                _import_module(plugin)
         except _FAILURES as error:
             raise UserError(f"{label} cannot be imported: {_reason(error)}. Mend it, or leave it out.") from error
 

@@ -9,7 +9,7 @@ import yaml
 
 from accel_train.config.plugins import import_listed, locate_plugins
 from accel_train.errors import UserError, suggest
-from accel_train.files import shipped
+from accel_train.files import expanded, shipped
 from accel_train.registry import RECIPES
 
 for _name, _path in shipped("recipes").items():
@@ -24,6 +24,10 @@ class Given(NamedTuple):
 
 
 Layer = dict[str, Given]
+
+
+def value_of(layer: Layer, key: str) -> Any:
+    return layer[key].value if key in layer else None
 
 
 @dataclass
@@ -52,13 +56,13 @@ def read_words(words: Sequence[str]) -> tuple[Layer, list[str]]:
     return layer, problems
 
 
-def read_recipe(name: str, *, import_plugins: bool = False) -> Recipe:
+def read_recipe(name: str, *, with_plugins: bool = False) -> Recipe:
     """The recipe with this name or path. Its plugins come first, if at all, since it may extend one of theirs."""
-    return _read_chain(_locate(name, Path(), "recipe"), (), import_plugins)
+    return _read_chain(_locate(name, Path(), "recipe"), (), with_plugins)
 
 
 def _locate(name: str, folder: Path, key: str) -> Path:
-    path = folder / Path(name).expanduser()
+    path = folder / expanded(name)
     if name in RECIPES.names():
         return Path(RECIPES[name])
     if path.is_file():
@@ -66,7 +70,7 @@ def _locate(name: str, folder: Path, key: str) -> Path:
     raise UserError(f"{key}={name} is neither a recipe nor a file. {suggest(name, RECIPES.names())}")
 
 
-def _read_chain(path: Path, children: tuple[Path, ...], import_plugins: bool) -> Recipe:
+def _read_chain(path: Path, children: tuple[Path, ...], with_plugins: bool) -> Recipe:
     if path.resolve() in children:
         raise UserError(f"{path} extends itself, through {children[-1]}. Remove one of the `extends` lines.")
     layer = _read_file(path)
@@ -74,13 +78,13 @@ def _read_chain(path: Path, children: tuple[Path, ...], import_plugins: bool) ->
         raise UserError(f"{late.place}: a demo cannot have plugins of its own. Move them out of that section.")
     if listed := layer.get("plugins"):
         layer["plugins"] = listed = listed._replace(value=locate_plugins(listed.value, path.parent))
-        if import_plugins:
+        if with_plugins:
             import_listed(listed.value, listed.place)
     parent, description = layer.pop("extends", Given(None)), layer.pop("description", Given(""))
     recipe = Recipe(path.stem)
     if parent.value is not None:
         parent_path = _locate(str(parent.value), path.parent, f"{parent.place}: extends")
-        recipe = _read_chain(parent_path, (*children, path.resolve()), import_plugins and not listed)
+        recipe = _read_chain(parent_path, (*children, path.resolve()), with_plugins and not listed)
     demo = {key.removeprefix("demo."): layer.pop(key) for key in list(layer) if key.startswith("demo.")}
     instead = layer.pop("for_pretrained", Given(recipe.for_pretrained)).value
     stage = layer.pop("saved_in_stage", Given(None)).value

@@ -39,7 +39,7 @@ def resolve_layer(name: str | None, typed: Layer, problems: list[str], *, demo_b
         typed = import_plugins(typed)
         if not name:
             raise UserError(f"No recipe is given. Add recipe=NAME, one of {', '.join(RECIPES.names())}.")
-        recipe = read_recipe(name, import_plugins="plugins" not in typed)
+        recipe = read_recipe(name, with_plugins="plugins" not in typed)
     except UserError as error:
         raise UserError(*problems, *error.problems) from error.__cause__
 

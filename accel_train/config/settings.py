@@ -10,7 +10,8 @@ from accel_train.config.data import DataSettings
 from accel_train.config.generation import GenerationSettings
 from accel_train.config.log import LogSettings
 from accel_train.config.model import ModelSettings
-from accel_train.config.section import INCIDENTAL, WHOLE_RUN, Count, PositiveCount, Section, Share
+from accel_train.config.section import INCIDENTAL, Count, Folder, PositiveCount, Section, Share
+from accel_train.files import expanded
 
 Switch = Literal["auto"] | bool
 Interval = Count | Literal["epoch"]
@@ -22,10 +23,6 @@ class TaskOptions(Section):
 
     name: str
     """A registered task."""
-
-    @classmethod
-    def whole_run_keys(cls) -> list[str]:
-        return [f"task.{name}" for name, field in cls.model_fields.items() if WHOLE_RUN in field.metadata]
 
 
 class TokenizerSettings(Section):
@@ -124,7 +121,7 @@ class Stage(Section):
 class Settings(Section):
     name: Annotated[str | None, INCIDENTAL] = Field(default=None, pattern=r"^[^/\\]+$")
     """By default `<recipe>[-demo]-<hash of the settings that change the result>`."""
-    output_dir: Annotated[str | None, INCIDENTAL] = None
+    output_dir: Annotated[Folder | None, INCIDENTAL] = None
     """The run folder; by default `runs/<name>`."""
     resume: Annotated[str, INCIDENTAL] = "auto"
     """`auto` continues from the newest whole checkpoint; `restart` moves the old run aside; a checkpoint's path
@@ -153,7 +150,7 @@ class Settings(Section):
 
     @property
     def branches_from(self) -> Path | None:
-        return None if self.resume in ("auto", "restart") else Path(self.resume).expanduser().absolute()
+        return None if self.resume in ("auto", "restart") else expanded(self.resume).absolute()
 
     @property
     def active_stages(self) -> dict[str, Stage]:

@@ -1,5 +1,6 @@
 """The cache folder: entries that are built once, found by key, listed and cleared."""
 
+import json
 import os
 import re
 import shutil
@@ -7,11 +8,11 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from filelock import FileLock, Timeout
 
-from accel_train.files import built_once, fingerprint, read_json, write_json
+from accel_train.files import Unwritable, built_once, fingerprint, read_json, write_json
 
 Kind = Literal["tokens", "tokenizers", "surveys", "facts", "digests", "synthetic"]
 
@@ -72,3 +73,12 @@ def entries(cache: Path) -> Iterator[Entry]:
                 with suppress(FileNotFoundError):  # a builder or another cleaner got there first
                     size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
                     yield Entry(folder, name[1] or name[0], read_json(label)["origin"], size, folder.stat().st_mtime)
+
+
+def remembered(cache: Path, key: object, origin: str, find: Callable[[], object]) -> Any:
+    """What `find` gives, through JSON. It is called once or, where the cache cannot be written, each time."""
+    try:
+        folder = stored(cache, "facts", key, origin, lambda draft: write_json(draft / "facts.json", find()))
+    except Unwritable:
+        return json.loads(json.dumps(find()))
+    return read_json(folder / "facts.json")

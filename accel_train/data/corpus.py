@@ -1,10 +1,8 @@
 """The records of a run, split into training, validation and test."""
 
-import json
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
 from itertools import accumulate, chain, compress, pairwise
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -13,7 +11,7 @@ from accel_train.config.data import DataSettings
 from accel_train.config.reading import ReadingSettings
 from accel_train.config.settings import Settings
 from accel_train.console import track, warn
-from accel_train.data.cache_folder import stored
+from accel_train.data.cache_folder import remembered, stored
 from accel_train.data.hashing import Ints, key_of, permute
 from accel_train.data.reading.records import read_records
 from accel_train.data.reading.sources import Source, digest, find_source
@@ -22,7 +20,7 @@ from accel_train.data.schema import Record, Schema
 from accel_train.data.survey import Survey, Surveyed, take_survey, threshold
 from accel_train.data.tokens import cache
 from accel_train.errors import UserError
-from accel_train.files import Unwritable, fingerprint, read_json, write_json
+from accel_train.files import fingerprint
 from accel_train.registry import TASKS
 
 Split = Literal["train", "validation", "test"]
@@ -82,6 +80,11 @@ class Corpus:
     def records(self, split: Split, source: int | None = None) -> Iterator[Record]:
         return chain.from_iterable(self._records(split, each) for each in self._chosen(split, source))
 
+    def training_and_held_out(self) -> Iterator[Record]:
+        """For finding labels, which must not depend on which side of the split a rare one falls."""
+        held_out = self.records("validation") if self._origin("validation") == "train" else ()
+        return chain(self.records("train"), held_out)
+
     def sampled(self, records: Iterator[Record], total: int, most: int | None) -> Iterator[Record]:
         """A seeded sample of `most` of these `total` records, in their order."""
         if most is None or most >= total:
@@ -100,15 +103,7 @@ class Corpus:
 
     def remembered(self, key: object, find: Callable[[], object]) -> Any:
         """What `find` learns from the training records, as JSON. It is cached, so that a warm start reads none."""
-
-        def build(folder: Path) -> None:
-            write_json(folder / "facts.json", find())
-
-        origin, key = ", ".join(self.names("train")), [self.key("train"), key]
-        try:
-            return read_json(stored(self._settings.cache, "facts", key, origin, build) / "facts.json")
-        except Unwritable:
-            return json.loads(json.dumps(find()))
+        return remembered(self._settings.cache, [self.key("train"), key], ", ".join(self.names("train")), find)
 
     def report_skips(self, splits: Iterable[Split]) -> None:
         for split in splits:
@@ -160,7 +155,9 @@ class Corpus:
         return self.sampled(records, self._available[source], self._quotas[source])
 
     def _read(self, split: Split, source: int, without: set[int]) -> Iterator[Record]:
-        found, expected, number = self._sources[split][source], self._surveyed(split)[source].survey.records, -1
+        found = self._sources[split][source]
+        expected = self._surveyed(split)[source].survey.records
+        number = -1
         for number, record in enumerate(read_records(found, self.schema, self._reading(split), lambda _: None)):
             if number not in without:
                 yield record

@@ -53,7 +53,9 @@ class Surveyed:
 def take_survey(folder: Path, read: Callable[[Callable[[str], None]], Iterable[Record]], fraction: float) -> None:
     """`read` is given the function to call for each record that it skips."""
     survey, candidates = Survey(), RecordWriter(folder)
-    hashes, numbers, limit = np.empty(0, np.uint64), np.empty(0, np.int64), threshold([], fraction)
+    hashes = np.empty(0, np.uint64)
+    numbers = np.empty(0, np.int64)
+    limit = threshold([], fraction)
     for chunk in chunks(read(survey.skip)):
         if limit and len(low := np.flatnonzero((own := chunk.hashes(by_group=True)) < limit)):
             candidates.append([chunk.records[place] for place in low])

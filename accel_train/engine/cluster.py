@@ -19,11 +19,15 @@ from accel_train.errors import RunError, UserError
 T = TypeVar("T")
 
 
+def device_type() -> str:
+    return "cuda" if torch.cuda.is_available() and not launcher.asks("ACCELERATE_USE_CPU") else "cpu"
+
+
 class Cluster:
     """Messages go over a gloo group of their own, which drains no GPU's queue and outwaits any data preparation."""
 
     def __init__(self) -> None:
-        on_cpu = not torch.cuda.is_available() or launcher.asks("ACCELERATE_USE_CPU")
+        on_cpu = device_type() == "cpu"
         options = ready_to_connect(on_cpu=on_cpu)
         self._cpu_flag, state = options["cpu"], PartialState(**options)
         self.rank, self.size = state.process_index, state.num_processes

@@ -5,11 +5,12 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from accel_train.data.batch import Batch
 from accel_train.data.dealing import Capacity, deal
 from accel_train.data.hashing import Ints
-from accel_train.engine.backends.base import Backend, Parts
+from accel_train.engine.backends.base import Backend, Setup
 from accel_train.engine.cluster import Cluster
 from accel_train.engine.hardware import Hardware
 from accel_train.engine.sizing import estimated_bytes, fitting_capacity, weight_bytes
@@ -26,15 +27,17 @@ class Engine:
     def __init__(self, blueprint: Blueprint, hardware: Hardware, cluster: Cluster, backend: type[Backend]) -> None:
         """Only the first rank reads or draws weights. The others start blank, and the backend fills them."""
         self.blueprint, self.hardware, self.cluster = blueprint, hardware, cluster
-        settings, train, loaded = blueprint.settings, blueprint.settings.train, []
+        settings, train = blueprint.settings, blueprint.settings.train
+        model: PreTrainedModel | None = None
 
         def load() -> Outline:
+            nonlocal model
             model, outline = blueprint.load(hardware.dtype)
-            loaded.append(model)
             return outline
 
         self.outline = cluster.on_main(load)
-        model = loaded.pop() if loaded else self.outline.blank()
+        if model is None:
+            model = self.outline.blank()
         verdicts = cluster.gather(
             choose_network(model, blueprint.kind, train.fast_path, hardware.device, hardware.dtype)
         )
@@ -42,7 +45,7 @@ class Engine:
         if train.gradient_checkpointing:
             self.network.checkpoint_blocks()
         with out_of_memory(1):
-            self.backend = backend(Parts(self.network, self.outline, settings, cluster, hardware))
+            self.backend = backend(Setup(self.network, self.outline, settings, cluster, hardware))
         self._capacities: dict[tuple[int, int], Capacity] = {}
 
     def capacity(self, dataset: Dataset) -> Capacity:
@@ -54,7 +57,9 @@ class Engine:
             self._capacities[lengths] = min(self.cluster.gather(own), key=lambda each: each.tokens or 0)
         return self._capacities[lengths]
 
-    def share(self, dataset: Dataset, indices: Ints, key: int, capacity: Capacity) -> Iterator[tuple[Batch, int]]:
+    def micro_batches(
+        self, dataset: Dataset, indices: Ints, key: int, capacity: Capacity
+    ) -> Iterator[tuple[Batch, int]]:
         """This rank's micro-batches, each with how many it holds: 0 if it only keeps the rank in step."""
         lengths = dataset.examples.lengths(indices)
         for places in deal(lengths, self.cluster.size, capacity)[self.cluster.rank]:

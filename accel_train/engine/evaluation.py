@@ -73,7 +73,9 @@ class Evaluator:
 
     def _counts(self, dataset: Dataset, most: int | None) -> Counts:
         engine, totals = self._engine, defaultdict[str, Any](float)
-        batches = engine.share(dataset, sample(len(dataset.examples), most, _KEY), _KEY, engine.capacity(dataset))
+        batches = engine.micro_batches(
+            dataset, sample(len(dataset.examples), most, _KEY), _KEY, engine.capacity(dataset)
+        )
         for batch, examples in track(batches, "Scoring"):
             if engine.cluster.any(self._signalled()):
                 raise Interrupted

@@ -14,10 +14,10 @@ from transformers import PreTrainedConfig
 from accel_train import __version__
 from accel_train.config.settings import Precision, Settings
 from accel_train.console import counted, say
+from accel_train.data.cache_folder import remembered
 from accel_train.engine import launcher
 from accel_train.engine.host_memory import host_memory
 from accel_train.errors import UserError
-from accel_train.files import Unwritable, built_once, fingerprint, read_json, write_json
 from accel_train.kernels import products
 
 _DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -77,12 +77,7 @@ class Hardware:
         if self.device.type != "cpu" or self.precision != "fp32":
             return False
         machine = [platform.node(), torch.backends.cpu.get_cpu_capability(), torch.__version__, torch.get_num_threads()]
-        folder = cache / "machines" / fingerprint(machine)
-        try:
-            built_once(folder, lambda draft: write_json(draft / "onednn.json", products.onednn_is_faster()))
-        except Unwritable:  # a run keeps its choice all the same
-            return products.onednn_is_faster()
-        return read_json(folder / "onednn.json")
+        return remembered(cache, machine, "the faster library for products here", products.onednn_is_faster)
 
     def peak_memory_mb(self) -> float:
         if self.device.type == "cuda":

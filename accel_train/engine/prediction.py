@@ -45,7 +45,7 @@ def predict(
             raise Interrupted
 
     with (
-        out_of_memory(size, "; or eval.generate_examples=0"),
+        out_of_memory(size, "; or, in training, eval.generate_examples=0"),
         engine.predicting() as network,
         network.model.get_input_embeddings().register_forward_pre_hook(heed_signal),  # at every token
         suppress(Interrupted),

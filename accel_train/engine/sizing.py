@@ -8,7 +8,6 @@ import copy
 import weakref
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,11 +22,10 @@ from accel_train import __version__
 from accel_train.config.settings import Settings
 from accel_train.console import say
 from accel_train.data.batch import Batch
-from accel_train.data.cache_folder import stored
+from accel_train.data.cache_folder import remembered
 from accel_train.data.dealing import Capacity
 from accel_train.data.hashing import sample
 from accel_train.engine.hardware import Hardware
-from accel_train.files import Unwritable, read_json, write_json
 from accel_train.models.choosing import build_network
 from accel_train.models.networks.base import Network
 from accel_train.optim.optimizers import optimizer_of
@@ -104,10 +102,6 @@ def _bytes_per_token(blueprint: Blueprint, hardware: Hardware, network: Network,
     indices = sample(len(dataset.examples), 100_000, 0)
     longest, settings = indices[dataset.examples.lengths(indices).argmax()], blueprint.settings
     batches = [dataset.collate(np.full(copies, longest), 0) for copies in (2, 4)]
-
-    def trace(folder: Path) -> None:
-        write_json(folder / "bytes.json", _traced(blueprint, hardware, network, dataset.task, batches))
-
     key = [
         [__version__, torch.__version__, transformers.__version__, hardware.device.type, hardware.precision],
         [blueprint.config.to_json_string(), settings.model.model_dump(mode="json"), type(network).__name__],
@@ -115,10 +109,8 @@ def _bytes_per_token(blueprint: Blueprint, hardware: Hardware, network: Network,
         [batches[0].tokens.lengths.tolist(), batches[0].token_count, len(batches[0].rows)],
     ]
     origin = f"the memory of {type(blueprint.skeleton).__name__}"
-    try:
-        return read_json(stored(settings.data.cache, "facts", key, origin, trace) / "bytes.json")
-    except Unwritable:
-        return _traced(blueprint, hardware, network, dataset.task, batches)
+    trace = partial(_traced, blueprint, hardware, network, dataset.task, batches)
+    return remembered(settings.data.cache, key, origin, trace)
 
 
 def _traced(blueprint: Blueprint, hardware: Hardware, real: Network, task: Task, batches: Sequence[Batch]) -> int:

@@ -15,9 +15,10 @@ from accel_train.config.generation import GenerationSettings
 from accel_train.errors import UserError
 from accel_train.inference.openai_gpt import OpenAIGPTStepper
 from accel_train.inference.prompt import Prompt
-from accel_train.inference.scoring import Rules, with_noise
+from accel_train.inference.rules import Rules, with_noise
 from accel_train.inference.search import Search
 from accel_train.inference.steppers import DecoderStepper, EncoderDecoderStepper, Stepper
+from accel_train.models.loading import position_limit
 
 
 def decode(
@@ -58,8 +59,9 @@ def decoding_steps(
     if not prompts:
         yield []
         return
+    positions = position_limit(model)
     searches = [
-        Search(settings.beams, _max_tokens(model, prompt, most), end_ids, settings.length_penalty)
+        Search(settings.beams, _max_tokens(model, prompt, most, positions), end_ids, settings.length_penalty)
         for prompt, most in zip(prompts, max_new_tokens or [settings.max_new_tokens] * len(prompts), strict=True)
     ]
     generators = [torch.Generator(model.device).manual_seed(seed) for seed in seeds]
@@ -89,11 +91,10 @@ def decoding_steps(
         logits = stepper.advance(parents, tokens)
 
 
-def _max_tokens(model: PreTrainedModel, prompt: Prompt, wanted: int) -> int:
+def _max_tokens(model: PreTrainedModel, prompt: Prompt, wanted: int, positions: int | None) -> int:
     """How many tokens may follow `prompt`. The last of them is never read, so it needs no position."""
     if len(prompt.ids) == 0:
         raise UserError("An input has no tokens for the model to start from. Give it some text.")
-    positions = getattr(model.config, "max_position_embeddings", None)
     if positions is None or getattr(model.config, "rope_parameters", None):  # no table of positions to run out of
         return wanted
     if (needed := max(prompt.position_ids) + 1) > positions:

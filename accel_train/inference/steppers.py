@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 
 from accel_train.errors import UserError
 from accel_train.inference.prompt import Prompt
+from accel_train.models.loading import first_position
 
 
 class Stepper(Protocol):
@@ -79,6 +80,7 @@ class DecoderStepper:
             raise ValueError(f"{type(model).__name__} takes no token types.")
         self._model = model
         self._inputs = decoder_inputs(prompts, model.device)
+        self._inputs["position_ids"] += first_position(model)
         self._cache: Any = None
         self._cache_name = _cache_name(model)
 

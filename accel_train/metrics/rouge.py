@@ -17,8 +17,8 @@ PARTS = {"": "fmeasure", "_precision": "precision", "_recall": "recall"}
 class _Tokenizer:
     """Gives `rouge_score` the words that its own tokenizer drops: all those beyond a-z and 0-9."""
 
-    def __init__(self, stem: bool) -> None:
-        self._english = functools.cache(DefaultTokenizer(use_stemmer=stem).tokenize)
+    def __init__(self) -> None:
+        self._english = functools.cache(DefaultTokenizer(use_stemmer=True).tokenize)
 
     def tokenize(self, text: str) -> list[str]:
         found = words(unicodedata.normalize("NFC", text).lower())
@@ -28,17 +28,15 @@ class _Tokenizer:
 class Rouge(TextMetric):
     """ROUGE-1, -2, -L and -Lsum: the mean over examples of each one's F1, precision and recall.
 
-    `max_words` cuts both sides to that many words. `use_stemmer` applies Porter's stemmer to English words.
+    `max_words` cuts both sides to that many words. English words get Porter's stemmer.
     """
 
-    def _compute(
-        self, predictions: list[str], references: list[str], max_words: int | None = None, use_stemmer: bool = True
-    ) -> dict[str, float]:
+    def _compute(self, predictions: list[str], references: list[str], max_words: int | None = None) -> dict[str, float]:
         def prepared(text: str) -> str:
             lines = sentence_lines(text)
             return lines if max_words is None else first_words(lines, max_words)
 
-        scorer = RougeScorer(KINDS, tokenizer=_Tokenizer(use_stemmer))
+        scorer = RougeScorer(KINDS, tokenizer=_Tokenizer())
         scores = [
             scorer.score(target=prepared(reference), prediction=prepared(prediction))
             for prediction, reference in zip(predictions, references, strict=True)

@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from accel_train.config.model import ModelSettings
 from accel_train.errors import UserError
-from accel_train.files import fingerprint, read_json, write_json
+from accel_train.files import expanded, fingerprint, read_json, write_json
 from accel_train.models.kinds import ModelKind
 from accel_train.models.loading import BASE_FILE, load_weights, report_fresh
 from accel_train.models.origin import Origin
@@ -71,7 +71,7 @@ class LoraBase(BaseModel, frozen=True):
     def _place(self, settings: ModelSettings) -> str:
         if not Path(self.name).is_absolute() or Path(self.name).exists():
             return self.name
-        typed = Path(settings.name or self.name).expanduser()  # a relative path follows a project that was moved
+        typed = expanded(settings.name or self.name)  # a relative path follows a project that was moved
         if not typed.exists():
             raise UserError(self._lost("is gone"))
         return str(Path(Origin("model.name", str(typed)).location()).resolve())

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from accel_train.errors import UserError
+from accel_train.files import expanded
+from accel_train.storage.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,13 @@ class Origin:
             raise UserError(f"{self.key}={self.name} cannot be loaded: {reason} {remedy}") from error
 
     def location(self) -> str:
-        folder = Path(self.name).expanduser()
-        if not (folder / "run.json").is_file():
+        folder = expanded(self.name)
+        run = RunFolder(folder)
+        if not run.exists():
             return str(folder) if folder.is_dir() else self.name
-        if not (folder / "model").is_dir():
+        if not run.model.is_dir():
             raise UserError(
                 f"{self.key}={self.name} is a run that has not finished. "
-                f"Finish it, or name one of the folders in {folder / 'checkpoints'}."
+                f"Finish it, or name one of the folders in {run.checkpoints.folder}."
             )
-        return str(folder / "model")
+        return str(run.model)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import Field, NegativeFloat, NonNegativeFloat, PositiveFloat, model_validator
 
+from accel_train.config.section import WHOLE_RUN
 from accel_train.config.settings import OptimizerSettings, Settings
 from accel_train.registry import OPTIMIZERS
 
@@ -74,7 +75,7 @@ class SGDChoice(OptimizerChoice):
     needs_whole_tensors: ClassVar[bool] = False
 
     name: str = "sgd"
-    momentum: Beta = 0.0
+    momentum: Annotated[Beta, WHOLE_RUN] = 0.0
     """The share of the last update that is added to this one."""
 
     @property
@@ -102,7 +103,7 @@ class AdafactorChoice(OptimizerChoice):
     """A tensor's update is scaled down to this root mean square, before the learning rate."""
     decay_rate: NegativeFloat = -0.8
     """At step t the newest squared gradient has the weight t ** decay_rate in the average."""
-    beta1: Beta | None = None
+    beta1: Annotated[Beta | None, WHOLE_RUN] = None
     """Momentum of the update, at one more float for each weight."""
     scale_parameter: bool = False
     """Multiplies a tensor's rate by the root mean square of its weights."""

@@ -156,7 +156,8 @@ class Blueprint:
 
     def _review_frozen(self, *, adds_tokens: bool) -> None:
         """Refuses wrong patterns before any weights are read, and says what may not have been meant."""
-        _, stock, patterns = self.skeleton_as_trained, self.skeleton, self.settings.model.freeze
+        _ = self.skeleton_as_trained  # building it tries the patterns
+        stock, patterns = self.skeleton, self.settings.model.freeze
         if tied := frozen_by_a_tie(stock, patterns):
             say(f"model.freeze also freezes {', '.join(tied)}, which is tied to a weight that it names.")
         if adds_tokens and stock.get_input_embeddings().weight in set(named_by(stock, patterns).values()):

@@ -38,17 +38,18 @@ def describe_plan(
         shares = ", then ".join(f"{_share(stage, source):.1%}" for stage in curriculum.stages)
         records = counted(corpus.count("train", source), "record")
         describe(
-            "source", f"{name}: {records}; {shares} of the examples; {_amount(order.passes[source], 'pass', 'passes')}"
+            "source", f"{name}: {records}; {shares} of the examples; {counted(order.passes[source], 'pass', 'passes')}"
         )
-    passes = f"{_amount(order.epochs, 'pass', 'passes')} over the data"
-    epochs = f"{_amount(order.epochs, 'epoch', 'epochs')} of the mixture"
+    passes = f"{counted(order.epochs, 'pass', 'passes')} over the data"
+    epochs = f"{counted(order.epochs, 'epoch')} of the mixture"
     describe("in all", f"{counted(order.total_steps, 'step')}, {epochs if mixed else passes}")
 
     corpus.report_skips(SPLITS)
     datasets = curriculum.datasets()
-    for dataset in {(m.split, m.cache.folder): m for m in datasets}.values():
+    for dataset in {(each.split, each.cache.folder): each for each in datasets}.values():
         report_skips(dataset)
-    for dataset in {(m.split, m.parts[0].source, tuple(m.examples.overflows)): m for m in datasets}.values():
+    distinct = {(each.split, each.parts[0].source, *each.examples.overflows): each for each in datasets}
+    for dataset in distinct.values():
         report_overflows(dataset, corpus)
     _warn_of_tokenizer(curriculum.stages[0], corpus)
     _warn_of_settings(request, corpus, curriculum)
@@ -77,11 +78,6 @@ def report_overflows(dataset: Dataset, corpus: Corpus) -> None:
 def _share(stage: PreparedStage, source: int) -> float:
     weights = stage.shape.weights or stage.shape.sources
     return weights[source] / sum(weights)
-
-
-def _amount(count: float, one: str, many: str) -> str:
-    rounded = f"{count:,.0f}" if count >= 100 else f"{count:.3g}"
-    return f"{rounded} {one if rounded == '1' else many}"
 
 
 def _warn_of_tokenizer(stage: PreparedStage, corpus: Corpus) -> None:
@@ -121,6 +117,12 @@ def _warn_of_settings(request: Request, corpus: Corpus, curriculum: Curriculum) 
     if (group := settings.data.group_field) and (settings.data.validation or not settings.data.validation_fraction):
         reason = "data.validation is given" if settings.data.validation else "data.validation_fraction=0"
         warn(f"data.group_field={group} has no effect: {reason}, so no record is held out.")
+    if "tokenizer.max_records" in request.typed and not settings.tokenizer.vocab_size:
+        warn("tokenizer.max_records has no effect: without tokenizer.vocab_size, no tokenizer is trained.")
+    if "model.revision" in request.typed and not settings.model.name:
+        warn("model.revision has no effect without model.name.")
+    if (warmup := settings.schedule.warmup) > (steps := curriculum.order.total_steps):
+        warn(f"schedule.warmup={warmup:.0f} outlasts the run's {counted(steps, 'step')}, so the rate never peaks.")
     rest = 1 - sum(stage.share or 0 for stage in stages[:-1])
     if (share := stages[-1].share) and abs(share - rest) > 1e-9:
         say(f"The last stage, {stages[-1].name}, takes the rest: a share of {rest:.3g}, not {share}.")

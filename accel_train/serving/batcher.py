@@ -125,11 +125,9 @@ class Batcher:
                     self._predict([answer])
 
     def _predict(self, batch: list[Answer]) -> None:
-        device, generation, seeds = (
-            self._engine.hardware.device,
-            batch[0].pending.generation,
-            [one.seed for one in batch],
-        )
+        device = self._engine.hardware.device
+        generation = batch[0].pending.generation
+        seeds = [one.seed for one in batch]
         with self._engine.predicting() as network:
             predictor = _Followed(network, device, generation, seeds, answers=batch)
             outputs = self.task.predict(predictor, [answer.record for answer in batch])

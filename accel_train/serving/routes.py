@@ -131,7 +131,7 @@ async def _refusal(_: Request, error: ApiError) -> Response:
     return JSONResponse(error.body, error.status, {"WWW-Authenticate": "Bearer"} if error.status == 401 else None)
 
 
-async def _no_route(request: Request, error: HTTPException) -> Response:
+async def _no_route(_: Request, error: HTTPException) -> Response:
     routes = "GET /health, GET /v1/models, POST /v1/completions and POST /v1/chat/completions"
     refusal = ApiError(error.status_code, f"{error.detail}. The routes are {routes}.")
     return JSONResponse(refusal.body, refusal.status, error.headers)

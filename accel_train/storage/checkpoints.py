@@ -11,6 +11,7 @@ from typing import Any
 from accel_train.console import warn
 from accel_train.errors import UserError
 from accel_train.files import read_json, sync, unused, write_json
+from accel_train.storage.state import State
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -73,8 +74,8 @@ class Checkpoints:
         shutil.rmtree(self.path(step).rename(unused(self.folder / f".step-{step}")))
 
 
-def saved_state(checkpoint: Path) -> dict[str, Any]:
-    return read_json(checkpoint / MANIFEST)["state"]
+def saved_state(checkpoint: Path) -> State:
+    return State(**read_json(checkpoint / MANIFEST)["state"])
 
 
 def damage(checkpoint: Path) -> str | None:

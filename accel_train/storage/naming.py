@@ -9,7 +9,7 @@ from accel_train.config.log import sweep_trial
 from accel_train.config.resolving import Request
 from accel_train.config.settings import Settings
 from accel_train.data.corpus import Corpus
-from accel_train.files import fingerprint
+from accel_train.files import expanded, fingerprint
 
 
 def identity_of(settings: Settings, corpus: Corpus) -> Identity:
@@ -23,7 +23,7 @@ def name_and_folder(request: Request, identity: Identity) -> tuple[str, Path]:
     name = settings.name or f"{request.recipe}{'-demo' if settings.demo else ''}-{fingerprint(identity)[:8]}"
     trial = sweep_trial() or ""  # trials are all given one name and output_dir, and may draw the same settings
     name += trial and f"-{trial}"
-    return name, Path(settings.output_dir, trial).expanduser() if settings.output_dir else Path("runs", name)
+    return name, expanded(Path(settings.output_dir, trial)) if settings.output_dir else Path("runs", name)
 
 
 def new_id(settings: Settings) -> str:

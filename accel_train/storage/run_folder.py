@@ -1,5 +1,6 @@
 """A run's folder: what is in it, who may write to it, and whether a run may go on in it."""
 
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -30,12 +31,18 @@ class RunFolder:
         self.checkpoints = Checkpoints(path / "checkpoints")
         self._facts = path / "run.json"
 
+    def exists(self) -> bool:
+        """Whether a run has begun here."""
+        return self._facts.is_file()
+
     def facts(self) -> dict[str, Any]:
         """`run.json`; empty if no run has begun here."""
         try:
-            facts = read_json(self._facts) if self._facts.is_file() else {}
+            facts = read_json(self._facts) if self.exists() else {}
         except ValueError as error:
             raise UserError(f"{self._facts} is damaged ({error}). Restore it, or add resume=restart.") from None
+        if not isinstance(facts, dict) or (facts and not isinstance(facts.get("format"), int)):
+            raise UserError(f"{self._facts} was not written by accel-train. Give another folder.")
         if facts.get("format", FORMAT) > FORMAT:
             raise UserError(f"{self.path} was written by a newer accel-train. Upgrade to open it.")
         return facts
@@ -92,7 +99,9 @@ class RunFolder:
         """Moves the run's own files, and leaves the folder: it is locked, and may be a mount or hold other things."""
         if contents := self._contents():
             resolved = self.path.resolve()
-            aside = unused(resolved.with_name(f"{resolved.name}.old"))
+            # Beside a mount there is another disk, which may be a container's own.
+            is_apart = os.path.ismount(resolved) or not os.access(resolved.parent, os.W_OK)
+            aside = unused(resolved / "old" if is_apart else resolved.with_name(f"{resolved.name}.old"))
             aside.mkdir()
             for path in [*contents, *filter(Path.exists, map(self.path.joinpath, _OF_TRACKERS))]:
                 shutil.move(path, aside)

@@ -115,11 +115,11 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         return {"correct": ((guesses == inputs.targets) * inputs.weights).sum()}
 
     def metrics(self, counts: Counts) -> dict[str, float]:
-        """From the totals over a data set of `count`, and of "loss" and "weight"."""
+        """Those besides the loss, from the totals over a data set of `count`, and of "loss" and "weight"."""
         loss = float(counts["loss"] / counts["weight"])
         accuracy = float(counts["correct"] / counts["weight"])
         perplexity = {} if self.kind.has_labels else {"perplexity": float(np.exp(min(loss, 700)))}
-        return {"loss": loss, **perplexity, "accuracy": accuracy}
+        return {**perplexity, "accuracy": accuracy}
 
     def scorers(self) -> list[Scorer]:
         """The metrics of `predict`'s outputs."""

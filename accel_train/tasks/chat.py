@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
@@ -24,6 +23,7 @@ from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
 from accel_train.data.schema import BadRecord, Record, Schema
 from accel_train.data.tokens.cache import TokenCache
+from accel_train.files import expanded
 from accel_train.inference.prompt import Prompt
 from accel_train.models.kinds import ModelKind
 from accel_train.registry import TASKS
@@ -54,7 +54,7 @@ class ChatOptions(TaskOptions):
         if value is None or _is_jinja(value):
             return value
         try:
-            text = Path(value).expanduser().read_text("utf-8-sig")
+            text = expanded(value).read_text("utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise ValueError(f"this is neither a Jinja template nor a UTF-8 file that can be read ({error})") from None
         if not _is_jinja(text):
@@ -72,10 +72,8 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
 
     def __init__(self, settings: Settings, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> None:
         super().__init__(settings, tokenizer, config)
-        self._pretrained, self._parse_special_tokens = (
-            settings.model.pretrained,
-            settings.tokenizer.parse_special_tokens,
-        )
+        self._pretrained = settings.model.pretrained
+        self._parse_special_tokens = settings.tokenizer.parse_special_tokens
         self._has_warned = False
 
     @classmethod

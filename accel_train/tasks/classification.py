@@ -36,7 +36,7 @@ def _find_labels(corpus: Corpus) -> tuple[list[tuple[object, str]], bool]:
     """Each label with the first place where it stands, and whether any text has a pair."""
     places: dict[object, str] = {}
     has_pairs = False
-    for record in corpus.records("train"):
+    for record in corpus.training_and_held_out():
         places.setdefault(record.values["label"], record.place)
         has_pairs |= bool(record.values.get("text_pair"))
     return list(places.items()), has_pairs
@@ -94,8 +94,7 @@ class Classification(Task[TaskOptions, WholeRecords]):
         guesses, labels = (
             np.repeat(each, confusion[confusion > 0]).astype(str).tolist() for each in confusion.nonzero()
         )
-        scores = load_metric("accuracy")(guesses, labels) | load_metric("f1_macro")(guesses, labels)
-        return {"loss": float(counts["loss"] / counts["weight"]), **scores}
+        return load_metric("accuracy")(guesses, labels) | load_metric("f1_macro")(guesses, labels)
 
     def input_schema(self) -> Schema:
         return tuple(replace(column, required=True) for column in self.schema if column.name in self._texts)

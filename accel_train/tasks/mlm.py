@@ -19,6 +19,7 @@ from accel_train.data.hashing import Bits, Ints, below, hashed
 from accel_train.data.ragged import Ragged
 from accel_train.data.schema import BadRecord, Record
 from accel_train.data.tokens.cache import TokenCache
+from accel_train.errors import UserError
 from accel_train.models.kinds import ModelKind
 from accel_train.registry import TASKS
 from accel_train.tasks.base import TEXT, Task
@@ -57,6 +58,8 @@ class MaskedLanguageModelling(Task[MaskingOptions, Blocks]):
         separator = [self.token_id("sep")]
         if not self.options.whole_word:
             return {"text": Ragged.joined(self.encoder.column(records, "text"), separator)}
+        if given := next((record for record in records if isinstance(record.values["text"], list)), None):
+            raise UserError(f"{given.place}: ids do not say where words begin. Add task.whole_word=false.")
         ids, word_starts = self.encoder.words(records, "text")
         return {"text": Ragged.joined(ids, separator), "word_starts": Ragged.joined(word_starts, [1])}
 

@@ -49,8 +49,11 @@ class CheckpointWriter:
 
     def begin(self, state: State) -> None:
         """Returns once training can go on. The previous checkpoint must have been sealed."""
-        started, draft, backend = time.monotonic(), self._checkpoints.draft(state.step), self._engine.backend
-        writers, digests = self._ranks_that_see(draft), dict[str, Future[str]]()
+        started = time.monotonic()
+        draft = self._checkpoints.draft(state.step)
+        backend = self._engine.backend
+        writers = self._ranks_that_see(draft)
+        digests = dict[str, Future[str]]()
         # Writing while the steps go on takes a copy of everything. Without the memory for it, they wait.
         in_background = not self._cluster.any(host_memory().available < 2 * self._bytes)
         homes: dict[str, str] = {}
@@ -119,7 +122,9 @@ class CheckpointWriter:
     ) -> Iterator[tuple[str, dict[str, Tensor]]]:
         """Yields each of this rank's files as it fills, with host copies of its tensors. Notes every tensor's file."""
         one_file = len(writers) == 1 and self._bytes <= _FILE_BYTES
-        loads, name, content = dict.fromkeys(writers, 0), "", dict[str, Tensor]()
+        loads = dict.fromkeys(writers, 0)
+        name = ""
+        content = dict[str, Tensor]()
         for key, tensor in tensors:
             writer = min(writers, key=loads.__getitem__)
             homes[key] = f"{part}{'' if one_file else f'-{writer}-{loads[writer] // _FILE_BYTES}'}.safetensors"
@@ -128,7 +133,8 @@ class CheckpointWriter:
                 if content and homes[key] != name:
                     yield name, content
                     content = {}
-                name, content[key] = homes[key], tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+                name = homes[key]
+                content[key] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         if content:
             yield name, content
 

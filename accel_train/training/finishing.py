@@ -8,7 +8,7 @@ from accel_train.storage.state import State
 from accel_train.tracking.progress import describe_metrics
 from accel_train.training.checkpointing import read_tensors
 from accel_train.training.run import ActiveRun
-from accel_train.training.saving import export_adapter, export_model
+from accel_train.training.saving import write_adapter, write_model
 
 
 def finish(run: ActiveRun, evaluator: Evaluator | None) -> dict[str, float]:
@@ -29,8 +29,8 @@ def finish(run: ActiveRun, evaluator: Evaluator | None) -> dict[str, float]:
         say(f"test: {describe_metrics(tested)}")
         scores |= tested
         run.record_metrics(tested)
-    export_adapter(run.folder.adapter, run.engine)  # first, since merging fails if the base has gone
-    export_model(run.folder.model, run.engine, run.name, chosen, scores)
+    write_adapter(run.folder.adapter, run.engine)  # first, since merging fails if the base has gone
+    write_model(run.folder.model, run.engine, run.name, chosen, scores)
     if run.writes and run.settings.checkpoint.keep == 0 and chosen.best and chosen.best.step == chosen.step:
         run.folder.checkpoints.discard(chosen.step)  # it was saved only for this
     return scores
@@ -47,4 +47,4 @@ def _take_best(run: ActiveRun) -> State:
         return run.state
     run.engine.backend.set_weights(cluster.spread(lambda: read_tensors(path, "model")))
     say(f"The final model has the weights of step {best.step}, the best by {run.settings.checkpoint.best}.")
-    return cluster.on_main(lambda: State(**saved_state(path)))
+    return cluster.on_main(lambda: saved_state(path))

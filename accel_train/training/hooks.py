@@ -21,7 +21,9 @@ _SECONDS_BETWEEN_REFRESHES = 1
 
 class Logger:
     def __init__(self, run: ActiveRun, display: ProgressDisplay) -> None:
-        self._run, self._display, self._refreshed = run, display, -math.inf
+        self._run = run
+        self._display = display
+        self._refreshed = -math.inf
         self._peak = sum(run.engine.cluster.gather(peak_flops(run.engine.hardware.device, run.engine.hardware.dtype)))
 
     def __call__(self, moment: Moment) -> None:
@@ -30,7 +32,8 @@ class Logger:
         if not (due or run.engine.cluster.any(time.monotonic() - self._refreshed > _SECONDS_BETWEEN_REFRESHES)):
             return
         run.meter.settle()
-        self._refreshed, tally = time.monotonic(), run.state.unlogged
+        self._refreshed = time.monotonic()
+        tally = run.state.unlogged
         loss = tally.loss / tally.weight if tally.weight else math.nan
         self._display.update(number, loss, tally.tokens / tally.seconds)
         if due:
@@ -99,8 +102,11 @@ class Saver:
     """Saves when it is due, and when the run is to stop."""
 
     def __init__(self, run: ActiveRun, stopper: Stopper) -> None:
-        self._run, self._stopper, self._writer = run, stopper, CheckpointWriter(run.folder.checkpoints, run.engine)
-        self._begun_at, self._grace = time.monotonic(), launcher.grace_seconds()
+        self._run = run
+        self._stopper = stopper
+        self._writer = CheckpointWriter(run.folder.checkpoints, run.engine)
+        self._begun_at = time.monotonic()
+        self._grace = launcher.grace_seconds()
         self._quickest_step, self._steps = math.inf, 0
 
     def __call__(self, moment: Moment) -> bool:

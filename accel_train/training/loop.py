@@ -69,7 +69,9 @@ class Loop:
         assert isinstance(schedule, Schedule)
         total, clock = order.total_steps, time.perf_counter()
         for work in _one_ahead(self._prepare, self._with_pages_ahead()):
-            step, stage, waited = work.step, self._curriculum.stages[work.step.stage], time.perf_counter() - clock
+            step = work.step
+            stage = self._curriculum.stages[work.step.stage]
+            waited = time.perf_counter() - clock
             rate = schedule.rate(step.number, total, self._settings.optimizer.lr)
             weight, tokens, flops = self._engine.cluster.sum([work.weight, work.tokens, work.flops])
 
@@ -104,7 +106,7 @@ class Loop:
 
     def _prepare(self, step: Step, later: Step | None) -> _Work:
         engine, dataset = self._engine, self._curriculum.stages[step.stage].train
-        batches = list(engine.share(dataset, step.indices, step.key, self._capacities[step.stage]))
+        batches = list(engine.micro_batches(dataset, step.indices, step.key, self._capacities[step.stage]))
         if later:
             self._curriculum.stages[later.stage].train.prefetch(later.indices)
         real = [batch for batch, examples in batches if examples]

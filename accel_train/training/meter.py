@@ -47,15 +47,17 @@ class Meter:
         """Brings `state` up to date, and ends the run if it has diverged. All ranks call it together."""
         if not self._pending:
             return
-        started, (pending, self._pending) = time.perf_counter(), (self._pending, [])
+        started = time.perf_counter()
+        pending, self._pending = self._pending, []
         losses = self._cluster.sum(torch.stack([each.loss for each in pending]).tolist())
         norms = torch.stack([each.grad_norm for each in pending]).tolist()
         state, tally = self._state, self._state.unlogged
         tally.seconds += time.perf_counter() - started
-        for outcome, loss, self.grad_norm in zip(pending, losses, norms, strict=True):
+        self.grad_norm = norms[-1]
+        for outcome, loss, norm in zip(pending, losses, norms, strict=True):
             state.skipped_steps += outcome.skipped
             state.skipped_in_a_row = state.skipped_in_a_row + 1 if outcome.skipped else 0
-            self._check(outcome, loss)
+            self._check(outcome, loss, norm)
             state.tokens += round(outcome.tokens)
             tally.steps += 1
             tally.loss += loss
@@ -65,11 +67,11 @@ class Meter:
             tally.seconds += outcome.seconds
             tally.waited += outcome.waited
 
-    def _check(self, outcome: Outcome, loss: float) -> None:
+    def _check(self, outcome: Outcome, loss: float, norm: float) -> None:
         if not math.isfinite(loss):
             fault = f"the loss is {loss}"
-        elif not (math.isfinite(self.grad_norm) or outcome.skipped):
-            fault = f"the gradient's norm is {self.grad_norm}"
+        elif not (math.isfinite(norm) or outcome.skipped):
+            fault = f"the gradient's norm is {norm}"
         elif self._state.skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
             fault = f"the gradients have overflowed {_MOST_SKIPPED_IN_A_ROW} times in a row"
         else:

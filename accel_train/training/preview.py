@@ -12,8 +12,9 @@ from accel_train.config.resolving import Request
 from accel_train.console import plain_console, printable
 from accel_train.data.copies import count_copies
 from accel_train.data.corpus import Corpus
-from accel_train.data.examples import Blocks
+from accel_train.data.examples import WholeRecords
 from accel_train.data.hashing import sample
+from accel_train.engine.cluster import device_type
 from accel_train.engine.hardware import Hardware
 from accel_train.engine.sizing import Shares, capacity_for, estimated_bytes
 from accel_train.models.kinds import ModelKind
@@ -54,6 +55,8 @@ class Preview:
             console.print(printable(line))
 
     def _coloured(self, example: dict[str, Any]) -> Text:
+        kind, ids, labels = self._blueprint.kind, example["input_ids"], example["labels"]
+
         def spelled(token: int) -> str:
             return printable(self._blueprint.tokenizer.convert_ids_to_tokens(token))
 
@@ -65,7 +68,6 @@ class Preview:
                 return Text(spelled(token))
             return Text(spelled(token) + (f"→{named(label)}" if kind.has_labels or label != token else ""), _LABELLED)
 
-        kind, ids, labels = self._blueprint.kind, example["input_ids"], example["labels"]
         if kind not in (ModelKind.CLASSIFIER, ModelKind.SEQ2SEQ):
             return Text(" ").join(map(marked, ids, labels))
         answer = " ".join(map(named, labels if isinstance(labels, list) else [labels]))
@@ -88,10 +90,11 @@ class Preview:
         lengths = examples.lengths(sample(len(examples), 100_000, 0))
         median, most = np.quantile(lengths, [0.5, 0.99], method="higher")
         over = [max((each.records for each in part.examples.overflows), default=0) for part in stage.train.parts]
-        cut, in_blocks = sum(over) / self._corpus.count("train"), isinstance(stage.train.parts[0].examples, Blocks)
+        cut = sum(over) / self._corpus.count("train")
+        can_be_cut = cut or isinstance(stage.train.parts[0].examples, WholeRecords)
 
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        hardware, padded = Hardware.choose(device, settings, blueprint.config), settings.train.fast_path is False
+        hardware = Hardware.choose(torch.device(device_type()), settings, blueprint.config)
+        padded = settings.train.fast_path is False
         fixed, per_token = estimated_bytes(blueprint, settings, hardware, Shares(), padded=padded)
         capacity = capacity_for(settings, hardware, fixed, per_token, padded=padded)
         tokens = min(capacity.examples or np.inf, settings.train.batch_size) * lengths.max()
@@ -99,7 +102,7 @@ class Preview:
         return (
             (f"Stage {stage.name}\n" if settings.stages else "")
             + f"  lengths     {lengths.min()} to {lengths.max()} tokens; median {median}, 99% within {most}\n"
-            + (f"  too long    {cut:.1%} of the records\n" if not in_blocks else "")
+            + (f"  too long    {cut:.1%} of the records\n" if can_be_cut else "")
             + f"  memory      about {(fixed + tokens * per_token) / 2**20:,.0f} MiB of tensors a process "
             f"in {hardware.precision}, at {tokens:,.0f} tokens a micro-batch"
         )

@@ -108,6 +108,8 @@ class ActiveRun:
             return
         self.folder.checkpoints.clear_leftovers()  # on a full disk, this makes the room to say so
         self.folder.record(status=status, step=self.state.step, stopped_early=self.ends_early)
+        if status == "finished" and self.state.best:  # a validation that was caught up on is followed by no save
+            self.folder.record(best=self.state.best.model_dump())
         best, metric = self.state.best, (self.settings.checkpoint.best or "").removeprefix("eval/")
         self.callbacks.end(
             status, {**scores, **({"best/step": best.step, f"best/{metric}": best.value} if best else {})}

@@ -1,4 +1,4 @@
-"""Writes a run's final model: plain Transformers, with its card and, under LoRA, an adapter too."""
+"""Writes a model's folder: the final model, LoRA's adapter, and the files that a checkpoint has in common with them."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ from accel_train.storage.state import State
 from accel_train.training.card import CARD_FILE, model_card
 
 
-def export_model(folder: Path, engine: Engine, name: str, state: State, metrics: Mapping[str, float]) -> None:
+def write_model(folder: Path, engine: Engine, name: str, state: State, metrics: Mapping[str, float]) -> None:
     """A plain Transformers model. Adapters are merged into the base, which is read again for its fp32 weights."""
 
     def write(model: PreTrainedModel) -> None:
@@ -43,7 +43,7 @@ def export_model(folder: Path, engine: Engine, name: str, state: State, metrics:
         engine.cluster.on_main(write_whole)
 
 
-def export_adapter(folder: Path, engine: Engine) -> None:
+def write_adapter(folder: Path, engine: Engine) -> None:
     """Under LoRA, what `PeftModel.from_pretrained` opens, and the tokenizer. It does not need the base's files."""
     if engine.outline.base is None:
         return

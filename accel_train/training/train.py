@@ -58,7 +58,7 @@ def train(request: Request, corpus: Corpus, stopper: Stopper) -> RunFolder:
             )
         if cluster.on_main(lambda: _has_work(request, identity, folder)):
             start = cluster.on_main(lambda: Start.find(settings, identity, folder))
-            _carry_out(_set_up(request, corpus, cluster, start, name, folder), request, corpus, stopper)
+            _train_to_end(_set_up(request, corpus, cluster, start, name, folder), request, corpus, stopper)
         return folder
 
 
@@ -124,7 +124,7 @@ def _restore_optimizer(engine: Engine, dataset: Dataset, checkpoint: Path) -> No
     engine.backend.set_optimizer_state(engine.cluster.spread(lambda: read_tensors(checkpoint, "optimizer")))
 
 
-def _carry_out(run: ActiveRun, request: Request, corpus: Corpus, stopper: Stopper) -> None:
+def _train_to_end(run: ActiveRun, request: Request, corpus: Corpus, stopper: Stopper) -> None:
     scored = run.curriculum.stages[0].validation or run.curriculum.test
     if run.settings.eval.metrics and not scored:
         raise UserError("eval.metrics has nothing to score. Give data.validation or data.test.")
@@ -133,7 +133,7 @@ def _carry_out(run: ActiveRun, request: Request, corpus: Corpus, stopper: Stoppe
     best_by = _best_metric(run, evaluator, needed=needed)
     loop = Loop(run.engine, run.curriculum, run.state, run.meter)
 
-    # Nothing is written until here, so that a refused run leaves the folder as it was.
+    # The run's own files are first written here, so that a refused run leaves them as they were.
     with stopper.listening():
         run.engine.cluster.on_main(lambda: run.record_start(corpus))
         status, scores = "stopped", dict[str, float]()

@@ -14,7 +14,7 @@ import fsspec
 
 from accel_train.console import track
 from accel_train.errors import UserError, explained
-from accel_train.files import sync
+from accel_train.files import expanded, sync
 
 _CONFIG = "config.json"
 """Without it, nothing takes a folder for a model."""
@@ -38,7 +38,7 @@ def find_destination(address: str, *, public: bool) -> Destination:
     if address.startswith("hf://"):
         return _Hub(address, public)
     if "://" not in address or address.startswith("file://"):
-        return _Folder(Path(address.removeprefix("file://")).expanduser())
+        return _Folder(expanded(address.removeprefix("file://")))
     if public:
         raise UserError(f"--public cannot set who may read {address}. Remove it, and set that in the store.")
     return _Store(address)

@@ -15,7 +15,6 @@ from accel_train.errors import UserError
 from accel_train.files import new_folder, write_text
 from accel_train.storage.checkpoints import MANIFEST, damage, saved_state
 from accel_train.storage.run_folder import SETTINGS_FILE
-from accel_train.storage.state import State
 from accel_train.using.destinations import find_destination
 from accel_train.using.trained import Trained, find_trained, name_of, run_of
 
@@ -48,11 +47,11 @@ def _write_checkpoint(trained: Trained, checkpoint: Path, folder: Path) -> None:
     for family in FAMILIES:  # or the card would name the default in its place
         if (name := _saved_settings(checkpoint)[family]["name"]) != getattr(trained.settings, family).name:
             raise UserError(f"{family}.name={name} is from a plugin. Add the plugins= that the run had.")
-    from accel_train.training.saving import export_model
+    from accel_train.training.saving import write_model
     from accel_train.using.loading import load_engine
 
-    engine, state = load_engine(trained), State(**saved_state(checkpoint))
-    export_model(folder, engine, name_of(trained), state, run_of(checkpoint).scores_at(state.step))
+    engine, state = load_engine(trained), saved_state(checkpoint)
+    write_model(folder, engine, name_of(trained), state, run_of(checkpoint).scores_at(state.step))
 
 
 def _copy_model(model: Path, folder: Path, *, link: bool) -> None:

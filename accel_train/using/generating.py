@@ -11,14 +11,20 @@ from accel_train.data.schema import BadRecord, Record
 from accel_train.errors import UserError, explained
 from accel_train.registry import TASKS
 from accel_train.using.inputs import read_inputs
-from accel_train.using.trained import Trained
+from accel_train.using.trained import Trained, find_trained
 
 if TYPE_CHECKING:
     from accel_train.engine.engine import Engine
     from accel_train.tasks.base import Task
 
-EXACT = ("train.precision=fp32",)
-"""Defaults under which no output depends on its batch."""
+_FOR_SCORING = ("eval.", "data.train", "data.validation", "data.test", "data.weights", "data.max_records")
+
+
+def find_generator(run: str, words: Sequence[str], checkpoint: str | None) -> Trained:
+    """In fp32 by default, so that no output depends on its batch."""
+    trained = find_trained(run, words, checkpoint, defaults=["train.precision=fp32"])
+    trained.warn_of(_FOR_SCORING, "here: only `eval` reads a run's data, and `generate` takes --input FILE")
+    return trained
 
 
 def generate(trained: Trained, prompts: Sequence[str], file: str | None) -> list[tuple[str, str]]:

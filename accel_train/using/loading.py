@@ -29,7 +29,7 @@ def load_engine(trained: Trained) -> Engine:
 def _apply_typed_options(blueprint: Blueprint, typed: frozenset[str]) -> None:
     """Some of a task's options act only on the tokenizer and the config, and those were saved with the old values."""
     settings, size = blueprint.settings, len(blueprint.tokenizer)
-    if keys := sorted(key for key in settings.task.whole_run_keys() if key in typed):
+    if keys := sorted(key for key in settings.task.whole_run_keys("task") if key in typed):
         TASKS[settings.task.name](settings, blueprint.tokenizer, blueprint.config).customise(None)
         if len(blueprint.tokenizer) > size:
             raise UserError(f"{' or '.join(keys)} names a token that this model never learned. Remove it.")

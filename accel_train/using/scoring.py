@@ -19,6 +19,8 @@ _GIVE_DATA = "Give data.validation=FILE or data.test=FILE."
 def evaluate(trained: Trained, *, predict_all: bool) -> Evaluation:
     """On the test set if one was typed, and else on the validation set."""
     split: Split = "test" if "data.test" in trained.request.typed else "validation"
+    if split == "test":
+        trained.warn_of(("data.validation", "eval.max_examples"), "on a test set, which is scored alone and whole")
     corpus = _corpus_with(split, trained)
     from accel_train.engine.evaluation import Evaluator
     from accel_train.planning.dataset import build_dataset

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from accel_train.config.keys import family_member, read_value
 from accel_train.config.merging import merge
-from accel_train.config.recipes import Given, Layer, read_recipe, read_words
+from accel_train.config.recipes import Layer, read_recipe, read_words, value_of
 from accel_train.config.resolving import Request, import_plugins, resolve
 from accel_train.config.settings import Settings
-from accel_train.console import say
+from accel_train.console import say, warn
 from accel_train.errors import UserError
+from accel_train.files import expanded
 from accel_train.registry import METRICS
 from accel_train.storage.checkpoints import damage
 from accel_train.storage.run_folder import SETTINGS_FILE, RunFolder
@@ -21,6 +22,7 @@ _STILL_MATTER = (
     *("data.", "eval.", "generation.", "task.", "seed", "plugins", "model.trust_remote_code"),
     *("train.precision", "train.micro_batch_size", "train.fast_path"),
 )
+_ONLY_IN_TRAINING = ("task.name", "model.name", "eval.every", "data.shuffle")
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,15 @@ class Trained:
         last = [*settings.active_stages.values()][-1]
         return settings.in_stage(settings.stages.get(self.request.saved_in_stage or "", last))
 
+    def warn_of(self, idle: tuple[str, ...], where: str) -> None:
+        """Of the typed keys that begin as one of `idle` does."""
+        for key in sorted(key for key in self.request.typed if key.startswith(idle)):
+            warn(f"{key} has no effect {where}.")
+
 
 def find_trained(run: str, words: Sequence[str], checkpoint: str | None, defaults: Sequence[str] = ()) -> Trained:
     """`run` is a run folder, a model that a run wrote or, with `recipe=` among the words, any model."""
-    path, typed = Path(run).expanduser(), read_words(words)[0]
+    path, typed = expanded(run), read_words(words)[0]
     folder = RunFolder(path)
     if folder.facts():
         path = _weights(folder, checkpoint)
@@ -69,9 +76,9 @@ def _saved_settings(file: Path, typed: Layer) -> tuple[list[str], str | None]:
     import_plugins(typed)
     saved = merge(read_recipe(str(file)), {}, demo_by_default=False)
     for family in ("optimizer", "schedule"):
-        if family_member(family, saved.get(f"{family}.name", Given(None)).value) is None:
+        if family_member(family, value_of(saved, f"{family}.name")) is None:
             words.append(f"{family}=null")
-    metrics = [str(name) for name in read_value(saved.get("eval.metrics", Given(None)).value, list[str])]
+    metrics = [str(name) for name in read_value(value_of(saved, "eval.metrics"), list[str])]
     known = [name for name in metrics if name in METRICS.names()]  # `evaluate` would fetch the others, and run them
     are_lost = known != metrics and "eval.metrics" not in typed
     word = shlex.quote(f"eval.metrics=[{','.join(metrics)}]") if are_lost else None
@@ -79,7 +86,7 @@ def _saved_settings(file: Path, typed: Layer) -> tuple[list[str], str | None]:
 
 
 def _refuse_idle(typed: Layer, useful: tuple[str, ...]) -> None:
-    if idle := [key for key in typed if not key.startswith(useful) or key == "task.name"]:
+    if idle := [key for key in typed if not key.startswith(useful) or key in _ONLY_IN_TRAINING]:
         raise UserError(*(f"{key}={typed[key].value} has no effect on a trained model. Remove it." for key in idle))
 
 

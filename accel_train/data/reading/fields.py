@@ -50,9 +50,9 @@ class Fields:
             names += f" (nor {self._names(self._stand_in)[0]})"
             settings += f", or data.{self._stand_in.name}_field"
         found = ", ".join(reprlib.repr(key) for key in list(keys)[:50])
+        remedy = f"Name the right one with {settings} (as a,b if the files differ)"
         return BadRecord(
-            f"there is no column {names} among {found}",
-            f"Name the right one with {settings} (as a,b if the files differ)",
+            f"there is no column {names} among {found}", remedy if all(map(_has_setting, absent)) else "Rename it"
         )
 
     def record(self, row: dict[str, Any], place: str) -> Record:
@@ -99,6 +99,10 @@ class Fields:
         return aliases if column.name in aliases else [column.name, *aliases]
 
 
+def _has_setting(column: Column) -> bool:
+    return f"{column.name}_field" in ReadingSettings.model_fields
+
+
 def _narrowed(schema: Schema, named: Collection[str]) -> Schema:
     """Where one column stands in for others and the settings name only one side, that side alone."""
     for column in schema:
@@ -132,6 +136,5 @@ def _value(column: Column, value: Any, path: list[str]) -> Value:
     key = ".".join(path)
     wanted = "text or a list of token ids" if column.kind == "text" else "a name or a whole number"
     other = f"{key}.KEY" if isinstance(value, dict) else "COLUMN"
-    setting = f"{column.name}_field"
-    remedy = f"set data.{setting}={other}" if setting in ReadingSettings.model_fields else "rename the column"
+    remedy = f"set data.{column.name}_field={other}" if _has_setting(column) else "rename the column"
     raise BadRecord(f"{key} is {reprlib.repr(value)}, not {wanted}", f"Correct it, or {remedy}")

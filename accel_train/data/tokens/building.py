@@ -40,7 +40,10 @@ def write_cache(
     """`characters` is about how many the records hold, for the look at the free disk. `skip` is for bad records."""
     dtype = "<u2" if vocab_size <= 2**16 else "<u4"
     columns: dict[str, ColumnWriter] = {}
-    kept, done, skipped, first_skips = RecordWriter(folder), 0, list[int](), list[str]()
+    kept = RecordWriter(folder)
+    done = 0
+    skipped = list[int]()
+    first_skips = list[str]()
 
     def append(encoded: Mapping[str, Ragged]) -> None:
         for name, rows in encoded.items():

@@ -71,11 +71,8 @@ class Encoder:
         return _ragged(rows)
 
     def words(self, records: Sequence[Record], name: str) -> tuple[Ragged, Ragged]:
-        """The ids of one column, and for each whether it begins a word."""
+        """The ids of one column of text, and for each whether it begins a word."""
         texts = [record.values[name] for record in records]
-        for text, record in zip(texts, records, strict=True):
-            if not isinstance(text, str):
-                raise UserError(f"{record.place}: ids do not say where words begin. Add task.whole_word=false.")
         rows, starts = [array("i") for _ in records], bytearray()
         for row, encoding, lead in self._in_pieces(cast(list[str], texts), records, self.backend.encode_batch):
             rows[row].fromlist(encoding.ids[lead:])

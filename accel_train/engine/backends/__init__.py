@@ -1,1 +1,1 @@
-"""The ways of spreading a run over processes. Nothing outside this package knows which is in use."""
+"""The ways of spreading a run over processes. No code outside this package asks which is in use."""

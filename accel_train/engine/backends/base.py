@@ -36,7 +36,7 @@ class Objective(nn.Module):
 
 
 @dataclass(frozen=True)
-class Parts:
+class Setup:
     """What a backend is made from. The network is on the CPU, and has real weights only on the first rank."""
 
     network: Network
@@ -59,10 +59,10 @@ class Backend(ABC):
     """Whether the optimizer sees pieces of tensors."""
     _shards_weights = False
 
-    def __init__(self, parts: Parts) -> None:
-        self._parts, self._choice = parts, optimizer_of(parts.settings)
-        self._objective: nn.Module = Objective(parts.network, parts.hardware)
-        self._tensors = dict(saved_tensors(parts.network.model))
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._choice = setup, optimizer_of(setup.settings)
+        self._objective: nn.Module = Objective(setup.network, setup.hardware)
+        self._tensors = dict(saved_tensors(setup.network.model))
 
     @classmethod
     def check(cls, settings: Settings) -> None:
@@ -123,16 +123,16 @@ class Backend(ABC):
         Where weights are sharded it is a copy: gathering each layer again for every token would be far slower, and
         would tie the ranks to the same number of tokens.
         """
-        parts = self._parts
+        setup = self._setup
         if not self._shards_weights:
-            yield parts.network if device else None
+            yield setup.network if device else None
             return
-        model = parts.outline.blank().to(device).eval() if device else None
+        model = setup.outline.blank().to(device).eval() if device else None
         slots = dict(saved_tensors(model)) if model else {}
         for name, whole in self.weights():
             if model:
                 slots[name].detach().copy_(whole)
-        yield build_network(type(parts.network), model, parts.settings.train.fast_path) if model else None
+        yield build_network(type(setup.network), model, setup.settings.train.fast_path) if model else None
 
     @property
     def _trained(self) -> dict[str, nn.Parameter]:

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from accel_train.config.settings import Settings
 from accel_train.console import say
 from accel_train.engine import launcher
-from accel_train.engine.backends.base import Parts
+from accel_train.engine.backends.base import Setup
 from accel_train.engine.backends.stepping import SteppingBackend
 from accel_train.engine.sizing import Shares
 from accel_train.errors import UserError
@@ -24,19 +24,19 @@ class FSDP2(SteppingBackend):
     name = "fsdp2"
     _shards_weights = True
 
-    def __init__(self, parts: Parts) -> None:
-        super().__init__(parts)
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
         loaded = {name: tensor.detach() for name, tensor in self._tensors.items()}
-        mesh = init_device_mesh(parts.hardware.device.type, (parts.cluster.size,))
+        mesh = init_device_mesh(setup.hardware.device.type, (setup.cluster.size,))
         # Gradients are summed in fp32, and a batch's weights are not rounded.
-        policy = MixedPrecisionPolicy(parts.hardware.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        policy = MixedPrecisionPolicy(setup.hardware.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         reshard = os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "true").lower() != "false"
-        for block in parts.network.blocks:
+        for block in setup.network.blocks:
             fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
         fully_shard(self._objective, mesh=mesh, mp_policy=policy)  # what is left: the embeddings and the head
 
-        self._tensors = dict(saved_tensors(parts.network.model))
-        self.set_weights(parts.cluster.spread(loaded.items))
+        self._tensors = dict(saved_tensors(setup.network.model))
+        self.set_weights(setup.cluster.spread(loaded.items))
         self._optimizer = self._choice.build(list(self._trained.values()))
 
     @classmethod
@@ -53,7 +53,7 @@ class FSDP2(SteppingBackend):
 
     @property
     def shares(self) -> Shares:
-        return Shares(*[1 / self._parts.cluster.size] * 3)
+        return Shares(*[1 / self._setup.cluster.size] * 3)
 
     def score(self, task: Task, inputs: Inputs) -> tuple[Tensor, Counts]:
         result = super().score(task, inputs)

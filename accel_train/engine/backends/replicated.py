@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from accelerate import DistributedDataParallelKwargs
 from torch import Tensor
 
-from accel_train.engine.backends.base import Parts
+from accel_train.engine.backends.base import Setup
 from accel_train.engine.backends.stepping import SteppingBackend
 from accel_train.engine.sizing import Shares
 from accel_train.models.check import has_idle_parameters
@@ -18,19 +18,19 @@ from accel_train.tasks.base import Task
 class Replicated(SteppingBackend):
     shards_tensors = False
 
-    def __init__(self, parts: Parts) -> None:
-        super().__init__(parts)
-        self.name = "single" if parts.cluster.size == 1 else "ddp"
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.name = "single" if setup.cluster.size == 1 else "ddp"
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # Accelerate knows no other name yet
         options = DistributedDataParallelKwargs(
             broadcast_buffers=False,
             gradient_as_bucket_view=True,
-            find_unused_parameters=parts.cluster.size > 1
-            and has_idle_parameters(parts.network.model, parts.outline.kind),
+            find_unused_parameters=setup.cluster.size > 1
+            and has_idle_parameters(setup.network.model, setup.outline.kind),
         )
-        self._accelerator = parts.cluster.accelerator(kwargs_handlers=[options])
+        self._accelerator = setup.cluster.accelerator(kwargs_handlers=[options])
         self._objective = self._accelerator.prepare(self._objective)  # DDP copies the first rank's weights
-        self._tensors = dict(saved_tensors(parts.network.model))
+        self._tensors = dict(saved_tensors(setup.network.model))
         self._optimizer = self._choice.build(list(self._trained.values()))
 
     @property

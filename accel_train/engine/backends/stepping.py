@@ -22,7 +22,7 @@ class SteppingBackend(Backend):
     def step(
         self, task: Task, batches: Iterable[MicroBatch], total_weight: float, rate: float, loss_scale: float | None
     ) -> tuple[Tensor, Tensor]:
-        factor = self._parts.cluster.size * (loss_scale or 1) / total_weight
+        factor = self._setup.cluster.size * (loss_scale or 1) / total_weight
         losses = [self._accumulate(task, inputs, factor, last).detach() for inputs, last in batches]
 
         parameters = [each for each in self._trained.values() if each.grad is not None]

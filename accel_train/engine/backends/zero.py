@@ -20,7 +20,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from accel_train.config.settings import Settings
 from accel_train.console import say
-from accel_train.engine.backends.base import Backend, MicroBatch, Parts, Tensors
+from accel_train.engine.backends.base import Backend, MicroBatch, Setup, Tensors
 from accel_train.engine.sizing import Shares
 from accel_train.errors import UserError
 from accel_train.models.outline import saved_tensors
@@ -38,19 +38,22 @@ _OURS = {
 
 
 class ZeRO(Backend):
-    def __init__(self, parts: Parts) -> None:
-        super().__init__(parts)
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
         # It warns that our optimizer is not its own, and at every step PyTorch warns of the names that it calls.
         deepspeed.utils.logger.setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
         plugin = DeepSpeedPlugin(zero3_init_flag=False)
         config, self._stage = plugin.deepspeed_config, plugin.zero_stage
         self.name, self._shards_weights = f"zero{self._stage}", self._stage == 3
-        self._offloads = [device != "none" for device in (plugin.offload_param_device, plugin.offload_optimizer_device)]
+        self._offloads_weights, self._offloads_optimizer = (
+            config["zero_optimization"].get(key, {}).get("device", "none") != "none"
+            for key in ("offload_param", "offload_optimizer")
+        )
         for key in _OURS:
             config.pop(key, None)
         config |= {
-            "train_batch_size": parts.cluster.size,  # it only has to add up: each step says where it ends
+            "train_batch_size": setup.cluster.size,  # it only has to add up: each step says where it ends
             "train_micro_batch_size_per_gpu": 1,
             "gradient_accumulation_steps": 1,
             "gradient_clipping": self._choice.global_clip,  # 1.0 if absent
@@ -58,13 +61,13 @@ class ZeRO(Backend):
         }
         optimizer = self._choice.build(list(self._trained.values()))  # while the parameters have their shapes
         if self._stage == 3:
-            self._partition(config)
-        self._objective.config = parts.network.model.config  # for a config's `auto` bucket sizes
-        self._accelerator = parts.cluster.accelerator(deepspeed_plugin=plugin)
+            self._partition()
+        self._objective.config = setup.network.model.config  # for a config's `auto` bucket sizes
+        self._accelerator = setup.cluster.accelerator(deepspeed_plugin=plugin)
         unset_hf_deepspeed_config()  # or Transformers would shard every model that is built from here on
         self._objective, _ = self._accelerator.prepare(self._objective, optimizer)
         self._zero: Any = self._objective.optimizer
-        self._tensors = dict(saved_tensors(parts.network.model))
+        self._tensors = dict(saved_tensors(setup.network.model))
 
     @classmethod
     def check(cls, settings: Settings) -> None:
@@ -85,12 +88,12 @@ class ZeRO(Backend):
 
     @property
     def shares(self) -> Shares:
-        shard, (weights_offloaded, optimizer_offloaded) = 1 / self._parts.cluster.size, self._offloads
-        on_gpu = self._parts.hardware.device.type == "cuda"
+        shard = 1 / self._setup.cluster.size
+        on_gpu = self._setup.hardware.device.type == "cuda"
         return Shares(
-            weights=1 if self._stage < 3 else 0 if weights_offloaded and on_gpu else shard,
+            weights=1 if self._stage < 3 else 0 if self._offloads_weights and on_gpu else shard,
             gradients=1 if self._stage < 2 else shard,
-            optimizer=0 if optimizer_offloaded and on_gpu else 1.5 * shard,  # with its master copy of the weights
+            optimizer=0 if self._offloads_optimizer and on_gpu else 1.5 * shard,  # with its master copy of the weights
         )
 
     def step(
@@ -104,7 +107,7 @@ class ZeRO(Backend):
         for inputs, last in batches:
             self._accelerator.sync_gradients = last
             loss, _ = self._objective(task, inputs)
-            self._accelerator.backward(loss * (self._parts.cluster.size / total_weight))
+            self._accelerator.backward(loss * (self._setup.cluster.size / total_weight))
             losses.append(loss.detach())
         norm = math.inf if self._zero.overflow else self._accelerator.deepspeed_engine_wrapped.get_global_grad_norm()
         return torch.stack(losses).sum(), torch.tensor(norm)
@@ -135,17 +138,17 @@ class ZeRO(Backend):
             for members, flat in zip(self._zero.bit16_groups, self._zero.single_partition_of_fp32_groups, strict=True):
                 fragments.lazy_init_hp_params_optimizer_state(members, flat, self._zero.optimizer.state)
 
-    def _partition(self, config: dict[str, Any]) -> None:
+    def _partition(self) -> None:
         """Sends each parameter out from the first rank and shards it, before the next one goes to the device."""
-        offloaded = config["zero_optimization"].get("offload_param", {}).get("device", "none") != "none"
-        deepspeed.zero.Init(self._objective, remote_device="cpu" if offloaded else None, dtype=torch.float32)
+        home = "cpu" if self._offloads_weights else None
+        deepspeed.zero.Init(self._objective, remote_device=home, dtype=torch.float32)
         for buffer in self._objective.buffers():  # DeepSpeed moves nothing of a model that is sharded already
-            buffer.data = buffer.data.to(self._parts.hardware.device)
+            buffer.data = buffer.data.to(self._setup.hardware.device)
         # The loss reads the head's weights without calling it, and so does a PEFT wrapper those of the layer inside.
-        model = self._parts.network.model
+        model = self._setup.network.model
         ends = filter(None, [model.get_input_embeddings(), model.get_output_embeddings()])
         wrappers = [each for each in ends if list(each.children())]
-        for layer in filter(None, [self._parts.network.head, *wrappers]):
+        for layer in filter(None, [self._setup.network.head, *wrappers]):
             for parameter in layer.parameters():
                 deepspeed.zero.register_external_parameter(self._objective, parameter)
 
@@ -168,5 +171,5 @@ class ZeRO(Backend):
 
     def _own_part(self, parameter: Any, whole: Tensor) -> Tensor:
         """With its padding, which ZeRO-3's setter of whole tensors forgets."""
-        cluster, size = self._parts.cluster, parameter.ds_tensor.numel()
+        cluster, size = self._setup.cluster, parameter.ds_tensor.numel()
         return F.pad(whole.flatten(), (0, size * cluster.size - whole.numel())).view(cluster.size, size)[cluster.rank]

@@ -56,7 +56,8 @@ def _block(
     across: Layout | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Also returns the bias if it made it. Never a view, or an input: FSDP2 hangs its hooks on what a block returns."""
-    (own, *cross, feed_forward), made = block.layer, None
+    (own, *cross, feed_forward) = block.layer
+    made = None
     if bias is None:
         table = own.SelfAttention.compute_bias(within.keys.longest, within.keys.longest)
         bias = made = table[0].clone(memory_format=torch.contiguous_format)

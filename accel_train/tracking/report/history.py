@@ -58,7 +58,10 @@ class History:
     ) -> Self:
         """Goes through `metrics` once and keeps only numbers, since there may be a million lines."""
         points: dict[str, array[float]] = defaultdict(lambda: array("d"))
-        stages, scores, step, logged = dict[str, int](), dict[str, float](), 0, 0
+        stages = dict[str, int]()
+        scores = dict[str, float]()
+        step = 0
+        logged = 0
         scored_up_to = facts["best"]["step"] if facts.get("best") else math.inf
         for row in metrics:
             step = row.pop("step")

@@ -10,7 +10,7 @@ from accel_train.config.settings import Settings
 from accel_train.console import printable
 from accel_train.errors import require_extra
 from accel_train.registry import CALLBACKS
-from accel_train.storage.journal import Journal
+from accel_train.storage.run_folder import RunFolder
 from accel_train.tracking.callback import Callback, RunInfo
 
 _FOLDER = "tensorboard"
@@ -32,7 +32,7 @@ class TensorBoard(Callback):
         self._texts: dict[str, str] = {}
         settings = yaml.safe_dump(shown_settings(run.settings.model_dump(mode="json")), allow_unicode=True)
         self.on_metrics(kept_up_to, {"settings": settings})
-        for row in Journal(run.folder / "metrics.jsonl"):
+        for row in RunFolder(run.folder).metrics:
             if (step := row.pop("step")) > kept_up_to:
                 self.on_metrics(step, row)
 

@@ -14,7 +14,7 @@ from accel_train.config.settings import Settings
 from accel_train.console import say
 from accel_train.errors import UserError
 from accel_train.registry import CALLBACKS
-from accel_train.storage.journal import Journal
+from accel_train.storage.run_folder import RunFolder
 from accel_train.tracking.callback import Callback, RunInfo
 from accel_train.tracking.wandb_files import history
 
@@ -56,7 +56,7 @@ class WandB(Callback):
         _say_where(self._client)
         if (ahead := self._position // len(_ORDER_IN_A_STEP)) > run.step:
             say(f"W&B has this run up to step {ahead} already, and is sent the steps after that.")
-        for row in Journal(run.folder / "metrics.jsonl"):
+        for row in RunFolder(run.folder).metrics:
             self.on_metrics(row.pop("step"), row)
 
     def on_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
@@ -163,7 +163,7 @@ def _model_artifact(run: RunInfo, summary: Mapping[str, float]) -> Any:
     import wandb
 
     name = re.sub(r"[^A-Za-z0-9_.-]", "-", run.name)[:128]
-    artifact, folder = wandb.Artifact(name, type="model", metadata=dict(summary)), run.folder / "model"
+    artifact, folder = wandb.Artifact(name, type="model", metadata=dict(summary)), RunFolder(run.folder).model
     for path in filter(Path.is_file, sorted(folder.rglob("*"))):
         place = path.relative_to(folder).as_posix()
         if path.suffix == ".yaml":  # the settings, which go as they do in an export

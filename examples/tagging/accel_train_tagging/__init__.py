@@ -33,7 +33,7 @@ class Tagging(plugin.Task):
 
     def customise(self, corpus: plugin.Corpus | None) -> None:
         if corpus is not None:
-            tags = (tag for record in corpus.records("train") for tag in str(record.values["label"]).split())
+            tags = (tag for record in corpus.training_and_held_out() for tag in str(record.values["label"]).split())
             self.set_labels(corpus.remembered("tags", lambda: sorted(set(tags))))  # a warm start reads no record
 
     def encode(self, records: Sequence[Record]) -> dict[str, Ragged]:

@@ -57,7 +57,7 @@ def _columns(text: Text, top: Top, fields: Fields, header: bool | None, separato
     line, cells = top[0]
     widths = Counter(len(cells) for _, cells in top)
     if numbered:
-        return 0, [str(number) for number in range(1, widths.most_common(1)[0][0] + 1)]
+        return line if header else 0, [str(number) for number in range(1, widths.most_common(1)[0][0] + 1)]
     # Only TSV commonly comes without a header; in a CSV, unknown names are more likely than none.
     named = fields.given or any(fields.find(column, cells) for column in fields.columns)
     if header is False or (header is None and separator == "\t" and not named):
