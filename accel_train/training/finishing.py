@@ -14,7 +14,7 @@ from accel_train.training.saving import write_adapter, write_model
 def finish(run: ActiveRun, evaluator: Evaluator | None) -> dict[str, float]:
     """Returns the final model's scores."""
     if (skipped := run.state.skipped_steps) == run.state.step:
-        raise RunError(f"All {skipped} steps overflowed fp16, and were skipped. Add train.precision=bf16 or fp32.")
+        raise RunError("Every step overflowed fp16, and was skipped. Add train.precision=bf16 or fp32.")
     if skipped:
         say(f"{skipped:,} of the {run.state.step:,} steps overflowed fp16, and were skipped.")
     if run.ends_early:

@@ -89,3 +89,28 @@ def test_an_output_files_folder_is_made_or_refused_before_any_work(job):
     assert len(json_lines(Path("new/folder/out.jsonl").read_text())) == Run("run").facts["validation_records"]
     for command in (["eval", "run", "--predictions"], ["bench", "--json"], ["report", "run", "--output"]):
         assert f"{command[-1]} run/run.json/out cannot be written" in refusal(*command, "run/run.json/out")
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("output_dir=s3://bucket/run", "output_dir=s3://bucket/run: it should be a folder on a disk"),
+        ("data.cache_dir=s3://bucket/cache", "it should be a folder on a disk"),
+        ("schedule.min_lr=0.1", "schedule.min_lr=0.1 is above the peak"),
+        ("optimizer.betas=0.9", "optimizer.betas=0.9: it needs more values, as a,b"),
+        ("recipe=~nobody-at-all/x.yaml", "is neither a recipe nor a file"),
+    ],
+)
+def test_a_setting_that_cannot_work_is_refused(word, message):
+    assert message in refusal("config", "recipe=bert_mlm", word)
+
+
+def test_every_spelling_of_true_applies_the_demo():
+    assert cli("config", "recipe=bert_mlm", "demo=y").stdout == cli("config", "recipe=bert_mlm", "demo=true").stdout
+
+
+def test_a_header_is_left_out_where_columns_go_by_number():
+    write_lines("a.csv", ["Tweet body,Mood", "fine,up"])
+    numbered = {"data.header": True, "data.text_field": 1, "data.label_field": 2, "data.validation_fraction": 0}
+    shown = cli("records", "recipe=text_classification", "data.train=a.csv", **numbered).stdout
+    assert json_lines(shown) == [{"text": "fine", "label": "up"}]

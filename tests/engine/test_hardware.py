@@ -45,11 +45,11 @@ def test_fp16_skips_the_steps_that_overflow_and_says_so(job):
 
 def test_a_run_whose_steps_are_all_skipped_fails(job):
     settings = job("bert") | {"train.precision": "fp16", "train.batch_size": 1, "data.max_length": 3, "train.steps": 1}
-    assert "All 1 steps overflowed" in cli("train", **settings, status=1).stderr
+    assert "Every step overflowed" in cli("train", **settings, status=1).stderr
 
 
 def test_runs_on_one_machine_use_the_same_library_however_noisy_its_timing(job, monkeypatch):
     verdicts = iter([True, False])
     monkeypatch.setattr(products, "onednn_is_faster", lambda: next(verdicts))
     runs = [train(folder, job("bert") | {"data.cache_dir": "cache"}) for folder in ("first", "second")]
-    assert [saved_state(run.folder / "checkpoints/step-000003")["onednn"] for run in runs] == [True, True]
+    assert [saved_state(run.folder / "checkpoints/step-000003").onednn for run in runs] == [True, True]

@@ -266,3 +266,14 @@ def test_a_minimum_beyond_the_maximum_is_refused():
 def test_prompts_need_no_torch():
     script = "import sys, accel_train.inference.prompt; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_a_decoder_whose_positions_start_late_is_decoded_at_its_own():
+    torch.manual_seed(0)
+    shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    config = tf.RobertaConfig(vocab_size=23, is_decoder=True, initializer_range=1.0, pad_token_id=1, **shape)
+    model, ids = tf.RobertaForCausalLM(config).eval(), [5, 9, 4]
+    for _ in range(8):
+        ids.append(2 + int(model(torch.tensor([ids])).logits[0, -1, 2:].argmax()))
+    settings = GenerationSettings(max_new_tokens=8)
+    assert decode(model, [Prompt(ids[:3])], settings, end_ids=[0], seeds=[0], banned_ids=[0, 1]) == [ids[3:]]

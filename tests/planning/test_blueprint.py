@@ -4,6 +4,7 @@ import math
 
 import pytest
 from support import (
+    cli,
     load,
     refusal,
     train,
@@ -55,3 +56,9 @@ def test_a_run_that_cannot_work_is_refused_and_leaves_nothing(job, tiny, tmp_pat
     settings = job(name) | {key: tiny(value) if key == "model.name" else value for key, value in change.items()}
     assert clue in refusal("train", **settings, output_dir="run")
     assert not (tmp_path / "run").exists()
+
+
+def test_settings_that_a_run_leaves_idle_are_warned_of(job):
+    said = cli("prepare", **job("bert") | {"tokenizer.max_records": 5, "schedule.warmup": 10}).stderr
+    assert "tokenizer.max_records has no effect" in said
+    assert "schedule.warmup=10 outlasts the run's 3 steps" in said

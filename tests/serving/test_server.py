@@ -22,8 +22,7 @@ from transformers import AutoTokenizer
 from accel_train.serving import batcher
 from accel_train.serving.routes import MOST_BODY_BYTES
 from accel_train.serving.server import listen, model_server
-from accel_train.using.generating import EXACT
-from accel_train.using.trained import find_trained
+from accel_train.using.generating import find_generator
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # how openai marks completions
 
@@ -58,7 +57,7 @@ class Served:
 
 @contextmanager
 def serving(folder, *words):
-    trained = find_trained(str(folder), words, None, EXACT)
+    trained = find_generator(str(folder), words, None)
     with listen("127.0.0.1", 0) as listener, model_server(trained, None, None) as server:
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         port = listener.getsockname()[1]

@@ -1,9 +1,10 @@
 """A command finds its own run, and overwrites no other."""
 
+import os
 from pathlib import Path
 
 import pytest
-from support import Run, cli, refusal, train
+from support import Run, cli, refusal, train, write_lines
 
 from accel_train.storage.journal import Journal
 from accel_train.storage.run_folder import RunFolder
@@ -48,3 +49,18 @@ def test_a_disk_that_fills_between_checkpoints_ends_the_run_clearly(adam, monkey
         patch.setattr(Journal, "append", lambda *_: Path("/dev/full").write_text("line"))
         assert "The disk is full" in cli("train", **adam, output_dir="run", status=1).stderr
     assert (run.facts["status"], run.checkpoints) == ("failed", [2])
+
+
+def test_another_programs_run_json_is_refused(job):
+    Path("theirs").mkdir()
+    write_lines("theirs/run.json", [{"id": 1}])
+    for command in (["status", "theirs"], ["report", "theirs"]):
+        assert "run.json was not written by accel-train" in refusal(*command)
+    assert "run.json was not written by accel-train" in refusal("train", **job("bert"), output_dir="theirs")
+
+
+def test_a_restart_keeps_the_old_run_on_its_own_mount(job, monkeypatch):
+    train("run", job("bert"))
+    monkeypatch.setattr(os.path, "ismount", lambda path: Path(path).name == "run")
+    train("run", job("bert") | {"resume": "restart", "train.steps": 2})
+    assert (Run("run/old-1").facts["step"], Run("run").facts["step"]) == (3, 2)

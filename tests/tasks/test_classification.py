@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from sklearn.metrics import accuracy_score, f1_score
 from support import cli, json_lines, load, one_epoch, refusal, train, write_lines
-from transformers import AutoTokenizer, pipeline
+from transformers import AutoConfig, AutoTokenizer, pipeline
 
 
 @pytest.mark.quick
@@ -60,3 +60,10 @@ def test_one_label_is_refused(job):
 def test_a_decoder_whose_config_names_no_padding_gets_the_tokenizers(job, tiny):
     settings = job("labels") | {"model.name": tiny("llama"), "tokenizer.name": tiny("bert"), "train.fast_path": True}
     assert load(train("run", settings).model).config.pad_token_id == 0
+
+
+def test_a_rare_label_may_be_held_out(job):
+    rows = [{"text": f"text {number}", "label": number} for number in range(30)]
+    run = train("run", job("labels") | {"data.train": write_lines("a.jsonl", rows), "data.validation_fraction": 0.3})
+    assert run.facts["validation_records"] > 0
+    assert AutoConfig.from_pretrained(run.model).num_labels == 30

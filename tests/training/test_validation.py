@@ -1,6 +1,7 @@
 """Scores and samples during a run, and the best checkpoint."""
 
 import json
+import signal
 
 import pytest
 import torch
@@ -16,6 +17,9 @@ from support import (
     train,
     write_lines,
 )
+
+from accel_train.inference import predictor
+from accel_train.inference.decoding import decode
 
 
 def test_validation_and_test_score_the_saved_model_without_dropout(job):
@@ -69,3 +73,12 @@ def test_samples_are_cut_by_tokens_so_text_without_spaces_is_no_obstacle(job, na
     (sample,) = json_lines((train("run", settings).folder / "samples.jsonl").read_text())
     assert sample["input"].startswith("a,b")
     assert len(sample["input"]) < 40
+
+
+def test_a_best_score_in_a_validation_that_was_made_up_is_recorded(job, monkeypatch):
+    settings = job("t5") | {"eval.generate_examples": 1, "data.validation_fraction": 0.2, "eval.every": 0}
+    with monkeypatch.context() as patch:
+        patch.setattr(predictor, "decode", lambda *a, **k: signal.raise_signal(signal.SIGUSR1) or decode(*a, **k))
+        assert train("run", settings).facts["best"] is None
+    run = train("run", settings)
+    assert run.facts["best"] == {"step": 3, "value": run.values("eval/loss")[-1]}
