@@ -23,7 +23,7 @@ from accel_train.models.check import Mismatch, check_network
 from accel_train.models.networks.flat import Flat
 from accel_train.planning.blueprint import Blueprint
 from accel_train.storage.state import State
-from accel_train.training.saving import export_model
+from accel_train.training.saving import write_model
 from accel_train.using.loading import load_engine
 from accel_train.using.trained import find_trained
 
@@ -112,7 +112,7 @@ def test_in_bf16_the_base_is_held_in_bf16_and_merged_from_fp32(job):
         else:
             assert weight.equal(base[name]), name
 
-    export_model(Path("exported"), engine, "run", State(identity={}), {})
+    write_model(Path("exported"), engine, "run", State(identity={}), {})
     assert not Path("adapter").exists()
     torch.testing.assert_close(load("exported").state_dict(), final.state_dict(), rtol=0, atol=0)
 
