@@ -13,6 +13,7 @@ from accel_train.console import say
 from accel_train.data.corpus import find_corpus
 from accel_train.errors import UserError
 from accel_train.files import expanded
+from accel_train.garbage import rarely_collected
 from accel_train.storage.run_folder import RunFolder
 from accel_train.training.stopping import Stopper
 
@@ -83,9 +84,9 @@ def carry_out(request: Request) -> RunFolder:
     stopper, corpus = Stopper(request.settings.train), find_corpus(request.settings)
     if request.settings.demo:
         say(f"This is a demo: a short run on {', '.join(corpus.names('train'))}")
-    with _transformers_silenced():
+    with rarely_collected():
         from accel_train.training import train
-
+    with _transformers_silenced():
         return train.train(request, corpus, stopper)
 
 

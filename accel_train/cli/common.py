@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from accel_train.errors import explained
+from accel_train.garbage import rarely_collected
 
 
 def command_with_settings(function: Callable[..., None], usage: str = "SETTINGS") -> click.Command:
@@ -39,6 +40,6 @@ def print_json(value: Any) -> None:
 
 def import_transformers() -> None:
     """Commands call this only once their settings are checked, since it takes seconds."""
-    from accel_train.models.loading import silence_transformers
-
+    with rarely_collected():
+        from accel_train.models.loading import silence_transformers
     silence_transformers()

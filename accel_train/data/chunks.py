@@ -1,6 +1,5 @@
 """Records a chunk at a time, so that a pass over any corpus takes little memory."""
 
-import gc
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
@@ -10,6 +9,7 @@ import numpy as np
 
 from accel_train.data.hashing import Bits
 from accel_train.data.schema import Record, Value
+from accel_train.garbage import rarely_collected
 
 CHARACTERS = 1 << 20  # enough to keep the tokenizer's threads busy, at some 100 MB of its objects
 RECORDS = 8192
@@ -31,14 +31,8 @@ class Chunk(NamedTuple):
 
 def chunks(records: Iterable[Record]) -> Iterator[Chunk]:
     """A record that fills a chunk has it to itself."""
-    gc.freeze()  # or the collector walks all of torch's objects again and again, which doubles the time to read
-    thresholds = gc.get_threshold()
-    gc.set_threshold(10 * RECORDS)  # nor need it walk a chunk's records, which go with their chunk
-    try:
+    with rarely_collected():  # which halves the time to read
         yield from _chunks(records)
-    finally:
-        gc.set_threshold(*thresholds)
-        gc.unfreeze()
 
 
 def _chunks(records: Iterable[Record]) -> Iterator[Chunk]:
