@@ -37,7 +37,10 @@ def assert_close_runs(run, other, settings):
 def test_a_backend(job, config, processes):
     """On three ranks, shards need padding."""
     split = {"train.batch_size": 5, "train.micro_batch_size": 1, "optimizer.max_grad_norm": 0.5}
-    exact = {name: job(name) | split for name in ("bert", "gpt2", "summaries", "flan", "spans", "labels", "deberta")}
+    models = ["gpt2", "flan", "deberta"]
+    if config not in ("zero1", "zero3_offload"):  # these treat a model as zero2 and zero3 do
+        models += ["bert", "summaries", "spans", "labels"]
+    exact = {name: job(name) | split for name in models}
     exact["idle rank"] = job("llama") | {"train.batch_size": 1, "train.gradient_checkpointing": True}
     best = job("flan") | {"data.train": write_lines("a.tsv", ["the\tthe value"]), "train.steps": 12, "eval.every": 2}
     best |= {
