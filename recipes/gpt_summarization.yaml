@@ -41,17 +41,26 @@ demo:
   model:
     type: openai-gpt
     pretrained: false
-    config: {n_embd: 128, n_layer: 2, n_head: 2, n_positions: 128}
-  tokenizer.vocab_size: 2000
+    config:
+      n_embd: 128
+      n_layer: 2
+      n_head: 2
+      n_positions: 128
+      embd_pdrop: 0
+      attn_pdrop: 0
+      resid_pdrop: 0
+      initializer_range: 0.07
+  tokenizer.vocab_size: 1000
   data:
-    max_length: 64
-    max_target_length: 32
+    max_length: 32
+    max_target_length: 28
   train:
-    steps: 400
+    steps: 600
     batch_size: 16
-  stages.adapt.share: 0.5
-  optimizer.lr: 2e-3
+  optimizer:
+    lr: 2e-3
+    betas: [0.9, 0.98]
   schedule.warmup: 0.1
-  generation.max_new_tokens: 31
-  eval.every: 200
+  generation.max_new_tokens: 27
+  eval.every: 300
   log.every: 50

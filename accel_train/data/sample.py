@@ -12,7 +12,7 @@ from pydoc_data.topics import topics
 from accel_train.data.hashing import key_of
 from accel_train.files import built_once
 
-_VERSION = 2
+_VERSION = 3
 _PACKAGES = ("", "asyncio", "email", "http", "importlib", "logging", "multiprocessing", "tkinter", "unittest", "urllib")
 _LABELLED = ("asyncio", "email", "tkinter")
 
@@ -31,7 +31,8 @@ def _write(folder: Path) -> None:
     _write_lines(folder / "prose.txt", dict.fromkeys([*manual, *(paragraph for each in texts for paragraph in each)]))
     _write_lines(folder / "tweets.jsonl", (json.dumps({"tweet": line}) for line in short))
     _write_lines(folder / "pairs.tsv", (f"{_garbled(line, number)}\t{line}" for number, line in enumerate(short)))
-    summaries = ({"text": " ".join(body), "summary": head} for head, *body in texts if body and len(head) <= 100)
+    # A text opens with its summary, as news does: to find where that ends is all that a demo has time to learn.
+    summaries = ({"text": " ".join(each), "summary": each[0]} for each in texts if each[1:] and len(each[0]) <= 100)
     _write_lines(folder / "summaries.jsonl", map(json.dumps, summaries))
     labelled = ({"text": " ".join(each), "label": package} for package in _LABELLED for each in docstrings[package])
     _write_lines(folder / "labels.jsonl", map(json.dumps, labelled))
