@@ -23,6 +23,7 @@ def test_each_demo_learns_without_a_download(recipe):
     assert run.values("train/loss")[-1] < run.values("train/loss")[0]
     assert load(run.model).num_parameters() < 2e6
     assert messages.count("  output  ") == 2
+    assert "Warning" not in messages
     assert f"accelerate launch -m accel_train recipe={recipe} data.train=PATH" in messages
 
 

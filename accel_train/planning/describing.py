@@ -48,10 +48,11 @@ def describe_plan(
     datasets = curriculum.datasets()
     for dataset in {(each.split, each.cache.folder): each for each in datasets}.values():
         report_skips(dataset)
-    distinct = {(each.split, each.parts[0].source, *each.examples.overflows): each for each in datasets}
-    for dataset in distinct.values():
-        report_overflows(dataset, corpus)
-    _warn_of_tokenizer(curriculum.stages[0], corpus)
+    if settings.data.train:  # how the built-in sample fits a demo is nothing for its user to mend
+        distinct = {(each.split, each.parts[0].source, *each.examples.overflows): each for each in datasets}
+        for dataset in distinct.values():
+            report_overflows(dataset, corpus)
+        _warn_of_tokenizer(curriculum.stages[0], corpus)
     _warn_of_settings(request, corpus, curriculum)
 
 
