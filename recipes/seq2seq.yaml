@@ -33,7 +33,13 @@ demo:
   train:
     steps: 700
     batch_size: 16
-  optimizer.lr: 3e-3
+  # The demo starts from random weights, whose scales differ widely, so each tensor's rate follows its own.
+  optimizer:
+    name: adafactor
+    lr: 0.02
+    scale_parameter: true
+    max_grad_norm: 0
+  schedule.name: constant
   eval:
     every: 350
     generate_examples: 32

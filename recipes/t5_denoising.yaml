@@ -7,9 +7,3 @@ optimizer:
   max_grad_norm: 0
 schedule:
   name: constant
-
-demo:
-  # The demo starts from random weights, whose scales differ widely, so each tensor's rate follows its own.
-  optimizer:
-    lr: 0.02
-    scale_parameter: true
