@@ -27,6 +27,33 @@ if TYPE_CHECKING:
 
 START, DELIMITER, END, ARTICLE, SUMMARY = TOKENS = ("_start_", "_delimiter_", "_classify_", "_article_", "_summary_")
 
+_USAGE = """\
+Positions restart at the summary, which Transformers' `generate` cannot do. This searches greedily:
+
+```python
+import torch
+
+@torch.no_grad()
+def summarize(article, max_new_tokens={target_length}):
+    left = [{start}, *tokenizer.encode(article, add_special_tokens=False)][:{length}]
+    right = [{delimiter}]
+    for _ in range(max_new_tokens):
+        inputs = dict(
+            input_ids=left + right,
+            attention_mask=[1] * len(left + right),
+            position_ids=[*range(len(left)), *range(len(right))],{sides}
+        )
+        logits = model(**{{key: torch.tensor([row]) for key, row in inputs.items()}}).logits[0, -1]
+        logits[{banned}] = -torch.inf
+        if logits.argmax() == {end}:
+            break
+        right.append(int(logits.argmax()))
+    return tokenizer.decode(right[1:], skip_special_tokens=True).strip()
+```
+
+The stock model may refuse more than {positions} tokens in all, whatever their positions. `accel-train generate` has no
+such limit."""
+
 
 class SummarizationOptions(TaskOptions):
     source_embeddings: bool = True
@@ -94,15 +121,16 @@ class Summarization(Task[SummarizationOptions, WholeRecords]):
         return [self.encoder.text(ids).strip() for ids in outputs]
 
     def usage(self) -> str:
-        sides = f"    token_type_ids=[[{self._id(ARTICLE)}] * len(left) + [{self._id(SUMMARY)}]],\n"
-        return (
-            f"The summary follows these inputs, and ends at `{END}`. Its tokens count on from position 0, and keep the "
-            "last token type.\n\n```python\n"
-            f"left = [{self._id(START)}, *tokenizer.encode(article, add_special_tokens=False)]\n"
-            f"inputs = dict(\n    input_ids=[[*left, {self._id(DELIMITER)}]],\n"
-            f"    position_ids=[[*range(len(left)), 0]],\n{sides if self.options.source_embeddings else ''})\n```\n\n"
-            f"The stock model may refuse more than {self.config.max_position_embeddings} tokens in all, whatever their "
-            "positions. `accel-train generate` has no such limit."
+        sides = f"\n            token_type_ids=[{self._id(ARTICLE)}] * len(left) + [{self._id(SUMMARY)}] * len(right),"
+        return _USAGE.format(
+            start=self._id(START),
+            delimiter=self._id(DELIMITER),
+            end=self._id(END),
+            banned=[self._id(each) for each in TOKENS if each != END],
+            length=self.data.max_length,
+            target_length=self.data.max_target_length,
+            sides=sides if self.options.source_embeddings else "",
+            positions=self.config.max_position_embeddings,
         )
 
     def _laid_out(self, articles: Ragged, summaries: Ragged) -> tuple[Ragged, Ragged, np.ndarray]:

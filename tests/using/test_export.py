@@ -138,3 +138,13 @@ def test_what_is_published_names_no_place_and_no_text_is_markup(job, tmp_path_fa
     assert "data.test=FILE" in refusal("eval", "out")
     scores = json.loads(cli("eval", "out", f"data.test={settings['data.train']}").stdout)
     assert scores["test/loss"] == pytest.approx(run.values("eval/loss")[-1])
+
+
+@pytest.mark.parametrize("sides", [True, False])
+def test_the_code_in_a_summarizers_card_agrees_with_generate(job, sides):
+    run = train("run", job("summaries") | {"task.source_embeddings": sides, "train.steps": 1})
+    names, article = {"folder": run.model}, "Return the value of a name. " * 9
+    exec("\n".join(re.findall(r"```python\n(.*?)```", (run.model / "README.md").read_text(), re.DOTALL)), names)
+    greedy = {"generation.num_beams": 1, "generation.no_repeat_ngram_size": 0, "generation.max_new_tokens": 8}
+    ours = json.loads(cli("generate", run.folder, "--json", "--prompt", article, **greedy).stdout)["output"]
+    assert names["summarize"](article, 8) == ours != ""
