@@ -137,7 +137,7 @@ class Saver:
         if self._grace is not None and self._steps >= 3 and seconds > self._grace:
             warn(
                 f"A step and a save take at least {seconds:.1f} s, and the launcher kills the run {self._grace:.0f} s "
-                "after SIGTERM, so the steps since the last checkpoint would be lost. Raise "
+                "after SIGTERM or Ctrl-C, so the steps since the last checkpoint would be lost. Raise "
                 "TORCH_ELASTIC_SHUTDOWN_TIMEOUT or, for one process, use `accel-train train`."
             )
             self._grace = None

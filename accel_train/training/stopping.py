@@ -10,6 +10,7 @@ from types import FrameType
 
 from accel_train.config.settings import TrainSettings
 from accel_train.console import terminal
+from accel_train.engine import launcher
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
@@ -43,6 +44,13 @@ class Stopper:
         if self._signalled_at is None:
             self._signalled_at = time.monotonic()
             if number == signal.SIGINT and not terminal.quiet:
-                os.write(2, b"\nSaving and stopping. Ctrl-C again stops without saving.\n")  # print is not re-entrant
+                os.write(2, _farewell().encode())  # print is not re-entrant
         elif number == signal.SIGINT and time.monotonic() - self._signalled_at > 1:
             raise KeyboardInterrupt
+
+
+def _farewell() -> str:
+    text = "\nSaving and stopping. Ctrl-C again stops without saving.\n"
+    if (grace := launcher.grace_seconds()) is not None:
+        text += f"The launcher waits only {grace:.0f} s for that. `accel-train status RUN` lists what was saved.\n"
+    return text

@@ -2,6 +2,7 @@
 
 import signal
 
+import pytest
 from support import (
     ADAM,
     PATIENCE,
@@ -13,6 +14,9 @@ from support import (
     train,
     wait_for_step,
 )
+
+from accel_train.config.settings import TrainSettings
+from accel_train.training.stopping import Stopper
 
 
 def test_a_signal_saves_and_a_kill_loses_nothing(job):
@@ -47,3 +51,15 @@ def test_a_signal_to_one_rank_stops_all_and_a_death_ends_all(job, monkeypatch):
     run = Run("stopped")
     assert (run.facts["status"], run.facts["world_size"], run.checkpoints) == ("stopped", 2, [run.facts["step"]])
     assert "the launcher kills the run 0 s after SIGTERM" in process.log.read_text()
+
+
+@pytest.mark.parametrize("under_launcher", [False, True])
+def test_ctrl_c_says_how_long_the_launcher_waits(monkeypatch, capfd, under_launcher):
+    monkeypatch.delenv("ACCELERATE_MIXED_PRECISION", raising=False)
+    if under_launcher:
+        monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    stopper = Stopper(TrainSettings())
+    with stopper.listening():
+        signal.raise_signal(signal.SIGINT)
+    assert stopper.signalled()
+    assert ("The launcher waits only 5 s" in capfd.readouterr().err) is under_launcher
