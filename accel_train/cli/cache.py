@@ -13,9 +13,10 @@ from accel_train.config.data import DataSettings
 from accel_train.config.merging import merge
 from accel_train.config.recipes import Given, read_recipe, read_words, value_of
 from accel_train.config.resolving import import_plugins
+from accel_train.config.section import local_folder
 from accel_train.console import counted, printable, say
 from accel_train.data.cache_folder import Entry, entries
-from accel_train.errors import UserError
+from accel_train.errors import UserError, explained
 
 _ACTIONS = ("list", "clear")
 
@@ -64,7 +65,8 @@ def _cache_folder(words: tuple[str, ...]) -> Path:
         typed = import_plugins(typed)
         typed = merge(read_recipe(recipe, with_plugins="plugins" not in typed), typed, demo_by_default=False)
     folder = value_of(typed, "data.cache_dir")
-    return DataSettings.model_construct(cache_dir=str(folder or "")).cache
+    with explained(f"data.cache_dir={folder} cannot be a cache", "Give another."):
+        return DataSettings.model_construct(cache_dir=local_folder(str(folder or ""))).cache
 
 
 def _line(entry: Entry) -> str:

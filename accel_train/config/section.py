@@ -25,13 +25,13 @@ def _scientific(value: Any) -> Any:
     return float(value) if isinstance(value, str) and "e" in value.lower() and value[0].isdigit() else value
 
 
-def _local(folder: str) -> str:
+def local_folder(folder: str) -> str:
     if "://" in folder:
         raise ValueError("it should be a folder on a disk. Mount the store; `accel-train export` uploads a model")
     return folder
 
 
-Folder = Annotated[str, AfterValidator(_local)]
+Folder = Annotated[str, AfterValidator(local_folder)]
 Count = Annotated[int, Field(ge=0), BeforeValidator(_scientific)]
 PositiveCount = Annotated[int, Field(gt=0), BeforeValidator(_scientific)]
 Share = Annotated[float, Field(ge=0, le=1)]

@@ -114,3 +114,15 @@ def test_a_header_is_left_out_where_columns_go_by_number():
     numbered = {"data.header": True, "data.text_field": 1, "data.label_field": 2, "data.validation_fraction": 0}
     shown = cli("records", "recipe=text_classification", "data.train=a.csv", **numbered).stdout
     assert json_lines(shown) == [{"text": "fine", "label": "up"}]
+
+
+def test_a_launch_config_names_the_extra_that_it_lacks(monkeypatch):
+    monkeypatch.setitem(sys.modules, "deepspeed", None)
+    result = cli("launch-config", "zero2")
+    assert Path(result.stdout.strip()).is_file()
+    assert "Install the extra deepspeed: pip install" in result.stderr
+    assert cli("launch-config", "ddp").stderr == ""
+
+
+def test_a_cache_in_a_store_is_refused():
+    assert "it should be a folder on a disk" in refusal("cache", "data.cache_dir=s3://bucket/cache")
