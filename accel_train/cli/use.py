@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from accel_train.cli.common import command_with_settings, output_option, print_json
-from accel_train.console import printable
+from accel_train.console import printable, say
 from accel_train.errors import require_extra
 from accel_train.using import exporting, generating, scoring
 from accel_train.using.trained import find_trained
@@ -36,11 +36,15 @@ def generate(
     run: str, words: tuple[str, ...], checkpoint: str | None, prompts: tuple[str, ...], file: str | None, as_json: bool
 ) -> None:
     """Run the task on new inputs. RUN may also be a Hub id, with recipe=NAME."""
-    for given, output in generating.generate(generating.find_generator(run, words, checkpoint), prompts, file):
+    results = generating.generate(generating.find_generator(run, words, checkpoint), prompts, file)
+    parted = len(results) > 1 and any("\n" in output for _, output in results)
+    for number, (given, output) in enumerate(results, 1):
         if as_json:
             print_json({"input": given, "output": output})
-        else:
-            print(printable(output))
+            continue
+        if parted:
+            say(f"--- {number} of {len(results)}")
+        print(printable(output), flush=True)
 
 
 @command_with_settings

@@ -23,6 +23,10 @@ _CONTENTS = ("checkpoints", "model", "adapter", "metrics.jsonl", "samples.jsonl"
 _OF_TRACKERS = ("tensorboard", "wandb")
 
 
+class _Foreign(UserError):
+    pass
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -32,17 +36,20 @@ class RunFolder:
         self._facts = path / "run.json"
 
     def exists(self) -> bool:
-        """Whether a run has begun here."""
-        return self._facts.is_file()
+        """Whether a run has begun here. Other programs leave a `run.json` beside their models too."""
+        try:
+            return bool(self.facts())
+        except _Foreign:
+            return False
 
     def facts(self) -> dict[str, Any]:
         """`run.json`; empty if no run has begun here."""
         try:
-            facts = read_json(self._facts) if self.exists() else {}
+            facts = read_json(self._facts) if self._facts.is_file() else {}
         except ValueError as error:
             raise UserError(f"{self._facts} is damaged ({error}). Restore it, or add resume=restart.") from None
         if not isinstance(facts, dict) or (facts and not isinstance(facts.get("format"), int)):
-            raise UserError(f"{self._facts} was not written by accel-train. Give another folder.")
+            raise _Foreign(f"{self._facts} was not written by accel-train. Give another folder.")
         if facts.get("format", FORMAT) > FORMAT:
             raise UserError(f"{self.path} was written by a newer accel-train. Upgrade to open it.")
         return facts

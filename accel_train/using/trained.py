@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from accel_train.config.keys import family_member, read_value
@@ -48,7 +48,7 @@ def find_trained(run: str, words: Sequence[str], checkpoint: str | None, default
     """`run` is a run folder, a model that a run wrote or, with `recipe=` among the words, any model."""
     path, typed = expanded(run), read_words(words)[0]
     folder = RunFolder(path)
-    if folder.facts():
+    if folder.exists():
         path = _weights(folder, checkpoint)
     elif checkpoint:
         raise UserError(f"--checkpoint {checkpoint} needs a run folder, and {run} is not one.")
@@ -59,7 +59,7 @@ def find_trained(run: str, words: Sequence[str], checkpoint: str | None, default
         raise UserError(f"{run} is not a run folder or a run's model. For any other model, add recipe=NAME.")
     _refuse_idle(typed, _STILL_MATTER)
     saved, left_out = _saved_settings(path / SETTINGS_FILE, typed)
-    request = resolve([*saved, *defaults, *words])
+    request = replace(resolve([*saved, *defaults, *words]), typed=frozenset(typed))  # nobody typed the saved words
     if left_out:
         say(f"The saved eval.metrics that need other code are left out. If you trust that code, add {left_out}")
     return Trained(request, path)

@@ -1,7 +1,11 @@
+import shutil
+
 import pytest
 import torch
 from support import cli, json_lines, load, refusal, train, write_lines
 from transformers import AutoTokenizer
+
+from accel_train.using import generating
 
 
 def test_a_trained_model_refuses_settings_that_can_no_longer_matter(job):
@@ -32,3 +36,24 @@ def test_an_end_token_typed_for_a_trained_model_ends_its_output(job):
     assert cli("generate", "run", "--prompt", "The").stdout != "\n"
     assert cli("generate", "run", "--prompt", "The", f"task.eos_token={first}").stdout == "\n"
     assert "task.eos_token names a token that this model never" in refusal("generate", "run", "task.eos_token=<|new|>")
+
+
+def test_a_plain_generate_or_eval_warns_of_nothing(trained):
+    folder = trained("gpt2").folder
+    assert cli("generate", folder, "--prompt", "a", "generation.max_new_tokens=2").stderr == ""
+    assert "Warning" not in cli("eval", folder).stderr
+
+
+def test_outputs_that_span_lines_are_told_apart(trained, monkeypatch):
+    monkeypatch.setattr(generating, "generate", lambda *_: [("a", "one\ntwo"), ("b", "three")])
+    result = cli("generate", trained("gpt2").folder)
+    assert result.output == "--- 1 of 2\none\ntwo\n--- 2 of 2\nthree\n"
+    assert result.stdout == "one\ntwo\nthree\n"
+
+
+def test_a_model_beside_another_programs_run_json_is_a_model(job, trained):
+    shutil.copytree(trained("gpt2").model, "theirs")
+    write_lines("theirs/run.json", [{"tool": "other"}])
+    words = ("--prompt", "a", "generation.max_new_tokens=2")
+    assert cli("generate", "theirs", *words).stdout == cli("generate", trained("gpt2").folder, *words).stdout
+    assert train("run", job("gpt2") | {"model.name": "theirs", "train.steps": 1}).facts["status"] == "finished"
