@@ -1,11 +1,13 @@
 """What `accelerate launch` tells a process, and what it does to it unasked."""
 
 import os
+import re
 
 import psutil
 
 _PRECISION = "ACCELERATE_MIXED_PRECISION"
 """Every launch sets it, if only to `no`."""
+_COMMAND = re.compile(r"accelerate([ -]|\.commands\.)launch")
 _PREFIXES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "TORCHELASTIC_", "ACCELERATE_")
 
 
@@ -37,6 +39,15 @@ def grace_seconds() -> float | None:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         return float(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30))
     return 5 if _PRECISION in os.environ else None
+
+
+def parent_id() -> int | None:
+    """The launcher's process id, if it started this process itself."""
+    try:
+        parent = psutil.Process(os.getppid())
+        return parent.pid if _PRECISION in os.environ and _COMMAND.search(" ".join(parent.cmdline())) else None
+    except psutil.Error:
+        return None
 
 
 def chose_one_thread() -> bool:

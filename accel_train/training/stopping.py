@@ -20,9 +20,11 @@ class Stopper:
         """`max_minutes` counts from here, start-up included, as a job's time limit does."""
         self._settings, self._started = settings, time.monotonic()
         self._signalled_at: float | None = None
+        self._launcher = launcher.parent_id()
 
     def signalled(self) -> bool:
-        return self._signalled_at is not None
+        """The launcher's death counts: Accelerate 1.15's dies of SIGTERM without passing it on."""
+        return self._signalled_at is not None or self._launcher not in (None, os.getppid())
 
     def wants_stop(self, step: int) -> bool:
         last, minutes = self._settings.stop_after, self._settings.max_minutes

@@ -1,6 +1,11 @@
 """Real processes that are signalled and killed."""
 
+import shlex
 import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
 
 import pytest
 from support import (
@@ -16,7 +21,20 @@ from support import (
 )
 
 from accel_train.config.settings import TrainSettings
+from accel_train.storage.run_folder import RunFolder
 from accel_train.training.stopping import Stopper
+
+ORPHAN = """
+import os, time
+from accel_train.config.settings import TrainSettings
+from accel_train.training.stopping import Stopper
+
+parent, stopper = os.getppid(), Stopper(TrainSettings())
+print(stopper.wants_stop(1), flush=True)
+while os.getppid() == parent:
+    time.sleep(0.01)
+print(stopper.wants_stop(1))
+"""
 
 
 def test_a_signal_saves_and_a_kill_loses_nothing(job):
@@ -25,6 +43,10 @@ def test_a_signal_saves_and_a_kill_loses_nothing(job):
         wait_for_step(process, "run", 3)
         process.send_signal(signal.SIGTERM)
         process.wait(PATIENCE)
+        deadline = time.monotonic() + PATIENCE
+        while RunFolder(Path("run")).is_claimed():  # Accelerate 1.15's launcher ends before the run does
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
     run = Run("run")
     assert (run.facts["status"], run.checkpoints) == ("stopped", [run.facts["step"]])
 
@@ -51,6 +73,16 @@ def test_a_signal_to_one_rank_stops_all_and_a_death_ends_all(job, monkeypatch):
     run = Run("stopped")
     assert (run.facts["status"], run.facts["world_size"], run.checkpoints) == ("stopped", 2, [run.facts["step"]])
     assert "the launcher kills the run 0 s after SIGTERM" in process.log.read_text()
+
+
+@pytest.mark.parametrize(("parent", "stops"), [("accelerate", True), ("shell", False)])
+def test_a_run_stops_with_its_launcher_and_outlives_any_other_parent(monkeypatch, parent, stops):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    Path(parent).write_text(f"{shlex.quote(sys.executable)} -c {shlex.quote(ORPHAN)}; :")
+    with subprocess.Popen(["sh", parent, "launch"], stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline() == "False\n"
+        process.kill()
+        assert process.stdout.readline() == f"{stops}\n"
 
 
 @pytest.mark.parametrize("under_launcher", [False, True])
