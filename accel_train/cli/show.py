@@ -12,7 +12,8 @@ from accel_train.config.recipes import read_recipe, read_words
 from accel_train.config.resolving import import_plugins, resolve
 from accel_train.console import printable, warn
 from accel_train.data.corpus import find_corpus
-from accel_train.errors import UserError, require_extra, suggest
+from accel_train.engine.backends.connecting import require_library
+from accel_train.errors import UserError, suggest
 from accel_train.files import shipped
 from accel_train.registry import RECIPES
 from accel_train.storage.run_folder import RunFolder
@@ -86,11 +87,10 @@ def launch_config(name: str) -> None:
     if name not in configs:
         raise UserError(f"There is no launch config {name!r}. {suggest(name, configs)}")
     print(configs[name])
-    if yaml.safe_load(configs[name].read_bytes())["distributed_type"] == "DEEPSPEED":
-        try:  # the launcher would fail before it starts a process that could name the extra
-            require_extra("deepspeed", name, "deepspeed")
-        except UserError as error:
-            warn(str(error))
+    try:  # the launcher would fail before it starts a process that could name the extra
+        require_library(name, yaml.safe_load(configs[name].read_bytes()))
+    except UserError as error:
+        warn(str(error))
 
 
 COMMANDS = [recipes, config, records, preview, status, launch_config]

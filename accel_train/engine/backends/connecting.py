@@ -1,10 +1,16 @@
 """What a backend's library needs before the processes connect."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from accel_train.engine import launcher
 from accel_train.errors import require_extra
+
+
+def require_library(name: str, launch_config: Mapping[str, Any]) -> None:
+    if launch_config["distributed_type"] == "DEEPSPEED":
+        require_extra("deepspeed", name, "deepspeed")
 
 
 def ready_to_connect(*, on_cpu: bool) -> dict[str, Any]:
