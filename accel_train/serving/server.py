@@ -10,6 +10,7 @@ import uvicorn
 
 from accel_train.console import say, warn
 from accel_train.errors import UserError
+from accel_train.garbage import rarely_collected
 from accel_train.using.trained import Trained, name_of
 
 _USUAL_MOST_TOKENS = 4096
@@ -43,9 +44,10 @@ def listen(host: str, port: int) -> socket.socket:
 @contextmanager
 def model_server(trained: Trained, api_key: str | None, most_tokens: int | None) -> Iterator[uvicorn.Server]:
     """A server that is ready to run, with the model's thread behind it."""
-    from accel_train.serving.batcher import Batcher
-    from accel_train.serving.routes import Api
-    from accel_train.using.loading import load_engine
+    with rarely_collected():
+        from accel_train.serving.batcher import Batcher
+        from accel_train.serving.routes import Api
+        from accel_train.using.loading import load_engine
 
     settings, engine = trained.settings, load_engine(trained)
     most_tokens = most_tokens or max(_USUAL_MOST_TOKENS, settings.data.max_length, settings.generation.max_new_tokens)

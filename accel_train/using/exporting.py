@@ -13,6 +13,7 @@ from accel_train.config.recipes import read_words
 from accel_train.console import warn
 from accel_train.errors import UserError
 from accel_train.files import new_folder, write_text
+from accel_train.garbage import rarely_collected
 from accel_train.storage.checkpoints import MANIFEST, damage, saved_state
 from accel_train.storage.run_folder import SETTINGS_FILE
 from accel_train.using.destinations import find_destination
@@ -47,8 +48,9 @@ def _write_checkpoint(trained: Trained, checkpoint: Path, folder: Path) -> None:
     for family in FAMILIES:  # or the card would name the default in its place
         if (name := _saved_settings(checkpoint)[family]["name"]) != getattr(trained.settings, family).name:
             raise UserError(f"{family}.name={name} is from a plugin. Add the plugins= that the run had.")
-    from accel_train.training.saving import write_model
-    from accel_train.using.loading import load_engine
+    with rarely_collected():
+        from accel_train.training.saving import write_model
+        from accel_train.using.loading import load_engine
 
     engine, state = load_engine(trained), saved_state(checkpoint)
     write_model(folder, engine, name_of(trained), state, run_of(checkpoint).scores_at(state.step))

@@ -9,6 +9,7 @@ from accel_train.console import say, warn
 from accel_train.data.reading.sources import Source, find_source
 from accel_train.data.schema import BadRecord, Record
 from accel_train.errors import UserError, explained
+from accel_train.garbage import rarely_collected
 from accel_train.registry import TASKS
 from accel_train.using.inputs import read_inputs
 from accel_train.using.trained import Trained, find_trained
@@ -37,8 +38,9 @@ def generate(trained: Trained, prompts: Sequence[str], file: str | None) -> list
         if TASKS[trained.settings.task.name].reference:
             raise UserError("There is no input. Give --prompt TEXT or --input FILE.")
         prompts = [""]
-    from accel_train.engine.prediction import input_text, predict
-    from accel_train.using.loading import load_engine
+    with rarely_collected():
+        from accel_train.engine.prediction import input_text, predict
+        from accel_train.using.loading import load_engine
 
     engine = load_engine(trained)
     task = engine.blueprint.task(trained.settings)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from accel_train.config.privacy import WITHHELD
 from accel_train.data.corpus import SPLITS, Corpus, Split, find_corpus
 from accel_train.errors import UserError
+from accel_train.garbage import rarely_collected
 from accel_train.registry import TASKS
 from accel_train.using.trained import Trained
 
@@ -22,10 +23,11 @@ def evaluate(trained: Trained, *, predict_all: bool) -> Evaluation:
     if split == "test":
         trained.warn_of(("data.validation", "eval.max_examples"), "on a test set, which is scored alone and whole")
     corpus = _corpus_with(split, trained)
-    from accel_train.engine.evaluation import Evaluator
-    from accel_train.planning.dataset import build_dataset
-    from accel_train.planning.describing import report_overflows, report_skips
-    from accel_train.using.loading import load_engine
+    with rarely_collected():
+        from accel_train.engine.evaluation import Evaluator
+        from accel_train.planning.dataset import build_dataset
+        from accel_train.planning.describing import report_overflows, report_skips
+        from accel_train.using.loading import load_engine
 
     engine = load_engine(trained)
     dataset = build_dataset(engine.blueprint, trained.settings, corpus, split)
