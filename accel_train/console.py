@@ -15,9 +15,21 @@ SECONDS_BETWEEN_LINES = 30
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
+class _Messages(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit, and a run would lose its save with whoever read its log: `tee`, or the launcher."""
+        discard_messages()
+
+
+def discard_messages() -> None:
+    """For when nobody is left to read standard error, so that no later write to it fails."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
 def plain_console(*, stderr: bool, quiet: bool = False) -> Console:
     """A console that reads no markup into text and wraps no line, so that commands can be copied."""
-    return Console(stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    cls = _Messages if stderr else Console
+    return cls(stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 terminal = plain_console(stderr=True, quiet=os.environ.get("RANK", "0") != "0")

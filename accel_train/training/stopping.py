@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from types import FrameType
 
 from accel_train.config.settings import TrainSettings
-from accel_train.console import terminal
+from accel_train.console import discard_messages, terminal
 from accel_train.engine import launcher
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 
 class Stopper:
@@ -34,7 +34,9 @@ class Stopper:
     @contextmanager
     def listening(self) -> Iterator[None]:
         on_main_thread = threading.current_thread() is threading.main_thread()
-        previous = {number: signal.signal(number, self._note) for number in _SIGNALS if on_main_thread}
+        unheard = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else []  # as under nohup
+        heard = [number for number in _SIGNALS if on_main_thread and number not in unheard]
+        previous = {number: signal.signal(number, self._note) for number in heard}
         try:
             yield
         finally:
@@ -45,13 +47,18 @@ class Stopper:
         # A second Ctrl-C gives up on saving. The first may come twice at once: the launcher passes it on as well.
         if self._signalled_at is None:
             self._signalled_at = time.monotonic()
-            if number == signal.SIGINT and not terminal.quiet:
-                os.write(2, _farewell().encode())  # print is not re-entrant
+            try:
+                if not terminal.quiet:
+                    os.write(2, _farewell(number).encode())  # print is not re-entrant
+            except OSError:  # the signal has also ended the terminal, or a pipe's reader
+                discard_messages()
         elif number == signal.SIGINT and time.monotonic() - self._signalled_at > 1:
             raise KeyboardInterrupt
 
 
-def _farewell() -> str:
+def _farewell(number: int) -> str:
+    if number != signal.SIGINT:
+        return f"\nSaving and stopping, on {signal.Signals(number).name}.\n"
     text = "\nSaving and stopping. Ctrl-C again stops without saving.\n"
     if (grace := launcher.grace_seconds()) is not None:
         text += f"The launcher waits only {grace:.0f} s for that. `accel-train status RUN` lists what was saved.\n"

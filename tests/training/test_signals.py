@@ -1,10 +1,11 @@
 """Real processes that are signalled and killed."""
 
-import shlex
+import os
 import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -24,17 +25,41 @@ from accel_train.config.settings import TrainSettings
 from accel_train.storage.run_folder import RunFolder
 from accel_train.training.stopping import Stopper
 
-ORPHAN = """
-import os, time
+LISTENER = """
 from accel_train.config.settings import TrainSettings
+from accel_train.console import say
 from accel_train.training.stopping import Stopper
 
-parent, stopper = os.getppid(), Stopper(TrainSettings())
-print(stopper.wants_stop(1), flush=True)
-while os.getppid() == parent:
-    time.sleep(0.01)
-print(stopper.wants_stop(1))
+stopper = Stopper(TrainSettings())
+with stopper.listening():
+    print("listening", flush=True)
+    input()
+    say("step 1")
+    print(stopper.wants_stop(1))
 """
+
+
+@contextmanager
+def listening(prefix=(), stderr=None):
+    """A process that stands for a run in the midst of a step, and starts far sooner."""
+    command = [*prefix, sys.executable, "-c", LISTENER]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stderr, text=True) as process:
+        assert process.stdout.readline() == "listening\n"
+        yield process
+
+
+def stops(process):
+    """Ends its step. None if it died."""
+    print(file=process.stdin, flush=True)
+    return {"True\n": True, "False\n": False}.get(process.stdout.readline())
+
+
+def wait_for_end(folder):
+    """Of the run, which may outlast its launcher."""
+    deadline = time.monotonic() + PATIENCE
+    while RunFolder(Path(folder)).is_claimed():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def test_a_signal_saves_and_a_kill_loses_nothing(job):
@@ -42,11 +67,7 @@ def test_a_signal_saves_and_a_kill_loses_nothing(job):
     with launched({"run": settings}, "single", 1) as process:
         wait_for_step(process, "run", 3)
         process.send_signal(signal.SIGTERM)
-        process.wait(PATIENCE)
-        deadline = time.monotonic() + PATIENCE
-        while RunFolder(Path("run")).is_claimed():  # Accelerate 1.15's launcher ends before the run does
-            assert time.monotonic() < deadline
-            time.sleep(0.02)
+        wait_for_end("run")
     run = Run("run")
     assert (run.facts["status"], run.checkpoints) == ("stopped", [run.facts["step"]])
 
@@ -75,14 +96,42 @@ def test_a_signal_to_one_rank_stops_all_and_a_death_ends_all(job, monkeypatch):
     assert "the launcher kills the run 0 s after SIGTERM" in process.log.read_text()
 
 
-@pytest.mark.parametrize(("parent", "stops"), [("accelerate", True), ("shell", False)])
-def test_a_run_stops_with_its_launcher_and_outlives_any_other_parent(monkeypatch, parent, stops):
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
-    Path(parent).write_text(f"{shlex.quote(sys.executable)} -c {shlex.quote(ORPHAN)}; :")
-    with subprocess.Popen(["sh", parent, "launch"], stdout=subprocess.PIPE, text=True) as process:
-        assert process.stdout.readline() == "False\n"
+def test_a_run_saves_when_its_launcher_is_killed(job):
+    """Every step prints a line, into a pipe that the launcher no longer reads."""
+    with launched({"run": job("bert") | {"train.steps": 5000}}, "single", 1) as process:
+        wait_for_step(process, "run", 3)
         process.kill()
-        assert process.stdout.readline() == f"{stops}\n"
+        wait_for_end("run")
+    run = Run("run")
+    assert (run.facts["status"], run.checkpoints) == ("stopped", [run.facts["step"]])
+
+
+def test_a_run_outlives_a_parent_that_is_no_launcher(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    with listening(["sh", "-c", '"$@"; :', "sh"]) as process:
+        process.kill()
+        process.wait()
+        assert stops(process) is False
+
+
+@pytest.mark.parametrize(
+    ("channel", "number"), [(os.pipe, signal.SIGINT), (os.openpty, signal.SIGHUP), (os.pipe, None)]
+)
+def test_messages_that_nobody_is_left_to_read_do_not_end_the_process(channel, number):
+    reader, writer = channel()
+    with listening(stderr=writer) as process:
+        os.close(writer)
+        os.close(reader)
+        if number:
+            process.send_signal(number)
+        assert stops(process) is bool(number)
+    assert process.returncode == 0
+
+
+def test_under_nohup_a_closed_terminal_stops_nothing():
+    with listening(["nohup"]) as process:
+        process.send_signal(signal.SIGHUP)
+        assert stops(process) is False
 
 
 @pytest.mark.parametrize("under_launcher", [False, True])
