@@ -161,6 +161,11 @@ class Settings(Section):
         """These settings with a stage's overrides applied."""
         return self.replacing(**stage.model_dump(exclude={"share"}))
 
+    def as_saved_in(self, stage: str | None) -> Self:
+        """For weights from the stage of that name or, if there is none such, from the last."""
+        last = [*self.active_stages.values()][-1]
+        return self.in_stage(self.stages.get(stage or "", last))
+
     def replacing(self, **groups: Mapping[str, Any]) -> Self:
         """A copy with some values of some groups replaced, unchecked: `replacing(data={"test": []})`."""
         return self.model_copy(

@@ -18,6 +18,7 @@ from accel_train.console import counted
 from accel_train.errors import UserError
 from accel_train.models.kinds import ModelKind
 from accel_train.storage.run_folder import SETTINGS_FILE
+from accel_train.storage.state import State
 from accel_train.urls import HUB_DATA
 
 if TYPE_CHECKING:
@@ -32,8 +33,9 @@ _PIPELINES = {  # Transformers 5 has none for encoder-decoders
 }
 
 
-def model_card(blueprint: Blueprint, name: str, step: int, metrics: Mapping[str, float]) -> str:
-    settings, task = with_folders_marked(blueprint.settings), blueprint.task(blueprint.settings)
+def model_card(blueprint: Blueprint, name: str, state: State, metrics: Mapping[str, float]) -> str:
+    settings, step = with_folders_marked(blueprint.settings), state.step
+    task = blueprint.task(blueprint.settings.as_saved_in(state.stage))
     pipeline = None if task.model_arguments() else _PIPELINES.get(blueprint.kind)  # it would not pass them
     start = _plain(published("model.name", settings.model.name)) if settings.model.pretrained else "random weights"
     sections = [

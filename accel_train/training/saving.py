@@ -27,7 +27,7 @@ def write_model(folder: Path, engine: Engine, name: str, state: State, metrics: 
         with _written_anew(folder) as draft:
             model.save_pretrained(draft)
             save_description(engine, draft, state.stage)
-            (draft / CARD_FILE).write_text(model_card(engine.blueprint, name, state.step, metrics), "utf-8")
+            (draft / CARD_FILE).write_text(model_card(engine.blueprint, name, state, metrics), "utf-8")
 
     if engine.outline.base:
         blueprint, trained = replace(engine.blueprint, base=engine.outline.base), _trained_on_main(engine)

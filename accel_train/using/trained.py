@@ -34,9 +34,7 @@ class Trained:
     @property
     def settings(self) -> Settings:
         """As they were in the stage that the weights are from."""
-        settings = self.request.settings
-        last = [*settings.active_stages.values()][-1]
-        return settings.in_stage(settings.stages.get(self.request.saved_in_stage or "", last))
+        return self.request.settings.as_saved_in(self.request.saved_in_stage)
 
     def warn_of(self, idle: tuple[str, ...], where: str) -> None:
         """Of the typed keys that begin as one of `idle` does."""

@@ -12,3 +12,8 @@ def test_one_step_is_not_plural(job):
     run = train("run", job("gpt2") | {"train.steps": 1})
     assert "in all      1 step, " in run.messages
     assert " for 1 step on " in (run.model / "README.md").read_text()
+
+
+def test_a_length_that_no_stage_uses_does_not_keep_the_model_from_being_written(job):
+    settings = job("bert") | {"data.max_length": 4096, "stages.only.data.max_length": 32, "train.steps": 1}
+    assert "for 1 step on" in (train("run", settings).model / "README.md").read_text()
