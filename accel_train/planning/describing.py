@@ -5,6 +5,7 @@ from rich.console import Console
 from accel_train.config.resolving import Request
 from accel_train.console import abbreviated, counted, printable, say, terminal, warn
 from accel_train.data.corpus import SPLITS, Corpus
+from accel_train.models.loading import position_limit
 from accel_train.planning.blueprint import Blueprint
 from accel_train.planning.curriculum import Curriculum, PreparedStage
 from accel_train.planning.dataset import Dataset
@@ -51,7 +52,7 @@ def describe_plan(
     if settings.data.train:  # how the built-in sample fits a demo is nothing for its user to mend
         distinct = {(each.split, each.parts[0].source, *each.examples.overflows): each for each in datasets}
         for dataset in distinct.values():
-            report_overflows(dataset, corpus)
+            report_overflows(dataset, corpus, blueprint)
         _warn_of_tokenizer(curriculum.stages[0], corpus)
     _warn_of_settings(request, corpus, curriculum)
 
@@ -63,7 +64,8 @@ def report_skips(dataset: Dataset) -> None:
             warn(f"Bad {dataset.split} records skipped as they were tokenised: {count:,}, starting with{listed}")
 
 
-def report_overflows(dataset: Dataset, corpus: Corpus) -> None:
+def report_overflows(dataset: Dataset, corpus: Corpus, blueprint: Blueprint) -> None:
+    limit = position_limit(blueprint.skeleton)
     fate = "skipped" if dataset.task.data.on_too_long == "skip" else "truncated"
     for part in dataset.parts:
         total = corpus.count(dataset.split, part.source)
@@ -71,7 +73,9 @@ def report_overflows(dataset: Dataset, corpus: Corpus) -> None:
         for overflow in part.examples.overflows:
             text = f"{overflow.records:,} of {total:,} {records} are {fate} at {overflow.setting}={overflow.limit}"
             if overflow.records > _MANY_CUT * total:
-                warn(f"{text}. {overflow.setting}={overflow.fits_most} would fit 99% of them.")
+                needed = dataset.task.positions().get(overflow.setting, 0) + overflow.fits_most - overflow.limit
+                but = f", but the model has only {limit} positions" if limit and needed > limit else ""
+                warn(f"{text}. {overflow.setting}={overflow.fits_most} would fit 99% of them{but}.")
             else:
                 say(f"{text}.")
 

@@ -35,7 +35,7 @@ def evaluate(trained: Trained, *, predict_all: bool) -> Evaluation:
         raise UserError(f"This model has no validation records. {_GIVE_DATA}")
     corpus.report_skips([split])
     report_skips(dataset)
-    report_overflows(dataset, corpus)
+    report_overflows(dataset, corpus, engine.blueprint)
     return Evaluator(engine, dataset.task).evaluate(dataset, predict_all=predict_all)
 
 

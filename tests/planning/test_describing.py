@@ -39,3 +39,10 @@ def test_a_validation_file_inside_the_training_folder_is_warned_of(job, sample):
     warning = "dev.txt is in data.validation and in data.train"
     assert warning in cli("prepare", **settings | {"data.validation": Path(inside).absolute()}).stderr
     assert warning not in cli("prepare", **settings | {"data.validation": outside}).stderr
+
+
+@pytest.mark.parametrize(("words", "ending"), [(40, "of them."), (80, "of them, but the model has only 64 positions.")])
+def test_a_length_that_the_model_cannot_take_is_not_simply_advised(job, words, ending):
+    data = write_lines("long.jsonl", [{"text": "the " * words, "summary": "a"}])
+    messages = cli("prepare", **job("summaries") | {"data.train": data, "data.max_length": 20}).stderr
+    assert f"would fit 99% {ending}" in messages
