@@ -11,13 +11,15 @@ from accel_train.data.corpus import find_corpus
 from accel_train.files import expanded
 from accel_train.storage.run_folder import RunFolder
 
+_KEPT_AFTER_DEMO = ("recipe=", "plugins=", "callbacks=")
+
 
 @command_with_settings
 def train(words: tuple[str, ...]) -> None:
     """Train in one process. The same command resumes."""
     request = resolve(words)
     folder = carry_out(request)
-    if request.settings.demo and folder.facts().get("status") == "finished":
+    if request.settings.demo and not request.settings.branches_from and folder.facts().get("status") == "finished":
         _close_demo(folder, words)
 
 
@@ -55,7 +57,7 @@ def _close_demo(folder: RunFolder, words: tuple[str, ...]) -> None:
     last = [row for row in samples if row["step"] == samples[-1]["step"]]
     for row in last[:5]:
         say(f"\n  input      {row['input'][:200]}\n  output     {row['output']}\n  reference  {row['reference']}")
-    kept = shlex.join(word for word in words if word.removeprefix("--").startswith(("recipe=", "plugins=")))
+    kept = shlex.join(word for word in words if word.removeprefix("--").startswith(_KEPT_AFTER_DEMO))
     say(f"\nFor a real run, on your own data:\n  accelerate launch -m accel_train {kept} data.train=PATH")
 
 
