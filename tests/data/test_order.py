@@ -10,8 +10,6 @@ from accel_train.data.dealing import Capacity, deal
 from accel_train.data.hashing import permute
 from accel_train.data.order import Order, StageShape
 
-pytestmark = pytest.mark.quick
-
 BASE = resolve(["recipe=bert_mlm", "data.train=corpus"]).settings
 
 
@@ -32,6 +30,7 @@ def test_a_permutation_favours_no_place():
     assert np.abs(counts - 300).max() < 70  # four standard deviations
 
 
+@pytest.mark.quick
 @given(st.integers(1, 40), st.integers(1, 12), st.integers(1, 12), st.integers(1, 3), st.sampled_from([0.1, 0.5, 0.9]))
 def test_each_epoch_has_every_example_once_across_stages(size, first_batch, second_batch, epochs, share):
     planned = order([(share, size, first_batch), (None, size, second_batch)], epochs=epochs)
@@ -54,6 +53,7 @@ def test_seeking_gives_the_steps_of_an_unbroken_run(first_size, second_size, bat
     assert plain(planned.steps(after)) == plain(islice(planned.steps(), after, None))
 
 
+@pytest.mark.quick
 def test_a_seek_into_the_published_run_needs_no_table():
     planned = order([(0.9, 30_000_000, 256), (None, 8_000_000, 256)], steps=10**6)
     last_short, first_long = islice(planned.steps(899_999), 2)
@@ -61,6 +61,7 @@ def test_a_seek_into_the_published_run_needs_no_table():
     assert last_short.epochs == pytest.approx(900_000 * 256 / 30e6, rel=1e-4)
 
 
+@pytest.mark.quick
 def test_each_epoch_has_its_own_order_and_a_short_last_batch():
     steps = list(order([(None, 10, 4)], epochs=2).steps())
     assert [len(step.indices) for step in steps] == [4, 4, 2, 4, 4, 2]

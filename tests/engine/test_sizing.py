@@ -65,7 +65,6 @@ def test_a_trace_is_remembered_for_its_own_shapes(job, monkeypatch):
     assert counts == [1, 1, 2]
 
 
-@pytest.mark.quick
 def test_running_out_of_memory_names_a_size_that_fits(job, monkeypatch):
     settings, forward = job("bert"), Flat.forward
 

@@ -101,7 +101,6 @@ def test_a_batch_gives_what_transformers_gives_one_by_one(kind, options):
     assert run(model, PROMPTS, **options) == [generate(model, prompt, **options) for prompt in PROMPTS]
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("kind", ["gpt2", "openai", "t5"])
 @pytest.mark.parametrize("beams", [1, 3])
 def test_ngrams_are_blocked_within_the_new_tokens_alone(kind, beams):

@@ -5,8 +5,6 @@ from pathlib import Path
 import pytest
 from support import cli, write_lines
 
-pytestmark = pytest.mark.quick
-
 
 @pytest.mark.parametrize("validation", [{"data.validation": "a.jsonl"}, {}])
 def test_a_group_that_splits_nothing_is_pointed_out(job, validation):
@@ -16,12 +14,14 @@ def test_a_group_that_splits_nothing_is_pointed_out(job, validation):
     assert "no effect" not in cli("prepare", **settings | {"data.validation_fraction": 0.3}).stderr
 
 
+@pytest.mark.quick
 def test_a_name_among_numbered_labels_is_pointed_out(job):
     data = write_lines("labels.csv", ["text,label", "a,0", "b,n/a", "c,1"])
     settings = job("labels") | {"data.train": data, "model.pretrained": False}
     assert "labels.csv:3: the label 'n/a' becomes a class" in cli("prepare", **settings).stderr
 
 
+@pytest.mark.quick
 def test_preview_counts_changed_text_duplicates_and_leaks(job):
     write_lines("train.txt", ["the value", "The Value", "the value", "a class", "a class", "a 頭"])
     write_lines("validation.txt", ["a class", "a name", "a class"])

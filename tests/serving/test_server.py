@@ -192,7 +192,6 @@ def test_a_chat_goes_through_the_template_as_in_transformers(served, trained):
             chats.create(**options | unsupported)
 
 
-@pytest.mark.quick
 def test_usage_and_finish_reason_are_true(served, trained, model):
     tokenizer = AutoTokenizer.from_pretrained(trained("gpt2").model)
     reply = served("gpt2").complete("the sky is", max_tokens=7, temperature=0, n=2)

@@ -3,14 +3,12 @@
 import os
 from pathlib import Path
 
-import pytest
 from support import Run, cli, refusal, train, write_lines
 
 from accel_train.storage.journal import Journal
 from accel_train.storage.run_folder import RunFolder
 
 
-@pytest.mark.quick
 def test_the_same_command_finds_its_run_and_a_changed_one_starts_another(adam):
     cli("train", **adam | {"train.stop_after": 2})
     assert "Resuming" in cli("train", **adam | {"log.every": 4}).stderr

@@ -111,7 +111,6 @@ def test_a_branch_and_a_restart_are_new_runs(settings, monkeypatch):
     assert again.series("train/loss") == first.series("train/loss")
 
 
-@pytest.mark.quick
 def test_samples_and_the_model_are_sent_when_asked_and_credentials_never(settings, monkeypatch):
     url = "https://me:hunter2@example.com/notes?signature=hunter3"
     monkeypatch.setattr("sys.argv", ["accel-train", f"model.revision={url}"])

@@ -16,8 +16,18 @@ from support import (
 from accel_train.training.loop import Loop
 
 
-@pytest.mark.quick
-@pytest.mark.parametrize("name", ["bert", "roberta", "gpt2", "llama", "summaries", "t5", "flan", "spans", "labels"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(pytest.param(name, marks=pytest.mark.quick) for name in ("bert", "gpt2", "t5")),
+        "roberta",
+        "llama",
+        "summaries",
+        "flan",
+        "spans",
+        "labels",
+    ],
+)
 def test_the_fast_path(job, name):
     settings = job(name) | {"train.fast_path": True, "train.micro_batch_size": 3}
     run = train("run", settings)
