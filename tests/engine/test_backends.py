@@ -21,6 +21,12 @@ from support import (
 )
 
 
+@pytest.fixture(autouse=True)
+def _no_compiler(monkeypatch):
+    """Or DeepSpeed spends seconds in each process to import it, for an optimizer that we do not use."""
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+
+
 def assert_close_runs(run, other, settings):
     for metric in ("train/loss", "train/grad_norm", "train/tokens", "eval/loss", "eval/chrf"):
         assert run.values(metric) == pytest.approx(other.values(metric), rel=2e-4), metric
@@ -35,11 +41,12 @@ def assert_close_runs(run, other, settings):
     ("config", "processes"), [("ddp", 2), ("zero1", 2), ("zero2", 2), ("zero3", 3), ("zero3_offload", 2), ("fsdp2", 3)]
 )
 def test_a_backend(job, config, processes):
-    """On three ranks, shards need padding."""
+    """On three ranks, shards need padding. One launch makes all the runs, since starting costs more than they do."""
+    is_variant = config in ("zero1", "zero3_offload")  # these differ from zero2 and zero3 only in the update
     split = {"train.batch_size": 5, "train.micro_batch_size": 1, "optimizer.max_grad_norm": 0.5}
     models = ["gpt2", "flan", "deberta"]
-    if config not in ("zero1", "zero3_offload"):  # these treat a model as zero2 and zero3 do
-        models += ["bert", "summaries", "spans", "labels"]
+    if not is_variant:  # the test of a user's config takes zero3 through the others
+        models += ["spans"] if config == "zero3" else ["bert", "summaries", "spans", "labels"]
     exact = {name: job(name) | split for name in models}
     exact["idle rank"] = job("llama") | {"train.batch_size": 1, "train.gradient_checkpointing": True}
     best = job("flan") | {"data.train": write_lines("a.tsv", ["the\tthe value"]), "train.steps": 12, "eval.every": 2}
@@ -70,14 +77,22 @@ def test_a_backend(job, config, processes):
     lora_bf16 |= {"train.steps": 2}
 
     train("moving", moving | {"train.stop_after": 2})
-    runs = exact | half | {"best": best, "scratch": scratch, "overflowing": overflowing, "unbroken": noisy}
+    runs = exact | half | {"overflowing": overflowing, "unbroken": noisy}
     runs |= {"moving": moving | {"train.stop_after": 4}, "resumed": noisy | {"train.stop_after": 2}, "./resumed": noisy}
-    runs |= partly
+    runs |= partly if is_variant else partly | {"best": best, "scratch": scratch}
     if shards_weights := config in ("zero3", "fsdp2"):  # where bf16 and fp32 are gathered together
         runs |= {"lora bf16": lora_bf16, "lora resumed": lora_bf16 | {"train.stop_after": 1}}
         runs |= {"./lora resumed": lora_bf16}
-    log = launch(runs, config, processes)
+    refused, remedy = {
+        "ddp": (job("bart") | {"model.config.encoder_layerdrop": 0.3}, "Add model.config.encoder_layerdrop=0"),
+        "fsdp2": (job("t5") | {"optimizer.name": "adafactor"}, "Add optimizer.name=adamw"),
+    }.get(config, (None, None))
+    log = launch(runs | {"refused": refused} if refused else runs, config, processes, status=int(bool(refused)))
 
+    if refused:  # once, and before the launcher's own traceback
+        log, _, ending = log.partition("Error: ")
+        assert ending.count(remedy) == 1
+        assert remedy in ending.split("\n")[0]
     assert not any(noise in log for noise in ("FutureWarning", "UserWarning", "Traceback"))
     for name in runs:
         assert (Run(name).facts["backend"], Run(name).facts["world_size"]) == (config.split("_")[0], processes)
@@ -96,6 +111,8 @@ def test_a_backend(job, config, processes):
         assert losses == pytest.approx(full.values("train/loss"), rel=0.01)
         assert Run(precision).values("train/grad_norm") == pytest.approx(full.values("train/grad_norm"), rel=0.05)
     assert 0 < Run("overflowing").values("train/skipped_steps")[-1] < 10
+    if is_variant:
+        return
     assert Run("scratch").values("train/loss") == pytest.approx(train("own", scratch).values("train/loss"), rel=1e-5)
     step, loss = min(Run("best").series("eval/loss"), key=lambda pair: pair[1])
     assert step < 12
@@ -107,17 +124,6 @@ def test_zero_without_deepspeed_names_the_extra(job, monkeypatch):
     monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
     monkeypatch.setitem(sys.modules, "deepspeed", None)
     assert f"pip install -e '{ROOT}[deepspeed]'" in refusal("train", **job("bert"))
-
-
-def test_adafactor_on_shards_is_refused_once_and_first(job):
-    log = launch({"run": job("t5") | {"optimizer.name": "adafactor"}}, "fsdp2", status=1)
-    assert log.count("Add optimizer.name=adamw") == 1
-    assert log.index("Error: optimizer.name=adafactor") < log.index("Traceback")
-
-
-def test_layerdrop_is_refused_on_several_processes(job):
-    log = launch({"run": job("bart") | {"model.config.encoder_layerdrop": 0.3}}, status=1)
-    assert "Add model.config.encoder_layerdrop=0" in log
 
 
 def test_a_users_deepspeed_config_yields_to_the_recipe_and_says_so(job):

@@ -63,7 +63,7 @@ def wait_for_end(folder):
 
 
 def test_a_signal_saves_and_a_kill_loses_nothing(job):
-    settings = job("bert", dropout=0.1) | ADAM | {"train.steps": 300}
+    settings = job("bert", dropout=0.1) | ADAM | {"train.steps": 150}
     with launched({"run": settings}, "single", 1) as process:
         wait_for_step(process, "run", 3)
         process.send_signal(signal.SIGTERM)
