@@ -1,10 +1,11 @@
 """Messages and progress, on standard error. Only the first process of a launch speaks."""
 
+import errno
 import os
 import re
 import time
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -16,9 +17,18 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class _Messages(Console):
+    """Outlasts its reader, be that `tee`, the launcher or a terminal. Rich would exit, and a run lose its save."""
+
     def on_broken_pipe(self) -> None:
-        """Rich would exit, and a run would lose its save with whoever read its log: `tee`, or the launcher."""
         discard_messages()
+
+    def __exit__(self, *exception: Any) -> None:  # where Rich writes
+        try:
+            super().__exit__(*exception)
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            discard_messages()
 
 
 def discard_messages() -> None:

@@ -115,7 +115,7 @@ def test_a_run_outlives_a_parent_that_is_no_launcher(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("channel", "number"), [(os.pipe, signal.SIGINT), (os.openpty, signal.SIGHUP), (os.pipe, None)]
+    ("channel", "number"), [(os.pipe, signal.SIGINT), (os.openpty, signal.SIGHUP), (os.pipe, None), (os.openpty, None)]
 )
 def test_messages_that_nobody_is_left_to_read_do_not_end_the_process(channel, number):
     reader, writer = channel()
