@@ -6,9 +6,8 @@ from typing import Any
 
 import transformers
 from huggingface_hub.errors import StrictDataclassError
-from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
-from accel_train.config.generation import GenerationSettings
 from accel_train.config.model import ModelSettings
 from accel_train.errors import UserError, suggest
 from accel_train.models.kinds import ModelKind
@@ -80,16 +79,6 @@ def follow_tokenizer(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBas
             f"The tokenizer has {needed:,} tokens and the model has embeddings for {config.vocab_size:,}. "
             "Leave out tokenizer.name and model.config.vocab_size, or add model.pretrained=false."
         )
-
-
-def generation_config(model: PreTrainedModel, settings: GenerationSettings) -> GenerationConfig:
-    """What makes Transformers' own `generate` decode as the run does."""
-    ids = {key: value for key, value in model.generation_config.to_dict().items() if key.endswith("_token_id")}
-    ids |= {key: value for key in ids if (value := getattr(model.config, key, None)) is not None}
-    options = settings.in_effect()
-    if not model.config.is_encoder_decoder:  # there it would also ban the prompt's n-grams
-        options.pop("no_repeat_ngram_size", None)
-    return GenerationConfig(**ids, **options)
 
 
 def _with_overrides(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> PreTrainedConfig:

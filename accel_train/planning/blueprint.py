@@ -15,16 +15,10 @@ from accel_train.config.settings import Settings
 from accel_train.console import say, warn
 from accel_train.data.corpus import Corpus
 from accel_train.errors import UserError
-from accel_train.models.configs import (
-    follow_tokenizer,
-    generation_config,
-    misconfigured,
-    model_origin,
-    read_config,
-    starting_config,
-)
+from accel_train.models.configs import follow_tokenizer, misconfigured, model_origin, read_config, starting_config
 from accel_train.models.costs import Costs
 from accel_train.models.freezing import frozen_by_a_tie, named_by
+from accel_train.models.generation import generation_config
 from accel_train.models.kinds import ModelKind
 from accel_train.models.loading import grow_embeddings, position_limit, random_model, saved_model
 from accel_train.models.lora import choose_trained, halve_base, set_trained
@@ -151,7 +145,7 @@ class Blueprint:
         if self.weights:
             grow_embeddings(model, len(self.tokenizer))
         if model.can_generate():
-            model.generation_config = generation_config(model, self.settings.generation)
+            model.generation_config = generation_config(model, self.settings)
         return model, base
 
     def _review_frozen(self, *, adds_tokens: bool) -> None:
