@@ -17,6 +17,7 @@ from accel_train.config.settings import Settings
 from accel_train.console import counted
 from accel_train.errors import UserError
 from accel_train.models.kinds import ModelKind
+from accel_train.storage.integrity import CARD_FILE
 from accel_train.storage.run_folder import SETTINGS_FILE
 from accel_train.storage.state import State
 from accel_train.urls import HUB_DATA
@@ -24,7 +25,6 @@ from accel_train.urls import HUB_DATA
 if TYPE_CHECKING:
     from accel_train.planning.blueprint import Blueprint
 
-CARD_FILE = "README.md"
 _PIPELINES = {  # Transformers 5 has none for encoder-decoders
     ModelKind.MASKED: "fill-mask",
     ModelKind.CAUSAL: "text-generation",

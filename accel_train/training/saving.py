@@ -15,9 +15,10 @@ from accel_train.engine.engine import Engine
 from accel_train.errors import RunError
 from accel_train.files import new_folder, unused
 from accel_train.models.lora import PeftModel, add_adapters, merged, set_trained
+from accel_train.storage.integrity import CARD_FILE, write_digests
 from accel_train.storage.run_folder import SETTINGS_FILE
 from accel_train.storage.state import State
-from accel_train.training.card import CARD_FILE, model_card
+from accel_train.training.card import model_card
 
 
 def write_model(folder: Path, engine: Engine, name: str, state: State, metrics: Mapping[str, float]) -> None:
@@ -77,6 +78,7 @@ def _written_anew(folder: Path) -> Iterator[Path]:
         folder.rename(unused(folder.with_name(f"{folder.name}.old")))
     with reporting_failure(folder), new_folder(folder) as draft:
         yield draft
+        write_digests(draft)
 
 
 def save_description(engine: Engine, folder: Path, stage: str) -> None:

@@ -14,7 +14,8 @@ from accel_train.console import warn
 from accel_train.errors import UserError
 from accel_train.files import new_folder, write_text
 from accel_train.garbage import rarely_collected
-from accel_train.storage.checkpoints import MANIFEST, damage, saved_state
+from accel_train.storage.checkpoints import MANIFEST, saved_state
+from accel_train.storage.integrity import write_digests
 from accel_train.storage.run_folder import SETTINGS_FILE
 from accel_train.using.destinations import find_destination
 from accel_train.using.trained import Trained, find_trained, name_of, run_of
@@ -38,13 +39,12 @@ def export(run: str, address: str, words: Sequence[str], checkpoint: str | None,
         else:
             _copy_model(source, staged, link=not destination.is_local)
         write_text(staged / SETTINGS_FILE, published_recipe(saved, keep_paths=destination.is_local and not public))
+        write_digests(staged)
         return destination.deliver(staged)
 
 
 def _write_checkpoint(trained: Trained, checkpoint: Path, folder: Path) -> None:
     """Through the model, since a checkpoint need not hold all of it."""
-    if fault := damage(checkpoint):
-        raise UserError(f"{checkpoint} is damaged: {fault}. Export another.")
     for family in FAMILIES:  # or the card would name the default in its place
         if (name := _saved_settings(checkpoint)[family]["name"]) != getattr(trained.settings, family).name:
             raise UserError(f"{family}.name={name} is from a plugin. Add the plugins= that the run had.")

@@ -15,6 +15,7 @@ from accel_train.errors import UserError
 from accel_train.files import expanded
 from accel_train.registry import METRICS
 from accel_train.storage.checkpoints import damage
+from accel_train.storage.integrity import if_deliberate, model_damage, require_whole
 from accel_train.storage.run_folder import SETTINGS_FILE, RunFolder
 from accel_train.training.card import name_in_card
 
@@ -53,6 +54,8 @@ def find_trained(run: str, words: Sequence[str], checkpoint: str | None, default
     elif "recipe" in typed:
         _refuse_idle(typed, (*_STILL_MATTER, "recipe", "model.", "tokenizer."))
         return Trained(resolve([f"model.name={run}", *defaults, *words], demo_by_default=False), None)
+    else:
+        require_whole(path)
     if not (path / SETTINGS_FILE).is_file():
         raise UserError(f"{run} is not a run folder or a run's model. For any other model, add recipe=NAME.")
     _refuse_idle(typed, _STILL_MATTER)
@@ -89,8 +92,9 @@ def _refuse_idle(typed: Layer, useful: tuple[str, ...]) -> None:
 
 
 def _weights(run: RunFolder, checkpoint: str | None) -> Path:
-    if checkpoint is None and run.model.is_dir():
-        return run.model
+    """The folder with the weights that were asked for, once it has been verified."""
+    if checkpoint is None and (run.model.is_dir() or run.facts().get("status") == "finished"):
+        return _final_model(run)
     steps, best = run.checkpoints.steps(), run.facts().get("best")
     choices = {str(step): step for step in steps}
     choices |= {"last": steps[-1]} if steps else {}
@@ -105,6 +109,16 @@ def _weights(run: RunFolder, checkpoint: str | None) -> Path:
     if checkpoint is None:
         say(f"The run has not finished; this is its checkpoint of step {step}.")
     return run.checkpoints.path(step)
+
+
+def _final_model(run: RunFolder) -> Path:
+    """No checkpoint stands in for it unasked, since the last need not be the one that it was made from."""
+    if fault := model_damage(run.model):
+        raise UserError(
+            f"The final model, {run.model}, cannot be used: {fault}. Run the same `train` command to write it again "
+            f"from its checkpoint, or choose one with --checkpoint. {if_deliberate(run.model)}".rstrip()
+        )
+    return run.model
 
 
 def run_of(checkpoint: Path) -> RunFolder:
