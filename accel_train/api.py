@@ -2,8 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -85,23 +84,7 @@ def carry_out(request: Request) -> RunFolder:
     if request.settings.demo:
         say(f"This is a demo: a short run on {', '.join(corpus.names('train'))}")
     with rarely_collected():
+        from accel_train.models.transformers_log import warnings_relayed
         from accel_train.training import train
-    with _transformers_silenced():
+    with warnings_relayed():
         return train.train(request, corpus, stopper)
-
-
-@contextmanager
-def _transformers_silenced() -> Iterator[None]:
-    """Only meanwhile: the caller's own use of Transformers keeps its warnings."""
-    from transformers import logging
-
-    from accel_train.models.loading import silence_transformers
-
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    silence_transformers()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if had_bars:
-            logging.enable_progress_bar()

@@ -15,7 +15,7 @@ from accel_train.bench.timing import Lap, Stopwatch
 from accel_train.console import terminal
 from accel_train.engine import launcher
 from accel_train.engine.cluster import Cluster
-from accel_train.models.loading import silence_transformers
+from accel_train.models.transformers_log import relay_warnings
 
 Runner = Callable[[Job, Stopwatch, Cluster], None]
 
@@ -77,7 +77,7 @@ def _compete(runner: Runner, job: Job, device: torch.device, threads: int, pipe:
     launcher.forget()
     os.environ["ACCELERATE_USE_CPU"] = str(device.type == "cpu")
     terminal.quiet = True
-    silence_transformers()
+    relay_warnings()
     torch.set_num_threads(threads)
     with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):  # the benchmark has been given up
         try:

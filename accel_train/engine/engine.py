@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from accel_train.data.batch import Batch
 from accel_train.data.dealing import Capacity, deal
 from accel_train.data.hashing import Ints
-from accel_train.engine.backends.base import Backend, Setup
+from accel_train.engine.backends.base import Backend, Setup, Tensors
 from accel_train.engine.cluster import Cluster
 from accel_train.engine.hardware import Hardware
 from accel_train.engine.sizing import estimated_bytes, fitting_capacity, weight_bytes
@@ -71,6 +71,14 @@ class Engine:
     def score(self, task: Task, batch: Batch) -> tuple[Tensor, Counts]:
         with self._evaluating():
             return self.backend.score(task, self.network.load(batch, self.hardware.device))
+
+    def weights(self) -> Tensors:
+        """The tensors of the stock model, as a checkpoint holds them."""
+        return self.backend.weights()
+
+    def set_weights(self, tensors: Tensors) -> None:
+        """From a checkpoint's tensors."""
+        self.backend.set_weights(tensors)
 
     def has_room_to_predict(self) -> bool:
         blueprint, shares = self.blueprint, self.backend.shares

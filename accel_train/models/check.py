@@ -21,6 +21,7 @@ from accel_train.models.leaves import swap_leaves
 from accel_train.models.lora import adapt_alike
 from accel_train.models.networks.base import Network
 from accel_train.models.networks.padded import Padded
+from accel_train.models.transformers_log import muted
 
 _LENGTHS = np.array([2, 23, 7, 19])
 _VOCABULARY, _SPECIALS, _POSITIONS = 100, 10, 64
@@ -40,6 +41,7 @@ class Mismatch(Exception):
     pass
 
 
+@muted()
 def check_network(network: type[Network], model: PreTrainedModel, kind: ModelKind) -> None:
     """Raises unless `network` matches a small copy of `model` run one example at a time, in fp32 without dropout."""
     stock = _small_copy(model)
@@ -55,6 +57,7 @@ def check_network(network: type[Network], model: PreTrainedModel, kind: ModelKin
             raise Mismatch(f"the gradient of {name} differs from the stock model's by {error:.0e}")
 
 
+@muted()
 def has_idle_parameters(model: PreTrainedModel, kind: ModelKind) -> bool:
     """Whether some parameter may get no gradient. DDP has to be told, and is then slower."""
     try:

@@ -1,12 +1,15 @@
 """Transformers configs: loading one, overriding its fields, and fitting it to a tokenizer."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
 from accel_train.config.model import ModelSettings
 from accel_train.errors import UserError, suggest
@@ -35,6 +38,8 @@ def starting_config(settings: ModelSettings, kind: ModelKind) -> PreTrainedConfi
     else:
         offer = suggest(str(settings.type), transformers.CONFIG_MAPPING.keys())
         raise UserError(f"model.type={settings.type} is not a Transformers model type. {offer}")
+    if origin and settings.pretrained and kind is ModelKind.CAUSAL:
+        _keep_end_tokens(config, origin)
     config = _with_overrides(config, settings.config)
     if not _is_of_kind(config, kind):
         raise UserError(f"{label} is a {config.model_type} model, and this task needs {kind.description}.")
@@ -79,6 +84,26 @@ def follow_tokenizer(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBas
             f"The tokenizer has {needed:,} tokens and the model has embeddings for {config.vocab_size:,}. "
             "Leave out tokenizer.name and model.config.vocab_size, or add model.pretrained=false."
         )
+
+
+def _keep_end_tokens(config: PreTrainedConfig, origin: Origin) -> None:
+    """A chat model often lists its end of turn in `generation_config.json` alone."""
+    with origin.opened():
+        file = cached_file(
+            origin.location(),
+            GENERATION_CONFIG_NAME,
+            revision=origin.revision,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
+        )
+        listed = _listed(json.loads(Path(file).read_bytes()).get("eos_token_id")) if file else []
+    own = _listed(getattr(config, "eos_token_id", None))
+    if more := [each for each in listed if each not in own]:
+        config.eos_token_id = own + more
+
+
+def _listed(ids: int | list[int] | None) -> list[int]:
+    return [ids] if isinstance(ids, int) else list(ids or ())
 
 
 def _with_overrides(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> PreTrainedConfig:

@@ -6,14 +6,14 @@ from accel_train.engine.engine import Engine
 from accel_train.engine.hardware import Hardware
 from accel_train.engine.tuning import tune_process
 from accel_train.errors import UserError
-from accel_train.models.loading import silence_transformers
+from accel_train.models.transformers_log import relay_warnings
 from accel_train.planning.blueprint import Blueprint
 from accel_train.registry import TASKS
 from accel_train.using.trained import Trained
 
 
 def load_engine(trained: Trained) -> Engine:
-    silence_transformers()
+    relay_warnings()
     settings, cluster = trained.settings, Cluster()
     if trained.folder:
         blueprint = Blueprint.saved(settings, trained.folder)
