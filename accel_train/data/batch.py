@@ -1,5 +1,6 @@
 """A micro-batch as a task builds it: flat, on the host, with every index worked out."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -44,6 +45,19 @@ class Batch:
     @property
     def token_count(self) -> int:
         return len(self.tokens.values) + (len(self.source.values) if self.source else 0)
+
+    def sequences(self) -> Iterator["Batch"]:
+        """Yields a batch for each row of `tokens`. It is not for encoder-decoders."""
+        for start, length in zip(self.tokens.starts, self.tokens.lengths, strict=True):
+            span, labels = slice(start, start + length), (start <= self.rows) & (self.rows < start + length)
+            yield Batch(
+                Ragged(self.tokens.values[span], np.array([length])),
+                self.rows[labels] - start,
+                self.targets[labels],
+                None if self.weights is None else self.weights[labels],
+                self.position_ids[span],
+                None if self.token_types is None else self.token_types[span],
+            )
 
     def weightless(self) -> "Batch":
         """The same work with no effect, for a rank that must keep in step with the others."""

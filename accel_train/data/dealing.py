@@ -15,6 +15,8 @@ class Capacity:
     tokens: int | None = None
     padded: bool = False
     """Whether each example costs as many tokens as the longest."""
+    apart_above: int | None = None
+    """Examples with more tokens share no pass with the others."""
 
 
 def deal(lengths: Ints, ranks: int, capacity: Capacity) -> list[list[Ints]]:
@@ -35,6 +37,8 @@ def _fill(places: Ints, lengths: Ints, capacity: Capacity) -> list[Ints]:
     batches = []
     while len(places):
         size = min(len(places), capacity.examples or len(places))
+        if capacity.apart_above and lengths[places[0]] > capacity.apart_above:
+            size = int((lengths[places[:size]] > capacity.apart_above).sum())
         if capacity.tokens:
             costs = np.full(size, lengths[places[0]]) if capacity.padded else lengths[places[:size]]
             size = max(1, int(np.searchsorted(np.cumsum(costs), capacity.tokens, "right")))

@@ -7,6 +7,7 @@ answer follows from the device's total memory, so it is the same each time on th
 import copy
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from accel_train.data.cache_folder import remembered
 from accel_train.data.dealing import Capacity
 from accel_train.data.hashing import sample
 from accel_train.engine.hardware import Hardware
+from accel_train.inference.rope import rope_switch
 from accel_train.models.choosing import build_network
 from accel_train.models.networks.base import Network
 from accel_train.optim.optimizers import optimizer_of
@@ -87,7 +89,12 @@ def fitting_capacity(
     dataset: Dataset,
 ) -> Capacity:
     state, estimate = estimated_bytes(blueprint, settings, hardware, shares, padded=network.pads)
-    capacity = partial(capacity_for, settings, hardware, state, padded=network.pads)
+    switch = rope_switch(blueprint.config)
+
+    def capacity(per_token: int) -> Capacity:
+        fitting = capacity_for(settings, hardware, state, per_token, padded=network.pads)
+        return replace(fitting, apart_above=switch.length if switch else None)
+
     if capacity(_ESTIMATE_MARGIN * estimate) == capacity(1):  # room to spare, so a trace is not worth its seconds
         return capacity(estimate)
     try:

@@ -15,6 +15,7 @@ from accel_train.config.generation import GenerationSettings
 from accel_train.errors import UserError
 from accel_train.inference.openai_gpt import OpenAIGPTStepper
 from accel_train.inference.prompt import Prompt
+from accel_train.inference.rope import UnbatchedStepper, rope_switch
 from accel_train.inference.rules import Rules, with_noise
 from accel_train.inference.search import Search
 from accel_train.inference.steppers import DecoderStepper, EncoderDecoderStepper, Stepper
@@ -67,7 +68,7 @@ def decoding_steps(
     generators = [torch.Generator(model.device).manual_seed(seed) for seed in seeds]
     first_id = model.generation_config.forced_bos_token_id if model.config.is_encoder_decoder else None
     rules = Rules(settings, end_ids, banned_ids, first_id)
-    stepper, history = _begin(model, prompts, settings.beams * max(search.max_tokens for search in searches))
+    stepper, history = _begin(model, prompts, settings.beams, max(search.max_tokens for search in searches))
 
     going = list(range(len(prompts)))
     logits = stepper.start()  # [rows, vocabulary]
@@ -103,7 +104,7 @@ def _max_tokens(model: PreTrainedModel, prompt: Prompt, wanted: int, positions: 
     return min(wanted, positions - last)
 
 
-def _begin(model: PreTrainedModel, prompts: Sequence[Prompt], new_slots: int) -> tuple[Stepper, torch.Tensor]:
+def _begin(model: PreTrainedModel, prompts: Sequence[Prompt], beams: int, most: int) -> tuple[Stepper, torch.Tensor]:
     """The stepper for this kind of model, and the tokens that its decoder starts from, [prompts, tokens]."""
     if model.config.is_encoder_decoder:
         start_id = _decoder_start(model)
@@ -115,7 +116,9 @@ def _begin(model: PreTrainedModel, prompts: Sequence[Prompt], new_slots: int) ->
     rows = [[prompt.ids[0]] * (longest - len(prompt.ids)) + list(prompt.ids) for prompt in prompts]
     history = torch.tensor(rows, dtype=torch.long, device=model.device)
     if model.config.model_type == "openai-gpt":
-        return OpenAIGPTStepper(model, prompts, new_slots), history
+        return OpenAIGPTStepper(model, prompts, beams * most), history
+    if (switch := rope_switch(model.config)) and longest + most > switch.length:
+        return UnbatchedStepper(model, prompts, switch), history
     return DecoderStepper(model, prompts), history
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 import torch
@@ -12,8 +13,9 @@ from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
 from accel_train.inference.decoding import decode
 from accel_train.inference.prompt import Prompt
+from accel_train.inference.rope import rope_switch
 from accel_train.models.loading import position_limit
-from accel_train.models.networks.base import Network
+from accel_train.models.networks.base import Inputs, Network
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,19 @@ class Predictor:
 
     def guess(self, batch: Batch) -> list[int]:
         """The likeliest class at each of the batch's labelled rows."""
-        _, guesses = self.network.cross_entropy(self.network.load(batch, self.device))
-        assert guesses is not None
-        return guesses.tolist()
+        guesses = [self.network.cross_entropy(inputs)[1] for inputs in self._loaded(batch)]
+        return torch.cat(cast(list[torch.Tensor], guesses)).tolist()
+
+    def scores(self, batch: Batch) -> list[list[float]]:
+        """A classifier's logits for each of the batch's examples."""
+        return torch.cat([self.network(inputs) for inputs in self._loaded(batch)]).tolist()
 
     def generate(self, prompts: Sequence[Prompt], end_ids: Sequence[int], banned_ids: Sequence[int]) -> list[list[int]]:
         """The new tokens for each prompt, less the end token."""
         with self.network.stock() as model:
             return decode(model, prompts, self.generation, end_ids=end_ids, seeds=self.seeds, banned_ids=banned_ids)
+
+    def _loaded(self, batch: Batch) -> list[Inputs]:
+        switch = rope_switch(self.network.model.config)
+        parts = batch.sequences() if switch and batch.tokens.lengths.max() > switch.length else [batch]
+        return [self.network.load(each, self.device) for each in parts]

@@ -88,12 +88,15 @@ class DecoderStepper:
         return self._forward()
 
     def advance(self, parents: Tensor, tokens: Tensor) -> Tensor:
+        self._extend(parents, tokens)
+        return self._forward()
+
+    def _extend(self, parents: Tensor, tokens: Tensor) -> None:
         rows, mask = parents.flatten(), self._inputs["attention_mask"]  # [rows, tokens so far]
         if parents.shape != (len(mask), 1):  # otherwise each row is its own parent
             self._cache.reorder_cache(rows)
         self._inputs = following(self._inputs, parents, tokens)
         self._inputs["attention_mask"] = torch.nn.functional.pad(mask[rows], (0, 1), value=1)
-        return self._forward()
 
     def _forward(self) -> Tensor:
         arguments = {**self._inputs, self._cache_name: self._cache, "use_cache": True, "logits_to_keep": 1}

@@ -6,6 +6,7 @@ With no tokens, that shows whether an input is sound and how long it is; with th
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NoReturn
 
 from accel_train.data.batch import Batch
 from accel_train.data.hashing import Ints
@@ -48,7 +49,7 @@ class StandIn(Predictor):
         self.size.cut_off += len(inputs.values) - len(kept.values)
         return kept
 
-    def guess(self, batch: Batch) -> list[int]:
+    def _loaded(self, batch: Batch) -> NoReturn:
         self.size.read, self.size.written = len(batch.tokens.values), len(batch.rows)
         self.size.positions = int(batch.position_ids.max(initial=0)) + 1
         raise _NeedsModel
