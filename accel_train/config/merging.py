@@ -1,11 +1,16 @@
 """Lays one source of settings over another, with the rules for keys that displace each other."""
 
+from decimal import Decimal
+from pathlib import Path
+
 from pydantic import TypeAdapter, ValidationError
 
 from accel_train.config.keys import FAMILIES, family_member
 from accel_train.config.recipes import Given, Layer, Recipe, value_of
+from accel_train.files import shipped
 
 RIVALS = [("train.steps", "train.epochs"), ("model.name", "model.type")]
+_HIGHEST_LORA_RATE = Decimal("1e-3")
 
 
 def merge(recipe: Recipe, typed: Layer, *, demo_by_default: bool) -> Layer:
@@ -21,9 +26,21 @@ def merge(recipe: Recipe, typed: Layer, *, demo_by_default: bool) -> Layer:
         own = ("model.", "tokenizer.", "optimizer.")
         demo_layers = [{key: layer[key] for key in layer if not key.startswith(own)} for layer in demo_layers]
     merged = _stack([*recipe.layers, *demo_layers, typed])
+    merged |= _rate_for_lora(merged)
     # What is typed holds in every stage, unless it is also typed for that stage.
     staged = [key for key in merged if key.startswith("stages.") and key not in typed]
     return merged | {key: typed[plain] for key in staged if (plain := key.split(".", 2)[-1]) in typed}
+
+
+def _rate_for_lora(merged: Layer) -> Layer:
+    """The shipped rates are for training all the weights. LoRA's best is about ten times as high, at any rank."""
+    rate = merged.get("optimizer.lr")
+    is_ours = rate is None or Path(rate.place.rpartition(":")[0]) in shipped("recipes").values()
+    optimizer = family_member("optimizer", value_of(merged, "optimizer.name"))
+    if value_of(merged, "model.lora.rank") in (None, "0") or not is_ours or optimizer is None:
+        return {}
+    whole = Decimal(rate.value if rate else str(optimizer.model_fields["lr"].default))
+    return {"optimizer.lr": Given(str(max(whole, min(10 * whole, _HIGHEST_LORA_RATE))))}
 
 
 def _stack(layers: list[Layer]) -> Layer:

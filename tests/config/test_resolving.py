@@ -212,3 +212,21 @@ def test_a_group_within_a_group_is_merged_key_by_key():
 def test_one_of_trainers_arguments_is_met_with_our_name_for_it():
     with pytest.raises(UserError, match=r"learning_rate=1e-4: there is no such setting\. Did you mean optimizer\.lr\?"):
         resolve(["recipe=bert_mlm", "--learning_rate=1e-4"])
+
+
+@pytest.mark.parametrize(
+    ("words", "rate"),
+    [
+        (["recipe=sft"], 2e-4),
+        (["recipe=gpt2_tweets"], 5e-4),
+        (["recipe=t5_denoising"], 1e-3),
+        (["recipe=extending.yaml"], 2e-4),
+        (["recipe=own.yaml"], 3e-5),
+        (["recipe=sft", "optimizer.lr=2e-5"], 2e-5),
+        (["recipe=sft", "model.lora.rank=0"], 2e-5),
+    ],
+)
+def test_lora_has_a_higher_rate_unless_the_user_gives_one(words, rate):
+    Path("extending.yaml").write_text("extends: sft")
+    Path("own.yaml").write_text("extends: sft\noptimizer.lr: 3e-5")
+    assert resolve(["data.train=a", "model.lora.rank=8", *words]).settings.optimizer.lr == rate
