@@ -9,7 +9,7 @@ from accel_train.bench.workloads import DEFAULT_RECIPES
 from accel_train.data.dealing import Capacity, deal
 from accel_train.engine.cluster import Cluster
 from accel_train.models.choosing import build_network, choose_network
-from accel_train.models.loading import silence_transformers
+from accel_train.models.transformers_log import relay_warnings
 
 BATCH_SIZES = {"bert_mlm": 256, "gpt2_tweets": 32, "gpt_summarization": 64, "t5_denoising": 32}
 """The recipes' own."""
@@ -32,7 +32,7 @@ def tokens_per_second(recipe: str, cluster: Cluster) -> float:
 
 
 if __name__ == "__main__":
-    silence_transformers()
+    relay_warnings()
     torch.set_num_threads(1)
     with Cluster() as cluster:
         for recipe in DEFAULT_RECIPES:

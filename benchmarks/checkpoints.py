@@ -12,7 +12,7 @@ from accel_train.engine.engine import Engine
 from accel_train.engine.hardware import Hardware
 from accel_train.engine.tuning import tune_process
 from accel_train.files import sync
-from accel_train.models.loading import silence_transformers
+from accel_train.models.transformers_log import relay_warnings
 from accel_train.storage.checkpoints import Checkpoints, damage
 from accel_train.storage.state import State
 from accel_train.training.checkpointing import CheckpointWriter
@@ -53,6 +53,6 @@ def main(scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    silence_transformers()
+    relay_warnings()
     with tempfile.TemporaryDirectory(dir=".") as folder:
         main(Path(folder))

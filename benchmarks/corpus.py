@@ -27,7 +27,7 @@ from accel_train.config.resolving import resolve
 from accel_train.data.corpus import find_corpus
 from accel_train.data.reading.sources import SETTLING_SECONDS
 from accel_train.data.sample import sample_folder
-from accel_train.models.loading import silence_transformers
+from accel_train.models.transformers_log import relay_warnings
 from accel_train.planning.blueprint import Blueprint
 from accel_train.planning.curriculum import Curriculum
 from accel_train.storage.naming import identity_of
@@ -121,7 +121,7 @@ def main() -> None:
     parser.add_argument("--recipe", default="bert_mlm", help="one that reads plain text, and suits the model")
     parser.add_argument("--cpu-time", action="store_true", help="in place of the wall clock, on a busy machine")
     options = parser.parse_args()
-    silence_transformers()
+    relay_warnings()
     with tempfile.TemporaryDirectory() as scratch:
         if options.text:
             with options.text.open(encoding="utf-8") as file:

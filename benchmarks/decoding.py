@@ -13,7 +13,7 @@ from accel_train.engine.engine import Engine
 from accel_train.engine.hardware import Hardware
 from accel_train.engine.prediction import predict
 from accel_train.engine.tuning import tune_process
-from accel_train.models.loading import silence_transformers
+from accel_train.models.transformers_log import relay_warnings
 
 ARTICLES, NEW_TOKENS = 16, 110
 
@@ -21,7 +21,7 @@ ARTICLES, NEW_TOKENS = 16, 110
 @click.command(help=__doc__)
 @click.option("--stock-articles", default=1, help="How many Transformers gets. On a CPU each takes minutes.")
 def main(stock_articles: int) -> None:
-    silence_transformers()
+    relay_warnings()
     cluster, job = Cluster(), workload("gpt_summarization").changed(f"generation.min_new_tokens={NEW_TOKENS}")
     blueprint, curriculum = job.prepare(cluster)
     hardware, task = Hardware.choose(cluster.device, job.settings, blueprint.config), curriculum.stages[0].train.task

@@ -11,7 +11,7 @@ from common import seconds, workload
 
 from accel_train.bench.workloads import DEFAULT_RECIPES
 from accel_train.engine.cluster import Cluster
-from accel_train.models.loading import silence_transformers
+from accel_train.models.transformers_log import relay_warnings
 from accel_train.storage.journal import Journal
 
 LOADING = """
@@ -54,7 +54,7 @@ def measure(recipe: str, cluster: Cluster, model: str) -> None:
 @click.command(help=__doc__)
 @click.argument("recipes", nargs=-1)
 def main(recipes: tuple[str, ...]) -> None:
-    silence_transformers()
+    relay_warnings()
     with Cluster() as cluster:
         for recipe in recipes or DEFAULT_RECIPES:
             with tempfile.TemporaryDirectory() as model:
