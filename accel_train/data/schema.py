@@ -41,6 +41,8 @@ class Record(NamedTuple):
     """`file:line`, for messages."""
     group: str | None = None
     """The value of `data.group_field`."""
+    label_name: str | None = None
+    """The name that the file gives to the number in the column `label`."""
 
 
 class BadRecord(UserError):

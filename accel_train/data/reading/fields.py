@@ -2,7 +2,7 @@
 
 import re
 import reprlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -17,7 +17,11 @@ _WHOLE_NUMBER = re.compile(r"(0|-?[1-9][0-9]{0,17})(?:\.0)?")
 class Fields:
     """A schema under the `data.*_field` settings. One serves one file, as it keeps to the keys that it finds first."""
 
-    def __init__(self, schema: Schema, settings: ReadingSettings) -> None:
+    def __init__(self, schema: Schema, settings: ReadingSettings, *, all_text: bool = False) -> None:
+        self.all_text = all_text
+        """Whether a format that reads only the columns in use is to read every column of text as well."""
+        self.label_names: Sequence[str] = ()
+        """The names that the file gives to the numbers in its column of labels."""
         group = (_GROUP,) if settings.group_field else ()
         self.given: dict[str, str] = {
             each.name: name for each in (*schema, *group) if (name := getattr(settings, f"{each.name}_field", None))
@@ -68,7 +72,11 @@ class Fields:
             if value is None:
                 raise BadRecord(f"{'.'.join(path)} is missing or null") if path else self.missing(row)
             values[column.name] = value if type(value) is str and column.kind == "text" else _value(column, value, path)
-        return Record(values, place, str(values.pop("group")) if self.columns[-1] is _GROUP else None)
+        group = str(values.pop("group")) if self.columns[-1] is _GROUP else None
+        return Record(values, place, group, self._label_name(values.get("label")) if self.label_names else None)
+
+    def _label_name(self, label: Value | None) -> str | None:
+        return self.label_names[label] if isinstance(label, int) and 0 <= label < len(self.label_names) else None
 
     def _look_up(self, column: Column, row: dict[str, Any]) -> tuple[list[str], Any]:
         path = self._paths.get(column.name)

@@ -1,10 +1,17 @@
 """Parquet, and Arrow as a file or as a stream. A row's number stands for its line."""
 
+from __future__ import annotations
+
+import json
 from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 from accel_train.data.reading.fields import Fields
 from accel_train.data.reading.sources import File
 from accel_train.data.schema import Row
+
+if TYPE_CHECKING:
+    from pyarrow import DataType, Schema
 
 PARQUET, ARROW_FILE, ARROW_STREAM = SIGNATURES = (b"PAR1\x15", b"ARROW1\0\0", b"\xff\xff\xff\xff")
 BATCH_ROWS = 256
@@ -17,18 +24,20 @@ def read_table(file: File, head: bytes, fields: Fields) -> Iterator[Row]:
     with file.open() as stream:
         if head.startswith(PARQUET):
             table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            names = table.schema_arrow.names
-            batches = table.iter_batches(BATCH_ROWS, columns=_wanted(names, fields), use_threads=False)
+            schema = table.schema_arrow
+            batches = table.iter_batches(BATCH_ROWS, columns=_wanted(schema, fields), use_threads=False)
         elif head.startswith(ARROW_FILE):
             table = pyarrow.ipc.open_file(stream)
-            names, batches = table.schema.names, map(table.get_batch, range(table.num_record_batches))
+            schema, batches = table.schema, map(table.get_batch, range(table.num_record_batches))
         else:
             batches = pyarrow.ipc.open_stream(stream)
-            names = batches.schema.names
+            schema = batches.schema
+        fields.label_names = _label_names(schema, fields)
         # Other columns may hold images, so they are not read. They are still named, for messages.
-        wanted, unread = _wanted(names, fields), dict.fromkeys(names, ...)
+        wanted, unread = _wanted(schema, fields), dict.fromkeys(schema.names, ...)
+        typed = {each.name: each.type for each in schema if each.name in wanted and _differs_from_json(each.type)}
         rows = (
-            unread | row
+            unread | row | {name: _as_json(row[name], kind) for name, kind in typed.items()}
             for batch in batches
             for start in range(0, len(batch), BATCH_ROWS)
             for row in batch.select(wanted).slice(start, BATCH_ROWS).to_pylist()
@@ -36,5 +45,42 @@ def read_table(file: File, head: bytes, fields: Fields) -> Iterator[Row]:
         yield from enumerate(rows, 1)
 
 
-def _wanted(names: list[str], fields: Fields) -> list[str]:
-    return sorted({key for column in fields.columns for key in fields.find(column, names)[:1]})
+def _wanted(schema: Schema, fields: Fields) -> list[str]:
+    used = {key for column in fields.columns for key in fields.find(column, schema.names)[:1]}
+    texts = {each.name for each in schema if fields.all_text and "string" in str(each.type)}
+    return sorted(used | texts)
+
+
+def _label_names(schema: Schema, fields: Fields) -> list[str]:
+    """Those of a `ClassLabel`, which `datasets` keeps in the file's metadata."""
+    path = next((fields.find(column, schema.names) for column in fields.schema if column.name == "label"), [])
+    feature = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features")
+    for key in path:
+        feature = feature.get(key) if isinstance(feature, dict) else None
+    return feature.get("names") or [] if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" else []
+
+
+def _as_json(value: Any, kind: DataType) -> Any:
+    """Returns the value as it was before Arrow gave it a type."""
+    if value is None:
+        return None
+    if _is_json(kind):
+        return json.loads(value)
+    if isinstance(value, dict):  # a struct has the members of every row's, the others' as nulls
+        return {name: _as_json(each, kind.field(name).type) for name, each in value.items() if each is not None}
+    if hasattr(kind, "item_type"):  # a map
+        return {key: _as_json(each, kind.item_type) for key, each in value}
+    if isinstance(value, list) and _differs_from_json(kind):
+        return [_as_json(each, kind.value_type) for each in value]
+    return value
+
+
+def _differs_from_json(kind: DataType) -> bool:
+    """A list of numbers does not, and is too long to go through in vain."""
+    if kind.num_fields and hasattr(kind, "value_type"):
+        return _differs_from_json(kind.value_type)
+    return _is_json(kind) or kind.num_fields > 0
+
+
+def _is_json(kind: DataType) -> bool:
+    return getattr(kind, "extension_name", None) == "arrow.json"
