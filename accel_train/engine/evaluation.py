@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from accel_train.console import track
+from accel_train.data.examples import WholeRecords
 from accel_train.data.hashing import Ints, sample
 from accel_train.data.schema import Record
 from accel_train.engine.engine import Engine, out_of_memory
 from accel_train.engine.prediction import Interrupted, input_text, predict
 from accel_train.errors import UserError
 from accel_train.metrics.loading import Scorer, load_metric
+from accel_train.models.kinds import ModelKind
 from accel_train.planning.dataset import Dataset
 from accel_train.tasks.base import Counts, Task
 
@@ -54,10 +56,15 @@ class Evaluator:
 
     def evaluate(self, dataset: Dataset, *, predict_all: bool = False) -> Evaluation:
         """Validation takes the samples that the settings ask for; a test set is taken whole."""
-        settings, whole = self._settings, dataset.split == "test"
-        wanted = settings.generate_examples if self._scorers else min(settings.generate_examples, SAMPLES_KEPT)
+        most = None if dataset.split == "test" else self._settings.max_examples
         total = sum(len(part.cache.records()) for part in dataset.parts)
-        scored = sample(total, None if whole and self._scorers else wanted, _KEY)
+        for_loss = _records_for_loss(dataset, most)
+        if not self._scorers:
+            scored = sample(total, min(self._settings.generate_examples, SAMPLES_KEPT), _KEY)
+        elif dataset.task.kind is ModelKind.CLASSIFIER and for_loss is not None:  # a label costs no more than a loss
+            scored = for_loss
+        else:
+            scored = sample(total, None if dataset.split == "test" else self._settings.generate_examples, _KEY)
         chosen = np.arange(total) if predict_all else scored
         questions = [dataset.task.question(record) for record in _records(dataset, chosen)]
         outputs, _ = predict(
@@ -67,8 +74,10 @@ class Evaluator:
             Prediction(input_text(dataset.task, asked), output, reference)
             for (asked, reference), output in zip(questions, outputs, strict=True)
         ]
-        most = None if whole else settings.max_examples
         metrics = self._metrics(dataset, most, [predictions[at] for at in np.searchsorted(chosen, scored)])
+        if self._scorers and (for_loss is None or not np.array_equal(for_loss, scored)):
+            examples = sum(len(sample(len(part.examples), most, _KEY)) for part in dataset.parts)
+            metrics |= {f"{_prefix(dataset)}/examples": examples, f"{_prefix(dataset)}/generated_examples": len(scored)}
         return Evaluation(metrics, predictions)
 
     def _counts(self, dataset: Dataset, most: int | None) -> Counts:
@@ -102,8 +111,22 @@ class Evaluator:
                 metrics |= scorer([each.output for each in predictions], [each.reference for each in predictions])
             return metrics
 
-        prefix = "test" if dataset.split == "test" else "eval"
-        return {f"{prefix}/{name}": value for name, value in self._engine.cluster.on_main(score).items()}
+        return {f"{_prefix(dataset)}/{name}": value for name, value in self._engine.cluster.on_main(score).items()}
+
+
+def _prefix(dataset: Dataset) -> str:
+    return "test" if dataset.split == "test" else "eval"
+
+
+def _records_for_loss(dataset: Dataset, most: int | None) -> Ints | None:
+    """The numbers of the records that the loss is taken on, counting through the parts, if each is one example."""
+    numbers, before = [], 0
+    for part in dataset.parts:
+        if type(part.examples) is not WholeRecords:
+            return None
+        numbers.append(before + part.examples.records[sample(len(part.examples), most, _KEY)])
+        before += len(part.cache.records())
+    return np.concatenate(numbers)
 
 
 def _pooled(counts: Sequence[Counts], sizes: Sequence[int], most: int | None) -> Counts:

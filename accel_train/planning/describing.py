@@ -30,6 +30,8 @@ def describe_plan(
         describe("trained", f"{trained:,} parameters, {how}")
     counts = {split: corpus.count(split) - curriculum.skipped(split) for split in SPLITS}
     describe("records", ", ".join(f"{count:,} {split}" for split, count in counts.items() if count))
+    for heading, text in curriculum.stages[0].train.task.describe(corpus).items():
+        describe(heading, text)
     for stage, stretch in zip(curriculum.stages, order.stretches, strict=True):
         batches = f"{counted(stretch.steps, 'step')} of {stretch.batch_size:,}"
         examples = f"{counted(len(stage.train.examples), 'example')} of up to {stage.settings.data.max_length:,} tokens"

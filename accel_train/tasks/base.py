@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast
@@ -15,7 +17,9 @@ from accel_train.data.batch import Batch
 from accel_train.data.corpus import Corpus
 from accel_train.data.examples import Examples, Side, WholeRecords
 from accel_train.data.hashing import Ints
+from accel_train.data.labels import MOST_CLASSES, in_order_of
 from accel_train.data.ragged import Ragged
+from accel_train.data.reading.unread import UnreadText, find_unread_text
 from accel_train.data.schema import BadRecord, Column, Record, Schema
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.data.tokens.encoding import Encoder
@@ -37,7 +41,6 @@ TEXT = Column("text", ("content", "body", "document"))
 """Running text, to pretrain on."""
 
 _QUESTION_TOKENS = 16
-_MOST_LABELS = 5000
 _SET_BY_LABELS = tuple(f"model.config.{name}" for name in ("num_labels", "id2label", "label2id", "problem_type"))
 
 OptionsT = TypeVar("OptionsT", bound=TaskOptions)
@@ -79,6 +82,14 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
 
         There is no corpus when a model from elsewhere is only being tried.
         """
+
+    def describe(self, corpus: Corpus) -> dict[str, str]:
+        """The task's own lines of the plan, by heading."""
+        return {"classes": ", ".join(self.config.id2label.values())} if self.kind.has_labels else {}
+
+    def markers(self) -> list[int]:
+        """The special tokens that the task itself writes into examples. Any that the base never trained is trained."""
+        return [int(token) for gap in self.encoder.frame().gaps for token in gap]
 
     def positions(self) -> dict[str, int]:
         """How many of the model's positions each length setting takes."""
@@ -178,14 +189,18 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
 
     def set_labels(self, labels: Iterable[object]) -> None:
         """Gives the model a class for each distinct label. They go into the config, and so stay with it."""
-        names = [str(label) for label in sorted(set(labels), key=lambda label: (isinstance(label, str), label))]
-        if not 2 <= len(names) <= _MOST_LABELS:
+        self.set_classes([str(each) for each in sorted(set(labels), key=lambda label: (isinstance(label, str), label))])
+
+    def set_classes(self, names: Sequence[str]) -> None:
+        """The same in this order, except that a class which the model's head has learned keeps its row."""
+        if not 2 <= len(names) <= MOST_CLASSES:
             raise UserError(
-                f"data.train has {len(names):,} distinct labels, and a classifier takes 2 to {_MOST_LABELS:,}. "
+                f"data.train has {len(names):,} distinct labels, and a classifier takes 2 to {MOST_CLASSES:,}. "
                 f"Check the data, and that data.{self.reference}_field names the column of labels."
             )
-        if set(names) != set(self.config.id2label.values()):  # a head that was trained on these keeps its order
-            self.config.id2label = dict(enumerate(names))
+        self.config.id2label = dict(
+            enumerate(in_order_of([name for _, name in sorted(self.config.id2label.items())], names))
+        )
         self.config.label2id = {name: number for number, name in self.config.id2label.items()}
 
     def label_id(self, label: object, place: str) -> int:
@@ -194,6 +209,26 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
             reason = f"the label {str(label)!r} never occurs in training, which has {', '.join(list(known)[:20])}"
             raise BadRecord(reason, "Correct it, or train on some records that have it", place)
         return known[str(label)]
+
+    def refuse_unread_text(self, corpus: Corpus | None) -> None:
+        """Stops at a column of text that the task would pass over, unless the settings name the input's column."""
+        setting = f"{self.schema[0].name}_field"
+        if corpus is None or getattr(self.data, setting):
+            return
+        find = partial(find_unread_text, corpus._sources["train"], self.schema, self.data)
+        if found := corpus.remembered("unread text", find):
+            unread = UnreadText(*found)
+            raise UserError(
+                f"{unread.file}: the column {unread.column!r} holds text that the model would not see. "
+                f"{self._to_read_both(unread)} To read {unread.read!r} alone, add "
+                f"{shlex.quote(f'data.{setting}={unread.read}')}."
+            )
+
+    def _to_read_both(self, unread: UnreadText) -> str:
+        if not any(column.name == "text_pair" for column in self.schema):
+            return "If it belongs to the input, join the two in one column."
+        first, second = (unread.column, unread.read) if unread.comes_first else (unread.read, unread.column)
+        return f"To read both, add {shlex.join([f'data.text_field={first}', f'data.text_pair_field={second}'])}."
 
     def framed_batch(self, texts: Ragged, targets: Ints) -> Batch:
         """The texts between the tokenizer's special tokens. `targets` has one for each token, or -1 for none."""

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
+from pydantic import Field, field_validator
 
+from accel_train.config.section import WHOLE_RUN
 from accel_train.config.settings import TaskOptions
-from accel_train.console import warn
 from accel_train.data.batch import Batch
 from accel_train.data.corpus import Corpus
 from accel_train.data.examples import WholeRecords
 from accel_train.data.hashing import Ints
+from accel_train.data.labels import Label, class_key, count_labels, find_classes, saved_numbers
+from accel_train.data.mixing import stacked
 from accel_train.data.ragged import Ragged
-from accel_train.data.schema import BadRecord, Column, Record, Schema
+from accel_train.data.schema import BadRecord, Column, Record, Schema, Value
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.data.tokens.encoding import Frame
 from accel_train.errors import UserError
@@ -31,19 +35,24 @@ if TYPE_CHECKING:
     from accel_train.inference.predictor import Predictor
     from accel_train.models.networks.base import Inputs
 
+_CLASSES_SHOWN = 30
 
-def _find_labels(corpus: Corpus) -> tuple[list[tuple[object, str]], bool]:
-    """Each label with the first place where it stands, and whether any text has a pair."""
-    places: dict[object, str] = {}
-    has_pairs = False
-    for record in corpus.training_and_held_out():
-        places.setdefault(record.values["label"], record.place)
-        has_pairs |= bool(record.values.get("text_pair"))
-    return list(places.items()), has_pairs
+
+class ClassificationOptions(TaskOptions):
+    labels: Annotated[list[str], WHOLE_RUN] = Field(default=[])
+    """The classes, in order; by default the labels of `data.train`. A record with another label is a bad record."""
+
+    @field_validator("labels")
+    @classmethod
+    def _distinct(cls, labels: list[str]) -> list[str]:
+        if len(set(labels)) < len(labels) or len(labels) == 1:
+            raise ValueError("give two classes or more, each of them once")
+        return labels
 
 
 @TASKS.register("classification")
-class Classification(Task[TaskOptions, WholeRecords]):
+class Classification(Task[ClassificationOptions, WholeRecords]):
+    Options = ClassificationOptions
     kind = ModelKind.CLASSIFIER
     schema = (
         Column("text", ("sentence", "sentence1", "premise", "content", "review")),
@@ -60,19 +69,33 @@ class Classification(Task[TaskOptions, WholeRecords]):
         self.config.pad_token_id = self.tokenizer.pad_token_id
         if corpus is None:
             return
-        places, self.config.takes_text_pairs = corpus.remembered("labels", lambda: _find_labels(corpus))
-        names = [(label, place) for label, place in places if isinstance(label, str)]
-        if 0 < len(names) < len(places):
-            label, place = names[0]
-            warn(f"{place}: the label {label!r} becomes a class among numbers. If it marks a gap, remove the record.")
-        self.set_labels(label for label, _ in places)
+        self.refuse_unread_text(corpus)
+        labels, self.config.takes_text_pairs = _survey(corpus)
+        self.set_classes(self._listed or find_classes(labels, skip_gaps=self.data.on_bad_record == "skip"))
         self.config.problem_type = "single_label_classification"
+        if (numbers := saved_numbers(labels)) or hasattr(self.config, "label_numbers"):
+            self.config.label_numbers = numbers
+
+    def describe(self, corpus: Corpus) -> dict[str, str]:
+        counts, spellings = dict.fromkeys(self.config.id2label.values(), 0), defaultdict[str, list[str]](list)
+        for label in _survey(corpus)[0]:
+            if (name := self._class_of(label.value, label.saved_name)) in counts:
+                counts[name] += label.trained
+                spellings[name] += [label.name] if label.name != name else []
+        shown = [f"{' = '.join([name, *spellings[name]])} ({count:,})" for name, count in counts.items()]
+        more = f" and {len(shown) - _CLASSES_SHOWN:,} more" if len(shown) > _CLASSES_SHOWN else ""
+        return {"classes": ", ".join(shown[:_CLASSES_SHOWN]) + more}
 
     def encoding_options(self) -> list[object]:
-        return [self.config.label2id, self._texts]
+        return [self.config.label2id, getattr(self.config, "label_numbers", None), self._texts]
 
     def encode(self, records: Sequence[Record]) -> dict[str, Ragged]:
-        labels = Ragged.of([[self.label_id(record.values["label"], record.place)] for record in records])
+        if not self._picks_one_class:
+            raise UserError(
+                "This model gives a score or several labels, and `eval` scores only a choice of one class. "
+                "`generate --input FILE --json` gives its outputs."
+            )
+        labels = Ragged.of([[self._class_id(record)] for record in records])
         return {**dict(zip(self._texts, self._encode_texts(records), strict=True)), "label": labels}
 
     def examples(self, cache: TokenCache) -> WholeRecords:
@@ -96,21 +119,46 @@ class Classification(Task[TaskOptions, WholeRecords]):
         )
         return load_metric("accuracy")(guesses, labels) | load_metric("f1_macro")(guesses, labels)
 
+    def question(self, record: Record) -> tuple[Record, str]:
+        return super().question(record)[0], self._class_of(record.values["label"], record.label_name)
+
     def input_schema(self) -> Schema:
-        return tuple(replace(column, required=True) for column in self.schema if column.name in self._texts)
+        columns = (column for column in self.schema if column.name in self._texts)
+        return tuple(replace(column, required=column.required or bool(self._pairs)) for column in columns)
 
     def prompt(self, text: str, place: str) -> Record:
-        if len(self._texts) == 1:
-            return super().prompt(text, place)
-        if "\t" not in text:
+        if self._pairs and "\t" not in text:
             raise UserError(f"{place}: this model labels pairs of texts. Put a tab between the two, or use --input.")
-        return Record(dict(zip(self._texts, text.split("\t", 1), strict=True)), place)
+        return Record(dict(zip(self._texts, text.split("\t", len(self._texts) - 1), strict=False)), place)
 
     def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> list[str]:
         whole = self._encode_texts(inputs)
         texts = list(map(predictor.cut, whole, self._kept([each.lengths for each in whole])))
-        guesses = predictor.guess(self._batch(texts, np.zeros(len(inputs), np.int64)))
-        return [self.config.id2label[guess] for guess in guesses]
+        return list(map(self._output, predictor.scores(self._batch(texts, np.zeros(len(inputs), np.int64)))))
+
+    def _output(self, logits: list[float]) -> str:
+        names = self.config.id2label
+        if self._picks_one_class:
+            return names[int(np.argmax(logits))]
+        if len(logits) > 1 and self.config.problem_type == "multi_label_classification":
+            return ", ".join(names[number] for number, logit in enumerate(logits) if logit > 0)
+        return " ".join(f"{logit:.6g}" for logit in logits)
+
+    def _class_of(self, label: Value, saved_name: str | None) -> str:
+        """Returns the class that a label stands for, or the label itself if there is none."""
+        spellings = [each for each in (saved_name, str(label)) if each is not None]
+        if named := getattr(self.config, "label_numbers", None):  # a number means another class under other names
+            spellings = [saved_name or named.get(str(label), str(label))]
+        for spelling in spellings:
+            if name := spelling if spelling in self.config.label2id else self._by_key.get(class_key(spelling)):
+                return name
+        return spellings[0]
+
+    def _class_id(self, record: Record) -> int:
+        name = self._class_of(record.values["label"], record.label_name)
+        if self._listed and name not in self.config.label2id:
+            raise BadRecord(f"the label {name!r} is not among task.labels", "Correct one of them", record.place)
+        return self.label_id(name, record.place)
 
     def _encode_texts(self, records: Sequence[Record]) -> list[Ragged]:
         texts = [self.encoder.column(records, name) for name in self._texts]
@@ -132,16 +180,63 @@ class Classification(Task[TaskOptions, WholeRecords]):
         return [first, np.minimum(second, room - first)]
 
     def _batch(self, texts: list[Ragged], labels: Ints) -> Batch:
-        tokens = self._frame.around(*texts)
-        typed = len(texts) == 2 and "token_type_ids" in self.tokenizer.model_input_names
-        return Batch(
-            tokens, tokens.starts, labels, token_types=self._frame.token_types(*texts).values if typed else None
-        )
+        if self._pairs is not None:
+            return self._framed(texts, labels)
+        rows = zip(*(each.tolist() for each in texts), labels[:, None], strict=True)
+        examples = (([first, second] if second else [first], label) for first, second, label in rows)
+        return stacked([self._framed([Ragged.of([ids]) for ids in own], label) for own, label in examples])
+
+    def _framed(self, texts: list[Ragged], labels: Ints) -> Batch:
+        frame = self._frames[len(texts)]
+        tokens = frame.around(*texts)
+        typed = len(self._texts) == 2 and "token_type_ids" in self.tokenizer.model_input_names
+        return Batch(tokens, tokens.starts, labels, token_types=frame.token_types(*texts).values if typed else None)
+
+    @property
+    def _listed(self) -> list[str]:
+        return getattr(self.options, "labels", [])  # a plugin's subclass may have options of its own
+
+    @property
+    def _picks_one_class(self) -> bool:
+        return self.config.num_labels > 1 and self.config.problem_type in (None, "single_label_classification")
+
+    @property
+    def _pairs(self) -> bool | None:
+        """Whether the model reads pairs. One that was trained elsewhere does not say, and takes either."""
+        return getattr(self.config, "takes_text_pairs", None)
 
     @property
     def _texts(self) -> list[str]:
-        return ["text", "text_pair"] if getattr(self.config, "takes_text_pairs", False) else ["text"]
+        return ["text"] if self._pairs is False else ["text", "text_pair"]
+
+    @property
+    def _frame(self) -> Frame:
+        return self._frames[len(self._texts)]
 
     @cached_property
-    def _frame(self) -> Frame:
-        return self.encoder.frame(len(self._texts))
+    def _frames(self) -> dict[int, Frame]:
+        return {texts: self.encoder.frame(texts) for texts in (1, 2)}
+
+    @cached_property
+    def _by_key(self) -> dict[str | int, str]:
+        """The classes that no other shares a key with."""
+        keys = Counter(map(class_key, self.config.label2id))
+        return {class_key(name): name for name in self.config.label2id if keys[class_key(name)] == 1}
+
+
+def _survey(corpus: Corpus) -> tuple[list[Label], bool]:
+    """Returns the labels of `data.train`, and whether any of its texts has a pair."""
+
+    def find() -> tuple[list[Label], bool]:
+        has_pairs = False
+
+        def noting_pairs(records: Iterator[Record]) -> Iterator[Record]:
+            nonlocal has_pairs
+            for record in records:
+                has_pairs |= bool(record.values.get("text_pair"))
+                yield record
+
+        return count_labels(noting_pairs(corpus.training_and_held_out()), corpus.count("train")), has_pairs
+
+    labels, has_pairs = corpus.remembered("classes", find)
+    return [Label(*each) for each in labels], has_pairs

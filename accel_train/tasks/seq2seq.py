@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from itertools import chain
+from typing import TYPE_CHECKING, Annotated
 
+from accel_train.config.section import WHOLE_RUN
 from accel_train.config.settings import TaskOptions
 from accel_train.data.batch import Batch
+from accel_train.data.corpus import Corpus
 from accel_train.data.examples import WholeRecords
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
 from accel_train.data.schema import Column, Record
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.data.tokens.encoding import Frame
+from accel_train.errors import UserError, suggest
 from accel_train.inference.prompt import Prompt
 from accel_train.metrics.loading import Scorer, load_metric
 from accel_train.models.kinds import ModelKind
@@ -27,6 +31,10 @@ if TYPE_CHECKING:
 class Seq2SeqOptions(TaskOptions):
     prefix: str = ""
     """Goes before each source, exactly as typed: `"summarize: "`."""
+    source_lang: Annotated[str | None, WHOLE_RUN] = None
+    """For a tokenizer that marks languages, the code of the sources', such as `eng_Latn`; by default its own."""
+    target_lang: Annotated[str | None, WHOLE_RUN] = None
+    """The same for the targets."""
 
 
 @TASKS.register("seq2seq")
@@ -40,6 +48,16 @@ class Seq2Seq(Task[Seq2SeqOptions, WholeRecords]):
     sample = "pairs.tsv"
     reference = "target"
 
+    def customise(self, corpus: Corpus | None) -> None:
+        self.refuse_unread_text(corpus)
+        if hasattr(self.tokenizer, "tgt_lang"):
+            self._set_languages()
+        elif self.options.source_lang or self.options.target_lang:
+            raise UserError("This tokenizer marks no languages. Remove task.source_lang and task.target_lang.")
+
+    def markers(self) -> list[int]:
+        return [*super().markers(), *chain.from_iterable(self._target_frame.gaps)]
+
     def positions(self) -> dict[str, int]:
         return {"data.max_length": self.data.max_length, "data.max_target_length": self.data.max_target_length}
 
@@ -52,12 +70,13 @@ class Seq2Seq(Task[Seq2SeqOptions, WholeRecords]):
     def examples(self, cache: TokenCache) -> WholeRecords:
         sides = {
             "source": self.side("max_length", ["source"], self._frame.size),
-            "target": self.side("max_target_length", ["target"], self._frame.size),
+            "target": self.side("max_target_length", ["target"], self._target_frame.size),
         }
         return self.whole_records(cache, sides)
 
     def collate(self, examples: WholeRecords, indices: Ints, key: int) -> Batch:
-        source, target = (self._frame.around(examples.rows(indices, name)) for name in ("source", "target"))
+        source = self._frame.around(examples.rows(indices, "source"))
+        target = self._target_frame.around(examples.rows(indices, "target"))
         return Batch.of_pairs(source, target, self.config.decoder_start_token_id)
 
     def scorers(self) -> list[Scorer]:
@@ -71,9 +90,39 @@ class Seq2Seq(Task[Seq2SeqOptions, WholeRecords]):
     def usage(self) -> str:
         return f"Begin each input with `{self.options.prefix}`." if self.options.prefix else ""
 
+    def _set_languages(self) -> None:
+        """The languages stay with the tokenizer, and how an output begins with the config."""
+        source, target = self._language("source_lang", "src_lang"), self._language("target_lang", "tgt_lang")
+        self.tokenizer.src_lang, self.tokenizer.tgt_lang = source, target
+        self.tokenizer.init_kwargs.update(src_lang=source, tgt_lang=target)
+        before, after = self._target_frame.gaps
+        if self.config.model_type == "mbart":  # it shifts its labels round, so the last one starts the decoder
+            self.config.decoder_start_token_id = after[-1]
+        self.config.target_lang_id = before[-1] if before else None
+
+    def _language(self, option: str, attribute: str) -> str:
+        """A tokenizer that was told none would take English, and one that it does not know for `<unk>`."""
+        code = getattr(self.options, option) or self.tokenizer.init_kwargs.get(attribute)
+        if not code:
+            raise UserError(
+                "This tokenizer marks each text with its language. Give task.source_lang and task.target_lang, "
+                "as codes such as eng_Latn for NLLB or en_XX for mBART."
+            )
+        if self.tokenizer.convert_tokens_to_ids(code) == self.tokenizer.unk_token_id:
+            offer = suggest(code, self.tokenizer.get_added_vocab())
+            raise UserError(f"task.{option}={code} is not one of this tokenizer's languages. {offer}")
+        return code
+
     def _sources(self, records: Sequence[Record]) -> Ragged:
         return self.encoder.column(records, "source", self.options.prefix)
 
     @cached_property
     def _frame(self) -> Frame:
         return self.encoder.frame()
+
+    @cached_property
+    def _target_frame(self) -> Frame:
+        if not getattr(self.tokenizer, "tgt_lang", None):
+            return self._frame
+        marks, before = self.tokenizer(text_target="").input_ids, len(self._frame.gaps[0])
+        return self._frame._replace(gaps=[marks[:before], marks[before:]])

@@ -1,10 +1,12 @@
 import json
 from pathlib import Path
 
+import datasets
 import pytest
+import torch
 from sklearn.metrics import accuracy_score, f1_score
-from support import cli, json_lines, load, one_epoch, refusal, train, write_lines
-from transformers import AutoConfig, AutoTokenizer, pipeline
+from support import cli, json_lines, load, one_epoch, refusal, roughened, train, write_lines
+from transformers import AutoConfig, AutoTokenizer, BertForSequenceClassification, pipeline
 
 
 @pytest.mark.quick
@@ -63,7 +65,108 @@ def test_a_decoder_whose_config_names_no_padding_gets_the_tokenizers(job, tiny):
 
 
 def test_a_rare_label_may_be_held_out(job):
-    rows = [{"text": f"text {number}", "label": number} for number in range(30)]
+    rows = [{"text": f"text {number}", "label": number % 20} for number in range(30)]
     run = train("run", job("labels") | {"data.train": write_lines("a.jsonl", rows), "data.validation_fraction": 0.3})
     assert run.facts["validation_records"] > 0
-    assert AutoConfig.from_pretrained(run.model).num_labels == 30
+    assert AutoConfig.from_pretrained(run.model).num_labels == 20
+
+
+def labelled(job, labels, name="a.csv"):
+    rows = [f'"Remark {number}.","{label}"' for number, label in enumerate(labels)]
+    return job("labels") | {"data.train": write_lines(name, ["text,label", *rows])}
+
+
+def classes(settings):
+    """The plan's line of classes, and the class of each example."""
+    plan = cli("prepare", **settings).stderr
+    return plan.partition("classes")[2].partition("\n")[0].strip(), [each["labels"] for each in one_epoch(settings)]
+
+
+def head(tiny, names, **config):
+    config = AutoConfig.from_pretrained(tiny("classifier"), id2label=dict(enumerate(names)), **config)
+    torch.manual_seed(0)
+    model = roughened(BertForSequenceClassification(config)).eval()
+    model.save_pretrained("base")
+    AutoTokenizer.from_pretrained(tiny("classifier")).save_pretrained("base")
+    return model
+
+
+def test_one_name_in_two_cases_is_one_class_and_the_plan_counts_it(job):
+    settings = labelled(job, ["Spam", "ham", "spam", "spam", "HAM", "ham"])
+    assert classes(settings) == ("ham = HAM (3), spam = Spam (3)", [1, 0, 1, 1, 0, 0])
+    assert classes(settings | {"task.labels": "spam,Spam,ham"}) == (
+        "spam (2), Spam (1), ham = HAM (3)",
+        [1, 2, 0, 0, 2, 2],
+    )
+
+
+def test_the_advice_on_a_doubtful_label_works_either_way(job):
+    settings = labelled(job, [0, 1, -1, 1])
+    said = refusal("prepare", **settings)
+    assert "a.csv:4: the label '-1' may be a class" in said
+    assert "task.labels=0,1 data.on_bad_record=skip" in said
+    assert "task.labels=-1,0,1." in said
+    assert classes(settings | {"task.labels": "0,1", "data.on_bad_record": "skip"}) == ("0 (1), 1 (2)", [0, 1, 1])
+    assert classes(settings | {"task.labels": "-1,0,1"}) == ("-1 (1), 0 (1), 1 (2)", [1, 2, 0, 2])
+
+
+def test_records_with_no_label_are_skipped_on_request(job):
+    settings = labelled(job, ["yes", "NA", "no", "no"]) | {"data.on_bad_record": "skip"}
+    assert classes(settings) == ("no (2), yes (1)", [1, 0, 0])
+
+
+def test_saved_names_are_used_in_their_order_and_in_other_files(job):
+    def saved(path, names, labels):
+        features = datasets.Features({"text": datasets.Value("string"), "label": datasets.ClassLabel(names=names)})
+        datasets.Dataset.from_dict({"text": ["a"] * len(labels), "label": labels}, features).to_parquet(path)
+        return path
+
+    run = train("run", job("labels") | {"data.train": saved("a.parquet", ["sport", "arts"], [1, 0, 1])})
+    assert load(run.model).config.id2label == {0: "sport", 1: "arts"}
+    numbers = write_lines("b.jsonl", [{"text": "a", "label": 0}, {"text": "a", "label": "arts"}])
+    for test in (numbers, saved("b.parquet", ["arts", "sport"], [1, 0])):
+        cli("eval", run.folder, f"data.test={test}", "--predictions", f"{test}.out.jsonl")
+        assert [row["reference"] for row in json_lines(Path(f"{test}.out.jsonl").read_text())] == ["sport", "arts"]
+
+
+def test_a_trained_head_keeps_the_rows_of_its_classes(job, tiny):
+    base = head(tiny, ["YES", "MAYBE", "NO"])
+    settings = labelled(job, ["no", "other", "yes"]) | {"model.name": "base", "optimizer.lr": 0}
+    tuned = load(train("run", settings).model)
+    assert tuned.config.id2label == {0: "yes", 1: "other", 2: "no"}
+    assert tuned.classifier.weight.equal(base.classifier.weight)
+
+
+def test_a_model_with_one_output_scores_texts_and_pairs(tiny):
+    model, tokenizer = head(tiny, ["LABEL_0"]), AutoTokenizer.from_pretrained("base")
+    inputs = [("the value", "a function of it"), ("one text alone",)]
+    prompts = [word for each in inputs for word in ("--prompt", "\t".join(each))]
+    scores = cli("generate", "base", "recipe=text_classification", *prompts).stdout.split()
+    wanted = [model(**tokenizer(*each, return_tensors="pt")).logits.item() for each in inputs]
+    assert list(map(float, scores)) == pytest.approx(wanted, abs=1e-4)
+    test = write_lines("a.jsonl", [{"text": "a", "label": 0}])
+    assert "gives a score" in refusal("eval", "base", "recipe=text_classification", f"data.test={test}")
+
+
+def test_a_model_of_several_labels_gives_all_that_apply(tiny):
+    model = head(tiny, ["a", "b", "c"], problem_type="multi_label_classification")
+    model.classifier.bias.data = torch.tensor([20.0, -20, 10])
+    model.save_pretrained("base")
+    assert cli("generate", "base", "recipe=text_classification", "--prompt", "text").stdout == "a, c\n"
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_a_second_column_of_text_is_read_or_waved_off_by_name(job, name):
+    rows = [{"id": "7f-1", "title": "Where is the room?", "text": "the", "label": label} for label in (0, 1)]
+    datasets.Dataset.from_list(rows).to_parquet(name) if "parquet" in name else write_lines(name, rows)
+    settings = job("labels") | {"data.train": name}
+    said = refusal("prepare", **settings)
+    assert "add data.text_field=title data.text_pair_field=text. To read 'text' alone, add data.text_field=text" in said
+    assert len(one_epoch(settings | {"data.text_field": "text"})[0]["input_ids"]) == 3
+
+
+def test_every_metric_is_taken_on_the_same_records(job):
+    settings = job("labels") | {"eval.metrics": "exact_match", "eval.generate_examples": 1, "eval.max_examples": 30}
+    run = train("run", settings | {"data.validation": job("labels", lines=60)["data.train"]})
+    assert 0 < run.values("eval/exact_match")[-1] == pytest.approx(run.values("eval/accuracy")[-1])
+    assert run.values("eval/generated_examples") == []

@@ -1,0 +1,174 @@
+"""Which of the values in a column of labels are classes."""
+
+import re
+import reprlib
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from accel_train.data.schema import Record
+from accel_train.errors import UserError
+
+MOST_CLASSES = 5000
+_MOST_SPELLINGS = 20 * MOST_CLASSES
+_FEW_RECORDS = 12
+"""With fewer, each may well have a class of its own."""
+
+_WHOLE = re.compile(r"([-+]?\d{1,18})(?:\.0*)?")
+_FRACTION = re.compile(r"[-+]?(\d*[.,]\d+(e[-+]?\d+)?|\d+e[-+]?\d+)", re.IGNORECASE)
+_BRACKETED = re.compile(r"\[.*\]|\{.*\}|\(.*,.*\)", re.DOTALL)
+_SEPARATOR = re.compile(r"\s*[,;|]\s*|(?<=\d)\s+(?=\d)")
+_GAPS = {"na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?", "--"}
+
+
+class Label(NamedTuple):
+    """One value of the column, and how often it stands there."""
+
+    value: str | int
+    saved_name: str | None
+    """The name that the file gives this number."""
+    place: str
+    records: int
+    trained: int
+    """The records that are not held out."""
+
+    @property
+    def name(self) -> str:
+        return self.saved_name or str(self.value)
+
+
+def class_key(label: object) -> str | int:
+    """Returns what the spellings of one class have in common: `Spam` and `spam`, or `1` and `+1.00`."""
+    number = _WHOLE.fullmatch(str(label))
+    return int(number[1]) if number else " ".join(str(label).casefold().split())
+
+
+def count_labels(records: Iterable[Record], trained: int) -> list[Label]:
+    """Counts the labels of `records`, of which the first are `trained` on. It stops at more than could be classes."""
+    places: dict[tuple[Any, str | None], str] = {}
+    everywhere, in_training = Counter[object](), Counter[object]()
+    for number, record in enumerate(records):
+        places.setdefault(key := (record.values["label"], record.label_name), record.place)
+        everywhere[key] += 1
+        in_training[key] += number < trained
+        if len(places) > _MOST_SPELLINGS:
+            break
+    return [Label(*key, place, everywhere[key], in_training[key]) for key, place in places.items()]
+
+
+def find_classes(labels: Sequence[Label], *, skip_gaps: bool) -> list[str]:
+    """Returns the names of the classes in order, or refuses labels that may be something else."""
+    names = saved_numbers(labels)
+    labels = [each._replace(saved_name=each.saved_name or names.get(str(each.value))) for each in labels]
+    _refuse_fractions_and_lists(labels)
+    _refuse_texts(labels)
+    classes = _merged(labels)
+    gaps = list(_gaps(classes))
+    kept = [each for each in classes if each not in gaps]
+    if gaps and not skip_gaps:
+        raise _doubted(gaps[0], "looks like the mark of a missing label", kept, classes)
+    _refuse_ambiguous(kept)
+    return [each.name for each in kept]
+
+
+def saved_numbers(labels: Iterable[Label]) -> dict[str, str]:
+    """Returns the name of each number, for files that hold the same numbers without their names."""
+    names = defaultdict[str, set[str]](set)
+    for label in labels:
+        if label.saved_name:
+            names[str(label.value)].add(label.saved_name)
+    return {number: min(each) for number, each in names.items() if len(each) == 1}
+
+
+def in_order_of(learned: Sequence[str], names: Sequence[str]) -> list[str]:
+    """Returns `names`, each in its place among a head's `learned` classes, if the head has as many."""
+    if len(learned) != len(names):
+        return list(names)
+    free, placed = set(range(len(names))), dict[str, int]()
+    for key in (str, class_key):  # the very spelling first, where two classes differ only in that
+        rows = {key(learned[row]): row for row in free}
+        placed |= {name: rows.pop(key(name)) for name in names if name not in placed and key(name) in rows}
+        free -= set(placed.values())
+    placed |= zip([name for name in names if name not in placed], sorted(free), strict=True)
+    return sorted(names, key=placed.__getitem__)
+
+
+def _merged(labels: Sequence[Label]) -> list[Label]:
+    """One label for each class, in its commonest spelling. Numbers come first, and sort as numbers."""
+    spellings = defaultdict[str | int, list[Label]](list)
+    for label in labels:
+        spellings[class_key(label.name)].append(label)
+    commonest = (max(each, key=lambda label: (label.records, label.name)) for each in spellings.values())
+    return sorted(commonest, key=lambda each: (isinstance(each.value, str), each.value, each.name))
+
+
+def _refuse_fractions_and_lists(labels: Sequence[Label]) -> None:
+    spelled = [each for each in labels if not each.saved_name and isinstance(class_key(each.value), str)]
+    parts = {each.name: _SEPARATOR.split(each.name.casefold()) for each in labels}
+    uses = Counter(part for each in parts.values() for part in set(each))
+    for label in spelled:
+        own = parts[label.name]
+        if _FRACTION.fullmatch(label.name):
+            problem, remedy = "is a fraction", "Round the scores into classes"
+        elif _BRACKETED.fullmatch(label.name) or (len(own) > 1 and all(uses[part] > 1 for part in own)):
+            problem, remedy = "is a list", "Give each record one label"
+        else:
+            continue
+        raise UserError(
+            f"{label.place}: the label {reprlib.repr(label.name)} {problem}, and a classifier learns one class for "
+            f"each record. {remedy}, or name another column with data.label_field. If such values are the names of "
+            "classes, list all the classes in task.labels."
+        )
+
+
+def _refuse_texts(labels: Sequence[Label]) -> None:
+    records, lone = sum(each.records for each in labels), [each for each in labels if each.records == 1]
+    are_sentences = all(len(each.name.split()) > 2 for each in lone)
+    if 2 * len(lone) > records >= (3 if are_sentences else _FEW_RECORDS) or len(labels) > _MOST_SPELLINGS:
+        first = (lone or labels)[0]
+        raise UserError(
+            f"{first.place}: {len(lone):,} of {records:,} records have a label of their own, such as "
+            f"{reprlib.repr(first.name)}, so this column holds texts or ids. Name the columns with data.text_field "
+            "and data.label_field, by their numbers if there is no header. If these are the classes, list them in "
+            "task.labels."
+        )
+
+
+def _gaps(classes: Sequence[Label]) -> Iterator[Label]:
+    """The labels that all but surely mark a record as having none."""
+    keys = {class_key(each.name) for each in classes}
+    negative = [key for key in keys if isinstance(key, int) and key < 0]
+    is_capitalised = sum(each.name.istitle() for each in classes) > 1
+    for label in classes:
+        key = class_key(label.name)
+        if label.saved_name:
+            continue
+        if isinstance(key, int):  # -1 beside 1 alone, or beside 0 and 1, may be a side of a scale
+            is_gap = negative == [key] and not (-key in keys and keys <= {key, 0, -key})
+        else:
+            is_gap = key in _GAPS or (key == "-" and "+" not in keys) or (label.name == "None" and not is_capitalised)
+        if is_gap:
+            yield label
+
+
+def _refuse_ambiguous(classes: Sequence[Label]) -> None:
+    numbers = {key: each for each in classes if isinstance(key := class_key(each.name), int) and not each.saved_name}
+    names = [each for each in classes if each not in numbers.values()]
+    if numbers.keys() == {-1, 0, 1} and not names:
+        raise _doubted(numbers[-1], "may be a class, or the mark of a missing label", [numbers[0], numbers[1]], classes)
+    if names and (len(numbers) >= max(2, len(names)) or {0, 1} <= numbers.keys()):
+        raise _doubted(names[0], "is a name among numbers", numbers.values(), classes)
+
+
+def _doubted(label: Label, why: str, without: Collection[Label], classes: Collection[Label]) -> UserError:
+    def setting(labels: Collection[Label]) -> str:
+        names = [f'"{each.name}"' if "," in each.name else each.name for each in labels]
+        return (
+            shlex.quote(f"task.labels={','.join(names)}") if len(names) <= 20 else "task.labels, listing the classes,"
+        )
+
+    return UserError(
+        f"{label.place}: the label {reprlib.repr(label.name)} {why}. Correct it, or add {setting(without)} "
+        f"data.on_bad_record=skip to leave such records out. If it is a class, add {setting(classes).rstrip(',')}."
+    )
