@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,11 @@ def fingerprint(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 
@@ -48,9 +53,28 @@ def write_json(path: Path, value: Any) -> None:
 def write_text(path: Path, text: str) -> None:
     """Replaces `path` at one stroke."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_text(text, "utf-8")
-    sync(draft)
-    draft.replace(path)
+    try:
+        draft.write_text(text, "utf-8")
+        with suppress(OSError):  # a file that its owner has made private stays so
+            shutil.copymode(path, draft)
+        sync(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_output(path: Path, text: str) -> None:
+    """Writes a file that the user has named. A link is followed, and a pipe or a device is written into."""
+    if is_stream(path):
+        with path.open("a", encoding="utf-8") as stream:
+            stream.write(text)
+    else:
+        write_text(path.resolve(), text)
+
+
+def is_stream(path: Path) -> bool:
+    """Whether it is a pipe or a device. `/dev/stdout` is one even when the shell has sent it to a file."""
+    return path.is_fifo() or path.is_char_device() or path.parent in (Path("/dev"), Path("/dev/fd"))
 
 
 @contextmanager
@@ -59,14 +83,27 @@ def new_folder(path: Path) -> Iterator[Path]:
     draft = path.with_name(f".{path.name}.draft")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
+    usual = draft.stat().st_mode
     try:
         yield draft
+        follow_umask(draft, usual)
         for each in [*draft.rglob("*"), draft]:
             sync(each)
         draft.rename(path)
         sync(path.parent)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def follow_umask(folder: Path, usual: int) -> None:
+    """Gives all in `folder` the permissions that follow from `usual`, the mode that a new folder gets there.
+
+    Safetensors writes through a temporary file, which only its owner can read, and a copy keeps its source's mode.
+    """
+    for path in [folder, *folder.rglob("*")]:
+        if not path.is_symlink():
+            with suppress(OSError):  # some mounts have no permissions to set
+                path.chmod(usual if path.is_dir() else usual & 0o666)
 
 
 def built_once(path: Path, build: Callable[[Path], object]) -> Path:

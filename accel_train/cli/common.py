@@ -1,15 +1,24 @@
 """What the commands share."""
 
 import json
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from glob import iglob
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
 import click
 
-from accel_train.errors import explained
+from accel_train.config.keys import read_value
+from accel_train.config.recipes import read_words
+from accel_train.errors import UserError, explained
+from accel_train.files import expanded, is_stream
 from accel_train.garbage import rarely_collected
+from accel_train.storage.run_folder import RunFolder
+
+_DATA = ("data.train", "data.validation", "data.test")
+_MODELS = ("RUN", "model.name", "tokenizer.name")
 
 
 def command_with_settings(function: Callable[..., None], usage: str = "SETTINGS") -> click.Command:
@@ -19,18 +28,66 @@ def command_with_settings(function: Callable[..., None], usage: str = "SETTINGS"
     return command
 
 
-def output_option(*names: str, **options: Any) -> Callable[[Any], Any]:
-    """An option that names a file to write. Its folder is made at once, so that no work is done in vain."""
+def output_option(*names: str, suffixes: Sequence[str] = (".jsonl", ".json"), **options: Any) -> Callable[[Any], Any]:
+    """An option that names a file for `write_output`. It is checked at once, so that no work is done in vain."""
 
-    def make_folder(_context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
-        if path and not path.exists():
-            with explained(f"{option.opts[-1]} {path} cannot be written", "Give another place."):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                TemporaryFile(dir=path.parent).close()
+    def check(_context: click.Context, option: click.Parameter, typed: str | None) -> Path | None:
+        return None if typed is None else _checked_output(option.opts[-1], typed, suffixes)
+
+    return click.option(*names, type=click.Path(dir_okay=False, writable=True), callback=check, **options)
+
+
+def _checked_output(option: str, typed: str, suffixes: Sequence[str]) -> Path:
+    path = expanded(typed)
+    if "://" in typed:
+        raise UserError(f"{option} writes a file on a disk, and was given a URL. Give a path, and upload the file.")
+    if is_stream(path):
         return path
+    if path.suffix.lower() not in suffixes:
+        raise UserError(f"{option} {path} would not hold what its name says. End the name in {' or '.join(suffixes)}.")
+    target = path.resolve()
+    if run := next((folder for folder in target.parents if RunFolder(folder).owns(target)), None):
+        raise UserError(f"{option} {path} is among the files of the run in {run}. Give another place.")
+    with explained(f"{option} {path} cannot be written", "Give another place."):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=target.parent).close()
+    return path
 
-    file = click.Path(dir_okay=False, writable=True, path_type=Path)
-    return click.option(*names, type=file, callback=make_folder, **options)
+
+def refuse_overwriting(option: str, output: Path, words: Sequence[str], settings: Mapping[str, Any]) -> None:
+    """Refuses an output that is an input: a file, or one in a folder or pattern, that the words or settings name."""
+    typed = {key: read_value(given.value, list[str]) for key, given in read_words(words)[0].items()}
+    for key, name in [*_texts(typed), *_texts(settings)]:
+        if not is_stream(output) and _reads(key, name, output):
+            raise UserError(f"{option} {output} would change an input, {key}={name}. Give another place.")
+
+
+def _texts(value: object, key: str = "") -> Iterator[tuple[str, str]]:
+    """Each string among nested settings, with its dotted key."""
+    if isinstance(value, str):
+        yield key, value
+    elif isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from _texts(item, f"{key}.{name}" if key else name)
+    elif isinstance(value, Iterable):
+        for item in value:
+            yield from _texts(item, key)
+
+
+def _reads(key: str, name: str, output: Path) -> bool:
+    """Whether the setting takes `output` in. Among the data even a new file counts, since the next command reads it."""
+    source = expanded(name.removeprefix("file://"))
+    if os.path.isfile(source):  # noqa: PTH113  # `Path.is_file` would raise for a text too long to be a name
+        return output.exists() and output.samefile(source)
+    if key in _MODELS:
+        return output.exists() and output.parent.resolve() == source.resolve()
+    if key not in _DATA or "://" in name.removeprefix("file://"):
+        return False
+    if output.parent.resolve() == source.resolve() or output.absolute().match(str(source.absolute())):
+        return True
+    matches = [source] if source.exists() else map(Path, iglob(str(source), recursive=True))  # noqa: PTH207
+    files = (file for match in matches for file in (match, *match.rglob("*")))
+    return output.exists() and any(file.is_file() and file.samefile(output) for file in files)
 
 
 def print_json(value: Any) -> None:
@@ -41,5 +98,5 @@ def print_json(value: Any) -> None:
 def import_transformers() -> None:
     """Commands call this only once their settings are checked, since it takes seconds."""
     with rarely_collected():
-        from accel_train.models.loading import silence_transformers
-    silence_transformers()
+        from accel_train.models.transformers_log import relay_warnings
+    relay_warnings()

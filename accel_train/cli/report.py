@@ -12,14 +12,16 @@ from accel_train.config.log import LogSettings
 from accel_train.config.privacy import shown_settings
 from accel_train.console import printable
 from accel_train.errors import UserError
-from accel_train.files import expanded
+from accel_train.files import expanded, write_output
 from accel_train.storage.run_folder import RunFolder
 from accel_train.tracking.report.history import History
 
 
 @click.command()
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=click.Path(path_type=Path))
-@output_option("-o", "--output", default="report.html", show_default=True, help="The page to write.")
+@output_option(
+    "-o", "--output", suffixes=(".html", ".htm"), default="report.html", show_default=True, help="The page to write."
+)
 def report(runs: tuple[Path, ...], output: Path) -> None:
     """Write one HTML page of curves, samples and settings."""
     from accel_train.tracking.report.page import SIGNATURE, render
@@ -31,7 +33,7 @@ def report(runs: tuple[Path, ...], output: Path) -> None:
     page = render(
         [_history(run, path.name if names.count(path.name) == 1 else str(run)) for path, run in typed.items()]
     )
-    output.write_text(page, "utf-8")
+    write_output(output, page)
     print(printable(str(output)))
 
 

@@ -1,6 +1,5 @@
 """The checkpoints of a run, as folders: found, verified, sealed and pruned. Their tensors are not read here."""
 
-import hashlib
 import re
 import shutil
 from collections.abc import Collection, Iterator
@@ -10,7 +9,7 @@ from typing import Any
 
 from accel_train.console import warn
 from accel_train.errors import UserError
-from accel_train.files import read_json, sync, unused, write_json
+from accel_train.files import file_digest, follow_umask, read_json, sync, unused, write_json
 from accel_train.storage.state import State
 
 FORMAT = 1
@@ -52,6 +51,7 @@ class Checkpoints:
             files = {path.relative_to(draft).as_posix(): path for path in draft.rglob("*") if path.is_file()}
             digests |= {name: synced_digest(path) for name, path in files.items() if name not in digests}
             write_json(draft / MANIFEST, {"format": FORMAT, "files": digests, "state": state})
+            follow_umask(draft, draft.stat().st_mode)
             sync(draft)
             draft.rename(self.path(step))
             sync(self.folder)
@@ -84,7 +84,7 @@ def damage(checkpoint: Path) -> str | None:
         manifest = read_json(checkpoint / MANIFEST)
         if manifest["format"] > FORMAT:
             raise UserError(f"{checkpoint} was written by a newer accel-train. Upgrade to open it.")
-        changed = [name for name, digest in manifest["files"].items() if _digest(checkpoint / name) != digest]
+        changed = [name for name, digest in manifest["files"].items() if file_digest(checkpoint / name) != digest]
     except (FileNotFoundError, NotADirectoryError) as error:
         return f"{Path(error.filename).name} is missing"
     except (ValueError, KeyError, TypeError):
@@ -94,9 +94,4 @@ def damage(checkpoint: Path) -> str | None:
 
 def synced_digest(path: Path) -> str:
     sync(path)
-    return _digest(path)
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return file_digest(path)

@@ -57,6 +57,10 @@ class RunFolder:
     def record(self, **facts: Any) -> None:
         write_json(self._facts, {"format": FORMAT, **self.facts(), **facts})
 
+    def owns(self, path: Path) -> bool:
+        """Whether `path` is one of the run's own files, or would lie among them."""
+        return any(path.is_relative_to(self.path / name) for name in (*_CONTENTS, *_OF_TRACKERS)) and self.exists()
+
     def scores_at(self, step: int) -> dict[str, float]:
         """Of that step's weights. Test scores are left out: they are logged at the last step, whichever they are of."""
         rows = (row for row in self.metrics if row["step"] == step)

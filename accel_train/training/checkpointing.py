@@ -59,7 +59,7 @@ class CheckpointWriter:
         homes: dict[str, str] = {}
         base = self._engine.outline.base
         # Not Transformers' name for adapters, or it would open them as a model with every weight missing.
-        weights = ("model.lora", backend.trained_weights()) if base else ("model", backend.weights())
+        weights = ("model.lora", backend.trained_weights()) if base else ("model", self._engine.weights())
         for part, tensors in (weights, ("optimizer", backend.optimizer_state())):
             for name, content in self._deal(tensors, part, writers, homes if part == "model" else {}):
                 digests[name] = self._thread.submit(_write_file, draft / name, content)

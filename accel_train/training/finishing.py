@@ -45,6 +45,6 @@ def _take_best(run: ActiveRun) -> State:
     if fault := cluster.on_main(lambda: damage(path)):
         warn(f"The best checkpoint, {path}, cannot be used: {fault}. The final model has the last weights instead.")
         return run.state
-    run.engine.backend.set_weights(cluster.spread(lambda: read_tensors(path, "model")))
+    run.engine.set_weights(cluster.spread(lambda: read_tensors(path, "model")))
     say(f"The final model has the weights of step {best.step}, the best by {run.settings.checkpoint.best}.")
     return cluster.on_main(lambda: saved_state(path))

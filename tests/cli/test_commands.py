@@ -87,8 +87,9 @@ def test_an_output_files_folder_is_made_or_refused_before_any_work(job):
     train("run", job("t5") | {"data.validation_fraction": 0.2, "generation.max_new_tokens": 2})
     cli("eval", "run", "--predictions", "new/folder/out.jsonl")
     assert len(json_lines(Path("new/folder/out.jsonl").read_text())) == Run("run").facts["validation_records"]
-    for command in (["eval", "run", "--predictions"], ["bench", "--json"], ["report", "run", "--output"]):
-        assert f"{command[-1]} run/run.json/out cannot be written" in refusal(*command, "run/run.json/out")
+    Path("file").touch()
+    for *command, name in (["bench", "--json", "file/out.json"], ["report", "run", "--output", "file/out.html"]):
+        assert f"{command[-1]} {name} cannot be written" in refusal(*command, name)
 
 
 @pytest.mark.parametrize(
