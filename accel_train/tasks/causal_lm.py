@@ -55,12 +55,16 @@ class CausalLanguageModelling(Task[CausalOptions, Blocks]):
         )
         self.token_id("eos")
 
+    def markers(self) -> list[int]:
+        return [self._start, self.token_id("eos")]
+
     def encoding_options(self) -> list[int | None]:
         return [self.tokenizer.bos_token_id, self.tokenizer.eos_token_id]
 
     def encode(self, records: Sequence[Record]) -> dict[str, Ragged]:
         start = [] if self._start == self.token_id("eos") else [self._start]
-        return {"text": Ragged.joined(start, self.encoder.column(records, "text"), [self.token_id("eos")])}
+        texts = self.encoder.column(records, "text", markers=self.markers())
+        return {"text": Ragged.joined(start, texts, [self.token_id("eos")])}
 
     def examples(self, cache: TokenCache) -> Blocks:
         self.require_length("max_length", 2)

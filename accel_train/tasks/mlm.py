@@ -51,16 +51,19 @@ class MaskedLanguageModelling(Task[MaskingOptions, Blocks]):
         for role in ("cls", "sep", "mask"):
             self.token_id(role)
 
+    def markers(self) -> list[int]:
+        return [*self._ends, self.token_id("mask")]
+
     def encoding_options(self) -> bool:
         return self.options.whole_word
 
     def encode(self, records: Sequence[Record]) -> dict[str, Ragged]:
         separator = [self.token_id("sep")]
         if not self.options.whole_word:
-            return {"text": Ragged.joined(self.encoder.column(records, "text"), separator)}
+            return {"text": Ragged.joined(self.encoder.column(records, "text", markers=self._ends), separator)}
         if given := next((record for record in records if isinstance(record.values["text"], list)), None):
             raise UserError(f"{given.place}: ids do not say where words begin. Add task.whole_word=false.")
-        ids, word_starts = self.encoder.words(records, "text")
+        ids, word_starts = self.encoder.words(records, "text", self._ends)
         return {"text": Ragged.joined(ids, separator), "word_starts": Ragged.joined(word_starts, [1])}
 
     def examples(self, cache: TokenCache) -> Blocks:
@@ -105,9 +108,10 @@ class MaskedLanguageModelling(Task[MaskingOptions, Blocks]):
         if len(pieces) == 1:
             raise BadRecord("there is nothing to fill", f"Put {MASK} where a word is missing", record.place)
         ids = [token for piece in pieces for token in (*self.encoder.ids(piece.rstrip(" ")), self.token_id("mask"))]
-        if longest and len(ids) + 1 > longest:
-            raise BadRecord(f"{len(ids) + 1} tokens are more than the model's {longest}", "Shorten it", record.place)
-        return ids[:-1]
+        ids = self.encoder.unframed(ids[:-1], self._ends)
+        if longest and len(ids) + 2 > longest:
+            raise BadRecord(f"{len(ids) + 2} tokens are more than the model's {longest}", "Shorten it", record.place)
+        return ids
 
     def _framed(self, blocks: Ragged) -> Ragged:
         return Ragged.joined([self.token_id("cls")], blocks, [self.token_id("sep")])
@@ -122,6 +126,10 @@ class MaskedLanguageModelling(Task[MaskingOptions, Blocks]):
         without, with_it = tokens.count(ticket < last), tokens.count(ticket <= last)
         keep_last = (without == 0) | (with_it - wanted <= wanted - without)
         return ordinary & np.where(keep_last[tokens.row], ticket <= last, ticket < last)
+
+    @cached_property
+    def _ends(self) -> list[int]:
+        return [self.token_id("cls"), self.token_id("sep")]
 
     @cached_property
     def _is_ordinary(self) -> NDArray[np.bool_]:

@@ -51,8 +51,11 @@ class SpanCorruption(Task[CorruptionOptions, Blocks]):
         if not self._find_sentinels():
             self.tokenizer.add_tokens([f"<extra_id_{each}>" for each in range(_SENTINELS_TO_ADD)], special_tokens=True)
 
+    def markers(self) -> list[int]:
+        return [*self._sentinels.tolist(), self.token_id("eos")]
+
     def encode(self, records: Sequence[Record]) -> dict[str, Ragged]:
-        return {"text": Ragged.joined(self.encoder.column(records, "text"), [self.token_id("eos")])}
+        return {"text": Ragged.joined(self.encoder.column(records, "text", markers=self._ends), [self.token_id("eos")])}
 
     def examples(self, cache: TokenCache) -> Blocks:
         """Blocks of the most tokens that fit `data.max_length` once they are corrupted."""
@@ -102,13 +105,10 @@ class SpanCorruption(Task[CorruptionOptions, Blocks]):
             remedy = f"Put <extra_id_0> or [MASK] in 1 to {len(self._sentinels)} places"
             raise BadRecord(f"the text has {len(pieces) - 1} gaps", remedy, record.place)
         ends = [*self._sentinels[: len(pieces) - 1].tolist(), self.token_id("eos")]
-        return Prompt(
-            [
-                token
-                for piece, end in zip(pieces, ends, strict=True)
-                for token in (*self.encoder.ids(piece.strip()), end)
-            ]
-        )
+        ids = [
+            token for piece, end in zip(pieces, ends, strict=True) for token in (*self.encoder.ids(piece.strip()), end)
+        ]
+        return Prompt([*self.encoder.unframed(ids, self._ends), self.token_id("eos")])
 
     def _filled(self, pieces: list[str], output: list[int]) -> str:
         sentinels = self._sentinels.tolist()
@@ -126,6 +126,10 @@ class SpanCorruption(Task[CorruptionOptions, Blocks]):
         noise = np.clip(np.rint(tokens * self.options.noise_density), 1, tokens - 1).astype(np.int64)
         spans = np.clip(np.rint(noise / self.options.mean_span_length), 1, tokens - noise).astype(np.int64)
         return noise, spans
+
+    @cached_property
+    def _ends(self) -> set[int]:
+        return {self.token_id("eos"), *self.encoder.frame().markers}
 
     @cached_property
     def _sentinels(self) -> Ints:

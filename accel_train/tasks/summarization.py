@@ -79,6 +79,9 @@ class Summarization(Task[SummarizationOptions, WholeRecords]):
         self.tokenizer.add_tokens(list(TOKENS), special_tokens=True)
         self.set_special_tokens({"bos_token": START, "eos_token": END})
 
+    def markers(self) -> list[int]:
+        return list(map(self._id, TOKENS if self.options.source_embeddings else (START, DELIMITER, END)))
+
     def positions(self) -> dict[str, int]:
         return {"data.max_length": self.data.max_length, "data.max_target_length": self.data.max_target_length + 1}
 
@@ -87,7 +90,7 @@ class Summarization(Task[SummarizationOptions, WholeRecords]):
         return {"position_ids": "Choose another model.name.", **sides}
 
     def encode(self, records: Sequence[Record]) -> dict[str, Ragged]:
-        return {name: self.encoder.column(records, name) for name in ("source", "target")}
+        return {name: self._column(records, name) for name in ("source", "target")}
 
     def examples(self, cache: TokenCache) -> WholeRecords:
         sides = {
@@ -112,7 +115,7 @@ class Summarization(Task[SummarizationOptions, WholeRecords]):
         return [load_metric("rouge", max_words=self.options.rouge_max_words)]
 
     def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> list[str]:
-        articles = predictor.cut(self.encoder.column(inputs, "source"), self.data.max_length - 1)
+        articles = predictor.cut(self._column(inputs, "source"), self.data.max_length - 1)
         tokens, positions, in_summary = self._laid_out(articles, Ragged.repeated([], len(inputs)))
         sides = self._sides(in_summary)
         types = [None] * len(inputs) if sides is None else tokens.like(sides).tolist()
@@ -132,6 +135,10 @@ class Summarization(Task[SummarizationOptions, WholeRecords]):
             sides=sides if self.options.source_embeddings else "",
             positions=self.config.max_position_embeddings,
         )
+
+    def _column(self, records: Sequence[Record], name: str) -> Ragged:
+        own = map(self._id, (START, DELIMITER, END))
+        return self.encoder.column(records, name, markers={*own, *self.encoder.frame().markers})
 
     def _laid_out(self, articles: Ragged, summaries: Ragged) -> tuple[Ragged, Ragged, np.ndarray]:
         """The tokens, their positions, and whether each is on the summary's side."""

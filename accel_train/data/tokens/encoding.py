@@ -2,9 +2,9 @@
 
 import json
 from array import array
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
-from itertools import islice, pairwise
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import cache, cached_property
+from itertools import chain, islice, pairwise
 from operator import ne
 from typing import Any, NamedTuple, cast
 
@@ -13,7 +13,7 @@ from tokenizers import Encoding, Tokenizer
 from tokenizers.models import Unigram
 
 from accel_train.data.ragged import Ragged
-from accel_train.data.schema import BadRecord, Record
+from accel_train.data.schema import BadRecord, Record, Value
 from accel_train.data.tokens import cutting
 from accel_train.data.tokens.turns import giving_way
 from accel_train.errors import UserError
@@ -35,6 +35,10 @@ class Frame(NamedTuple):
     def size(self) -> int:
         return sum(map(len, self.gaps))
 
+    @property
+    def markers(self) -> set[int]:
+        return set(chain.from_iterable(self.gaps))
+
     def around(self, *texts: Ragged) -> Ragged:
         return _interleaved(self.gaps, texts)
 
@@ -54,32 +58,50 @@ class Encoder:
         """Changes whenever the ids could."""
         return fingerprint([self._definition, self._parse_special_tokens])
 
-    def column(self, records: Sequence[Record], name: str, prefix: str = "") -> Ragged:
-        """The ids of one column. A value that is a list of ids already is checked, and stays as it is."""
+    def column(
+        self, records: Sequence[Record], name: str, prefix: str = "", markers: Collection[int] | None = None
+    ) -> Ragged:
+        """The ids of one column, whose values are texts or lists of ids.
+
+        `markers` are the tokens that the task puts around each, by default the tokenizer's frame. A value that has
+        them at its ends already loses them there.
+        """
+        markers = self._markers if markers is None else markers
         values = [record.values.get(name, "") for record in records]
+        if prefix:
+            values = [self._after(prefix, *each, markers) for each in zip(values, records, strict=True)]
         if all(type(value) is str and len(value) <= cutting.PIECE_CHARACTERS for value in values):
-            texts = [prefix + value for value in cast(list[str], values)]
-            return Ragged.of([each.ids for each in _batch(self.backend.encode_batch_fast, texts)])
-        texts = [prefix + value if isinstance(value, str) else "" for value in values]
+            encodings = _batch(self.backend.encode_batch_fast, cast(list[str], values))
+            return Ragged.of([self.unframed(each.ids, markers) for each in encodings])
+        texts = [value if isinstance(value, str) else "" for value in values]
         rows = [array("i") for _ in records]  # 32 bits, since one record may hold a hundred million
         for row, encoding, lead in self._in_pieces(texts, records, self.backend.encode_batch_fast):
             rows[row].fromlist(encoding.ids[lead:])
-        opening = self.ids(prefix.rstrip()) if prefix else []
         for ids, value, record in zip(rows, values, records, strict=True):
             if isinstance(value, list):
-                ids.fromlist(opening + self._checked(value, record))
+                ids.fromlist(self._checked(value, record))
+            _keep(ids, *self._inside(ids, markers))
         return _ragged(rows)
 
-    def words(self, records: Sequence[Record], name: str) -> tuple[Ragged, Ragged]:
+    def words(self, records: Sequence[Record], name: str, markers: Collection[int] = ()) -> tuple[Ragged, Ragged]:
         """The ids of one column of text, and for each whether it begins a word."""
         texts = [record.values[name] for record in records]
-        rows, starts = [array("i") for _ in records], bytearray()
+        rows, starts = [array("i") for _ in records], [bytearray() for _ in records]
         for row, encoding, lead in self._in_pieces(cast(list[str], texts), records, self.backend.encode_batch):
             rows[row].fromlist(encoding.ids[lead:])
             words = [-1, *encoding.word_ids]
-            starts.extend(map(ne, words[lead:], words[lead + 1 :]))
+            starts[row].extend(map(ne, words[lead:], words[lead + 1 :]))
+        for own, flags in zip(rows, starts, strict=True):
+            inside = self._inside(own, markers)
+            _keep(own, *inside)
+            _keep(flags, *inside)
         ids = _ragged(rows)
-        return ids, Ragged(np.frombuffer(starts, bool), ids.lengths)
+        return ids, Ragged(np.frombuffer(b"".join(starts), bool), ids.lengths)
+
+    def unframed(self, ids: list[int], markers: Collection[int]) -> list[int]:
+        """The ids without any of `markers` at either end, nor the padding or spaces beyond those."""
+        start, end = self._inside(ids, markers)
+        return ids if end - start == len(ids) else ids[start:end]
 
     def ids(self, text: str) -> list[int]:
         return self.backend.encode(text, add_special_tokens=False).ids
@@ -94,6 +116,8 @@ class Encoder:
         """A record's value, or a model's output, as text."""
         if not isinstance(value, list):
             return str(value)
+        if value and isinstance(value[0], dict):
+            return json.dumps(value, ensure_ascii=False)
         shown = [token for token in value if token not in self._unwritten]
         return self._tokenizer.decode(shown, clean_up_tokenization_spaces=False)
 
@@ -116,6 +140,22 @@ class Encoder:
     def special_ids(self) -> list[int]:
         flagged = (each["id"] for each in json.loads(self._definition)["added_tokens"] if each["special"])
         return sorted({*self._tokenizer.all_special_ids, *flagged})
+
+    @cached_property
+    def unparsed(self) -> list[str]:
+        """The special tokens that a text cannot hold unless they are parsed."""
+        tokens = self._tokenizer.convert_ids_to_tokens(sorted(self._unwritten))
+        spellings = [token.removeprefix("▁") for token in tokens]  # mT5's sentinels begin with a space
+        return [each for each in spellings if each and self._unwritten.isdisjoint(self.ids(each))]
+
+    @cached_property
+    def _markers(self) -> set[int]:
+        return self.frame().markers
+
+    @cached_property
+    def _is_filler(self) -> Callable[[int], bool]:
+        padding = self._tokenizer.pad_token_id
+        return cache(lambda token: token == padding or not self.backend.decode([token], False).strip())
 
     @cached_property
     def _unwritten(self) -> set[int]:
@@ -141,6 +181,28 @@ class Encoder:
     @cached_property
     def _cutter(self) -> cutting.Cutter:
         return cutting.Cutter(self.backend)
+
+    def _inside(self, ids: Sequence[int], markers: Collection[int]) -> tuple[int, int]:
+        """Where the ids between the markers at their two ends start and end."""
+        end = len(ids) - self._margin(reversed(ids), markers)
+        return min(self._margin(ids, markers), end), end
+
+    def _margin(self, ids: Iterable[int], markers: Collection[int]) -> int:
+        margin = 0
+        for count, token in enumerate(ids, 1):
+            if token in markers:
+                margin = count
+            elif not self._is_filler(token):
+                break
+        return margin
+
+    def _after(self, prefix: str, value: Any, record: Record, markers: Collection[int]) -> Value:
+        """The value behind the prefix, which must not come between the start of a frame and the text."""
+        if isinstance(value, list):
+            return self.ids(prefix.rstrip()) + self.unframed(self._checked(value, record), markers)
+        for marker in markers if self._parse_special_tokens else ():
+            value = value.removeprefix(self.backend.id_to_token(marker))
+        return prefix + value
 
     def _in_pieces(
         self, texts: Sequence[str], records: Sequence[Record], encode: Callable[..., list[Encoding]]
@@ -185,6 +247,12 @@ def _hide_special_tokens(definition: dict[str, Any], unknown: str | None, end: s
 def _batch(encode: Callable[..., list[Encoding]], texts: list[str]) -> list[Encoding]:
     with giving_way():
         return encode(texts, add_special_tokens=False)
+
+
+def _keep(row: "array[int] | bytearray", start: int, end: int) -> None:
+    """Cuts the row in place, since it may be huge."""
+    del row[end:]
+    del row[:start]
 
 
 def _ragged(rows: Sequence["array[int]"]) -> Ragged:
