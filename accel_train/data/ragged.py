@@ -1,15 +1,19 @@
 """Rows of unequal length, held end to end and handled with array operations."""
 
+from array import array
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from accel_train.data.hashing import Ints
+from accel_train.errors import UserError
 
 
 def counting(lengths: Ints) -> Ints:
@@ -22,29 +26,53 @@ def spans(starts: Ints, lengths: Ints) -> Ints:
     return np.repeat(starts, lengths) + counting(lengths)
 
 
+def holds(dtype: DTypeLike, values: NDArray[Any]) -> bool:
+    """Whether every one of the values is the same in that type."""
+    if values.dtype == dtype or not len(values):
+        return True
+    if np.dtype(dtype).kind == "f":
+        return values.dtype.kind == "f" or max(-int(values.min()), int(values.max())) <= 2**53
+    limits = np.iinfo(np.dtype(dtype))
+    within = limits.min <= values.min().item() and values.max().item() <= limits.max
+    return within and (values.dtype.kind != "f" or bool((values == np.trunc(values)).all()))
+
+
+def _end_to_end(rows: Sequence[Sequence[float]]) -> NDArray[Any]:
+    """As int64 or, if there is a fraction, as float64."""
+    given: list[Any] = list(chain.from_iterable(rows))
+    with suppress(TypeError, OverflowError):  # which `array` raises where NumPy would round
+        return np.frombuffer(array("q", given), np.int64)
+    if large := [value for value in given if isinstance(value, Integral) and abs(int(value)) > 2**53]:
+        raise UserError(f"Ragged cannot hold {large[0]} exactly in a column of int64 or of float64. Scale it down.")
+    values = np.array(given, np.float64)
+    return values.astype(np.int64) if holds(np.int64, values) else values
+
+
 @dataclass(frozen=True)
 class Ragged:
     values: NDArray[Any]  # [sum(lengths)]
     lengths: Ints  # [rows]
 
     @classmethod
-    def of(cls, rows: Sequence[Sequence[int]]) -> Self:
-        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-        return cls(np.fromiter(chain.from_iterable(rows), np.int64, int(lengths.sum())), lengths)
+    def of(cls, rows: Sequence[Sequence[float]]) -> Self:
+        return cls(_end_to_end(rows), np.fromiter(map(len, rows), np.int64, len(rows)))
 
     @classmethod
-    def repeated(cls, row: Sequence[int], count: int) -> Self:
-        return cls(np.tile(np.array(row, np.int64), count), np.full(count, len(row)))
+    def repeated(cls, row: Sequence[float], count: int) -> Self:
+        return cls(np.tile(_end_to_end([row]), count), np.full(count, len(row)))
 
     @classmethod
-    def joined(cls, *parts: "Ragged | Sequence[int]") -> Self:
+    def joined(cls, *parts: "Ragged | Sequence[float]") -> Self:
         """Row by row, the parts one after another. A plain sequence stands in every row."""
         count = next(len(part.lengths) for part in parts if isinstance(part, Ragged))
         columns = [part if isinstance(part, Ragged) else cls.repeated(part, count) for part in parts]
         lengths = np.sum([column.lengths for column in columns], axis=0)
+        dtype = np.int64 if all(holds(np.int64, column.values) for column in columns) else np.float64
+        if not all(holds(dtype, column.values) for column in columns):
+            raise UserError("Ragged cannot hold these parts exactly in one column. Give each a column of its own.")
         if count == 1:  # it may be huge, and indices would take three times its memory
-            return cls(np.concatenate([column.values for column in columns], dtype=np.int64), lengths)
-        values, starts = np.empty(lengths.sum(), np.int64), np.cumsum(lengths) - lengths
+            return cls(np.concatenate([column.values for column in columns], dtype=dtype, casting="unsafe"), lengths)
+        values, starts = np.empty(lengths.sum(), dtype), np.cumsum(lengths) - lengths
         for column in columns:
             values[spans(starts, column.lengths)] = column.values
             starts = starts + column.lengths

@@ -66,7 +66,8 @@ def write_cache(
     if skipped and not columns:
         append(encode([]))
     np.save(folder / "skipped.npy", np.array(skipped, np.int64))
-    write_json(folder / "cache.json", {"dtype": dtype, "columns": list(columns), "first_skips": first_skips})
+    dtypes = {name: column.dtype for name, column in columns.items()}
+    write_json(folder / "cache.json", {"columns": dtypes, "first_skips": first_skips})
 
 
 def _sifted(encode: Encode, skip: bool, records: Sequence[Record]) -> list[_Outcome]:

@@ -10,14 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from accel_train.data.hashing import Ints
-from accel_train.data.ragged import Ragged, spans
+from accel_train.data.ragged import Ragged, holds, spans
 from accel_train.data.schema import Record
+from accel_train.errors import UserError
 from accel_train.files import read_json
 
-VERSION = 3
+VERSION = 4
 """Part of every cache key. Raise it when the files change their layout."""
 SKIPS_SHOWN = 5
 _RECORDS = "kept-records"
+_WIDER = ("<i4", "<i8", "<f8")
+_VALUES_AT_ONCE = 1 << 22
 
 
 class TokenColumn:
@@ -39,7 +42,8 @@ class TokenColumn:
         return self.cut(self.offsets[indices], np.minimum(self.lengths(indices), most))
 
     def cut(self, starts: Ints, lengths: Ints) -> Ragged:
-        return Ragged(self.stream[spans(starts, lengths)].astype(np.int64), lengths)
+        values = self.stream[spans(starts, lengths)]
+        return Ragged(values if values.dtype.kind == "f" else values.astype(np.int64), lengths)
 
     def prefetch_rows(self, indices: Ints, most: int) -> None:
         """Asks the kernel for what `rows` will read. It waits only for the offsets, which are fetched together."""
@@ -51,17 +55,37 @@ class TokenColumn:
 
 
 class ColumnWriter:
+    """Starts with `dtype`, and goes over to a wider one at the first value that it would wrap or round."""
+
     def __init__(self, folder: Path, name: str, dtype: str) -> None:
-        self._ids, self._offsets, self._dtype = folder / f"{name}.ids", folder / f"{name}.offsets", dtype
+        self._ids, self._offsets, self.dtype = folder / f"{name}.ids", folder / f"{name}.offsets", dtype
         self._ids.write_bytes(b"")
         self._offsets.write_bytes(bytes(8))
         self._end = 0
 
     def append(self, rows: Ragged) -> None:
+        values = np.asarray(rows.values)
+        if not holds(self.dtype, values):
+            self._widen_for(values)
         with self._ids.open("ab") as ids, self._offsets.open("ab") as offsets:
-            ids.write(rows.values.astype(self._dtype).data)
+            ids.write(values.astype(self.dtype).data)
             offsets.write((self._end + np.cumsum(rows.lengths)).astype("<i8").data)
-        self._end += len(rows.values)
+        self._end += len(values)
+
+    def _widen_for(self, values: NDArray[Any]) -> None:
+        written = np.frombuffer(_mapped(self._ids), self.dtype)
+        blocks = np.split(written, range(_VALUES_AT_ONCE, len(written), _VALUES_AT_ONCE))
+        dtype = next((each for each in _WIDER if all(holds(each, block) for block in [values, *blocks])), None)
+        if dtype is None:
+            raise UserError(
+                f"The task's column {self._ids.stem} has values that neither int64 nor float64 holds exactly. "
+                "Scale them down in `encode`."
+            )
+        wider = self._ids.with_suffix(".wider")
+        with wider.open("wb") as file:
+            file.writelines(block.astype(dtype).data for block in blocks)
+        wider.replace(self._ids)
+        self.dtype = dtype
 
 
 class KeptRecords(Sequence[Record]):
@@ -95,7 +119,7 @@ class TokenCache:
         """Maps every file now, so that clearing the cache takes nothing from a run."""
         self.folder = folder
         facts = read_json(folder / "cache.json")
-        self.columns = {name: TokenColumn(folder, name, facts["dtype"]) for name in facts["columns"]}
+        self.columns = {name: TokenColumn(folder, name, dtype) for name, dtype in facts["columns"].items()}
         self._records = KeptRecords(folder)
         self.skipped: Ints = np.load(folder / "skipped.npy")
         """The numbers of the bad records, which have no row."""

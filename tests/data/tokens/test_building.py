@@ -11,6 +11,7 @@ from accel_train.data.schema import BadRecord, Record
 from accel_train.data.tokens import cache
 from accel_train.data.tokens.building import write_cache
 from accel_train.data.tokens.turns import giving_way
+from accel_train.errors import UserError
 from accel_train.files import built_once
 
 pytestmark = pytest.mark.quick
@@ -32,6 +33,28 @@ def test_rows_come_back_from_the_cache_across_chunks(largest, tmp_path, monkeypa
     read = cache.TokenCache(tmp_path)
     assert read["text"].rows(np.arange(5)[::-1], 2).tolist() == [row[:2] for row in rows[::-1]]
     assert list(read.records()) == records(*rows)
+
+
+@pytest.mark.parametrize("late", [[-100], [70_000], [-100, 2**40 + 1], [2**63 - 1], [0.1, -2.5], [1e300], [np.inf]])
+def test_values_that_are_no_token_ids_come_back_exactly(late, tmp_path, monkeypatch):
+    monkeypatch.setattr(chunks, "RECORDS", 1)
+    rows = [[1, 65_535], [], late, [7]]
+
+    def encode(chunk):
+        extra = Ragged.of([record.values["text"] for record in chunk])
+        return {"ids": Ragged.repeated([1], len(chunk)), "extra": Ragged.joined([3], extra)}
+
+    write_cache(tmp_path, records(*rows), encode, 100, keep_records=False)
+    read = cache.TokenCache(tmp_path)
+    assert read["extra"].rows(np.arange(4), 9).tolist() == [[3, *row] for row in rows]
+    assert read["ids"].stream.itemsize == 2
+
+
+@pytest.mark.parametrize("rows", [[[2**63]], [[2**60 + 1, 0.5]], [[2**60 + 1], [0.5]], [[0.5], [2**60 + 1]]])
+def test_values_that_no_type_holds_are_refused(rows, tmp_path, monkeypatch):
+    monkeypatch.setattr(chunks, "RECORDS", 1)
+    with pytest.raises(UserError, match="exactly"):
+        write_cache(tmp_path, records(*rows), lambda chunk: {"a": Ragged.of([chunk[0].values["text"]])}, 9, False)
 
 
 @pytest.mark.parametrize("bad", [[], [0], [3, 4, 19], range(1, 20, 2), range(20)])
