@@ -26,7 +26,7 @@ from accel_train.registry import TASKS
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 
-_READER_VERSION = 2
+_READER_VERSION = 3
 """Part of every cache key. Raise it when the same bytes come to give other records."""
 _DRAWS_AT_ONCE = 1 << 16
 
@@ -53,6 +53,10 @@ class Corpus:
     @cached_property
     def digests(self) -> dict[Split, list[str]]:
         return {split: [digest(each, self._settings.cache) for each in self._sources[split]] for split in SPLITS}
+
+    def sources(self, split: Split) -> list[Source]:
+        """Those that `data.<split>` names."""
+        return self._sources[split]
 
     def names(self, split: Split, source: int | None = None) -> list[str]:
         """The sources as typed. Those of held-out records are the training ones."""

@@ -9,17 +9,17 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
+from accel_train.data.cache_folder import kept_intact
 from accel_train.data.hashing import key_of
-from accel_train.files import built_once
 
-_VERSION = 3
+_VERSION = 4
 _PACKAGES = ("", "asyncio", "email", "http", "importlib", "logging", "multiprocessing", "tkinter", "unittest", "urllib")
 _LABELLED = ("asyncio", "email", "tkinter")
 
 
 def sample_folder(cache: Path) -> Path:
     """The folder with `prose.txt`, `tweets.jsonl`, `summaries.jsonl`, `pairs.tsv`, `labels.jsonl` and `chats.jsonl`."""
-    return built_once(cache / "sample" / f"v{_VERSION}-python{platform.python_version()}", _write)
+    return kept_intact(cache / "sample" / f"v{_VERSION}-python{platform.python_version()}", "the sample", _write)
 
 
 def _write(folder: Path) -> None:

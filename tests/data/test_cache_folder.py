@@ -10,8 +10,9 @@ import pytest
 from support import PATIENCE, cli, refusal, write_lines
 
 from accel_train import files
-from accel_train.data import chunks
+from accel_train.data import cache_folder, checksums, chunks
 from accel_train.data.reading import sources
+from accel_train.data.sample import sample_folder
 
 HERE = {"data.cache_dir": "cache"}
 
@@ -75,6 +76,71 @@ def test_what_a_killed_builder_leaves_is_listed_and_never_used(builder):
     assert "unfinished" not in cli("cache", **HERE).stdout
 
 
+CONTENT = bytes(range(1, 256)) * 20_000
+
+
+def entry(builds):
+    def build(draft):
+        builds.append((draft / "values").write_bytes(CONTENT))
+
+    return cache_folder.stored(Path("cache"), "tokens", "key", "numbers", build)
+
+
+def zero(path, start, size, *, unseen=False):
+    stat = path.stat()
+    with path.open("r+b") as file:
+        file.seek(start)
+        file.write(bytes(size))
+    if unseen:
+        os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+
+
+DAMAGE = {
+    "cut": lambda folder: os.truncate(folder / "values", 1000),
+    "purged": lambda folder: (folder / "values").unlink(),
+    "a byte written over": lambda folder: zero(folder / "values", 100_000, 1),
+    "the end lost in a crash": lambda folder: zero(folder / "values", len(CONTENT) - 4096, 4096, unseen=True),
+    "no label": lambda folder: (folder / "entry.json").unlink(),
+    "a zeroed label": lambda folder: zero(folder / "entry.json", 0, 20),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_entry_is_built_again_once(damage):
+    builds = []
+    DAMAGE[damage](entry(builds))
+    cli("cache", **HERE)
+    assert (entry(builds) / "values").read_bytes() == (entry(builds) / "values").read_bytes() == CONTENT
+    assert len(builds) == 2
+
+
+def test_an_entry_is_read_in_full_only_once_after_it_was_copied(monkeypatch):
+    builds, reads, crc = [], [], checksums._crc
+    folder = entry(builds)
+    monkeypatch.setattr(checksums, "_crc", lambda path: reads.append(path) or crc(path))
+    entry(builds)
+    assert reads == []
+    (folder / "values").write_bytes(CONTENT)
+    entry(builds)
+    entry(builds)
+    assert (len(builds), len(reads)) == (1, 1)
+
+
+def test_every_file_that_a_start_reads_from_the_cache_may_be_damaged(job):
+    settings = job("bert") | HERE | {"data.validation_fraction": 0.2}
+    expected = cli("preview", **settings).stdout
+    for path in Path("cache").glob("*/*/*"):
+        if path.name != "entry.json":
+            zero(path, 0, path.stat().st_size)
+    assert cli("preview", **settings).stdout == expected
+
+
+def test_the_built_in_sample_is_checked_too(monkeypatch):
+    monkeypatch.setattr("accel_train.data.sample._write", lambda folder: write_lines(folder / "prose.txt", ["A."]))
+    (sample_folder(Path("cache")) / "prose.txt").write_text("")
+    assert (sample_folder(Path("cache")) / "prose.txt").read_text() == "A.\n"
+
+
 def kinds(*arguments):
     return sorted(line.split()[0] for line in cli("cache", *arguments, **HERE).stdout.splitlines())
 
@@ -87,13 +153,15 @@ def test_the_cache_is_listed_and_cleared_by_last_use_and_nothing_else_is_touched
     for path in foreign:
         path.parent.mkdir(exist_ok=True)
         path.write_text("mine")
+    own = kinds()
     cli("prepare", **job("t5") | HERE)
+    others = len(kinds()) - len(own)
     for folder in Path("cache").glob("*/*/"):
         os.utime(folder, (0, time.time() - 3 * 86_400))
     cli("prepare", **settings)
     assert kinds("--older-than", 4) == []
-    assert "Removed 4 entries" in cli("cache", "clear", "--older-than", 2, **HERE).stdout
-    assert kinds() == ["digests", "surveys", "tokens"]
+    assert f"Removed {others} entries" in cli("cache", "clear", "--older-than", 2, **HERE).stdout
+    assert kinds() == own == ["digests", "surveys", "tokens"]
     cli("cache", "clear", recipe="bert_mlm", **HERE)
     assert kinds() == []
     assert [path.read_text() for path in foreign] == ["mine"] * 3

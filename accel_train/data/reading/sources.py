@@ -87,7 +87,9 @@ def digest(source: Source, cache_dir: Path) -> str:
     memo = None
     with suppress(Unwritable):
         memo = stored(cache_dir, "digests", posixpath.commonpath(places), source.name, lambda _: None) / "digests.json"
-    known = read_json(memo) if memo and memo.exists() else {}
+    known = {}
+    with suppress(OSError, ValueError):
+        known = read_json(memo) if memo else {}
     before = dict(known)
     for file, place in track(zip(source.files, places, strict=True), f"Checking {source.name}", len(places)):
         stamp = _stamp(file)
