@@ -1,10 +1,15 @@
 """The `generation.*` settings."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
 from accel_train.config.section import Count, PositiveCount, Section
+
+_OF_SAMPLING = {"temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"}
+_OF_BEAMS = {"length_penalty", "early_stopping", "num_return_sequences", "num_beam_groups", "diversity_penalty"}
+_OF_STRATEGY = {"do_sample", "num_beams", *_OF_SAMPLING, *_OF_BEAMS}
 
 
 class GenerationSettings(Section):
@@ -47,7 +52,41 @@ class GenerationSettings(Section):
 
     def in_effect(self) -> dict[str, Any]:
         """The options that apply. Transformers will not save a `GenerationConfig` that holds others."""
-        idle = {"num_beams"} if self.do_sample else {"temperature", "top_k", "top_p"}
-        if self.beams == 1:
-            idle.add("length_penalty")
-        return self.model_dump(exclude=idle)
+        return self.model_dump(exclude=_idle(self.model_dump()))
+
+    def laid_over(self, base: Mapping[str, Any], *, is_encoder_decoder: bool) -> dict[str, Any]:
+        """The options of a saved generation config: the base model's, under those that the user chose.
+
+        A recipe's way to decode is saved only where the base has none of its own.
+        """
+        chosen, in_effect = self.model_dump(exclude_unset=True), self.in_effect()
+        options = self.without_old_limit(base)
+        if not base.keys() & _OF_STRATEGY:
+            options = self.model_dump(exclude_defaults=True, include=in_effect.keys() - {"max_new_tokens"}) | options
+        if chosen.keys() & in_effect.keys() & _OF_STRATEGY:  # it would be idle in another strategy than the run's
+            options["do_sample"] = self.do_sample
+            options |= {"num_beams": self.beams} if self.beams > 1 else {}
+            options = _without(options, _idle(options | chosen))
+        options |= _without(chosen, _idle(options | chosen))
+        if not is_encoder_decoder and options.get("no_repeat_ngram_size") == self.no_repeat_ngram_size:
+            del options["no_repeat_ngram_size"]  # there it would also ban the prompt's n-grams
+        if is_encoder_decoder and "max_new_tokens" not in options:
+            # Or Transformers would stop at 20 tokens. Unlike `max_new_tokens`, vLLM does not take it for a cap.
+            options.setdefault("max_length", self.max_new_tokens + 1)
+        return _without(options, {f"{end}_length" for end in ("min", "max") if f"{end}_new_tokens" in chosen})
+
+    def without_old_limit(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """Drops the `max_new_tokens` that release 0.1 saved unasked, which it did beside `min_new_tokens=0`."""
+        is_old = saved.get("min_new_tokens") == 0 and saved.get("max_new_tokens") == self.max_new_tokens
+        return _without(saved, {"max_new_tokens"} - self.model_fields_set if is_old else set())
+
+
+def _idle(options: Mapping[str, Any]) -> set[str]:
+    """The options that do not apply, given `do_sample` and `num_beams` among these."""
+    if options.get("do_sample"):
+        return {"num_beams", *_OF_BEAMS}
+    return _OF_SAMPLING | (_OF_BEAMS if options.get("num_beams", 1) == 1 else set())
+
+
+def _without(options: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in names}

@@ -1,15 +1,33 @@
 """The generation config that is saved with a model."""
 
-from transformers import GenerationConfig, PreTrainedModel
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from accel_train.config.settings import Settings
 
+_IDS_IN_CONFIG = ("bos_token_id", "pad_token_id", "decoder_start_token_id", "forced_eos_token_id")
 
-def generation_config(model: PreTrainedModel, settings: Settings) -> GenerationConfig:
-    """What makes Transformers' own `generate` decode as the run does."""
-    ids = {key: value for key, value in model.generation_config.to_dict().items() if key.endswith("_token_id")}
-    ids |= {key: value for key in ids if (value := getattr(model.config, key, None)) is not None}
-    options = settings.generation.in_effect()
-    if not model.config.is_encoder_decoder:  # there it would also ban the prompt's n-grams
-        options.pop("no_repeat_ngram_size", None)
-    return GenerationConfig(**ids, **options)
+
+def generation_config(model: PreTrainedModel, settings: Settings, checkpoint: Path | None = None) -> GenerationConfig:
+    """Returns the model's own generation config, with the run's token ids and the options that the user chose.
+
+    Under LoRA `model` is the base, so what the run has saved so far is read from its `checkpoint`.
+    """
+    is_saved = checkpoint is not None and (checkpoint / GENERATION_CONFIG_NAME).is_file()
+    own = (GenerationConfig.from_pretrained(checkpoint) if is_saved else model.generation_config).to_diff_dict()
+    own.pop("_from_model_config", None)  # with which Transformers 4 would make it anew from the model's config
+    options = settings.generation.laid_over(own, is_encoder_decoder=model.config.is_encoder_decoder)
+    return GenerationConfig(**options | _token_ids(model.config, own))
+
+
+def _token_ids(config: PreTrainedConfig, own: dict[str, Any]) -> dict[str, Any]:
+    """The config's ids win, since training used them, but no end token is lost."""
+    ends = [getattr(config, "eos_token_id", None), own.get("eos_token_id")]
+    every = list(dict.fromkeys(each for ids in ends for each in ([ids] if isinstance(ids, int) else ids or ())))
+    ids = {key: getattr(config, key, None) for key in _IDS_IN_CONFIG}
+    ids["forced_bos_token_id"] = getattr(config, "target_lang_id", None)
+    ids["eos_token_id"] = every if len(every) > 1 or any(isinstance(each, list) for each in ends) else ends[0]
+    return {key: value for key, value in ids.items() if value is not None}

@@ -1,6 +1,5 @@
 """The digests that are saved with a model, and the check of its folder before it is used or exported."""
 
-import hashlib
 import json
 import re
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from accel_train.errors import UserError
-from accel_train.files import read_json, write_text
+from accel_train.files import file_digest, read_json, write_text
 from accel_train.storage.checkpoints import MANIFEST
 from accel_train.storage.run_folder import SETTINGS_FILE
 
@@ -24,7 +23,7 @@ def write_digests(folder: Path) -> None:
     """Lists every file but the card. Weights that are listed already keep their digests, so a bad copy fails."""
     known = {name: digest for name, digest in _listed(folder).items() if name.endswith(".safetensors")}
     files = {name: path for name, path in files_in(folder).items() if name not in (DIGESTS_FILE, CARD_FILE)}
-    lines = (f"{known.get(name) or _digest(path)}  {name}\n" for name, path in files.items())
+    lines = (f"{known.get(name) or file_digest(path)}  {name}\n" for name, path in files.items())
     write_text(folder / DIGESTS_FILE, "".join(lines))
 
 
@@ -94,7 +93,7 @@ def _fault(path: Path, digest: str | None) -> str | None:
         return "is missing"
     if digest is None or path.name.endswith(_EDITABLE):
         return None if _is_readable(path) else "is cut short or garbled"
-    return None if _digest(path) == digest else "is not as it was written"
+    return None if file_digest(path) == digest else "is not as it was written"
 
 
 def _is_readable(path: Path) -> bool:
@@ -108,8 +107,3 @@ def _is_readable(path: Path) -> bool:
     except (SafetensorError, ValueError):
         return False
     return bool(text) and "\0" not in text
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -8,13 +8,16 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from accel_train.config.identity import as_recipe
 from accel_train.engine.engine import Engine
 from accel_train.errors import RunError
 from accel_train.files import new_folder, unused
+from accel_train.models.compatibility import make_compatible
 from accel_train.models.lora import PeftModel, add_adapters, merged, set_trained
+from accel_train.models.vocabulary import save_vocabulary
 from accel_train.storage.integrity import CARD_FILE, write_digests
 from accel_train.storage.run_folder import SETTINGS_FILE
 from accel_train.storage.state import State
@@ -26,7 +29,7 @@ def write_model(folder: Path, engine: Engine, name: str, state: State, metrics: 
 
     def write(model: PreTrainedModel) -> None:
         with _written_anew(folder) as draft:
-            model.save_pretrained(draft)
+            _save_weights(model, draft)
             save_description(engine, draft, state.stage)
             (draft / CARD_FILE).write_text(model_card(engine.blueprint, name, state, metrics), "utf-8")
 
@@ -45,7 +48,7 @@ def write_model(folder: Path, engine: Engine, name: str, state: State, metrics: 
 
 
 def write_adapter(folder: Path, engine: Engine) -> None:
-    """Under LoRA, what `PeftModel.from_pretrained` opens, and the tokenizer. It does not need the base's files."""
+    """Under LoRA, writes what PEFT opens, the tokenizer and the generation config. It does not read the base."""
     if engine.outline.base is None:
         return
     trained = _trained_on_main(engine)
@@ -54,7 +57,7 @@ def write_adapter(folder: Path, engine: Engine) -> None:
         wrapper = _adapted(engine.outline.blank_stock(), engine, trained)
         with _written_anew(folder) as draft:
             wrapper.save_pretrained(draft, save_embedding_layers=False)  # the added tokens' rows are in the adapter
-            engine.blueprint.tokenizer.save_pretrained(draft)
+            _save_text_handling(engine, draft)
 
     engine.cluster.on_main(write)
 
@@ -86,10 +89,30 @@ def save_description(engine: Engine, folder: Path, stage: str) -> None:
     outline, blueprint = engine.outline, engine.blueprint
     outline.config.architectures = [type(blueprint.skeleton).__name__]
     outline.config.save_pretrained(folder)
-    if outline.generation_config:
-        outline.generation_config.save_pretrained(folder)
-    blueprint.tokenizer.save_pretrained(folder)
+    _save_text_handling(engine, folder)
     (folder / SETTINGS_FILE).write_text(as_recipe(blueprint.settings, saved_in_stage=stage), "utf-8")
+
+
+def _save_text_handling(engine: Engine, folder: Path) -> None:
+    """Writes the tokenizer and the generation config, and then what older readers need of the folder."""
+    if generation := engine.outline.generation_config:
+        # `save_pretrained` refuses a temperature without `do_sample`, which many bases have and vLLM obeys.
+        generation.to_json_file(folder / GENERATION_CONFIG_NAME)
+    engine.blueprint.tokenizer.save_pretrained(folder)
+    save_vocabulary(engine.blueprint.tokenizer, folder)
+    make_compatible(folder)
+
+
+def _save_weights(model: PreTrainedModel, folder: Path) -> None:
+    """Sets the generation config aside meanwhile, which `_save_text_handling` writes."""
+    if not model.can_generate():
+        model.save_pretrained(folder)
+        return
+    own, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        model.save_pretrained(folder)
+    finally:
+        model.generation_config = own
 
 
 @contextmanager

@@ -1,0 +1,31 @@
+"""Tells the `generation.*` that the user chose from those that are only a default or a shipped recipe's."""
+
+from typing import Any
+
+from accel_train.config.generation import GenerationSettings
+from accel_train.config.merging import merge
+from accel_train.config.recipes import Layer, read_recipe, value_of
+from accel_train.config.settings import Settings
+from accel_train.files import shipped
+
+
+def with_choices_marked(settings: Settings, merged: Layer) -> Settings:
+    """Returns `settings` with only the user's own choices in `generation.model_fields_set`.
+
+    A file that lists every option, as `accel-train config` and a run write them, chooses those that it changes.
+    """
+    values, ours = settings.generation.model_dump(), {str(path) for path in shipped("recipes").values()}
+    files = {name: given.place.rpartition(":")[0] for name in values if (given := merged.get(f"generation.{name}"))}
+    chosen = {name for name, file in files.items() if file not in ours}
+    if chosen == values.keys():
+        usual = _usual_for(settings.task.name)
+        chosen = {name for name in chosen if not files[name] or values[name] != usual[name]}
+    return settings.model_copy(update={"generation": GenerationSettings.model_construct(chosen, **values)})
+
+
+def _usual_for(task: str) -> dict[str, Any]:
+    """The options that a task's shipped recipe decodes with, or else the defaults."""
+    layers = (merge(read_recipe(name), {}, demo_by_default=False) for name in shipped("recipes"))
+    layer = next((each for each in layers if value_of(each, "task.name") == task), {})
+    given = {key.removeprefix("generation."): layer[key].value for key in layer if key.startswith("generation.")}
+    return GenerationSettings(**given).model_dump()
