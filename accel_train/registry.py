@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from accel_train.console import say
+
 T = TypeVar("T")
 
 
@@ -23,12 +25,16 @@ class _Entry(NamedTuple):
 class Registry:
     """Things by name. The built-in ones are whatever the modules of `package` register.
 
-    Those modules import no torch at their top level, so that settings are checked without it.
+    Those modules import no torch at their top level, so that settings are checked without it. A plugin's entry hides a
+    built-in one of its name, so that a release which adds a name breaks no plugin.
     """
 
-    def __init__(self, package: str) -> None:
-        self._package = package
+    def __init__(self, kind: str, package: str) -> None:
+        self._kind, self._package = kind, package
+        self._built_in: dict[str, _Entry] = {}
         self._entries: dict[str, _Entry] = {}
+        """Those of plugins."""
+        self._announced: set[tuple[str, str]] = set()
 
     def add(self, name: str, value: object) -> None:
         self._add(name, _Entry(value, _calling_module()))
@@ -46,19 +52,39 @@ class Registry:
 
     def names(self) -> list[str]:
         self._import_built_ins()
-        return sorted(self._entries)
+        return sorted(self._built_in | self._entries)
 
     def __getitem__(self, name: str) -> Any:
         self._import_built_ins()
-        return self._entries[name].value
+        if (entry := self._entries.get(name)) is None:
+            return self.built_in(name)
+        if name in self._built_in and (name, entry.module) not in self._announced:
+            self._announced.add((name, entry.module))
+            say(f"The {self._kind} {name} is that of the plugin {entry.module}, in place of the built-in one.")
+        return entry.value
+
+    def built_in(self, name: str) -> Any:
+        """The built-in one, even where a plugin has its name."""
+        self._import_built_ins()
+        return self._built_in[name].value
+
+    def plugin_of(self, name: str) -> str | None:
+        """The module that has registered it, unless it is built in."""
+        return self._entries[name].module if name in self._entries else None
 
     def _add(self, name: str, entry: _Entry) -> None:
-        if not entry.module.startswith("accel_train."):  # in a clash it is the plugin that must fail
-            self._import_built_ins()
-        holder = self._entries.get(name, entry)
+        entries = self._built_in if entry.module.startswith("accel_train.") else self._entries
+        holder = entries.get(name, entry)
         if holder.value is not entry.value and holder.definition != entry.definition:
             raise ValueError(f"the name {name!r} is taken, by {holder.module}")
-        self._entries[name] = entry
+        entries[name] = entry
+
+    def _forget(self, modules: set[str]) -> None:
+        self._built_in, self._entries = (
+            {name: entry for name, entry in entries.items() if entry.module not in modules}
+            for entries in (self._built_in, self._entries)
+        )
+        self._announced = {(name, module) for name, module in self._announced if module not in modules}
 
     def _import_built_ins(self) -> None:
         module = importlib.import_module(self._package)
@@ -70,12 +96,12 @@ def _calling_module() -> str:
     return sys._getframe(2).f_globals.get("__name__", "")
 
 
-TASKS = Registry("accel_train.tasks")
-RECIPES = Registry("accel_train.config.recipes")
-OPTIMIZERS = Registry("accel_train.optim.optimizers")
-SCHEDULES = Registry("accel_train.optim.schedules")
-METRICS = Registry("accel_train.metrics.built_in")
-CALLBACKS = Registry("accel_train.tracking.trackers")
+TASKS = Registry("task", "accel_train.tasks")
+RECIPES = Registry("recipe", "accel_train.config.recipes")
+OPTIMIZERS = Registry("optimizer", "accel_train.optim.optimizers")
+SCHEDULES = Registry("schedule", "accel_train.optim.schedules")
+METRICS = Registry("metric", "accel_train.metrics.built_in")
+CALLBACKS = Registry("callback", "accel_train.tracking.trackers")
 
 
 def unload(modules: set[str]) -> None:
@@ -83,4 +109,4 @@ def unload(modules: set[str]) -> None:
     for module in modules:
         sys.modules.pop(module, None)
     for registry in (TASKS, RECIPES, OPTIMIZERS, SCHEDULES, METRICS, CALLBACKS):
-        registry._entries = {name: entry for name, entry in registry._entries.items() if entry.module not in modules}
+        registry._forget(modules)

@@ -131,7 +131,8 @@ def test_files_may_share_a_name_with_a_library_and_import_their_neighbours():
     [
         ("import absent_library", "ModuleNotFoundError at {file}:2: No module named 'absent_library'"),
         ("raise SystemExit('no licence')", "no licence"),
-        ("part.plugin.SCHEDULES.add('linear', part.Own)", "'linear' is taken, by accel_train.optim.schedules"),
+        ("part.plugin.SCHEDULES.add('half', object)", "'half' is taken, by broken.part"),
+        ("part.plugin.SCHEDULES.add('linear', part.Own); 1 / 0", "ZeroDivisionError"),
     ],
 )
 def test_an_installed_plugin_that_fails_is_named_and_leaves_nothing(ending, clue):
