@@ -1,14 +1,22 @@
 """Messages and progress, on standard error. Only the first process of a launch speaks."""
 
 import errno
+import logging
 import os
 import re
+import sys
+import threading
 import time
+import traceback
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache
 from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from accel_train.urls import redacted
 
 T = TypeVar("T")
 
@@ -62,11 +70,44 @@ def abbreviated(count: int) -> str:
 
 
 def say(message: str, style: str | None = None) -> None:
-    terminal.print(printable(message), style=style)
+    """Credentials in the message are hidden."""
+    quote(redacted(message), style)
+
+
+def quote(text: str, style: str | None = None) -> None:
+    """Shows the user's data or a model's output, whose links are left as they are."""
+    terminal.print(printable(text), style=style)
 
 
 def warn(message: str) -> None:
     say(f"Warning: {message}", style="yellow")
+
+
+@cache
+def redact_diagnostics() -> None:
+    """From here on, hides credentials in this process's tracebacks and in what any library logs."""
+    new_record = logging.getLogRecordFactory()
+
+    def redacted_record(*arguments: Any, **options: Any) -> logging.LogRecord:
+        record = new_record(*arguments, **options)
+        with suppress(TypeError, ValueError, KeyError):  # a wrong format is its handler's to report
+            if (message := redacted(record.getMessage())) != record.getMessage():
+                record.msg, record.args = message, ()
+        if record.exc_info:
+            record.exc_text = _traceback_of(record.exc_info[1])
+        return record
+
+    def report(error: BaseException | None) -> None:
+        if not isinstance(error, SystemExit):
+            print(_traceback_of(error), file=sys.stderr)
+
+    logging.setLogRecordFactory(redacted_record)
+    sys.excepthook = lambda _kind, error, _frames: report(error)
+    threading.excepthook = lambda failure: report(failure.exc_value)
+
+
+def _traceback_of(error: BaseException | None) -> str:
+    return redacted("".join(traceback.format_exception(error))).rstrip()
 
 
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
@@ -79,7 +120,7 @@ def track(items: Iterable[T], description: str, total: int | None = None) -> Ite
             TimeElapsedColumn(),
         )
         with Progress(*columns, console=terminal, transient=True, redirect_stdout=False) as bar:
-            yield from bar.track(items, total, description=printable(description))
+            yield from bar.track(items, total, description=printable(redacted(description)))
         return
     last_line = time.monotonic()
     for done, item in enumerate(items):

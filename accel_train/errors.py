@@ -2,21 +2,24 @@
 
 import difflib
 import shlex
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
+from accel_train.urls import redacted
+
 
 class UserError(Exception):
     """The settings or the data are wrong (exit status 2).
 
-    Each problem names the key or `file:line`, the value, and the remedy.
+    Each problem names the key or `file:line`, the value, and the remedy. Credentials in it are hidden.
     """
 
     def __init__(self, *problems: str) -> None:
-        super().__init__(*problems)
-        self.problems = problems
+        self.problems = tuple(map(redacted, problems))
+        super().__init__(*self.problems)
 
     def __str__(self) -> str:
         return "\n".join(self.problems)
@@ -24,6 +27,9 @@ class UserError(Exception):
 
 class RunError(Exception):
     """A run cannot go on, for a known reason (exit status 1)."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*map(redacted, problems))
 
 
 @contextmanager
@@ -35,7 +41,8 @@ def explained(problem: str, remedy: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = " ".join(f"{type(error).__name__}: {error}".split())
-        raise UserError(f"{problem} ({cause}). {remedy}") from error
+        told = "".join(traceback.format_exception(error))  # a caller in Python would be shown it
+        raise UserError(f"{problem} ({cause}). {remedy}") from (error if redacted(told) == told else None)
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:

@@ -10,16 +10,21 @@ import click
 
 from accel_train import __version__
 from accel_train.cli import bench, cache, report, show, train, use
-from accel_train.console import plain_console, printable
+from accel_train.console import plain_console, printable, redact_diagnostics
 from accel_train.errors import RunError, UserError
+from accel_train.urls import redacted
 
 _MODULES = (train, show, use, report, cache, bench)
 
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        redact_diagnostics()
         try:
             return super().invoke(ctx)
+        except click.ClickException as error:  # it quotes the word that it did not expect
+            error.message = redacted(error.message)
+            raise
         except UserError as error:
             _fail(ctx, error.problems, status=2)
         except RunError as error:

@@ -5,7 +5,9 @@ from typing import Any, get_origin
 from pydantic import ValidationError, create_model
 
 from accel_train.config.conflicts import conflicts
+from accel_train.config.identity import PLUGIN_TASK
 from accel_train.config.keys import FAMILIES, family_member, key_types, nested, read_value
+from accel_train.config.privacy import without_secrets
 from accel_train.config.recipes import Layer, value_of
 from accel_train.config.section import WHOLE_RUN, Section
 from accel_train.config.settings import Settings, Stage
@@ -44,7 +46,7 @@ class Checker:
 
     def settings(self) -> Settings | None:
         lost = tuple(f"{family}." for family in FAMILIES if family not in self._members)
-        own = {key: key for key in self._layer if not key.startswith(("stages.", *lost))}
+        own = {key: key for key in self._layer if not key.startswith(("stages.", *lost)) and key != PLUGIN_TASK}
         values = self._read(own, self._types)
         values.setdefault("task.name", "")
         base = self._validate(self._model, values, own, empty_groups=FAMILIES)
@@ -66,6 +68,9 @@ class Checker:
         if member is None:
             offer = suggest(str(name), FAMILIES[family].names())
             self._note(key, f"there is no such {family}. {offer} {self._plugin_advice}")
+        elif family == "task" and name == value_of(self._layer, PLUGIN_TASK) and not TASKS.plugin_of(name):
+            self._note(key, f"the model was trained on a plugin's task, not the built-in one. {self._plugin_advice}")
+            return None
         return member
 
     def _stage(self, name: str, base: dict[str, Any]) -> Stage | None:
@@ -136,7 +141,7 @@ class Checker:
     def _note(self, key: str, problem: str) -> None:
         given = self._layer.get(key)
         place = f"{given.place}: " if given and given.place else ""
-        value = f"={'null' if given.value is None else given.value}" if given else ""
+        value = f"={'null' if given.value is None else without_secrets(given.value, key)}" if given else ""
         self.problems.append(f"{place}{key}{value}: {problem}")
 
 

@@ -1,18 +1,27 @@
 """What makes two runs the same run, and how settings are saved."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import yaml
+from pydantic import AfterValidator
 from pydantic_core import to_jsonable_python
 
 from accel_train.config.keys import FAMILIES
-from accel_train.config.privacy import with_folders_marked
+from accel_train.config.privacy import with_folders_marked, without_secrets
 from accel_train.config.section import INCIDENTAL, Section
 from accel_train.config.settings import Settings
 from accel_train.files import fingerprint
+from accel_train.registry import TASKS
+from accel_train.urls import bare, is_redacted, is_url, lasting_query
 
-Identity = dict[str, Any]
+Identity = Annotated[dict[str, Any], AfterValidator(without_secrets)]
+"""It holds no secret, even when it is read from a checkpoint that did."""
+DIGEST = "#digest"
+"""After a key: a digest of what its value stands for. Where two identities have one, only that is compared."""
+PLUGIN_TASK = "plugin_task"
+"""In the settings beside weights: the task's name if it was a plugin's, lest a built-in namesake be taken for it."""
+_FROM_PLUGINS = "plugins"
 
 
 def changed_values(settings: Settings, *, incidental: bool) -> dict[str, Any]:
@@ -36,24 +45,56 @@ def identify(settings: Settings, digests: Mapping[str, Sequence[str]]) -> Identi
         identity |= {
             key: value for key, value in changed_values(settings, incidental=True).items() if key.startswith(scoring)
         }
-    return identity | {key: fingerprint(list(each)) for key, each in digests.items() if each}
+    identity[_FROM_PLUGINS] = [name for name in FAMILIES if FAMILIES[name].plugin_of(getattr(settings, name).name)]
+    contents = {key: fingerprint(list(each)) for key, each in digests.items() if each}
+    return without_secrets(identity) | _query_digests(identity) | contents
+
+
+def _query_digests(identity: Identity) -> Identity:
+    """A URL's query is hidden whole, yet a part of it may choose the result."""
+    return {
+        key + DIGEST: fingerprint([bare(value), lasting_query(value)])
+        for key, value in identity.items()
+        if isinstance(value, str) and is_url(value) and is_redacted(without_secrets(value))
+    }
+
+
+def short_hash(identity: Identity) -> str:
+    """For a run's default name."""
+    counted = {key: value for key, value in identity.items() if key + DIGEST not in identity and key != _FROM_PLUGINS}
+    return fingerprint(counted | ({_FROM_PLUGINS: each} if (each := identity.get(_FROM_PLUGINS)) else {}))[:8]
 
 
 def differences(saved: Identity, given: Identity) -> list[str]:
-    def describe(key: str) -> str:
-        if key in ("data.train", "data.validation"):
-            return f"{key} has other content"
-        return f"{key} was {saved.get(key, 'the default')} and is now {given.get(key, 'the default')}"
+    """A digest that only one of them has tells nothing: the base may be gone, or the run be of an earlier release."""
+    saved, given = without_secrets(saved), without_secrets(given)
+    one_sided = {key for key in saved.keys() ^ given.keys() if key.endswith(DIGEST) or key == _FROM_PLUGINS}
+    digested = {key.removesuffix(DIGEST) for key in saved.keys() & given.keys() if key.endswith(DIGEST)}
 
-    return [describe(key) for key in sorted(saved | given) if saved.get(key) != given.get(key)]
+    def describe(key: str) -> str:
+        if key == _FROM_PLUGINS:
+            before, now = (" and ".join(each[key]) or "nothing" for each in (saved, given))
+            return f"plugins gave its {before} and now give {now}" if saved[key] else f"plugins now give its {now}"
+        name = key.removesuffix(DIGEST)
+        if key in ("data.train", "data.validation") or (key != name and saved.get(name) == given.get(name)):
+            other = "now has other weights, config or tokenizer" if name == "model.name" else "has other content"
+            return f"{name} {other}"
+        return f"{name} was {saved.get(name, 'the default')} and is now {given.get(name, 'the default')}"
+
+    compared = (saved.keys() | given.keys()) - one_sided - digested
+    return [describe(key) for key in sorted(compared) if saved.get(key) != given.get(key)]
 
 
 def as_recipe(settings: Settings, *, saved_in_stage: str | None = None) -> str:
-    """YAML that `recipe=` reads back as these settings, less where the run is put. Beside weights, it has a stage."""
+    """YAML that `recipe=` reads back as these settings, less their secrets and where the run is put.
+
+    Beside weights, it has a stage.
+    """
     more = {}
     if saved_in_stage is not None:  # weights travel, and may be exported from anywhere
         settings, more = with_folders_marked(settings), {"saved_in_stage": saved_in_stage}
-    values = settings.model_dump(mode="json", exclude={"name", "output_dir", "resume"})
+        more |= {PLUGIN_TASK: settings.task.name} if TASKS.plugin_of(settings.task.name) else {}
+    values = without_secrets(settings.model_dump(mode="json", exclude={"name", "output_dir", "resume"}))
     values["stages"] = {
         name: {key: value for key, value in stage.items() if value != {}} for name, stage in values["stages"].items()
     }

@@ -1,7 +1,8 @@
-"""What others see of a run's settings. Trackers and reports get no secrets; a published model has no paths either."""
+"""What others see of a run's settings. No secret is saved or sent; a published model has no paths either."""
 
 import re
-from collections.abc import Mapping
+import shlex
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -9,7 +10,8 @@ import yaml
 
 from accel_train.config.keys import dotted
 from accel_train.config.settings import Settings
-from accel_train.urls import HIDDEN, HUB_DATA, bare, redacted
+from accel_train.errors import UserError
+from accel_train.urls import HIDDEN, HUB_DATA, bare, is_redacted, is_secret_key, is_url, redacted, unsigned
 
 WITHHELD = "…/"
 """Stands for all of a location but its last name."""
@@ -19,7 +21,6 @@ LOCAL_KEYS = ("name", "output_dir", "resume", "log", "data.cache_dir")
 
 _LOCATION_KEYS = (*DATA_KEYS, "model.name", "tokenizer.name", "plugins", "eval.metrics")
 _PUBLIC_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_SECRET_KEY = re.compile(r"(secret|password|(api|access|secret)_key|(\.|access_|auth_|api_|hf_|hub_)token)$")
 
 
 def without_secrets(value: Any, key: str = "") -> Any:
@@ -28,9 +29,34 @@ def without_secrets(value: Any, key: str = "") -> Any:
         return {name: without_secrets(item, f"{key}.{name}") for name, item in value.items()}
     if isinstance(value, list):
         return [without_secrets(item, key) for item in value]
-    if isinstance(value, str) and value:
-        return HIDDEN if _SECRET_KEY.search(key) else redacted(value)
+    if is_secret_key(key) and value and value is not True:
+        return HIDDEN
+    if isinstance(value, str):
+        return redacted(value) if is_url(value) else unsigned(value)
     return value
+
+
+def lost_secrets(settings: Settings) -> dict[str, str]:
+    """The keys that were read from saved settings with a secret hidden, each with the word that would give it again."""
+    values = dotted(settings.model_dump(mode="json"))
+    return {
+        key: shlex.quote(f"{key}=[{','.join(map(str, value))}]" if isinstance(value, list) else f"{key}={value}")
+        for key, value in values.items()
+        if _is_hidden(key, value)
+    }
+
+
+def require_secrets(settings: Settings, keys: Iterable[str] | None = None) -> None:
+    """Refuses to take `***` for the secret that it stands for, in these keys or in any."""
+    lost = lost_secrets(settings)
+    if words := [lost[key] for key in keys or lost if key in lost]:
+        raise UserError(f"Secrets are not saved. Add {' '.join(words)}, with the secret in place of each {HIDDEN}.")
+
+
+def _is_hidden(key: str, value: Any) -> bool:
+    if isinstance(value, list):
+        return any(_is_hidden(key, item) for item in value)
+    return isinstance(value, str) and (is_redacted(value) or (value == HIDDEN and is_secret_key(key)))
 
 
 def shown_settings(tree: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,7 +67,7 @@ def shown_settings(tree: Mapping[str, Any]) -> dict[str, Any]:
 def keys_with_secrets(tree: Mapping[str, Any]) -> list[str]:
     """Those that are published with something hidden, locations aside."""
     kept = dotted(published("", tree))
-    return [key for key, value in dotted(tree).items() if key not in _LOCATION_KEYS and kept.get(key, value) != value]
+    return [key for key, value in kept.items() if key not in _LOCATION_KEYS and _is_hidden(key, value)]
 
 
 def with_folders_marked(settings: Settings) -> Settings:
@@ -73,7 +99,7 @@ def published(key: str, value: Any, *, keep_paths: bool = False) -> Any:
     if isinstance(value, list):
         return [published(key, each, keep_paths=keep_paths) for each in value]
     is_public = HUB_DATA.fullmatch(value) if key in DATA_KEYS else is_public_name(value)
-    if is_public or (keep_paths and redacted(value) == value):
+    if is_public or (keep_paths and not is_redacted(redacted(value))):
         return value
     return WITHHELD + PurePosixPath(bare(value).partition("/")[2] if "://" in value else value).name
 

@@ -1,32 +1,73 @@
 """A run's identity, and the name, folder and id that follow from it."""
 
+import glob
 import os
 import secrets
+from contextlib import suppress
 from pathlib import Path
 
-from accel_train.config.identity import Identity, identify
+from accel_train.config.identity import Identity, differences, identify, short_hash
 from accel_train.config.log import sweep_trial
+from accel_train.config.privacy import require_secrets
 from accel_train.config.resolving import Request
 from accel_train.config.settings import Settings
+from accel_train.data.cache_folder import remembered
 from accel_train.data.corpus import Corpus
-from accel_train.files import expanded, fingerprint
+from accel_train.errors import UserError
+from accel_train.files import expanded
+from accel_train.storage.run_folder import RunFolder
 
 
 def identity_of(settings: Settings, corpus: Corpus) -> Identity:
+    """All of it that every node knows. Only the first has to have a local base."""
+    require_secrets(settings)
     return identify(settings, {f"data.{split}": corpus.digests[split] for split in ("train", "validation")})
 
 
+def name_of_run(request: Request, identity: Identity) -> str:
+    """A run that has begun keeps its default name, though its base has gone or an earlier release hashed it."""
+    settings, parent = request.settings, request.settings.branches_from
+    trial = f"-{sweep_trial()}" if sweep_trial() else ""  # trials are all given one name, and may draw one identity
+    if settings.name:
+        return settings.name + trial
+    stem = f"{request.recipe}{'-demo' if settings.demo else ''}-"
+    name = stem + short_hash(identity | ({"resume": parent.parts[-3:]} if parent else {})) + trial
+    own = folder_of(settings, name)
+    pattern = glob.escape(stem) + "[0-9a-f]" * 8 + glob.escape(trial)
+    folders = [own] if settings.output_dir or own.exists() else own.parent.glob(pattern)
+    begun = sorted(each for path in folders if (each := _name_if_same(path, settings, identity)))
+    if len(begun) > 1:
+        raise UserError(f"{' and '.join(begun)} could each be this run, as its base does not tell. Add name=NAME.")
+    return begun[0] if begun and Path(begun[0]).match(pattern) else name
+
+
+def _name_if_same(path: Path, settings: Settings, identity: Identity) -> str | None:
+    with suppress(UserError, OSError):  # another run's damage is no concern of this one
+        facts, parent = RunFolder(path).facts(), settings.branches_from
+        is_akin = facts.get("branched_from") == (parent and str(parent))
+        if facts and is_akin and not differences(facts["identity"], identity):
+            return facts["name"] if settings.output_dir else path.name
+    return None
+
+
+def folder_of(settings: Settings, name: str) -> Path:
+    return expanded(Path(settings.output_dir, sweep_trial() or "")) if settings.output_dir else Path("runs", name)
+
+
 def name_and_folder(request: Request, identity: Identity) -> tuple[str, Path]:
-    settings = request.settings
-    if settings.branches_from:
-        identity = {**identity, "resume": settings.branches_from.parts[-3:]}
-    name = settings.name or f"{request.recipe}{'-demo' if settings.demo else ''}-{fingerprint(identity)[:8]}"
-    trial = sweep_trial() or ""  # trials are all given one name and output_dir, and may draw the same settings
-    name += trial and f"-{trial}"
-    return name, expanded(Path(settings.output_dir, trial)) if settings.output_dir else Path("runs", name)
+    name = name_of_run(request, identity)
+    return name, folder_of(request.settings, name)
 
 
 def new_id(settings: Settings) -> str:
     """For a run that begins. It is also the id of its W&B run."""
-    given = os.environ.get("WANDB_RUN_ID") if settings.resume == "auto" else None
-    return sweep_trial() or given or secrets.token_hex(6)
+    return sweep_trial() or _chosen_id(settings) or secrets.token_hex(6)
+
+
+def _chosen_id(settings: Settings) -> str | None:
+    """`WANDB_RUN_ID`, for the first run that finds it. It outlives that run in the shell, and would merge the next."""
+    chosen = os.environ.get("WANDB_RUN_ID")
+    if not (chosen and settings.resume == "auto" and "wandb" in settings.log.active_trackers):
+        return None
+    claim, key = secrets.token_hex(), ["W&B run", settings.log.wandb_project, chosen]
+    return chosen if remembered(settings.data.cache, key, f"W&B run {chosen}", lambda: claim) == claim else None

@@ -43,5 +43,8 @@ class Callback:
     def on_samples(self, step: int, samples: Sequence[Mapping[str, str]]) -> None:
         """After a validation's metrics. Each has an `input`, an `output` and a `reference`."""
 
+    def on_preemption(self) -> None:
+        """The machine is being taken away. The run saves and stops, unless it is killed first."""
+
     def on_end(self, status: str, summary: Mapping[str, float]) -> None:
         """`status` is `finished`, `stopped` or `failed`. `summary` has `best/…`, and the final model's scores."""

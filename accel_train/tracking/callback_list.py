@@ -28,6 +28,7 @@ class CallbackList:
 
     def __init__(self) -> None:
         self._callbacks: dict[str, Callback] = {}
+        self._is_preempted = False
         self.should_stop = False
 
     def start(self, run: RunInfo) -> None:
@@ -43,6 +44,11 @@ class CallbackList:
 
     def samples(self, step: int, samples: Sequence[Mapping[str, str]]) -> None:
         self._tell(lambda callback: callback.on_samples(step, samples))
+
+    def preempted(self) -> None:
+        if not self._is_preempted:
+            self._is_preempted = True
+            self._tell(lambda callback: callback.on_preemption())
 
     def end(self, status: str, summary: Mapping[str, float]) -> None:
         self._tell(lambda callback: callback.on_end(status, summary))

@@ -2,7 +2,9 @@
 
 import os
 import re
+import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from accel_train.config.log import LogSettings, sweep_trial
 from accel_train.config.privacy import published_recipe, shown_settings, without_secrets
 from accel_train.config.settings import Settings
 from accel_train.console import say
-from accel_train.errors import UserError
+from accel_train.errors import RunError, UserError
 from accel_train.registry import CALLBACKS
 from accel_train.storage.run_folder import RunFolder
 from accel_train.tracking.callback import Callback, RunInfo
@@ -24,6 +26,9 @@ _POSITION = "position"
 _ORDER_IN_A_STEP = {"train": 0, "eval": 1, SAMPLES: 2, "test": 3}
 _FACTS = ("total_steps", "world_size", "backend", "precision", "fast_path", "train_records", "versions")
 _FINISH_SECONDS = 600
+_SLOWEST_BYTES_PER_SECOND = 2**19
+"""The client retries for days, so an upload that is slower than this is taken to have failed."""
+_UPLOADED = "uploaded"
 
 
 @CALLBACKS.register("wandb")
@@ -35,24 +40,12 @@ class WandB(Callback):
         _check_usable()
 
     def on_start(self, run: RunInfo) -> None:
-        from accelerate.tracking import WandBTracker
-
-        self._run, self._defined = run, {AXIS, _POSITION}
-        options = _options(run.settings.log) | {
-            "name": os.environ.get("WANDB_NAME") or run.name,
-            "dir": os.environ.get("WANDB_DIR") or run.folder,
-            "id": None if sweep_trial() else run.id,  # the agent gives its own
-            "resume": "allow" if _is_online() else None,
-            "config": shown_settings(
-                run.settings.model_dump(mode="json") | {"run": {key: run.facts[key] for key in _FACTS}}
-            ),
-        }
-        self._tracker = WandBTracker(options.pop("project"), **options)
-        self._tracker.start()
+        self._run, self._defined, self._is_preempted = run, {AXIS, _POSITION}, False
+        self._tracker = _started(run)
         self._client = self._tracker.tracker
         for name in self._defined:
             self._client.define_metric(name, hidden=True)
-        self._next_row, self._position = self._held() if run.resumed else (None, 0)
+        self._next_row, self._position = self._held() if run.resumed or self._client.resumed else (None, 0)
         _say_where(self._client)
         if (ahead := self._position // len(_ORDER_IN_A_STEP)) > run.step:
             say(f"W&B has this run up to step {ahead} already, and is sent the steps after that.")
@@ -75,13 +68,26 @@ class WandB(Callback):
         if self._run.settings.log.samples:
             self.on_metrics(step, {SAMPLES: _table([{AXIS: step, **sample} for sample in samples])})
 
+    def on_preemption(self) -> None:
+        self._is_preempted = True
+        self._client.mark_preempting()
+
     def on_end(self, status: str, summary: Mapping[str, float]) -> None:
         try:
             self._client.summary.update({**summary, "status": status})
             if status == "finished" and self._run.settings.log.model:
-                self._client.log_artifact(_model_artifact(self._run, summary))
+                self._upload(summary)
         finally:
-            self._client.finish(exit_code=int(status == "failed"))
+            # W&B takes an exit code of 0 for a finished run, and then does not requeue it.
+            self._client.finish(exit_code=int(status == "failed" or (status == "stopped" and self._is_preempted)))
+
+    def _upload(self, summary: Mapping[str, float]) -> None:
+        artifact = _model_artifact(self._run, summary)
+        seconds = _FINISH_SECONDS + artifact.size // _SLOWEST_BYTES_PER_SECOND
+        self._client.log_artifact(artifact)
+        if _is_online():
+            artifact.wait(seconds)  # nothing else tells of a failure
+        RunFolder(self._run.folder).record(**{_UPLOADED: not self._client.disabled})
 
     def _held(self) -> tuple[int | None, int]:
         """W&B's own step for the next row, where it cannot know that itself, and the last row's position."""
@@ -90,6 +96,55 @@ class WandB(Callback):
         files = Path(self._client.dir).parents[1].glob(f"*run-*/run-{self._client.id}.wandb")
         rows = ((row["_step"] + 1, row.get(_POSITION, 0)) for path in files for row in history(path))
         return max(rows, default=(0, 0))
+
+
+def _started(run: RunInfo) -> Any:
+    """Accelerate's tracker, on this run's own W&B run."""
+    import wandb
+    from accelerate.tracking import WandBTracker
+
+    facts = {"run": {key: run.facts[key] for key in _FACTS}}
+    options = _options(run.settings.log) | {
+        "name": os.environ.get("WANDB_NAME") or run.name,
+        "dir": os.environ.get("WANDB_DIR") or run.folder,
+        "config": shown_settings(run.settings.model_dump(mode="json") | facts),
+    }
+    project = options.pop("project")
+
+    def start(run_id: str | None, resume: str) -> Any:
+        tracker = WandBTracker(project, id=run_id, resume=resume if _is_online() else None, **options)
+        tracker.start()
+        return tracker
+
+    if sweep_trial():
+        return start(None, "allow")  # the agent gives its own id
+    if run.resumed or run.id != os.environ.get("WANDB_RUN_ID"):
+        return start(run.id, "allow")
+    with suppress(wandb.errors.UsageError):
+        return start(run.id, "never")
+    RunFolder(run.folder).record(id=(fresh := secrets.token_hex(6)))
+    say(f"WANDB_RUN_ID={run.id} is another run's, so this one has the id {fresh}.")
+    return start(fresh, "allow")
+
+
+def ensure_uploaded(settings: Settings, folder: RunFolder) -> None:
+    """Uploads a finished run's model if `log.model` asks for that and W&B does not have it, or else fails."""
+    facts, log = folder.facts(), settings.log
+    if not (log.model and "wandb" in log.active_trackers and facts.get("status") == "finished") or facts.get(_UPLOADED):
+        return
+    step, tracker = facts["step"], WandB()
+    tested = {key: value for row in folder.metrics for key, value in row.items() if key.startswith("test/")}
+    scores = folder.scores_at(facts["best"]["step"] if facts["best"] else step) | tested
+    try:
+        tracker.on_start(
+            RunInfo(facts["name"], facts["id"], folder.path, settings, step, facts["total_steps"], True, facts)
+        )
+        tracker.on_end("finished", scores)
+    except Exception as error:  # the client has no one type of error
+        raise RunError(
+            f"log.model=true, and the model was not uploaded to W&B ({type(error).__name__}: {error}). The run has "
+            f"finished, and its model is in {folder.model}. The same command tries only the upload again."
+        ) from error
 
 
 def is_ready(log: LogSettings) -> bool:
@@ -103,7 +158,8 @@ def log_table(log: LogSettings, name: str, rows: Sequence[Mapping[str, Any]]) ->
     """Makes a W&B run that holds one table."""
     import wandb
 
-    with wandb.init(name=name, job_type=name, **_options(log)) as client:
+    # With an id of its own, or it would overwrite the run that WANDB_RUN_ID names.
+    with wandb.init(name=name, job_type=name, id=secrets.token_hex(6), **_options(log)) as client:
         client.log({name: _table([without_secrets(row) for row in rows])})
         _say_where(client)
 
@@ -145,8 +201,7 @@ def _options(log: LogSettings) -> dict[str, Any]:
     """For `wandb.init`."""
     # The metadata holds the command line, and the console quotes the data: either may hold what is private.
     settings: dict[str, Any] = {"x_disable_meta": True, "console": "off", "silent": True}
-    if not log.model:  # or an outage holds the machines for ever
-        settings["finish_timeout"] = _FINISH_SECONDS
+    settings["finish_timeout"] = _FINISH_SECONDS  # or an outage holds the machines for ever
     return {"project": None if sweep_trial() else log.wandb_project, "reinit": "finish_previous", "settings": settings}
 
 
