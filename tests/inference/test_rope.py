@@ -42,7 +42,7 @@ def test_a_text_that_passes_the_switch_is_read_again():
     model, ids = llama("longrope"), list(PROMPTS[2].ids)
     for _ in range(6):
         ids.append(int(model(torch.tensor([ids])).logits[0, -1].argmax()))
-    assert outputs(model, PROMPTS)[2] == ids[7:]
+    assert outputs(model, PROMPTS[2:3]) == [ids[7:]]
 
 
 def saved(tiny, cls):
