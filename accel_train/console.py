@@ -25,7 +25,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class _Messages(Console):
-    """Outlasts its reader, be that `tee`, the launcher or a terminal. Rich would exit, and a run lose its save."""
+    """Outlasts a full disk, and its reader, be that `tee`, the launcher or a terminal. Rich would end the run."""
 
     def on_broken_pipe(self) -> None:
         discard_messages()
@@ -34,14 +34,29 @@ class _Messages(Console):
         try:
             super().__exit__(*exception)
         except OSError as error:
-            if error.errno != errno.EIO:
+            if error.errno == errno.EIO:
+                discard_messages()
+            elif error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                self._buffer.clear()
+                _drop_unwritten()
+            else:
                 raise
-            discard_messages()
+
+
+def _drop_unwritten() -> None:
+    """Empties standard error's buffer, which a full disk would not take. Later messages are tried again."""
+    log = os.dup(2)
+    discard_messages()
+    sys.stderr.flush()
+    os.dup2(log, 2)
+    os.close(log)
 
 
 def discard_messages() -> None:
     """For when nobody is left to read standard error, so that no later write to it fails."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 2)
+    os.close(nowhere)
 
 
 def plain_console(*, stderr: bool, quiet: bool = False) -> Console:

@@ -5,11 +5,13 @@ from pathlib import Path
 
 import click
 
-from accel_train.cli.common import command_with_settings, output_option, print_json
-from accel_train.console import printable, say
+from accel_train.cli.common import command_with_settings, output_option, print_json, refuse_overwriting
+from accel_train.config.privacy import DATA_KEYS, lost_secrets
+from accel_train.console import printable, say, warn
 from accel_train.errors import require_extra
+from accel_train.files import write_output
 from accel_train.using import exporting, generating, scoring
-from accel_train.using.trained import find_trained
+from accel_train.using.trained import Trained, find_trained
 
 checkpoint_option = click.option("--checkpoint", metavar="best|last|STEP", help="Other weights than the final ones.")
 
@@ -17,13 +19,19 @@ checkpoint_option = click.option("--checkpoint", metavar="best|last|STEP", help=
 @command_with_settings
 @click.argument("run")
 @checkpoint_option
-@output_option("--predictions", help="Write every input, output and reference here.")
+@output_option("--predictions", help="Write every input, output and reference to this .jsonl or .json file.")
 def eval(run: str, words: tuple[str, ...], checkpoint: str | None, predictions: Path | None) -> None:
     """Print a model's validation metrics as JSON or, with data.test=FILE, its test metrics."""
-    evaluation = scoring.evaluate(find_trained(run, words, checkpoint), predict_all=predictions is not None)
+    trained = _noting_secrets(find_trained(run, words, checkpoint))
+    if predictions:
+        inputs = {"RUN": str(trained.folder or run), **trained.settings.model_dump(mode="json")}
+        refuse_overwriting("--predictions", predictions, words, inputs)
+    evaluation = scoring.evaluate(trained, predict_all=predictions is not None)
     print_json(evaluation.metrics)
     if predictions:
-        predictions.write_text("".join(json.dumps(each._asdict()) + "\n" for each in evaluation.predictions))
+        rows = [each._asdict() for each in evaluation.predictions]
+        lines = [json.dumps(rows, indent=2)] if predictions.suffix.lower() == ".json" else map(json.dumps, rows)
+        write_output(predictions, "".join(f"{line}\n" for line in lines))
 
 
 @command_with_settings
@@ -36,7 +44,7 @@ def generate(
     run: str, words: tuple[str, ...], checkpoint: str | None, prompts: tuple[str, ...], file: str | None, as_json: bool
 ) -> None:
     """Run the task on new inputs. RUN may also be a Hub id, with recipe=NAME."""
-    results = generating.generate(generating.find_generator(run, words, checkpoint), prompts, file)
+    results = generating.generate(_noting_secrets(generating.find_generator(run, words, checkpoint)), prompts, file)
     parted = len(results) > 1 and any("\n" in output for _, output in results)
     for number, (given, output) in enumerate(results, 1):
         if as_json:
@@ -50,9 +58,10 @@ def generate(
 @command_with_settings
 @click.argument("run")
 @checkpoint_option
-@click.option("--host", default="127.0.0.1", show_default=True, help="0.0.0.0 opens it to other machines.")
+@click.option("--host", default="127.0.0.1", show_default=True, help="0.0.0.0, with a key, serves other machines.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes any free one.")
 @click.option("--api-key", envvar="ACCEL_TRAIN_API_KEY", show_envvar=True, help="Clients must then send this key.")
+@click.option("--allow-anonymous", is_flag=True, help="Serve other machines with no key.")
 @click.option(
     "--max-tokens",
     type=click.IntRange(1),
@@ -65,13 +74,15 @@ def serve(
     host: str,
     port: int,
     api_key: str | None,
+    allow_anonymous: bool,
     max_tokens: int | None,
 ) -> None:
     """Answer OpenAI's API over HTTP, with what `generate` would print."""
     require_extra("serve", "accel-train serve", "fastapi", "uvicorn")
     from accel_train.serving import server
 
-    server.serve(generating.find_generator(run, words, checkpoint), host, port, api_key, max_tokens)
+    address = server.checked_address(host, api_key, allow_anonymous=allow_anonymous)
+    server.serve(_noting_secrets(generating.find_generator(run, words, checkpoint)), address, port, api_key, max_tokens)
 
 
 @command_with_settings
@@ -82,6 +93,13 @@ def serve(
 def export(run: str, dest: str, words: tuple[str, ...], checkpoint: str | None, public: bool) -> None:
     """Write a model with its card to DEST: a new folder, s3://bucket/prefix or hf://user/name."""
     print(printable(exporting.export(run, dest, words, checkpoint, public=public)))
+
+
+def _noting_secrets(trained: Trained) -> Trained:
+    """Only the task knows whether it needs one outside training. Data that has lost its secret is refused when read."""
+    for key in sorted(lost_secrets(trained.settings).keys() - set(DATA_KEYS)):
+        warn(f"{key} was saved without its secret. If the model needs that, add {key}=…")
+    return trained
 
 
 COMMANDS = [eval, generate, serve, export]

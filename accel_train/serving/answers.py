@@ -34,8 +34,9 @@ class PendingRequest:
     is_open: bool = True
 
     def fail(self, error: ApiError) -> None:
-        self.is_open = False
-        self.emit(error)
+        if self.is_open:
+            self.is_open = False
+            self.emit(error)
 
 
 class Answer:

@@ -21,6 +21,7 @@ from accel_train.tasks.base import Task
 
 MOST_WAITING = 1024
 _BATCH_INPUTS, _BATCH_TOKENS = 32, 2**15
+_STOPPING_SECONDS = 2
 
 _log = logging.getLogger(__name__)
 
@@ -49,18 +50,22 @@ class Batcher:
         self._arrivals: SimpleQueue[PendingRequest | None] = SimpleQueue()
         self._waiting: list[Answer] = []
         self._is_running = False
+        self._thread = Thread(target=self._work, name="model", daemon=True)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        thread = Thread(target=self._work, name="model", daemon=True)
         self._is_running = True
-        thread.start()
+        self._thread.start()
         try:
             yield
         finally:
             self._is_running = False
             self._arrivals.put(None)
-            thread.join()
+            self._thread.join(_STOPPING_SECONDS)
 
     def submit(self, pending: PendingRequest) -> None:
         if self._arrivals.qsize() + len(self._waiting) >= MOST_WAITING:

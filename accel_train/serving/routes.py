@@ -21,6 +21,7 @@ from accel_train.serving.replies import Reply
 MOST_BODY_BYTES = 2**20
 _DRAINING_SECONDS = 3
 _GONE = 499, "The client has gone."
+_STOPPING = 503, "The server is stopping. Send the request again."
 
 
 class Api:
@@ -29,7 +30,7 @@ class Api:
         self._generation = command.settings.generation
         self._seed = command.settings.seed if "seed" in command.typed else None
         self._listing = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "accel-train"}
-        self._watchers: set[asyncio.Task[None]] = set()
+        self._watchers: dict[asyncio.Task[None], PendingRequest] = {}
 
     def app(self) -> FastAPI:
         guarded = APIRouter(prefix="/v1", dependencies=[Depends(self._authorise)])
@@ -41,6 +42,11 @@ class Api:
         app.get("/health")(_health)
         app.include_router(guarded)
         return app
+
+    def give_up(self) -> None:
+        """Ends every request that is still waiting or being decoded."""
+        for pending in self._watchers.values():
+            pending.fail(ApiError(*_STOPPING))
 
     async def _authorise(self, request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
@@ -86,8 +92,9 @@ class Api:
             body, generation, seed % 2**63, lambda each: loop.call_soon_threadsafe(arrivals.put_nowait, each)
         )
         self._batcher.submit(pending)
-        self._watchers.add(watcher := asyncio.create_task(_close_when_gone(request, pending)))
-        watcher.add_done_callback(self._watchers.discard)
+        watcher = asyncio.create_task(_close_when_gone(request, pending))
+        self._watchers[watcher] = pending
+        watcher.add_done_callback(self._watchers.pop)
 
         unfinished = body.choices
         while unfinished:

@@ -1,32 +1,83 @@
 """Puts a trained model on a port."""
 
+from __future__ import annotations
+
+import asyncio
 import errno
 import ipaddress
+import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
 
 import uvicorn
 
-from accel_train.console import say, warn
+from accel_train.console import say
 from accel_train.errors import UserError
 from accel_train.garbage import rarely_collected
 from accel_train.using.trained import Trained, name_of
 
+if TYPE_CHECKING:
+    from accel_train.serving.batcher import Batcher
+    from accel_train.serving.routes import Api
+
+GRACE_SECONDS = 5
+"""For the requests that are under way at a signal. All of stopping fits in the ten seconds that Docker allows."""
+_FAREWELL_SECONDS = 1
 _USUAL_MOST_TOKENS = 4096
 
 
+class Server(uvicorn.Server):
+    """Uvicorn's own shutdown waits for every client, and its timeout cancels requests without telling them why."""
+
+    def __init__(self, api: Api, batcher: Batcher) -> None:
+        limit = GRACE_SECONDS + 2 * _FAREWELL_SECONDS
+        config = uvicorn.Config(
+            api.app(), log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=limit
+        )
+        super().__init__(config)
+        self._api, self.batcher = api, batcher
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        loop = asyncio.get_running_loop()
+        loop.call_later(GRACE_SECONDS, self._api.give_up)
+        loop.call_later(GRACE_SECONDS + _FAREWELL_SECONDS, self._hang_up)
+        await super().shutdown(sockets)
+
+    def _hang_up(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
 def serve(trained: Trained, host: str, port: int, api_key: str | None, most_tokens: int | None) -> None:
-    """Until a signal. Requests that are under way are then finished."""
-    if api_key is not None and not (api_key and api_key == api_key.strip() and api_key.isascii()):
-        raise UserError("--api-key is empty, or has characters that a header cannot hold. Give letters and digits.")
+    """Until a signal. Requests that are under way then have a few seconds to finish."""
     with listen(host, port) as listener, model_server(trained, api_key, most_tokens) as server:
         address, port = listener.getsockname()[:2]
-        if not (api_key or ipaddress.ip_address(address).is_loopback):
-            warn(f"Anyone who can reach port {port} of this machine can use the model. Add --api-key to prevent that.")
         say(f"Serving {name_of(trained)} at http://{f'[{address}]' if ':' in address else address}:{port}/v1")
         with suppress(KeyboardInterrupt):
             server.run([listener])
+    if server.batcher.is_alive:  # in one long call, which nothing interrupts, and Python's own exit would abort in
+        os._exit(0)
+
+
+def checked_address(host: str, api_key: str | None, *, allow_anonymous: bool) -> str:
+    """The address to listen on, if those who can reach it are meant to be served."""
+    if api_key is not None and not (api_key and api_key == api_key.strip() and api_key.isascii()):
+        raise UserError("--api-key is empty, or has characters that a header cannot hold. Give letters and digits.")
+    if api_key and allow_anonymous:
+        raise UserError("--allow-anonymous has no effect with a key. Remove it, or --api-key and ACCEL_TRAIN_API_KEY.")
+    try:
+        address = host if ":" in host else socket.gethostbyname(host)
+        is_loopback = ipaddress.ip_address(address).is_loopback
+    except (OSError, ValueError) as error:
+        raise UserError(f"--host {host} is not an address ({error}). Give one such as 127.0.0.1.") from None
+    if not (is_loopback or api_key or allow_anonymous):
+        raise UserError(
+            f"--host {host} would let anyone who can reach this machine use the model. Set ACCEL_TRAIN_API_KEY or add "
+            "--api-key KEY or, where the network is trusted, add --allow-anonymous."
+        )
+    return address
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -42,7 +93,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 @contextmanager
-def model_server(trained: Trained, api_key: str | None, most_tokens: int | None) -> Iterator[uvicorn.Server]:
+def model_server(trained: Trained, api_key: str | None, most_tokens: int | None) -> Iterator[Server]:
     """A server that is ready to run, with the model's thread behind it."""
     with rarely_collected():
         from accel_train.serving.batcher import Batcher
@@ -52,6 +103,5 @@ def model_server(trained: Trained, api_key: str | None, most_tokens: int | None)
     settings, engine = trained.settings, load_engine(trained)
     most_tokens = most_tokens or max(_USUAL_MOST_TOKENS, settings.data.max_length, settings.generation.max_new_tokens)
     batcher = Batcher(engine, engine.blueprint.task(settings), most_tokens)
-    app = Api(batcher, trained.request, name_of(trained), api_key).app()
     with batcher.running():
-        yield uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off"))
+        yield Server(Api(batcher, trained.request, name_of(trained), api_key), batcher)

@@ -8,6 +8,8 @@ from accel_train.console import warn
 from accel_train.registry import CALLBACKS
 from accel_train.tracking.callback import Callback, RunInfo
 
+_FAILURES = (Exception, SystemExit)
+
 
 def check_callbacks(settings: Settings) -> None:
     """Refuses a run that asks for one which cannot work here."""
@@ -35,7 +37,7 @@ class CallbackList:
         for name in _names(run.settings):
             try:
                 self._callbacks[name] = CALLBACKS[name]()
-            except Exception as error:
+            except _FAILURES as error:
                 _report(name, error)
         self._tell(lambda callback: callback.on_start(run))
 
@@ -58,10 +60,10 @@ class CallbackList:
             try:
                 news(callback)
                 self.should_stop |= bool(callback.should_stop)
-            except Exception as error:  # whatever it is, it is not worth the training
+            except _FAILURES as error:  # whatever it is, it is not worth the training
                 del self._callbacks[name]
                 _report(name, error)
 
 
-def _report(name: str, error: Exception) -> None:
-    warn(f"{name} failed, and the run goes on without it; metrics.jsonl is whole. {type(error).__name__}: {error}")
+def _report(name: str, error: BaseException) -> None:
+    warn(f"{name} failed, and the run goes on without it. {type(error).__name__}: {error}")

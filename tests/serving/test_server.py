@@ -3,6 +3,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -19,9 +20,11 @@ import pytest
 from support import PATIENCE, cli, json_lines, load, refusal
 from transformers import AutoTokenizer
 
+from accel_train.errors import UserError
 from accel_train.serving import batcher
 from accel_train.serving.routes import MOST_BODY_BYTES
-from accel_train.serving.server import listen, model_server
+from accel_train.serving.server import checked_address, listen, model_server
+from accel_train.storage.integrity import DIGESTS_FILE
 from accel_train.using.generating import find_generator
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # how openai marks completions
@@ -66,7 +69,8 @@ def serving(folder, *words):
             yield Served(port)
         finally:
             server.should_exit = True
-            thread.join()
+            thread.join(PATIENCE)
+            assert not thread.is_alive()
 
 
 @pytest.fixture(scope="module")
@@ -209,6 +213,7 @@ def test_the_end_token_is_counted_and_is_a_stop_even_at_the_limit(trained):
     eager.transformer.ln_f.weight.data.zero_()
     eager.transformer.ln_f.bias.data = eager.lm_head.weight.data[eager.config.eos_token_id].clone()
     eager.save_pretrained(folder)
+    (folder / DIGESTS_FILE).unlink()
     with serving(folder, "generation.min_new_tokens=3") as server:
         replies = [server.complete("a", max_tokens=most, temperature=0) for most in (2, 3, 4, 9)]
     endings = [(reply.usage.completion_tokens, reply.choices[0].finish_reason) for reply in replies]
@@ -362,6 +367,57 @@ def test_a_port_in_use_and_an_empty_key_are_clear_messages(served, trained):
     folder, port = trained("labels").folder, served("labels").port
     assert f"--port {port} is in use" in refusal("serve", folder, "--port", port)
     assert "--api-key is empty" in refusal("serve", folder, "--api-key", "")
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "", "0", "::", "192.0.2.7"])
+def test_beyond_loopback_it_takes_a_key_or_the_flag(host):
+    """Only the decision: nothing is listened on."""
+    with pytest.raises(UserError, match=r"--api-key.*--allow-anonymous"):
+        checked_address(host, None, allow_anonymous=False)
+    address = host if len(host) > 1 else "0.0.0.0"
+    assert checked_address(host, "sesame", allow_anonymous=False) == address
+    assert checked_address(host, None, allow_anonymous=True) == address
+
+
+def test_the_command_decides_before_it_listens(trained, monkeypatch):
+    hosts, folder = [], trained("labels").folder
+    monkeypatch.setattr("accel_train.serving.server.serve", lambda _, host, *__: hosts.append(host))
+    monkeypatch.setenv("ACCEL_TRAIN_API_KEY", "")
+    assert "--allow-anonymous" in refusal("serve", folder, "--host", "0.0.0.0")
+    assert "no effect with a key" in refusal("serve", folder, "--allow-anonymous", "--api-key", "sesame")
+    for flags in (["localhost"], ["::1"], ["0.0.0.0", "--allow-anonymous"]):
+        cli("serve", folder, "--host", *flags)
+    assert hosts == ["127.0.0.1", "::1", "0.0.0.0"]
+
+
+def test_it_stops_though_the_model_is_busy_and_a_client_has_stalled(trained, model, monkeypatch, caplog):
+    for name in ("server.GRACE_SECONDS", "batcher._STOPPING_SECONDS"):
+        monkeypatch.setattr(f"accel_train.serving.{name}", 0.1)
+    body = {"prompt": "the", "max_tokens": 20, "temperature": 0}
+    model.free.clear()
+    with ThreadPoolExecutor() as clients, socket.socket() as stalled:
+        with serving(trained("llama").folder) as server:
+            stalled.connect(("127.0.0.1", server.port))
+            stalled.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\n{")
+            stream = iter(server.complete(**body, stream=True))
+            next(stream)
+            waiting = clients.submit(server.call, "/v1/completions", body)
+            until(lambda: len(model.orders) == 2)
+        assert waiting.result()[0] == 503
+        with pytest.raises(openai.APIError, match="The server is stopping"):
+            list(stream)
+    model.free.set()
+    assert not caplog.records
+
+
+def test_a_request_that_is_under_way_at_a_stop_is_answered(trained, model):
+    model.free.clear()
+    with ThreadPoolExecutor() as clients:
+        with serving(trained("llama").folder) as server:
+            answer = clients.submit(server.call, "/v1/completions", {"prompt": "the", "max_tokens": 3})
+            until(lambda: model.steps)
+            threading.Timer(0.5, model.free.set).start()
+        assert answer.result()[0] == 200
 
 
 def test_the_command_serves_an_export_on_loopback_to_those_with_the_key(trained):
