@@ -13,6 +13,7 @@ from accel_train.bench.workloads import DEFAULT_RECIPES
 from accel_train.console import say
 from accel_train.engine.cluster import Cluster
 from accel_train.errors import UserError
+from accel_train.files import write_output
 from accel_train.tracking.trackers import wandb
 
 
@@ -44,7 +45,7 @@ def run_benchmarks(recipes: Sequence[str], typed: Sequence[str], options: Option
             if cluster.is_main:
                 results[-1].show()
                 if options.file:  # after each recipe, so that an interruption loses only one
-                    options.file.write_text(json.dumps([asdict(each) for each in results], indent=2) + "\n")
+                    write_output(options.file, json.dumps([asdict(each) for each in results], indent=2) + "\n")
         if tracked and cluster.is_main:
             wandb.log_table(log, "bench", [line for result in results for line in result.lines()])
 

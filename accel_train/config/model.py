@@ -36,6 +36,8 @@ class ModelSettings(Section):
     """In place of `name`: a Transformers model type such as `bert`, built from its defaults with no download."""
     pretrained: bool = True
     """False takes only the architecture, and starts from random weights."""
+    strict: bool = True
+    """False lets weights of the model's body be missing from the checkpoint, or left over, as when layers are cut."""
     revision: str | None = None
     """A branch, tag or commit on the Hub."""
     trust_remote_code: Annotated[bool, INCIDENTAL] = False
@@ -53,4 +55,10 @@ class ModelSettings(Section):
                 f"model.lora.rank={self.lora.rank} adapts pretrained weights, and this run's are random "
                 "(model.pretrained=false); give model.name, or remove model.lora.rank"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _strict_has_weights(self) -> Self:
+        if not (self.strict or self.pretrained):
+            raise ValueError("model.strict=false has no effect on random weights (model.pretrained=false); remove it")
         return self

@@ -18,6 +18,7 @@ from accel_train.errors import RunError
 from accel_train.models.choosing import build_network, choose_network
 from accel_train.models.networks.base import Network
 from accel_train.models.outline import Outline
+from accel_train.models.token_rows import folded, unfolded
 from accel_train.planning.blueprint import Blueprint
 from accel_train.planning.dataset import Dataset
 from accel_train.tasks.base import Counts, Task
@@ -74,11 +75,11 @@ class Engine:
 
     def weights(self) -> Tensors:
         """The tensors of the stock model, as a checkpoint holds them."""
-        return self.backend.weights()
+        return folded(self.network.model, self.backend.weights())
 
     def set_weights(self, tensors: Tensors) -> None:
         """From a checkpoint's tensors."""
-        self.backend.set_weights(tensors)
+        self.backend.set_weights(unfolded(self.network.model, tensors))
 
     def has_room_to_predict(self) -> bool:
         blueprint, shares = self.blueprint, self.backend.shares

@@ -15,12 +15,12 @@ from accel_train.data.hashing import below, hashed
 from accel_train.data.ragged import Ragged, counting
 from accel_train.kernels.attention import Pattern, flash_attention, grouped_attention, suits_flash
 from accel_train.kernels.layout import plan_layout
-from accel_train.models.configs import edited
 from accel_train.models.kinds import ModelKind
 from accel_train.models.leaves import swap_leaves
 from accel_train.models.lora import adapt_alike
 from accel_train.models.networks.base import Network
 from accel_train.models.networks.padded import Padded
+from accel_train.models.overrides import edited
 from accel_train.models.transformers_log import muted
 
 _LENGTHS = np.array([2, 23, 7, 19])

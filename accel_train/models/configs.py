@@ -1,20 +1,22 @@
-"""Transformers configs: loading one, overriding its fields, and fitting it to a tokenizer."""
+"""Transformers configs: the one that the settings describe, and fitting it to a tokenizer."""
 
-import dataclasses
-import json
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
-from transformers.utils import GENERATION_CONFIG_NAME, cached_file
+from transformers.utils import ADAPTER_CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from accel_train.config.model import ModelSettings
+from accel_train.console import say
 from accel_train.errors import UserError, suggest
 from accel_train.models.kinds import ModelKind
+from accel_train.models.multimodal import is_multimodal, text_config
 from accel_train.models.origin import Origin
+from accel_train.models.overrides import with_overrides
+from accel_train.models.quantization import forget_quantization, require_reversible
+from accel_train.models.transformers_log import muted
+from accel_train.storage.integrity import require_whole
 
 _SPECIAL_IDS = ("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id", "mask_token_id")
 
@@ -31,38 +33,25 @@ def read_config(origin: Origin) -> PreTrainedConfig:
 
 def starting_config(settings: ModelSettings, kind: ModelKind) -> PreTrainedConfig:
     """The config that the settings describe, if it is of a model that can do the job."""
-    if origin := model_origin(settings):
-        config, label = read_config(origin), f"model.name={settings.name}"
-    elif settings.type in transformers.CONFIG_MAPPING:
-        config, label = AutoConfig.for_model(settings.type), f"model.type={settings.type}"
-    else:
-        offer = suggest(str(settings.type), transformers.CONFIG_MAPPING.keys())
-        raise UserError(f"model.type={settings.type} is not a Transformers model type. {offer}")
+    origin, overrides = model_origin(settings), dict(settings.config)
+    config = _named_config(origin, settings) if origin else _default_config(str(settings.type))
+    label = f"model.name={settings.name}" if origin else f"model.type={settings.type}"
+    if is_multimodal(config):
+        config = _text_model(config, label)
+        overrides = overrides.pop("text_config", {}) | overrides
+    forget_quantization(config)
     if origin and settings.pretrained and kind is ModelKind.CAUSAL:
         _keep_end_tokens(config, origin)
-    config = _with_overrides(config, settings.config)
+    config = with_overrides(config, overrides, settings)
     if not _is_of_kind(config, kind):
         raise UserError(f"{label} is a {config.model_type} model, and this task needs {kind.description}.")
-    if getattr(config, "router_aux_loss_coef", 0):
-        raise UserError(
-            f"{label} is a mixture of experts, and its router loss would be left out. "
-            "To train without that loss, add model.config.router_aux_loss_coef=0."
-        )
     return config
 
 
-def edited(config: PreTrainedConfig, changes: Mapping[str, Any]) -> PreTrainedConfig:
-    """A copy with `changes`, built anew so that the fields which derive from them follow."""
-    cls, values = type(config), config.to_dict()
-    declared = {field.name for field in dataclasses.fields(cls)}
-    plain = cls(**{key: value for key, value in values.items() if key in declared}).to_dict()
-    values = {key: value for key, value in values.items() if key in declared or plain.get(key) != value}
-    changes = {cls.attribute_map.get(key, key): value for key, value in changes.items()}
-    if layers := changes.get(cls.attribute_map.get("num_hidden_layers", "num_hidden_layers")):
-        for key, value in list(values.items()):  # lists with an entry for each layer
-            if "layer" in key and isinstance(value, list) and len(value) == config.num_hidden_layers:
-                values[key] = value[:layers] if layers <= len(value) else None
-    return cls(**_merged(values, changes))
+def is_bidirectional(config: PreTrainedConfig) -> bool:
+    """Whether it is an encoder alone."""
+    decodes = config.is_encoder_decoder or getattr(config, "is_decoder", False)
+    return _is_offered(config, ModelKind.MASKED) and not decodes
 
 
 def follow_tokenizer(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, settings: ModelSettings) -> None:
@@ -76,9 +65,9 @@ def follow_tokenizer(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBas
         ids = {key: getattr(tokenizer, key) for key in _SPECIAL_IDS if hasattr(config, key)}
         if config.is_encoder_decoder:
             ids["decoder_start_token_id"] = tokenizer.eos_token_id if starts_with_eos else tokenizer.pad_token_id
-        config.update(
-            {key: value for key, value in {"vocab_size": needed, **ids}.items() if key not in settings.config}
-        )
+        for key, value in {"vocab_size": needed, **ids}.items():
+            if key not in settings.config:
+                _set_id(config, key, value, tokenizer.eos_token_id)
     if needed > config.vocab_size:
         raise UserError(
             f"The tokenizer has {needed:,} tokens and the model has embeddings for {config.vocab_size:,}. "
@@ -86,17 +75,49 @@ def follow_tokenizer(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBas
         )
 
 
+def _set_id(config: PreTrainedConfig, key: str, value: int | None, stand_in: int | None) -> None:
+    try:
+        setattr(config, key, value)
+    except StrictDataclassError:  # some configs insist on a token that the tokenizer has no use for
+        setattr(config, key, stand_in or 0)
+
+
+def _named_config(origin: Origin, settings: ModelSettings) -> PreTrainedConfig:
+    if not settings.pretrained:
+        return read_config(origin)
+    require_whole(Path(origin.location()))
+    # Transformers would load the adapter's base, and leave the adapter in it unmerged.
+    if adapter := origin.json(ADAPTER_CONFIG_NAME):
+        raise UserError(
+            f"{origin.key}={origin.name} is a PEFT adapter of {adapter.get('base_model_name_or_path')}, and not a "
+            "model. Give the model/ folder of its run, or merge it into its base with PEFT's merge_and_unload()."
+        )
+    config = read_config(origin)
+    require_reversible(config, origin)
+    return config
+
+
+def _default_config(model_type: str) -> PreTrainedConfig:
+    if model_type not in transformers.CONFIG_MAPPING:
+        offer = suggest(model_type, transformers.CONFIG_MAPPING.keys())
+        raise UserError(f"model.type={model_type} is not a Transformers model type. {offer}")
+    with muted():  # a warning that holds for the typed fields too is given when they are applied
+        return AutoConfig.for_model(model_type)
+
+
+def _text_model(config: PreTrainedConfig, label: str) -> PreTrainedConfig:
+    if (text := text_config(config)) is None:
+        raise UserError(
+            f"{label} is a multimodal {config.model_type} model, and Transformers cannot run its text model, "
+            f"{config.text_config.model_type}, as a decoder on its own. Give a model of text alone."
+        )
+    say(f"{label} is multimodal. Only its text model, {text.model_type}, is used and saved.")
+    return text
+
+
 def _keep_end_tokens(config: PreTrainedConfig, origin: Origin) -> None:
     """A chat model often lists its end of turn in `generation_config.json` alone."""
-    with origin.opened():
-        file = cached_file(
-            origin.location(),
-            GENERATION_CONFIG_NAME,
-            revision=origin.revision,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-        )
-        listed = _listed(json.loads(Path(file).read_bytes()).get("eos_token_id")) if file else []
+    listed = _listed(origin.json(GENERATION_CONFIG_NAME).get("eos_token_id"))
     own = _listed(getattr(config, "eos_token_id", None))
     if more := [each for each in listed if each not in own]:
         config.eos_token_id = own + more
@@ -106,35 +127,13 @@ def _listed(ids: int | list[int] | None) -> list[int]:
     return [ids] if isinstance(ids, int) else list(ids or ())
 
 
-def _with_overrides(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> PreTrainedConfig:
-    known = [*config.to_dict(), *config.attribute_map]
-    if unknown := [key for key in overrides if not hasattr(config, key)]:
-        model = config.model_type
-        raise UserError(*(f"model.config.{key}: {model} has no such field. {suggest(key, known)}" for key in unknown))
-    try:
-        return edited(config, overrides) if overrides else config
-    except (StrictDataclassError, ValueError, TypeError) as error:
-        raise misconfigured(overrides, error) from error
-
-
-def misconfigured(overrides: Mapping[str, Any], error: Exception) -> UserError:
-    typed = " ".join(f"model.config.{key}={value}" for key, value in overrides.items())
-    return UserError(f"{typed}: Transformers cannot build this model. {' '.join(str(error).split())}")
-
-
 def _is_of_kind(config: PreTrainedConfig, kind: ModelKind) -> bool:
-    def offered(kind: ModelKind) -> bool:
-        remote = getattr(config, "auto_map", {})
-        return kind.auto_class in remote or type(config) in getattr(transformers, kind.auto_class)._model_mapping
-
     # Transformers also offers BERT as a causal model, where it would see the very tokens that it is to predict.
-    bidirectional = offered(ModelKind.MASKED) and not getattr(config, "is_decoder", False)
+    bidirectional = is_bidirectional(config)
     right_direction = {ModelKind.MASKED: bidirectional, ModelKind.CAUSAL: not bidirectional}.get(kind, True)
-    return offered(kind) and right_direction and config.is_encoder_decoder == (kind is ModelKind.SEQ2SEQ)
+    return _is_offered(config, kind) and right_direction and config.is_encoder_decoder == (kind is ModelKind.SEQ2SEQ)
 
 
-def _merged(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    def merge(old: Any, new: Any) -> Any:
-        return _merged(old, new) if isinstance(old, dict) and isinstance(new, dict) else new
-
-    return {**values, **{key: merge(values.get(key), value) for key, value in changes.items()}}
+def _is_offered(config: PreTrainedConfig, kind: ModelKind) -> bool:
+    remote = getattr(config, "auto_map", {})
+    return kind.auto_class in remote or type(config) in getattr(transformers, kind.auto_class)._model_mapping

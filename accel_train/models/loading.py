@@ -1,27 +1,13 @@
-"""Stock Transformers models in fp32, from random or saved weights."""
+"""Stock Transformers models in fp32, from random weights; their embeddings and their positions."""
 
 import copy
-from collections.abc import Iterable
-from pathlib import Path
 
 import torch
 import transformers
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from accel_train.console import say
-from accel_train.errors import UserError
 from accel_train.models.kinds import ModelKind
-from accel_train.models.origin import Origin
-
-BASE_FILE = "base.json"
-"""Marks a LoRA checkpoint, and names the model that it adapts."""
-
-
-def silence_transformers() -> None:
-    """What its warnings and bars would say is either handled here or said in fewer words."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
 
 
 def random_model(kind: ModelKind, config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
@@ -35,43 +21,6 @@ def random_model(kind: ModelKind, config: PreTrainedConfig, trust_remote_code: b
     return model
 
 
-def saved_model(kind: ModelKind, config: PreTrainedConfig, origin: Origin) -> PreTrainedModel:
-    model, fresh = load_weights(kind, config, origin)
-    report_fresh(origin, fresh)
-    return model
-
-
-def load_weights(kind: ModelKind, config: PreTrainedConfig, origin: Origin) -> tuple[PreTrainedModel, list[str]]:
-    """The model, and the names of the parameters that were drawn at random instead."""
-    if Path(origin.location(), BASE_FILE).is_file():
-        raise UserError(
-            f"{origin.key}={origin.name} is a LoRA checkpoint, which holds only adapters. "
-            "Merge it with `accel-train export RUN DEST --checkpoint STEP`, and name DEST."
-        )
-    with origin.opened() as arguments:
-        model, report = getattr(transformers, kind.auto_class).from_pretrained(
-            **arguments,
-            config=copy.deepcopy(config),
-            dtype=torch.float32,  # or a bf16 checkpoint would be trained in bf16
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
-    reshaped = [name for name, *_ in report["mismatched_keys"]]
-    # A classifier may get a head for other labels; anything else that does not fit would be thrown away.
-    lost = [name for name in reshaped if not kind.has_labels or name.startswith(model.base_model_prefix)]
-    if lost:
-        raise UserError(
-            f"The weights of {origin.key}={origin.name} do not have the shapes that model.config.* asks for "
-            f"({_modules(lost)}). Leave those settings out, or add model.pretrained=false."
-        )
-    return model, sorted([*report["missing_keys"], *reshaped])
-
-
-def report_fresh(origin: Origin, fresh: list[str]) -> None:
-    if fresh:
-        say(f"These start from random weights, as {origin.name} has none that fit: {_modules(fresh)}.")
-
-
 def grow_embeddings(model: PreTrainedModel, size: int) -> None:
     """Makes room for added tokens, each starting near the mean of the others."""
     if size <= model.get_input_embeddings().num_embeddings:
@@ -81,6 +30,12 @@ def grow_embeddings(model: PreTrainedModel, size: int) -> None:
     model.config.tie_word_embeddings = claimed if head is None else head.weight is model.get_input_embeddings().weight
     model.resize_token_embeddings(size)
     model.config.tie_word_embeddings = claimed
+
+
+def claims_false_tie(model: PreTrainedModel) -> bool:
+    """Whether its config says that the output layer is tied to the embeddings, as Flan-T5's does, and it is not."""
+    head, claimed = model.get_output_embeddings(), getattr(model.config, "tie_word_embeddings", False)
+    return claimed and head is not None and head.weight is not model.get_input_embeddings().weight
 
 
 def first_position(model: PreTrainedModel) -> int:
@@ -95,8 +50,3 @@ def position_limit(model: PreTrainedModel) -> int | None:
     """The longest sequence that the model has positions for, if it has a limit."""
     limit = getattr(model.config, "max_position_embeddings", None)
     return limit - first_position(model) if limit else None
-
-
-def _modules(parameters: Iterable[str]) -> str:
-    names = sorted({name.rpartition(".")[0] or name for name in parameters})
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

@@ -15,6 +15,7 @@ from accel_train.errors import UserError, require_extra
 from accel_train.models.freezing import freeze, matching, named_by
 from accel_train.models.kinds import ModelKind
 from accel_train.models.lora_base import LoraBase
+from accel_train.models.token_rows import train_token_rows
 
 PeftModel = Any
 
@@ -32,6 +33,7 @@ def choose_trained(model: PreTrainedModel, kind: ModelKind, settings: ModelSetti
         add_adapters(model, kind, settings, base)
     else:
         freeze(model, settings.freeze)
+        train_token_rows(model)
 
 
 def add_adapters(model: PreTrainedModel, kind: ModelKind, settings: ModelSettings, base: LoraBase) -> PeftModel:
@@ -40,10 +42,10 @@ def add_adapters(model: PreTrainedModel, kind: ModelKind, settings: ModelSetting
     assert lora.rank
     whole, grown = _trained_whole(model, kind, base), _with_added_tokens(model, base)
     grown = [name for name in grown if name not in whole]
-    if held := [name for name in whole + grown if frozen & set(model.get_submodule(name).parameters())]:
+    if held := [name for name in whole if frozen & set(model.get_submodule(name).parameters())]:
         raise UserError(
             f"model.freeze={','.join(settings.freeze)} freezes {held[0]}, which LoRA has to train: it is a head, or "
-            "has new weights or added tokens. Leave it out; the rest of the model is frozen anyway."
+            "has new weights. Leave it out; the rest of the model is frozen anyway."
         )
     layers = {name: each for name, each in _targets(model, settings, whole).items() if each.weight not in frozen}
     if not layers:

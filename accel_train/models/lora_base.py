@@ -16,8 +16,8 @@ from accel_train.config.model import ModelSettings
 from accel_train.errors import UserError
 from accel_train.files import expanded, fingerprint, read_json, write_json
 from accel_train.models.kinds import ModelKind
-from accel_train.models.loading import BASE_FILE, load_weights, report_fresh
 from accel_train.models.origin import Origin
+from accel_train.models.weights import BASE_FILE, load_weights, report_fresh
 
 
 class LoraBase(BaseModel, frozen=True):
@@ -28,6 +28,7 @@ class LoraBase(BaseModel, frozen=True):
     vocab_size: int
     """Its own, before any token was added."""
     added_tokens: list[int]
+    """The tokens whose rows are trained: those that the task adds, and the markers that the base never trained."""
     fresh: list[str] = []
     """The parameters that it has no weights for. Known, as is the digest, once it has been loaded."""
     digest: str | None = None
@@ -56,7 +57,7 @@ class LoraBase(BaseModel, frozen=True):
         config.vocab_size = self.vocab_size
         origin = Origin("model.name", self._place(settings), self.revision, settings.trust_remote_code)
         try:
-            model, fresh = load_weights(kind, config, origin)
+            model, fresh = load_weights(kind, config, origin, strict=settings.strict and self.digest is None)
         except UserError as error:
             if self.digest is None:
                 raise

@@ -12,7 +12,7 @@ from accel_train.console import warn
 _SEEN_TO = re.compile(
     "|".join(
         [
-            r"LOAD REPORT",  # `load_weights` judges the same findings
+            r"LOAD REPORT|but both are absent from the checkpoint",  # `load_weights` judges the same findings
             r"The new (embeddings|lm_head weights) will be initialized",  # which is what `grow_embeddings` asks for
             r"specifies to tie shared\.weight to lm_head\.weight",  # every T5 config claims a tied head
             r"Token indices sequence length is longer",  # a text is cut into examples after it is tokenised
@@ -65,6 +65,22 @@ def muted() -> Iterator[None]:
         yield
     finally:
         transformers.logging.set_verbosity(verbosity)
+        _forget_what_was_said()
+
+
+@contextmanager
+def token_ids_unchecked() -> Iterator[None]:
+    """For a config whose special ids are about to be replaced, and may lie beyond its vocabulary until then."""
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return "_token_id must be" not in record.getMessage()
+
+    logger = transformers.logging.get_logger("transformers.configuration_utils")
+    logger.addFilter(is_wanted)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_wanted)
         _forget_what_was_said()
 
 

@@ -1,7 +1,7 @@
 """All of a run's model but its weights: the tokenizer, the config and the task."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from inspect import signature
 from pathlib import Path
@@ -12,20 +12,25 @@ from safetensors.torch import load_file
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from accel_train.config.settings import Settings
-from accel_train.console import say, warn
+from accel_train.console import say
 from accel_train.data.corpus import Corpus
 from accel_train.errors import UserError
-from accel_train.models.configs import follow_tokenizer, misconfigured, model_origin, read_config, starting_config
+from accel_train.models.auxiliary_losses import refuse_auxiliary_losses
+from accel_train.models.configs import follow_tokenizer, model_origin, read_config, starting_config
 from accel_train.models.costs import Costs
-from accel_train.models.freezing import frozen_by_a_tie, named_by
+from accel_train.models.freezing import frozen_by_a_tie
 from accel_train.models.generation import generation_config
 from accel_train.models.kinds import ModelKind
-from accel_train.models.loading import grow_embeddings, position_limit, random_model, saved_model
+from accel_train.models.loading import claims_false_tie, grow_embeddings, position_limit, random_model
 from accel_train.models.lora import choose_trained, halve_base, set_trained
 from accel_train.models.lora_base import LoraBase
 from accel_train.models.origin import Origin
 from accel_train.models.outline import Outline
+from accel_train.models.overrides import misconfigured
+from accel_train.models.token_rows import TOKENS_FIELD
 from accel_train.models.tokenizers import read_tokenizer, starting_tokenizer
+from accel_train.models.untrained_tokens import TaskTokens, prepare_untrained
+from accel_train.models.weights import saved_model
 from accel_train.registry import TASKS
 from accel_train.tasks.base import Task
 
@@ -39,21 +44,28 @@ class Blueprint:
     """None for random ones."""
     base: LoraBase | None = None
     """Under LoRA. Once it has a digest, `weights` is a checkpoint of its adapters."""
+    tokens: TaskTokens | None = None
+    """What the task brings to pretrained weights, in a run that is about to begin."""
 
     @classmethod
     def new(cls, settings: Settings, corpus: Corpus | None) -> Self:
         task = TASKS[settings.task.name]
         config = starting_config(settings.model, task.kind)
-        tokenizer = starting_tokenizer(settings, config, corpus)
+        if corpus is not None:  # without one, the model is only being tried
+            refuse_auxiliary_losses(config)
+        tokenizer = starting_tokenizer(settings, config, task.kind, corpus)
         known = min(len(tokenizer), config.vocab_size)
         task(settings, tokenizer, config).customise(corpus)
         follow_tokenizer(config, tokenizer, settings.model)
         weights = model_origin(settings.model) if settings.model.pretrained else None
         added = range(known, len(tokenizer))
         base = LoraBase.at(weights, config.vocab_size, added) if weights and settings.model.lora.rank else None
-        blueprint = cls(settings, tokenizer, config, weights, base)
+        vars(config).pop(TOKENS_FIELD, None)  # an earlier run's
+        begins = weights is not None and corpus is not None
+        tokens = _task_tokens(task(settings, tokenizer, config), known) if begins else None
+        blueprint = cls(settings, tokenizer, config, weights, base, tokens)
         if base or settings.model.freeze:
-            blueprint._review_frozen(adds_tokens=bool(weights and added))
+            blueprint._review_frozen()
         if not settings.model.pretrained and (limit := position_limit(blueprint.skeleton)):
             tokenizer.model_max_length = limit
         return blueprint
@@ -66,7 +78,7 @@ class Blueprint:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Travels between ranks without its skeleton."""
-        return type(self), (self.settings, self.tokenizer, self.config, self.weights, self.base)
+        return type(self), (self.settings, self.tokenizer, self.config, self.weights, self.base, self.tokens)
 
     @property
     def kind(self) -> ModelKind:
@@ -124,6 +136,8 @@ class Blueprint:
     def load(self, dtype: torch.dtype) -> tuple[PreTrainedModel, Outline]:
         """The model as it is trained in `dtype`, and what another rank needs to build it."""
         model, base = self._stock()
+        if self.tokens:
+            base = self._note_untrained(model, base, self.tokens)
         outline = Outline.of(model, self.kind, self.settings.model, base, halved=self.halves_base(dtype))
         choose_trained(model, self.kind, self.settings.model, base)
         if self.weights and self.base and self.base.digest:
@@ -139,7 +153,7 @@ class Blueprint:
         if self.base:
             model, base = self.base.load(self.kind, self.config, self.settings.model)
         elif self.weights:
-            model, base = saved_model(self.kind, self.config, self.weights), None
+            model, base = saved_model(self.kind, self.config, self.weights, strict=self.settings.model.strict), None
         else:
             model, base = random_model(self.kind, self.config, self.settings.model.trust_remote_code), None
         if self.weights:
@@ -148,11 +162,31 @@ class Blueprint:
             model.generation_config = generation_config(model, self.settings)
         return model, base
 
-    def _review_frozen(self, *, adds_tokens: bool) -> None:
+    def _note_untrained(self, model: PreTrainedModel, base: LoraBase | None, tokens: TaskTokens) -> LoraBase | None:
+        """Lists the tokens whose rows are trained even in a frozen matrix, where a checkpoint will keep the list."""
+        if base and claims_false_tie(model):  # PEFT would put a marker's embedding in place of its output row
+            tokens = replace(tokens, markers=[])
+        if markers := prepare_untrained(model, tokens, self.config.vocab_size):
+            names = self.tokenizer.convert_ids_to_tokens(markers)
+            listed = ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
+            say(f"{self.settings.model.name} has not learned the tokens {listed}, so this run trains their rows.")
+        if base:
+            return base.model_copy(update={"added_tokens": markers + tokens.added})
+        if self.settings.model.freeze and (markers or tokens.added):
+            setattr(model.config, TOKENS_FIELD, markers + tokens.added)
+        return None
+
+    def _review_frozen(self) -> None:
         """Refuses wrong patterns before any weights are read, and says what may not have been meant."""
         _ = self.skeleton_as_trained  # building it tries the patterns
         stock, patterns = self.skeleton, self.settings.model.freeze
         if tied := frozen_by_a_tie(stock, patterns):
             say(f"model.freeze also freezes {', '.join(tied)}, which is tied to a weight that it names.")
-        if adds_tokens and stock.get_input_embeddings().weight in set(named_by(stock, patterns).values()):
-            warn("model.freeze freezes the embeddings, so the tokens that this task adds will not be learned.")
+
+
+def _task_tokens(task: Task, known: int) -> TaskTokens:
+    """`known` is how many tokens the tokenizer had before the task added its own."""
+    tokenizer = task.tokenizer
+    openers = {tokenizer.bos_token_id, tokenizer.cls_token_id, tokenizer.mask_token_id} - {tokenizer.eos_token_id, None}
+    markers = sorted({token for token in task.markers() if token < known})
+    return TaskTokens(list(range(known, len(tokenizer))), markers, sorted(openers), known)

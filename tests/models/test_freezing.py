@@ -43,11 +43,6 @@ def test_a_frozen_output_layer_gets_no_gradient_made(job, monkeypatch):
         assert made[-1] == expected
 
 
-def test_freezing_added_tokens_is_warned_of(job):
-    run = train("run", job("gpt2") | {"model.freeze": "wte", "task.bos_token": "<|start|>", "train.steps": 1})
-    assert "the tokens that this task adds will not be learned" in run.messages
-
-
 @pytest.mark.parametrize(
     ("patterns", "message"),
     [

@@ -194,11 +194,15 @@ def test_a_frozen_layer_gets_no_adapter(job):
         ({"model.lora.target_modules": "c_atn"}, "The nearest are transformer.h.0.attn.c_attn"),
         ({"model.lora.target_modules": "lm_head"}, "lm_head matches no linear layer, the head aside"),
         ({"model.freeze": "h"}, "leaves LoRA no layer"),
-        ({"model.freeze": "wte", **TOKENS}, "freezes transformer.wte, which LoRA has to train"),
     ],
 )
 def test_refusals(job, own, message):
     assert message in refusal("train", **job("gpt2") | LORA | own)
+
+
+def test_a_head_cannot_be_frozen(job):
+    said = refusal("train", **job("labels") | LORA | {"model.freeze": "classifier"})
+    assert "freezes classifier, which LoRA has to train" in said
 
 
 def test_without_peft_the_extra_is_named(job, monkeypatch):

@@ -18,6 +18,7 @@ from accel_train.data.hashing import Ints
 from accel_train.kernels.cross_entropy import linear_cross_entropy
 from accel_train.kernels.layout import to_device
 from accel_train.models.loading import first_position
+from accel_train.models.token_rows import rows_folded, weight_of
 
 Forward = Callable[..., Any]
 
@@ -69,7 +70,7 @@ class Network(nn.Module):
         """The weighted sum of the labels' losses and, where no gradient is recorded, the likeliest classes."""
         features, head = self(inputs), self.head
         if head is not None:
-            return linear_cross_entropy(features, head.weight, head.bias, inputs.targets, inputs.weights)
+            return linear_cross_entropy(features, weight_of(head), head.bias, inputs.targets, inputs.weights)
         loss = (F.cross_entropy(features.float(), inputs.targets, reduction="none") * inputs.weights).sum()
         return loss, None if torch.is_grad_enabled() else features.argmax(1)
 
@@ -86,7 +87,8 @@ class Network(nn.Module):
         """The model with its own forward pass, for decoding and saving."""
         forwards = {block: vars(block).pop("forward") for block in self.blocks if "forward" in vars(block)}
         try:
-            yield self.model
+            with rows_folded(self.model):
+                yield self.model
         finally:
             for block, forward in forwards.items():
                 block.forward = forward

@@ -1,0 +1,131 @@
+"""Loading a checkpoint's weights, and refusing a checkpoint that does not hold the model that its config describes."""
+
+import copy
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from accel_train.console import say
+from accel_train.errors import UserError
+from accel_train.models.configs import read_config
+from accel_train.models.kinds import ModelKind
+from accel_train.models.multimodal import TEXT_WEIGHTS, is_multimodal
+from accel_train.models.origin import Origin
+from accel_train.models.quantization import dequantizing, forget_quantization
+
+BASE_FILE = "base.json"
+"""Marks a LoRA checkpoint, and names the model that it adapts."""
+
+_WRAPPERS = {r"^(?:module\.|_orig_mod\.)+": "", r"\._orig_mod\.": "."}
+"""What DDP and `torch.compile` put into the names of a model that is saved inside them."""
+_CONSTANT = re.compile(
+    r"\.(masked_bias|causal_mask|inv_freq|position_ids|token_type_ids|version|_float_tensor|_weight)$"
+    r"|\.(attn|attention)\.bias$"
+)
+"""The tensors that older releases of Transformers saved, and that a model makes for itself."""
+
+
+def saved_model(kind: ModelKind, config: PreTrainedConfig, origin: Origin, *, strict: bool) -> PreTrainedModel:
+    model, fresh = load_weights(kind, config, origin, strict=strict)
+    report_fresh(origin, fresh)
+    return model
+
+
+def load_weights(
+    kind: ModelKind, config: PreTrainedConfig, origin: Origin, *, strict: bool
+) -> tuple[PreTrainedModel, list[str]]:
+    """The model in fp32, and the names of the parameters that were drawn at random instead."""
+    if Path(origin.location(), BASE_FILE).is_file():
+        raise UserError(
+            f"{origin.key}={origin.name} is a LoRA checkpoint, which holds only adapters. "
+            "Merge it with `accel-train export RUN DEST --checkpoint STEP`, and name DEST."
+        )
+    stored, config = read_config(origin), copy.deepcopy(config)
+    is_part = is_multimodal(stored) and not is_multimodal(config)
+    config.update(dequantizing(stored))
+    model, report = _from_pretrained(kind, config, origin, _WRAPPERS | (TEXT_WEIGHTS if is_part else {}))
+
+    reshaped = [name for name, *_ in report["mismatched_keys"]]
+    # A classifier may get a head for other labels; anything else that does not fit would be thrown away.
+    if lost := [name for name in reshaped if not kind.has_labels or _is_in_body(name, model)]:
+        raise UserError(
+            f"The weights of {origin.key}={origin.name} do not have the shapes that its config and model.config.* ask "
+            f"for ({_modules(lost)}). Leave those settings out, or add model.pretrained=false."
+        )
+    left_over = [name for name in report["unexpected_keys"] if _is_in_body(name, model, among_others=is_part)]
+    if strict:
+        _refuse_mismatch(model, kind, origin, report["missing_keys"], left_over)
+    elif left_over:
+        say(f"These weights of {origin.name} are left out, as the model has no place for them: {_modules(left_over)}.")
+    return model, sorted([*report["missing_keys"], *reshaped])
+
+
+def report_fresh(origin: Origin, fresh: list[str]) -> None:
+    if fresh:
+        say(f"These start from random weights, as {origin.name} has none that fit: {_modules(fresh)}.")
+
+
+def _from_pretrained(
+    kind: ModelKind, config: PreTrainedConfig, origin: Origin, renames: Mapping[str, str]
+) -> tuple[PreTrainedModel, dict[str, Any]]:
+    try:
+        with origin.opened() as arguments:
+            model, report = getattr(transformers, kind.auto_class).from_pretrained(
+                **arguments,
+                config=config,
+                dtype=torch.float32,  # or a bf16 checkpoint would be trained in bf16
+                key_mapping=renames,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+    except RuntimeError as error:
+        if "conversion of the weights" not in str(error):
+            raise
+        raise UserError(
+            f"{origin.key}={origin.name} has weights that Transformers cannot put together, such as experts of which "
+            "some are missing. Give a whole checkpoint."
+        ) from error
+    model._weight_conversions = None  # or saving would give the weights their old names again
+    forget_quantization(model.config)
+    return model.float(), report  # some quantizations are undone into bf16
+
+
+def _refuse_mismatch(
+    model: PreTrainedModel, kind: ModelKind, origin: Origin, missing: Iterable[str], left_over: list[str]
+) -> None:
+    """An encoder or a classifier may get a new head, but a decoder's output layer is part of what it has learned."""
+    head = model.get_output_embeddings() if kind in (ModelKind.CAUSAL, ModelKind.SEQ2SEQ) else None
+    output = [f"{name}.weight" for name, each in model.named_modules() if each is head]
+    lacking = [name for name in missing if name in output or _is_in_body(name, model)]
+    faults = [f"has no weights for {_modules(lacking)}"] if lacking else []
+    faults += [f"has weights that the model has no place for ({_modules(left_over)})"] if left_over else []
+    if not faults:
+        return
+    remedy = "Check its files, and any model.config.* that changes the layers."
+    if lacking == output and not left_over:
+        remedy = "If its output layer is tied to its embeddings, add model.config.tie_word_embeddings=true."
+    raise UserError(
+        f"{origin.key}={origin.name} {', and '.join(faults)}. {remedy} "
+        "To draw what is missing at random and drop what is left over, add model.strict=false."
+    )
+
+
+def _is_in_body(name: str, model: PreTrainedModel, *, among_others: bool = False) -> bool:
+    """Whether a weight of this name is the backbone's, and no head's. `among_others`, it may be another backbone's."""
+    inner = name.removeprefix(f"{model.base_model_prefix}.")
+    first, body = inner.partition(".")[0], model.base_model
+    if first == "pooler" or _CONSTANT.search(name):
+        return False
+    parts = [*dict(body.named_children()), *dict(body.named_parameters(recurse=False))]
+    is_outside = body is not model and inner == name and hasattr(model, first)
+    return (first in parts and not is_outside) or (inner != name and not among_others)
+
+
+def _modules(parameters: Iterable[str]) -> str:
+    names = sorted({name.rpartition(".")[0] or name for name in parameters})
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
