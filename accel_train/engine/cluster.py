@@ -2,7 +2,7 @@
 
 import atexit
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, Self, TypeVar
 
@@ -35,6 +35,7 @@ class Cluster:
         if self.size != (expected := launcher.processes()):
             raise RunError(f"The launcher started {expected} processes, and only {self.size} found each other.")
         self._group = dist.new_group(backend="gloo", timeout=timedelta(days=30)) if self.size > 1 else None
+        self._shares_errors = False
 
     def __enter__(self) -> Self:
         return self
@@ -58,7 +59,7 @@ class Cluster:
         if self.size == 1:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.float64)
-        with _peers_alive():
+        with self._meeting():
             dist.all_reduce(tensor, group=self._group)
         return tensor.tolist()
 
@@ -69,7 +70,7 @@ class Cluster:
         """Every rank's value, by rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            with _peers_alive():
+            with self._meeting():
                 dist.all_gather_object(values, value, group=self._group)
         return values
 
@@ -82,7 +83,7 @@ class Cluster:
             except (UserError, RunError) as error:
                 outcome = [error]
         if self.size > 1:
-            with _peers_alive():
+            with self._meeting():
                 dist.broadcast_object_list(outcome, 0, group=self._group)
         if isinstance(outcome[0], UserError | RunError):
             raise outcome[0]
@@ -101,6 +102,46 @@ class Cluster:
                 with _peers_alive():
                     dist.broadcast(tensor, 0, group=self._group)
             yield name, tensor
+
+    @contextmanager
+    def on_failure(self, recover: Callable[[Exception], object], patience: timedelta | None = None) -> Iterator[None]:
+        """If the block raises on any rank, it raises on all, and they first call `recover` together.
+
+        The others learn of it at their next message. A rank that has failed waits `patience` for that, since they may
+        be stuck in a backend's collective, and then raises alone.
+        """
+        self._shares_errors = self.size > 1
+        try:
+            yield
+            with self._meeting():
+                pass
+        except Exception as error:
+            in_step = not self._shares_errors
+            if not in_step:
+                with suppress(RuntimeError):
+                    in_step = bool(self._exchange_errors(error, patience))
+            if in_step:
+                recover(error)
+            raise
+        finally:
+            self._shares_errors = False
+
+    @contextmanager
+    def _meeting(self) -> Iterator[None]:
+        """Surrounds each message. Under `on_failure`, it first asks whether a rank has failed."""
+        with _peers_alive():
+            if self._shares_errors and (errors := self._exchange_errors(None)):
+                raise RunError(errors[0])
+            yield
+
+    def _exchange_errors(self, own: Exception | None, patience: timedelta | None = None) -> list[str]:
+        count = torch.tensor([int(own is not None)])
+        dist.all_reduce(count, group=self._group, async_op=True).wait(patience or timedelta())  # zero is no limit
+        if not count:
+            return []
+        self._shares_errors = False
+        said = self.gather(own and f"Process {self.rank} failed. {type(own).__name__}: {own}")
+        return [each for each in said if each]
 
 
 @contextmanager
