@@ -19,6 +19,7 @@ set -uo pipefail
 # torchrun passes on only the signals listed here; of any other it dies, and orphans its workers.
 export PET_SIGNALS_TO_HANDLE=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1
 # How long it then lets them save. Keep it below the notice above, and above a step and a save.
+# It needs PyTorch 2.12; with 2.11 the launcher waits 30 s.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=540
 
 run="runs/job-$SLURM_JOB_ID" # a requeued job keeps its id

@@ -3,7 +3,7 @@
 from typing import Literal
 
 import webencodings
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from accel_train.config.section import Section
 
@@ -34,6 +34,8 @@ class ReadingSettings(Section):
     """The column of the label."""
     group_field: str | None = None
     """Records that agree in this column (a patient, say) fall on the same side of the validation split."""
+    ignore_columns: list[str] = Field(default=[])
+    """Columns that are left unread, although the task would use them or stop at them."""
 
     @field_validator("encoding")
     @classmethod

@@ -70,6 +70,14 @@ def _locate(name: str, folder: Path, key: str) -> Path:
     raise UserError(f"{key}={name} is neither a recipe nor a file. {suggest(name, RECIPES.names())}")
 
 
+def _parent(name: str, child: Path, place: str) -> Path:
+    """A plugin's recipe that has a shipped one's name may extend that, and changes no other shipped recipe."""
+    found, own = _locate(name, child.parent, f"{place}: extends"), shipped("recipes")
+    if name in own and (child in own.values() or found.resolve() == child.resolve()):
+        return own[name]
+    return found
+
+
 def _read_chain(path: Path, children: tuple[Path, ...], with_plugins: bool) -> Recipe:
     if path.resolve() in children:
         raise UserError(f"{path} extends itself, through {children[-1]}. Remove one of the `extends` lines.")
@@ -83,7 +91,7 @@ def _read_chain(path: Path, children: tuple[Path, ...], with_plugins: bool) -> R
     parent, description = layer.pop("extends", Given(None)), layer.pop("description", Given(""))
     recipe = Recipe(path.stem)
     if parent.value is not None:
-        parent_path = _locate(str(parent.value), path.parent, f"{parent.place}: extends")
+        parent_path = _parent(str(parent.value), path, parent.place)
         recipe = _read_chain(parent_path, (*children, path.resolve()), with_plugins and not listed)
     demo = {key.removeprefix("demo."): layer.pop(key) for key in list(layer) if key.startswith("demo.")}
     instead = layer.pop("for_pretrained", Given(recipe.for_pretrained)).value

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from accel_train.config.checking import Checker
+from accel_train.config.choices import with_choices_marked
 from accel_train.config.merging import merge
 from accel_train.config.plugins import import_installed, import_listed, locate_plugins
 from accel_train.config.recipes import Given, Layer, Recipe, read_recipe, read_words
@@ -49,6 +50,7 @@ def resolve_layer(name: str | None, typed: Layer, problems: list[str], *, demo_b
     if problems or checker.problems:
         raise UserError(*problems, *checker.problems)
     assert settings is not None
+    settings = with_choices_marked(settings, merged)
     generation = settings.generation
     for idle in generation.model_fields_set - generation.in_effect().keys():
         if f"generation.{idle}" in typed:

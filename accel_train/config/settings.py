@@ -32,8 +32,9 @@ class TokenizerSettings(Section):
     """Trains a new tokenizer of the same kind, and of this size, on the training text."""
     max_records: PositiveCount = 1_000_000
     """A new tokenizer learns from a seeded sample of at most this many records."""
-    parse_special_tokens: bool = False
-    """Whether `[SEP]` or `<|endoftext|>` in the data is that token. By default it is text like any other."""
+    parse_special_tokens: bool | Literal["never"] = False
+    """Whether `[SEP]` or `<|endoftext|>` in the data is that token. By default it is text like any other, but a new run
+    stops if most records hold one. With `never` it is text even then."""
 
 
 class TrainSettings(Section):

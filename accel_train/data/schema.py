@@ -1,6 +1,6 @@
 """What a task asks of each record, and the record that a reader hands back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -24,11 +24,16 @@ class Column:
     required: bool = True
     instead_of: tuple[str, ...] = ()
     """For one optional column of a schema: those that are neither needed nor read in a record that has it."""
+    read: Callable[[Any, Mapping[str, Value]], Value | None] | None = None
+    """Reads the value in place of `kind`, given those of the columns before it. None leaves an optional column out.
+
+    The reason of a `BadRecord` that it raises is told after the column's name.
+    """
 
     @property
     def key(self) -> list[object]:
         """For the keys of caches."""
-        return [self.name, self.aliases, code_key(self.kind), self.required, *self.instead_of]
+        return [self.name, self.aliases, code_key(self.read or self.kind), self.required, *self.instead_of]
 
 
 Schema = tuple[Column, ...]

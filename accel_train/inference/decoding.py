@@ -72,6 +72,8 @@ def decoding_steps(
 
     going = list(range(len(prompts)))
     logits = stepper.start()  # [rows, vocabulary]
+    for row, prompt in zip(logits, prompts, strict=True):
+        row[list(prompt.banned_first)] = -torch.inf
     for length in count():
         scores = rules.scores(logits, history, length)
         if settings.do_sample:

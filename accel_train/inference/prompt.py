@@ -13,6 +13,8 @@ class Prompt:
     """One for each id, by default 0, 1, 2, …. New tokens count on from the last. Only for decoder-only models."""
     token_types: Sequence[int] | None = None
     """One for each id. New tokens repeat the last. Only for decoder-only models."""
+    banned_first: Sequence[int] = ()
+    """Tokens that the output may not begin with."""
 
     def __post_init__(self) -> None:
         for name, values in (("positions", self.positions), ("token_types", self.token_types)):

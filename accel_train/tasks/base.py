@@ -63,7 +63,7 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
     def __init__(self, settings: Settings, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> None:
         self.options: OptionsT = settings.task  # type: ignore[assignment]
         self.data, self.tokenizer, self.config = settings.data, tokenizer, config
-        self.encoder = Encoder(tokenizer, parse_special_tokens=settings.tokenizer.parse_special_tokens)
+        self.encoder = Encoder(tokenizer, parse_special_tokens=settings.tokenizer.parse_special_tokens is True)
 
     @classmethod
     def reads(cls, key: str) -> bool:
@@ -215,7 +215,7 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         setting = f"{self.schema[0].name}_field"
         if corpus is None or getattr(self.data, setting):
             return
-        find = partial(find_unread_text, corpus._sources["train"], self.schema, self.data)
+        find = partial(find_unread_text, corpus.sources("train"), self.schema, self.data)
         if found := corpus.remembered("unread text", find):
             unread = UnreadText(*found)
             raise UserError(

@@ -65,7 +65,8 @@ class Seq2Seq(Task[Seq2SeqOptions, WholeRecords]):
         return self.options.prefix
 
     def encode(self, records: Sequence[Record]) -> dict[str, Ragged]:
-        return {"source": self._sources(records), "target": self.encoder.column(records, "target")}
+        targets = self.encoder.column(records, "target", markers=self._target_frame.markers | self._frame.markers)
+        return {"source": self._sources(records), "target": targets}
 
     def examples(self, cache: TokenCache) -> WholeRecords:
         sides = {

@@ -33,15 +33,20 @@ class Fields:
         """The column that a text on its own fills, if one is enough."""
         self._stand_in = next((column for column in self.schema if column.instead_of), None)
         self._paths: dict[str, list[str]] = {}
+        self._sought_among: dict[str, tuple[str, ...]] = {}
+        self._ignored = set(map(spelling, settings.ignore_columns))
 
     def find(self, column: Column, keys: Collection[str]) -> list[str]:
         """The key that holds `column` and any keys nested under it, or nothing."""
-        by_spelling = {_spelling(key): key for key in keys}
+        by_spelling = {spelling(key): key for key in keys}
         for name in self._names(column):
             for first, *rest in ([name], name.split(".")):
-                if key := first if first in keys else by_spelling.get(_spelling(first)):
+                if (key := first if first in keys else by_spelling.get(spelling(first))) and not self.ignores(key):
                     return [key, *rest]
         return []
+
+    def ignores(self, key: str) -> bool:
+        return spelling(key) in self._ignored
 
     def all_in(self, keys: Collection[str]) -> bool:
         return not self._absent(keys)
@@ -71,7 +76,11 @@ class Fields:
                 continue
             if value is None:
                 raise BadRecord(f"{'.'.join(path)} is missing or null") if path else self.missing(row)
-            values[column.name] = value if type(value) is str and column.kind == "text" else _value(column, value, path)
+            if not column.read:
+                is_text = type(value) is str and column.kind == "text"
+                values[column.name] = value if is_text else _value(column, value, path)
+            elif (value := _read(column, value, path, values)) is not None:
+                values[column.name] = value
         group = str(values.pop("group")) if self.columns[-1] is _GROUP else None
         return Record(values, place, group, self._label_name(values.get("label")) if self.label_names else None)
 
@@ -79,8 +88,9 @@ class Fields:
         return self.label_names[label] if isinstance(label, int) and 0 <= label < len(self.label_names) else None
 
     def _look_up(self, column: Column, row: dict[str, Any]) -> tuple[list[str], Any]:
-        path = self._paths.get(column.name)
-        if not path:
+        path = self._paths.get(column.name, [])
+        if not path and self._sought_among.get(column.name) != (keys := tuple(row)):
+            self._sought_among[column.name] = keys
             path = self._paths[column.name] = self.find(column, row)
         value: Any = row if path else None
         for key in path:
@@ -124,8 +134,17 @@ def _narrowed(schema: Schema, named: Collection[str]) -> Schema:
 
 
 @lru_cache(maxsize=1024)
-def _spelling(name: str) -> str:
+def spelling(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).casefold()
+
+
+def _read(column: Column, value: Any, path: list[str], earlier: dict[str, Value]) -> Value | None:
+    assert column.read is not None
+    try:
+        return column.read(value, earlier)
+    except BadRecord as bad:
+        way_out = "" if column.required else f", or leave the column unread with data.ignore_columns={path[0]}"
+        raise BadRecord(f"in the column {'.'.join(path)}, {bad.reason}", bad.remedy + way_out) from None
 
 
 def _value(column: Column, value: Any, path: list[str]) -> Value:

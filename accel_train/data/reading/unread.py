@@ -38,7 +38,7 @@ def _in_file(file: File, schema: Schema, settings: ReadingSettings) -> UnreadTex
     rows = [row for _, row in islice(read_rows(file, fields, settings), _ROWS) if isinstance(row, dict)]
     keys = list(dict.fromkeys(key for row in rows for key in row))
     read = [key for column in fields.columns for key in fields.find(column, keys)[:1]]
-    for key in (key for key in keys if read and key not in read):
+    for key in (key for key in keys if read and key not in read and not fields.ignores(key)):
         texts = [text for row in rows if isinstance(text := row.get(key), str) and text.strip()]
         prose = sum(len(_WORD.findall(text[:500])) >= _SHORTEST_PROSE for text in texts)
         is_copy = any(all(row.get(key) == row.get(other) for row in rows) for other in read)

@@ -37,7 +37,7 @@ class Tagging(plugin.Task):
             self.set_labels(corpus.remembered("tags", lambda: sorted(set(tags))))  # a warm start reads no record
 
     def encode(self, records: Sequence[Record]) -> dict[str, Ragged]:
-        """A word's first token has its tag's id plus one, and the others 0: the cache holds no negative numbers."""
+        """A word's first token has its tag's id plus one, and the others 0."""
         (ids, firsts), tags = self.tokens(records), []
         for record, words in zip(records, ids.count(firsts), strict=True):
             if len(own := str(record.values["label"]).split()) != words:
