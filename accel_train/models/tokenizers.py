@@ -17,6 +17,7 @@ from accel_train.models.kinds import ModelKind
 from accel_train.models.new_tokenizers import tokenizer_template
 from accel_train.models.origin import Origin
 from accel_train.models.transformers_log import muted
+from accel_train.models.vocabulary import remember_vocabulary
 
 _PROBE = "The 12 words, and\nmore."
 
@@ -28,6 +29,7 @@ def read_tokenizer(origin: Origin, config: PreTrainedConfig | None = None) -> Pr
     # Given a folder with no tokenizer files, Transformers returns one that knows only the special tokens.
     if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise UserError(f"{origin.key}={origin.name} has no tokenizer.json or vocabulary. Give tokenizer.name.")
+    remember_vocabulary(tokenizer, origin.location(), origin.revision)
     return tokenizer
 
 
@@ -95,7 +97,7 @@ def _texts(corpus: Corpus, most: int) -> Iterator[str]:
     for record in track(corpus.sampled(corpus.records("train"), total, most), "Counting words", min(total, most)):
         for column in corpus.schema:
             value = record.values.get(column.name)
-            if column.kind == "text" and isinstance(value, list):
+            if column.kind == "text" and isinstance(value, list) and all(isinstance(each, int) for each in value):
                 raise UserError(f"{record.place}: a tokenizer cannot learn from ids. Add tokenizer.vocab_size=null.")
             if column.kind != "label":
                 yield from passages(value)

@@ -23,6 +23,8 @@ BASE_FILE = "base.json"
 
 _WRAPPERS = {r"^(?:module\.|_orig_mod\.)+": "", r"\._orig_mod\.": "."}
 """What DDP and `torch.compile` put into the names of a model that is saved inside them."""
+_HEADS_INSIDE = ("pooler", "mtp")
+"""Heads that are kept within the backbone: BERT's, and those that predict several tokens."""
 _CONSTANT = re.compile(
     r"\.(masked_bias|causal_mask|inv_freq|position_ids|token_type_ids|version|_float_tensor|_weight)$"
     r"|\.(attn|attention)\.bias$"
@@ -57,7 +59,8 @@ def load_weights(
             f"The weights of {origin.key}={origin.name} do not have the shapes that its config and model.config.* ask "
             f"for ({_modules(lost)}). Leave those settings out, or add model.pretrained=false."
         )
-    left_over = [name for name in report["unexpected_keys"] if _is_in_body(name, model, among_others=is_part)]
+    unexpected = set(report["unexpected_keys"]) - dict(model.named_buffers()).keys()  # it makes those for itself
+    left_over = [name for name in unexpected if _is_in_body(name, model, among_others=is_part)]
     if strict:
         _refuse_mismatch(model, kind, origin, report["missing_keys"], left_over)
     elif left_over:
@@ -119,7 +122,7 @@ def _is_in_body(name: str, model: PreTrainedModel, *, among_others: bool = False
     """Whether a weight of this name is the backbone's, and no head's. `among_others`, it may be another backbone's."""
     inner = name.removeprefix(f"{model.base_model_prefix}.")
     first, body = inner.partition(".")[0], model.base_model
-    if first == "pooler" or _CONSTANT.search(name):
+    if first.startswith(_HEADS_INSIDE) or _CONSTANT.search(name):
         return False
     parts = [*dict(body.named_children()), *dict(body.named_parameters(recurse=False))]
     is_outside = body is not model and inner == name and hasattr(model, first)

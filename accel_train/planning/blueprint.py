@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from accel_train.config.settings import Settings
 from accel_train.console import say
 from accel_train.data.corpus import Corpus
+from accel_train.data.tokens.spelling import refuse_spelled_tokens
 from accel_train.errors import UserError
 from accel_train.models.auxiliary_losses import refuse_auxiliary_losses
 from accel_train.models.configs import follow_tokenizer, model_origin, read_config, starting_config
@@ -56,6 +57,8 @@ class Blueprint:
         tokenizer = starting_tokenizer(settings, config, task.kind, corpus)
         known = min(len(tokenizer), config.vocab_size)
         task(settings, tokenizer, config).customise(corpus)
+        if corpus and settings.tokenizer.parse_special_tokens is False:
+            refuse_spelled_tokens(tokenizer, corpus)
         follow_tokenizer(config, tokenizer, settings.model)
         weights = model_origin(settings.model) if settings.model.pretrained else None
         added = range(known, len(tokenizer))
@@ -140,12 +143,17 @@ class Blueprint:
             base = self._note_untrained(model, base, self.tokens)
         outline = Outline.of(model, self.kind, self.settings.model, base, halved=self.halves_base(dtype))
         choose_trained(model, self.kind, self.settings.model, base)
-        if self.weights and self.base and self.base.digest:
-            files = Path(self.weights.name).glob("model*.safetensors")
+        if self._adapters:
+            files = self._adapters.glob("model*.safetensors")
             set_trained(model, {name: tensor for file in files for name, tensor in load_file(file).items()})
         if outline.halved:
             halve_base(model)
         return model, outline
+
+    @property
+    def _adapters(self) -> Path | None:
+        """The LoRA checkpoint that it was read from, if any."""
+        return Path(self.weights.name) if self.weights and self.base and self.base.digest else None
 
     def _stock(self) -> tuple[PreTrainedModel, LoraBase | None]:
         """On the CPU, so that random weights are the same on any device."""
@@ -159,7 +167,7 @@ class Blueprint:
         if self.weights:
             grow_embeddings(model, len(self.tokenizer))
         if model.can_generate():
-            model.generation_config = generation_config(model, self.settings)
+            model.generation_config = generation_config(model, self.settings, self._adapters)
         return model, base
 
     def _note_untrained(self, model: PreTrainedModel, base: LoraBase | None, tokens: TaskTokens) -> LoraBase | None:
