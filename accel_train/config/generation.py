@@ -60,7 +60,7 @@ class GenerationSettings(Section):
         A recipe's way to decode is saved only where the base has none of its own.
         """
         chosen, in_effect = self.model_dump(exclude_unset=True), self.in_effect()
-        options = self.without_old_limit(base)
+        options = self.with_limit(base, is_encoder_decoder=is_encoder_decoder)
         if not base.keys() & _OF_STRATEGY:
             options = self.model_dump(exclude_defaults=True, include=in_effect.keys() - {"max_new_tokens"}) | options
         if chosen.keys() & in_effect.keys() & _OF_STRATEGY:  # it would be idle in another strategy than the run's
@@ -70,15 +70,16 @@ class GenerationSettings(Section):
         options |= _without(chosen, _idle(options | chosen))
         if not is_encoder_decoder and options.get("no_repeat_ngram_size") == self.no_repeat_ngram_size:
             del options["no_repeat_ngram_size"]  # there it would also ban the prompt's n-grams
-        if is_encoder_decoder and "max_new_tokens" not in options:
-            # Or Transformers would stop at 20 tokens. Unlike `max_new_tokens`, vLLM does not take it for a cap.
-            options.setdefault("max_length", self.max_new_tokens + 1)
         return _without(options, {f"{end}_length" for end in ("min", "max") if f"{end}_new_tokens" in chosen})
 
-    def without_old_limit(self, saved: Mapping[str, Any]) -> dict[str, Any]:
-        """Drops the `max_new_tokens` that release 0.1 saved unasked, which it did beside `min_new_tokens=0`."""
+    def with_limit(self, saved: Mapping[str, Any], *, is_encoder_decoder: bool) -> dict[str, Any]:
+        """Returns saved options without a `max_new_tokens` that nobody chose, since vLLM takes that for a cap."""
+        # Release 0.1 saved it unasked, and always beside `min_new_tokens`.
         is_old = saved.get("min_new_tokens") == 0 and saved.get("max_new_tokens") == self.max_new_tokens
-        return _without(saved, {"max_new_tokens"} - self.model_fields_set if is_old else set())
+        options = _without(saved, {"max_new_tokens"} - self.model_fields_set if is_old else set())
+        if is_encoder_decoder and "max_new_tokens" not in options:  # or Transformers would stop at 20 tokens
+            options.setdefault("max_length", self.max_new_tokens + 1)
+        return options
 
 
 def _idle(options: Mapping[str, Any]) -> set[str]:

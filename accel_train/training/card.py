@@ -53,13 +53,18 @@ def model_card(blueprint: Blueprint, name: str, state: State, metrics: Mapping[s
 
 
 def name_in_card(folder: Path) -> str | None:
+    return str(name) if (name := card_metadata(folder).get("model_name")) else None
+
+
+def card_metadata(folder: Path) -> dict[str, Any]:
+    """The front matter of the folder's card, which is empty if there is none."""
     from huggingface_hub import metadata_load
 
     try:
         metadata = metadata_load(folder / CARD_FILE) if (folder / CARD_FILE).is_file() else None
     except (ValueError, yaml.YAMLError) as error:
         raise UserError(f"{folder / CARD_FILE}: its front matter cannot be read ({error}). Correct it.") from None
-    return str(name) if (name := (metadata or {}).get("model_name")) else None
+    return metadata or {}
 
 
 def _metadata(settings: Settings, name: str, pipeline: str | None) -> dict[str, Any]:

@@ -4,20 +4,40 @@ import os
 import posixpath
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
 import fsspec
 
 from accel_train.console import track
 from accel_train.errors import UserError, explained
 from accel_train.files import expanded, sync
+from accel_train.storage.integrity import files_in
+from accel_train.urls import redacted
+from accel_train.using.retrying import retried, status_of
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfApi
 
 _CONFIG = "config.json"
 """Without it, nothing takes a folder for a model."""
+_MESSAGE = "Add the model"
+_MAY_EXIST = (HTTPStatus.CONFLICT, HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+"""The Hub's answers to creating a repository that is there. The last two go to a token that may only write to it."""
+_OF_FILES = {
+    (".gguf", ".ggml", ".llamafile"): "give that to llama.cpp's convert_hf_to_gguf.py",
+    (".onnx",): "give that to `optimum-cli export onnx --model`",
+    (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z"): "pack that with zip or tar",
+    (".safetensors",): "take model.safetensors from it",
+    (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".npz"): "save the tensors of its model.safetensors in that format",
+    (".h5", ".keras", ".tflite", ".mlmodel", ".mlpackage", ".engine"): "give that to the format's converter",
+}
+"""The extensions that promise a file, and how to get such a file from an export."""
 
 
 class Destination(ABC):
@@ -34,11 +54,18 @@ class Destination(ABC):
         """Returns where the model now is."""
 
 
-def find_destination(address: str, *, public: bool) -> Destination:
+def find_destination(address: str, *, public: bool, inputs: Collection[Path] = ()) -> Destination:
+    """`inputs` are the folders that the export must stay out of."""
+    for extensions, remedy in _OF_FILES.items():
+        if address.lower().endswith(extensions):
+            raise UserError(
+                f"{address} names a file, and an export is a folder for Transformers. Export to a folder, and "
+                f"{remedy}. For a folder of this very name, end it with a slash."
+            )
     if address.startswith("hf://"):
         return _Hub(address, public)
-    if "://" not in address or address.startswith("file://"):
-        return _Folder(expanded(address.removeprefix("file://")))
+    if "://" not in address or address.startswith(("file://", "local://")):
+        return _Folder(expanded(address.split("://", 1)[-1]), inputs)
     if public:
         raise UserError(f"--public cannot set who may read {address}. Remove it, and set that in the store.")
     return _Store(address)
@@ -49,8 +76,11 @@ class _Folder(Destination):
 
     is_local = True
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, inputs: Collection[Path]) -> None:
         self._name, self._path = str(path), path.resolve()
+        for folder in inputs:
+            if self._path.is_relative_to(folder.resolve()):
+                raise UserError(f"An export to {path} would change {folder}, where it comes from. Give another folder.")
         with self._writing():
             if self._path.exists() and (not self._path.is_dir() or any(self._path.iterdir())):
                 raise UserError(f"{path} already exists, and nothing is overwritten. Give a new folder.")
@@ -65,6 +95,8 @@ class _Folder(Destination):
                 yield Path(scratch, "model")
 
     def deliver(self, staged: Path) -> str:
+        for each in [*staged.rglob("*"), staged]:
+            sync(each)
         staged.rename(self._path)  # which fails if anything has come there meanwhile
         sync(self._path.parent)
         return self._name
@@ -89,26 +121,37 @@ class _Store(Destination):
             self._refuse_if_taken()
 
     def deliver(self, staged: Path) -> str:
-        files, begun = _files_in(staged), []
+        files, begun = files_in(staged), []
         with explained(f"{self._address} cannot be written", self._REMEDY):
             self._refuse_if_taken()
             try:
                 for name in track(sorted(files, key=lambda name: name == _CONFIG), "Uploading", len(files)):
                     begun.append(path := posixpath.join(self._root, name))
-                    if "s3" not in self._fs.protocol:  # which needs no folders, and would create a mistyped bucket
-                        self._fs.makedirs(posixpath.dirname(path), exist_ok=True)
-                    self._fs.put_file(str(files[name]), path)
+                    retried(partial(self._put, files[name], path))
             except BaseException:
                 for path in reversed(begun):
                     with suppress(Exception):
                         self._fs.rm_file(path)
                 raise
-        return self._address
+        return redacted(self._address)
+
+    def _put(self, file: Path, path: str) -> None:
+        if "s3" not in self._fs.protocol:  # which needs no folders, and would create a mistyped bucket
+            self._fs.makedirs(posixpath.dirname(path), exist_ok=True)
+        self._fs.put_file(str(file), path)
+
+    def _files(self) -> list[str]:
+        self._fs.invalidate_cache()
+        # Unless told otherwise, fsspec takes a folder that it cannot list for an empty one. S3's own `find` does not.
+        strictly = {} if "s3" in self._fs.protocol else {"on_error": "raise"}
+        try:
+            return self._fs.find(self._root, **strictly)
+        except FileNotFoundError:
+            return []
 
     def _refuse_if_taken(self) -> None:
-        self._fs.invalidate_cache()
         # S3 consoles mark a folder with an empty key that ends in a slash.
-        if any(not path.endswith("/") for path in self._fs.find(self._root)):
+        if any(not path.endswith("/") for path in retried(self._files)):
             raise UserError(
                 f"{self._address} already holds files, and nothing is overwritten. Give a new prefix. "
                 f"If they are of an export that was killed, {_CONFIG} is not among them, and they can be deleted."
@@ -126,23 +169,29 @@ class _Hub(Destination):
 
     def deliver(self, staged: Path) -> str:
         from huggingface_hub import CommitOperationAdd, HfApi
-        from huggingface_hub.errors import HfHubHTTPError
 
-        api, parent = HfApi(), None
-        remedy = "Check the name, and that HF_TOKEN or `hf auth login` lets you write there."
+        api, remedy = HfApi(), "Check the name, and that HF_TOKEN or `hf auth login` lets you write there."
         with explained(f"{self._address} cannot be written", remedy):
-            try:
-                api.create_repo(self._repository, private=not self._public)
-            except HfHubHTTPError as error:
-                if error.response.status_code != HTTPStatus.CONFLICT:
-                    raise
-                found = api.model_info(self._repository)
-                self._check_existing({each.rfilename for each in found.siblings or ()}, public=not found.private)
-                parent = found.sha
-            # Not `upload_folder`, which may make several commits.
-            files = [CommitOperationAdd(name, path) for name, path in _files_in(staged).items()]
-            api.create_commit(self._repository, files, commit_message="Add the model", parent_commit=parent)
+            parent = retried(lambda: self._create_or_find(api))
+            # Not `upload_folder`, which may make several commits. A second try leaves out what has arrived.
+            files = [CommitOperationAdd(name, path) for name, path in files_in(staged).items()]
+            retried(lambda: api.create_commit(self._repository, files, commit_message=_MESSAGE, parent_commit=parent))
         return f"{api.endpoint}/{self._repository}"
+
+    def _create_or_find(self, api: "HfApi") -> str | None:
+        """Returns the last commit of a repository that was there already."""
+        try:
+            api.create_repo(self._repository, private=not self._public)
+        except OSError as refusal:
+            if status_of(refusal) not in _MAY_EXIST:
+                raise
+            try:
+                found = api.model_info(self._repository)
+            except OSError as error:
+                raise refusal if status_of(error) == HTTPStatus.NOT_FOUND else error from None
+            self._check_existing({each.rfilename for each in found.siblings or ()}, public=not found.private)
+            return found.sha
+        return None
 
     def _check_existing(self, files: set[str], *, public: bool) -> None:
         """An empty repository will do, such as an interrupted export leaves."""
@@ -151,7 +200,3 @@ class _Hub(Destination):
         if public != self._public:
             state, remedy = ("public", "Add") if public else ("private", "Remove")
             raise UserError(f"{self._address} exists, and is {state}. {remedy} --public, or give a new name.")
-
-
-def _files_in(folder: Path) -> dict[str, Path]:
-    return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}

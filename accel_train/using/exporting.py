@@ -10,13 +10,15 @@ import yaml
 from accel_train.config.keys import FAMILIES
 from accel_train.config.privacy import keys_with_secrets, published_recipe
 from accel_train.config.recipes import read_words
+from accel_train.config.settings import Settings
 from accel_train.console import warn
 from accel_train.errors import UserError
-from accel_train.files import new_folder, write_text
+from accel_train.files import expanded, read_json, write_json, write_text
 from accel_train.garbage import rarely_collected
+from accel_train.models.compatibility import make_compatible
 from accel_train.storage.checkpoints import MANIFEST, saved_state
-from accel_train.storage.integrity import write_digests
-from accel_train.storage.run_folder import SETTINGS_FILE
+from accel_train.storage.integrity import files_in, write_digests
+from accel_train.storage.run_folder import SETTINGS_FILE, RunFolder
 from accel_train.using.destinations import find_destination
 from accel_train.using.trained import Trained, find_trained, name_of, run_of
 
@@ -30,7 +32,7 @@ def export(run: str, address: str, words: Sequence[str], checkpoint: str | None,
     trained = find_trained(run, words, checkpoint)
     source = trained.folder
     assert source is not None  # only `recipe=` finds a model with no folder
-    destination, saved = find_destination(address, public=public), _saved_settings(source)
+    destination, saved = find_destination(address, public=public, inputs=_inputs(run, source)), _saved_settings(source)
     for key in keys_with_secrets(saved):
         warn(f"{key} may hold a secret, which is exported as ***. If the model needs it, type {key}=… when you use it.")
     with destination.staging() as staged:
@@ -38,7 +40,12 @@ def export(run: str, address: str, words: Sequence[str], checkpoint: str | None,
             _write_checkpoint(trained, source, staged)
         else:
             _copy_model(source, staged, link=not destination.is_local)
+        _complete(staged, trained.settings)
         write_text(staged / SETTINGS_FILE, published_recipe(saved, keep_paths=destination.is_local and not public))
+        if public:
+            from accel_train.using.withholding import withhold_private_ids
+
+            withhold_private_ids(staged, saved)
         write_digests(staged)
         return destination.deliver(staged)
 
@@ -57,10 +64,34 @@ def _write_checkpoint(trained: Trained, checkpoint: Path, folder: Path) -> None:
 
 
 def _copy_model(model: Path, folder: Path, *, link: bool) -> None:
-    """Links are enough for files that are only to be uploaded."""
-    copy = (lambda source, to: Path(to).symlink_to(Path(source).resolve())) if link else shutil.copyfile
-    with new_folder(folder) as draft:
-        shutil.copytree(model, draft, ignore=shutil.ignore_patterns(".*"), copy_function=copy, dirs_exist_ok=True)
+    """Copies all but hidden files, without their permissions. Links are enough for weights that are only uploaded."""
+    for name, path in files_in(model).items():
+        if not any(part.startswith(".") for part in Path(name).parts):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            if link and path.suffix == ".safetensors":
+                (folder / name).symlink_to(path.resolve())
+            else:
+                shutil.copyfile(path, folder / name)
+
+
+def _complete(folder: Path, settings: Settings) -> None:
+    """Gives a model that release 0.1 wrote, or one that was edited since, what other readers need."""
+    from accel_train.models.vocabulary import restore_vocabulary  # the Hub's client would slow every command's start
+
+    make_compatible(folder)
+    if (path := folder / "generation_config.json").is_file():
+        saved, config = read_json(path), read_json(folder / "config.json")
+        options = settings.generation.with_limit(saved, is_encoder_decoder=config.get("is_encoder_decoder", False))
+        if options != saved:
+            write_json(path, options)
+    if (name := settings.tokenizer.name or settings.model.name) and not settings.tokenizer.vocab_size:
+        restore_vocabulary(folder, name, None if settings.tokenizer.name else settings.model.revision)
+
+
+def _inputs(run: str, source: Path) -> list[Path]:
+    """The folder that is read and, of a run, all that hold weights. Beside those there is room for an export."""
+    folder = RunFolder(expanded(run))
+    return [source, *([folder.model, folder.adapter, folder.checkpoints.folder] if folder.exists() else [])]
 
 
 def _saved_settings(folder: Path) -> dict[str, Any]:

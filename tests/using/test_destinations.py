@@ -5,16 +5,28 @@ import json
 import logging
 import os
 import re
+import shutil
 import subprocess
 import sys
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 
 import fsspec
 import pytest
+import yaml
+from fsspec.implementations.memory import MemoryFileSystem
+from huggingface_hub import constants, metadata_load, metadata_save
 from support import cli, contents, load, refusal, use_mock_credentials
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
+
+from accel_train.using import retrying
+
+
+@pytest.fixture(autouse=True)
+def _no_pauses(monkeypatch):
+    monkeypatch.setattr(retrying, "PAUSES", (0, 0))
 
 
 @contextmanager
@@ -77,7 +89,8 @@ class Hub:
     """As much of the Hub's API as an upload uses. Weights go through LFS, as they do there."""
 
     def __init__(self):
-        self.repositories, self.blobs = {}, {}
+        self.repositories, self.blobs, self.may_create = {}, {}, True
+        self.failures = {}  # by the end of a path, the statuses that its next requests get
 
     def __call__(self, environ, start_response):
         status, body = self.answer(Request(environ))
@@ -90,6 +103,10 @@ class Hub:
             return 200, {}
         if request.headers.get("Authorization") != "Bearer hf_testing":
             return 401, {"error": "Invalid username or password."}
+        if failures := next((each for end, each in self.failures.items() if path.endswith(end)), None):
+            return failures.pop(0), {"error": "It failed"}
+        if path == "/api/repos/create" and not self.may_create:
+            return 403, {"error": "You don't have the rights to create a model under this namespace"}
         if path == "/api/repos/create":
             name = f"{request.json['organization']}/{request.json['name']}"
             if name in self.repositories:
@@ -103,7 +120,8 @@ class Hub:
             objects = json.loads(request.data)["objects"]
             uploads = [each | {"actions": {"upload": {"href": f"{host}blobs/{each['oid']}"}}} for each in objects]
             return 200, {"transfer": "basic", "objects": uploads}
-        if match := re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/(preupload|commit)/main)?", path):
+        match = re.fullmatch(r"/api/\w+/([^/]+/[^/]+)(?:/(preupload|commit)/main)?", path)
+        if match and match[1] in self.repositories:
             return 200, self.in_repository(request, *match.groups())
         return 404, {"error": "Not found"}
 
@@ -152,3 +170,77 @@ def test_the_hub_gets_a_private_repository_unless_told_otherwise(trained, tmp_pa
         f"ann/{name}": {"private": name == "t5", "files": files} for name in ("t5", "empty", "open")
     }
     assert load("local").config.model_type == "t5"
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """The stand-in, as this process's Hub."""
+    with on_loopback(made := Hub()) as endpoint:
+        for name, value in {"ENDPOINT": endpoint, "HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_XET": True}.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("HF_TOKEN", "hf_testing")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield made
+
+
+def test_a_token_that_may_write_but_not_create_fills_a_repository_that_is_there(trained, hub):
+    run, hub.may_create = trained("t5").folder, False
+    hub.repositories["ann/ready"] = {"private": True, "files": {}}
+    cli("export", run, "hf://ann/ready")
+    assert hub.repositories["ann/ready"]["files"]["model.safetensors"] == contents(run / "model")["model.safetensors"]
+    assert "already holds files" in refusal("export", run, "hf://ann/ready")
+    assert "rights to create" in refusal("export", run, "hf://ann/absent")
+
+
+def test_an_outage_of_the_hub_is_waited_out_or_named_and_a_denial_is_final(trained, hub):
+    run = trained("t5").folder
+    hub.failures = {"/create": [503, 429], "/commit/main": [502]}
+    cli("export", run, "hf://ann/t5")
+    assert "config.json" in hub.repositories["ann/t5"]["files"]
+    hub.failures = {"/ann/t5": [503] * 3}
+    assert "503" in refusal("export", run, "hf://ann/t5")
+    hub.failures = {"/commit/main": [403, 403]}
+    assert "403" in refusal("export", run, "hf://ann/other")
+    assert hub.failures == {"/commit/main": [403]}
+
+
+def test_a_public_export_names_only_what_the_hub_calls_public(trained, hub):
+    private, public = ["acme/base", "acme/_words", "acme/tickets", "acme/score"], ["acme/base-open", "ann/news"]
+    hub.repositories = {name: {"private": name in private, "files": {}} for name in private + public}
+    hub.failures = {"/ann/news": [503], "/acme/unsure": [503] * 3}
+    model = shutil.copytree(trained("t5").model, Path("model"))
+    saved = yaml.safe_load((model / "accel_train.yaml").read_text())
+    saved["model"]["name"], saved["tokenizer"]["name"] = "acme/base", "acme/_words"
+    saved["data"]["train"] = [f"hf://datasets/{name}" for name in ("acme/tickets@v2:emea", "ann/news", "acme/unsure")]
+    saved["eval"]["metrics"] = ["acme/score"]
+    (model / "accel_train.yaml").write_text(yaml.safe_dump(saved))
+    (model / "README.md").write_text("From acme/base and acme/\\_words, not acme/base-open.\neval/unsure/loss: 2\n")
+    metadata_save(model / "README.md", {"base_model": "acme/base", "datasets": ["acme/tickets", "ann/news"]})
+    (model / "notes.txt").write_text("See https://huggingface.co/acme/base.")
+
+    assert "withheld: acme/_words, acme/base, acme/score" in cli("export", model, "out", "--public").stderr
+    texts = [data.decode() for name, data in contents("out").items() if name.endswith((".md", ".yaml", ".txt"))]
+    assert set(re.findall(r"(?:acme|ann)/[\w\\-]+|tickets|emea|unsure", "".join(texts))) == set(public)
+    assert metadata_load("out/README.md") == {"datasets": ["ann/news"]}
+    assert cli("generate", "out", "--prompt", "a").stdout == cli("generate", model, "--prompt", "a").stdout
+    cli("export", model, "kept")
+    assert metadata_load("kept/README.md")["base_model"] == "acme/base"
+
+
+def test_a_store_that_cannot_be_listed_is_not_taken_for_empty_and_a_lost_connection_is_tried_again(
+    trained, monkeypatch
+):
+    run, ls, failures = trained("t5").folder, MemoryFileSystem.ls, [PermissionError("403"), ConnectionResetError()]
+
+    def failing(self, path, **options):
+        if failures:
+            raise failures.pop(0)
+        return ls(self, path, **options)
+
+    monkeypatch.setattr(MemoryFileSystem, "ls", failing)
+    monkeypatch.setattr(MemoryFileSystem, "store", {})
+    monkeypatch.setattr(MemoryFileSystem, "pseudo_dirs", [""])
+    assert "403" in refusal("export", run, "memory://t5")
+    assert not MemoryFileSystem.store
+    cli("export", run, "memory://t5")
+    assert "/t5/config.json" in MemoryFileSystem.store

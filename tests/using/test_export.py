@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from support import cli, contents, refusal, train
 
 from accel_train.config.privacy import published
+from accel_train.files import read_json
 from accel_train.using.trained import find_trained, name_of
 
 
@@ -148,3 +149,66 @@ def test_the_code_in_a_summarizers_card_agrees_with_generate(job, sides):
     greedy = {"generation.num_beams": 1, "generation.no_repeat_ngram_size": 0, "generation.max_new_tokens": 8}
     ours = json.loads(cli("generate", run.folder, "--json", "--prompt", article, **greedy).stdout)["output"]
     assert names["summarize"](article, 8) == ours != ""
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("out.GGUF", "convert_hf_to_gguf.py"),
+        ("out.onnx", "optimum-cli"),
+        ("out.tar.gz", "zip or tar"),
+        ("memory://out.zip", "zip or tar"),
+        ("out.safetensors", "take model.safetensors"),
+        ("out.pt", "end it with a slash"),
+    ],
+)
+def test_the_name_of_a_file_is_refused_with_the_way_to_get_one(trained, name, advice):
+    assert advice in refusal("export", trained("t5").folder, name)
+    assert not list(Path().glob("out*"))
+
+
+@pytest.mark.parametrize("name", ["qwen2.5-0.5b", "en.pt/"])
+def test_a_folder_s_name_may_have_dots(trained, name):
+    cli("export", trained("t5").folder, name)
+    assert Path(name, "config.json").is_file()
+
+
+def test_an_export_stays_out_of_what_it_is_made_from(trained):
+    run = shutil.copytree(trained("t5").folder, Path("run"))
+    Path("link").symlink_to(run / "model")
+    before = sorted(run.rglob("*"))
+    for place, inside in [(run, "run/model/out"), (run, "run/checkpoints/step-000009"), ("run/model", "link/out")]:
+        assert "where it comes from" in refusal("export", place, inside)
+    assert sorted(run.rglob("*")) == before
+
+
+@pytest.mark.parametrize("options", [[], ["--checkpoint", "last"]])
+def test_an_export_follows_the_umask_whatever_the_permissions_of_its_source(trained, options):
+    run = shutil.copytree(trained("t5").folder, Path("run"))
+    for path in run.rglob("*"):
+        path.chmod(0o700)
+    usual = os.umask(0o027)
+    try:
+        cli("export", run, "out", *options)
+    finally:
+        os.umask(usual)
+    assert Path("out").stat().st_mode & 0o777 == 0o750
+    assert {path.stat().st_mode & 0o777 for path in Path("out").iterdir()} == {0o640}
+
+
+def test_a_model_of_release_0_1_goes_out_with_what_other_readers_need(job, tiny):
+    base = shutil.copytree(tiny("llama"), Path("base"))
+    model = train("run", job("llama") | {"model.name": base, "train.steps": 1}).model
+    (base / "tokenizer.model").write_bytes(b"pieces")
+    (model / "accel_train.sha256").unlink()
+    transformers.AutoConfig.from_pretrained(model).save_pretrained(model)
+    old = {"do_sample": True, "min_new_tokens": 0}
+    transformers.GenerationConfig(**old, max_new_tokens=100).save_pretrained(model)
+    assert "rope_theta" not in read_json(model / "config.json")
+    cli("export", "run", "out")
+    assert read_json(Path("out/config.json"))["rope_theta"] == 10_000
+    assert transformers.GenerationConfig.from_pretrained("out") == transformers.GenerationConfig(**old)
+    assert Path("out/tokenizer.model").read_bytes() == b"pieces"
+    shutil.copyfile(tiny("bert") / "tokenizer.json", base / "tokenizer.json")
+    cli("export", "run", "other")
+    assert not Path("other/tokenizer.model").exists()
