@@ -18,14 +18,14 @@ def with_choices_marked(settings: Settings, merged: Layer) -> Settings:
     files = {name: given.place.rpartition(":")[0] for name in values if (given := merged.get(f"generation.{name}"))}
     chosen = {name for name, file in files.items() if file not in ours}
     if chosen == values.keys():
-        usual = _usual_for(settings.task.name)
+        usual = _usual_for(settings.task.name, demo=settings.demo)
         chosen = {name for name in chosen if not files[name] or values[name] != usual[name]}
     return settings.model_copy(update={"generation": GenerationSettings.model_construct(chosen, **values)})
 
 
-def _usual_for(task: str) -> dict[str, Any]:
+def _usual_for(task: str, *, demo: bool) -> dict[str, Any]:
     """The options that a task's shipped recipe decodes with, or else the defaults."""
-    layers = (merge(read_recipe(name), {}, demo_by_default=False) for name in shipped("recipes"))
+    layers = (merge(read_recipe(name), {}, demo_by_default=demo) for name in shipped("recipes"))
     layer = next((each for each in layers if value_of(each, "task.name") == task), {})
     given = {key.removeprefix("generation."): layer[key].value for key in layer if key.startswith("generation.")}
     return GenerationSettings(**given).model_dump()

@@ -16,7 +16,7 @@ BEAMS = {"num_beams": 4, "early_stopping": True, "max_length": 142}
 
 def saved_options(base, recipe, typed=None, *, is_encoder_decoder=False):
     given = words({f"generation.{key}": value for key, value in (typed or {}).items()})
-    generation = resolve([f"recipe={recipe}", *given]).settings.generation
+    generation = resolve([f"recipe={recipe}", "data.train=text.txt", *given]).settings.generation
     options = generation.laid_over(base, is_encoder_decoder=is_encoder_decoder)
     assert generation.laid_over(options, is_encoder_decoder=is_encoder_decoder) == options  # as on resuming
     return options

@@ -238,6 +238,7 @@ def test_a_store_that_cannot_be_listed_is_not_taken_for_empty_and_a_lost_connect
         return ls(self, path, **options)
 
     monkeypatch.setattr(MemoryFileSystem, "ls", failing)
+    monkeypatch.setattr(MemoryFileSystem, "find", fsspec.AbstractFileSystem.find)  # as SFTP and most others have it
     monkeypatch.setattr(MemoryFileSystem, "store", {})
     monkeypatch.setattr(MemoryFileSystem, "pseudo_dirs", [""])
     assert "403" in refusal("export", run, "memory://t5")
