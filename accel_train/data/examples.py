@@ -1,4 +1,4 @@
-"""The two ways in which cached records become examples: cut into blocks, or one example a record."""
+"""How cached records become examples: cut into blocks, one example a record, or several."""
 
 import math
 from collections import Counter
@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from accel_train.data.hashing import Ints
-from accel_train.data.ragged import Ragged
+from accel_train.data.ragged import Ragged, spans
 from accel_train.data.tokens.cache import TokenCache, TokenColumn
 
 _RECORDS_AT_ONCE = 1 << 20
@@ -115,13 +115,13 @@ class WholeRecords:
     def __init__(self, cache: TokenCache, sides: Mapping[str, Side], *, skip: bool, joining: int = 0) -> None:
         """`joining` tokens stand between the sides, and count towards neither limit."""
         self.cache, self._sides, self._joining = cache, sides, joining
-        self._total = len(next(iter(cache.columns.values())))
+        self._total = len(self._each_record())
         self.overflows = [overflow for side in sides.values() if (overflow := self._overflow(side))]
         skipped = [np.empty(0, np.int64)]
         for records in self._every() if skip and self.overflows else []:
-            over = [self._uncut(side, records) > side.limit for side in sides.values()]
+            over = [self._longest(side, records) > side.limit for side in sides.values()]
             skipped.append(records[np.any(over, axis=0)])
-        self.records = Kept(self._total, np.concatenate(skipped))
+        self.records = self._kept(np.concatenate(skipped))
 
     def __len__(self) -> int:
         return len(self.records)
@@ -144,7 +144,7 @@ class WholeRecords:
     def _overflow(self, side: Side) -> Overflow | None:
         tally, first = Counter[int](), None
         for records in self._every():
-            lengths = self._uncut(side, records)
+            lengths = self._longest(side, records)
             if first is None and (over := lengths > side.limit).any():
                 first = int(records[over.argmax()])
             distinct, counts = np.unique(lengths, return_counts=True)
@@ -161,3 +161,40 @@ class WholeRecords:
 
     def _uncut(self, side: Side, records: Ints) -> Ints:
         return np.sum([self.cache[name].lengths(records) for name in side.columns], axis=0) + side.framing
+
+    def _each_record(self) -> TokenColumn:
+        """A column that has a row for each record."""
+        return next(iter(self.cache.columns.values()))
+
+    def _longest(self, side: Side, records: Ints) -> Ints:
+        """For each of these consecutive records, the length of its longest example."""
+        return self._uncut(side, records)
+
+    def _kept(self, skipped: Ints) -> Kept:
+        return Kept(self._total, skipped)
+
+
+class SplitRecords(WholeRecords):
+    """One example or more for each record. A record overflows, and is skipped whole, if any of its examples does.
+
+    The column `PARTS` has a row for each record, with a value for each of its examples. The others have a row for each
+    example, and `records` gives the numbers of those rows.
+    """
+
+    PARTS = "parts"
+
+    def prefetch(self, indices: Ints) -> None:
+        rows, longest = self.records[indices], max(side.limit for side in self._sides.values())
+        for name in self.cache.columns.keys() - {self.PARTS}:
+            self.cache[name].prefetch_rows(rows, longest)
+
+    def _each_record(self) -> TokenColumn:
+        return self.cache[self.PARTS]
+
+    def _longest(self, side: Side, records: Ints) -> Ints:
+        firsts = self._each_record().offsets[records[0] : records[-1] + 2]
+        return np.maximum.reduceat(self._uncut(side, np.arange(firsts[0], firsts[-1])), firsts[:-1] - firsts[0])
+
+    def _kept(self, skipped: Ints) -> Kept:
+        parts = self._each_record()
+        return Kept(int(parts.offsets[-1]), spans(parts.offsets[skipped], parts.lengths(skipped)))

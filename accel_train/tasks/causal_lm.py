@@ -15,12 +15,13 @@ from accel_train.data.examples import Blocks
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
 from accel_train.data.schema import Column, Record
+from accel_train.data.tokens.boundary import PromptTokens, encode_prompt
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.errors import UserError
-from accel_train.inference.prompt import Prompt
 from accel_train.models.kinds import ModelKind
 from accel_train.registry import TASKS
 from accel_train.tasks.base import Task
+from accel_train.tasks.decoders import as_prompt, end_ids
 
 if TYPE_CHECKING:
     from accel_train.inference.predictor import Predictor
@@ -89,18 +90,29 @@ class CausalLanguageModelling(Task[CausalOptions, Blocks]):
 
     def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> list[str]:
         """What follows each input, up to the end of its document."""
-        texts, end = self.encoder.column(inputs, "text").tolist(), self.token_id("eos")
-        never = {self.tokenizer.bos_token_id, self.tokenizer.unk_token_id, self.tokenizer.pad_token_id} - {end, None}
-        outputs = predictor.generate([Prompt([self._start, *ids]) for ids in texts], [end], sorted(never))
+        ends = list(dict.fromkeys([self.token_id("eos"), *end_ids(self.config)]))
+        never = {self.tokenizer.bos_token_id, self.tokenizer.unk_token_id, self.tokenizer.pad_token_id} - {*ends, None}
+        texts = list(map(self._prompt_tokens, inputs))
+        prompts = [as_prompt(each._replace(ids=[self._start, *each.ids]), self.encoder) for each in texts]
+        outputs = predictor.generate(prompts, ends, sorted(never))
         # Decoded together with its prompt, since some tokenizers drop the space that a text begins with.
         return [
-            self.encoder.text(ids + new).removeprefix(self.encoder.text(ids))
-            for ids, new in zip(texts, outputs, strict=True)
+            self.encoder.text(ids + new).removeprefix(self.encoder.text(ids)).removeprefix(" " * owes_space)
+            for (ids, owes_space), new in zip(texts, outputs, strict=True)
         ]
 
     def usage(self) -> str:
         start = self.tokenizer.convert_ids_to_tokens(self._start)
         return f"Begin a prompt with `{start}`. A document ends at `{self.tokenizer.eos_token}`."
+
+    def _prompt_tokens(self, record: Record) -> PromptTokens:
+        """Without the start token, if it has that already. An end token stays, as a part of what is continued."""
+        text = record.values["text"]
+        if isinstance(text, str) and text[-1:].isspace():
+            ids, owes_space = encode_prompt(self.encoder.backend, text)
+        else:
+            [ids], owes_space = self.encoder.column([record], "text", markers=()).tolist(), False
+        return PromptTokens(ids[1:] if ids[:1] == [self._start] else ids, owes_space)
 
     @property
     def _start(self) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -14,20 +13,22 @@ from accel_train.config.section import WHOLE_RUN
 from accel_train.config.settings import Settings, TaskOptions
 from accel_train.console import say, warn
 from accel_train.data.batch import Batch
-from accel_train.data.chat.messages import CHATS, OPEN_CHATS, Chat, answers, read_messages
+from accel_train.data.chat.columns import CHATS, OPEN_CHATS
+from accel_train.data.chat.messages import Chat, answers, as_json, read_messages
 from accel_train.data.chat.template import DEFAULT_TEMPLATE, ChatTemplate
 from accel_train.data.chat.tokens import ChatTokenizer, Tokens
+from accel_train.data.chat.turns import example_pieces
 from accel_train.data.corpus import Corpus
-from accel_train.data.examples import WholeRecords
+from accel_train.data.examples import SplitRecords, WholeRecords
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
 from accel_train.data.schema import BadRecord, Record, Schema
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.files import expanded
-from accel_train.inference.prompt import Prompt
 from accel_train.models.kinds import ModelKind
 from accel_train.registry import TASKS
 from accel_train.tasks.base import Task
+from accel_train.tasks.decoders import as_prompt, end_ids
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -39,7 +40,7 @@ _CHATS_AT_ONCE = 500  # the tokenizer's objects take some 100 bytes a token
 
 class ChatOptions(TaskOptions):
     loss_on: Literal["assistant", "last"] = "assistant"
-    """Every answer in a chat, or only the last, which suits a template that rewrites earlier turns."""
+    """Every answer in a chat, or only the last."""
     chat_template: Annotated[str | None, WHOLE_RUN] = None
     """A Jinja template, or the path of a file that holds one; by default the tokenizer's own."""
     template_kwargs: Annotated[dict[str, Any], WHOLE_RUN] = Field(default={})
@@ -73,8 +74,8 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
     def __init__(self, settings: Settings, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> None:
         super().__init__(settings, tokenizer, config)
         self._pretrained = settings.model.pretrained
-        self._parse_special_tokens = settings.tokenizer.parse_special_tokens
-        self._has_warned = False
+        self._parse_special_tokens = settings.tokenizer.parse_special_tokens is True
+        self._warns = settings.tokenizer.parse_special_tokens is False
 
     @classmethod
     def reads(cls, key: str) -> bool:
@@ -89,8 +90,13 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
         self.tokenizer.chat_template = self._template.with_defaults()
         if not self._pretrained:  # such a model's ids follow its tokenizer's
             self.set_special_tokens({"eos_token": self._template.end_of_turn})
-        elif self._end_ids != self._config_end_ids:
+        elif self._end_ids != end_ids(self.config):
             self.config.eos_token_id = self._end_ids
+
+    def markers(self) -> list[int]:
+        """A template may put a marker together from parts, so its output is searched as well as its source."""
+        text = " ".join([self._template.source, *self._template.samples(), *self.options.special_tokens])
+        return sorted(number for token, number in self.tokenizer.get_added_vocab().items() if token in text)
 
     def encoding_options(self) -> Any:
         return [
@@ -101,17 +107,20 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
         ]
 
     def encode(self, records: Sequence[Record]) -> dict[str, Ragged]:
-        """`source` is what comes before the first scored token, and `target` is the rest."""
-        chats: list[Tokens] = []
+        """Of each example, `source` is what comes before the first scored token, and `target` is the rest."""
+        chats, parts = list[Tokens](), list[list[int]]()
         for start in range(0, len(records), _CHATS_AT_ONCE):
-            chats += self._tokens.encode([self._pieces(each) for each in records[start : start + _CHATS_AT_ONCE]])
+            made = list(map(self._pieces, records[start : start + _CHATS_AT_ONCE]))
+            parts += [[0] * len(examples) for examples in made]
+            chats += self._tokens.encode([pieces for examples in made for pieces in examples])
         ids, scored = Ragged.of([each.ids for each in chats]), Ragged.of([each.scored for each in chats])
         begun = scored.running_total() > 0
-        return {"source": ids.where(~begun), "target": ids.where(begun), "scored": scored.where(begun)}
+        columns = {"source": ids.where(~begun), "target": ids.where(begun), "scored": scored.where(begun)}
+        return {SplitRecords.PARTS: Ragged.of(parts), **columns}
 
     def examples(self, cache: TokenCache) -> WholeRecords:
         sides = {"chat": self.side("max_length", ["source", "target"], 0)}
-        return self.whole_records(cache, sides)
+        return SplitRecords(cache, sides, skip=self.data.on_too_long == "skip")
 
     def collate(self, examples: WholeRecords, indices: Ints, key: int) -> Batch:
         cache, records, limit = examples.cache, examples.records[indices], self.data.max_length
@@ -132,7 +141,7 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
         *earlier, last = chat.messages
         if last["role"] != "assistant" or not earlier:
             return chat.as_input(), ""
-        calls = json.dumps(last["tool_calls"], ensure_ascii=False) if "tool_calls" in last else ""
+        calls = as_json(last["tool_calls"]) if "tool_calls" in last else ""
         return chat.before(-1).as_input(), last["content"] + calls
 
     def conversation(self, messages: Sequence[Mapping[str, Any]], place: str) -> Record:
@@ -144,10 +153,11 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
         return chat.as_input()
 
     def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> list[str]:
-        chats = self._tokens.encode([[self._template.prompt(Chat.of(record))] for record in inputs])
+        chats = [self._tokens.prompt(self._template.prompt(Chat.of(record))) for record in inputs]
         whole = Ragged.of([each.ids for each in chats])
-        prompts = _shortened(whole, predictor.cut(whole, self.data.max_length).lengths)
-        outputs = predictor.generate(list(map(Prompt, prompts.tolist())), self._end_ids, [])
+        rows = _shortened(whole, predictor.cut(whole, self.data.max_length).lengths).tolist()
+        prompts = [as_prompt(chat._replace(ids=ids), self.encoder) for chat, ids in zip(chats, rows, strict=True)]
+        outputs = predictor.generate(prompts, self._end_ids, [])
         hidden = not self._parse_special_tokens  # a model that was taught to write them is shown doing so
         return [
             self.tokenizer.decode(ids, skip_special_tokens=hidden, clean_up_tokenization_spaces=False).strip()
@@ -161,18 +171,18 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
             'print(chat([{"role": "user", "content": "Hello!"}])[0]["generated_text"][-1]["content"])\n```'
         )
 
-    def _pieces(self, record: Record) -> list[str]:
+    def _pieces(self, record: Record) -> list[list[str]]:
         chat = Chat.of(record)
         scored = answers(chat.messages)
         if self.options.loss_on == "last":  # later messages would change no loss, and might have this one rewritten
             chat, scored = chat.before(scored[-1] + 1), scored[-1:]
         self._warn_of_special_tokens(" ".join(chat.messages[index]["content"] for index in scored), chat.place)
-        return self._template.pieces(chat, scored)
+        return example_pieces(self._template, chat, scored)
 
     def _warn_of_special_tokens(self, answer: str, place: str) -> None:
         """Some models mark their reasoning with special tokens, and would be taught to spell those out."""
-        if not (self._parse_special_tokens or self._has_warned) and (typed := self._tokens.special.search(answer)):
-            self._has_warned = True
+        if self._warns and (typed := self._tokens.special.search(answer)):
+            self._warns = False
             warn(
                 f"{place}: {typed[0]} in an answer is learned as plain text, here and in other chats. "
                 "If it is meant as the special token, add tokenizer.parse_special_tokens=true."
@@ -184,14 +194,9 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
 
     @cached_property
     def _template(self) -> ChatTemplate:
-        ids = [self.tokenizer.eos_token_id, *self._config_end_ids]
+        ids = [self.tokenizer.eos_token_id, *end_ids(self.config)]
         eos = [token.content for number, token in self.tokenizer.added_tokens_decoder.items() if number in ids]
         return ChatTemplate(self.tokenizer, self._tokens, self.options.chat_template, self.options.template_kwargs, eos)
-
-    @property
-    def _config_end_ids(self) -> list[int]:
-        ids = getattr(self.config, "eos_token_id", None)
-        return [ids] if isinstance(ids, int) else list(ids or ())
 
     @cached_property
     def _end_ids(self) -> list[int]:

@@ -76,6 +76,7 @@ class Summarization(Task[SummarizationOptions, WholeRecords]):
     validation_options = {"loss_on": "summary", "loss_average": "token"}  # noqa: RUF012
 
     def customise(self, corpus: Corpus | None) -> None:
+        self.refuse_unread_text(corpus)
         self.tokenizer.add_tokens(list(TOKENS), special_tokens=True)
         self.set_special_tokens({"bos_token": START, "eos_token": END})
 

@@ -1,4 +1,5 @@
 import csv
+import datetime
 import json
 import re
 from pathlib import Path
@@ -13,6 +14,7 @@ from support import (
     cli,
     json_lines,
     load,
+    mean_loss,
     one_epoch,
     refusal,
     roughened,
@@ -40,6 +42,8 @@ FORGETFUL = (
     + "{{ '<think></think>' if add_generation_prompt and thinking is false }}"
 )
 MARKED = FORGETFUL.replace("{% set", " {%- generation -%} {% set").replace("{% else", "{% endgeneration %}{% else")
+# No answer keeps its thoughts, not even the last.
+THOUGHTLESS = PLAIN.replace("m.content", "m.content.split('</think>')[-1]")
 WITH_TOOLS = "{{ tools | tojson if tools }}" + PLAIN.replace(
     "<|close|>", "{{ m.tool_calls | tojson if m.tool_calls }}<|close|>"
 )
@@ -108,6 +112,11 @@ def read(path, **settings):
     return [Chat.of(Record(row, "")).messages for row in rows]
 
 
+def task_of(model, *words):
+    settings = resolve(["recipe=sft", f"model.name={model}", *words], demo_by_default=False).settings
+    return Blueprint.new(settings, None).task(settings)
+
+
 def write_table(path, rows, **options):
     with Path(path).open("w", newline="") as file:
         csv.writer(file, **options).writerows(rows)
@@ -160,7 +169,11 @@ def test_a_named_column_decides_the_layout():
         ([*turns("a", "b"), {"role": "asistant", "content": "c"}], "message 3 has the role 'asistant'"),
         (turns("a", None), "message 2 needs a role and a content"),
         (turns([{"type": "image_url", "image_url": "cat.png"}], "A cat"), "only text"),
+        (turns([{"type": "image", "text": ""}], "A cat"), "only text"),
+        ([{"role": "user", "content": "a", "images": ["cat.png"]}, turns("", "A cat")[1]], "message 1 has images"),
+        ([*turns("a"), {"role": "assistant", "function_call": {"name": "f", "arguments": "{x"}}], "arguments .* JSON"),
         ([*turns("a"), {"role": "assistant", "content": "b", "weight": 0.5}], "not 0 or 1"),
+        ([*turns("a"), {"role": "assistant", "content": "b", "label": False}], "marked as bad by its label"),
     ],
 )
 def test_a_bad_chat_is_refused_at_its_line_or_skipped(chats, messages, reason):
@@ -188,14 +201,236 @@ def test_a_greeting_and_an_answer_of_weight_zero_are_only_read(chats, tokenizer)
     assert scored(tokenizer, chats(messages)) == [["<|close|>"]]
 
 
-def test_a_template_that_rewrites_earlier_turns_needs_loss_on_last_or_marks(chats, tokenizer):
-    thoughtful = turns("a", "<think>hm</think>b", "c", "<think>so</think>d")
-    thoughtful[1]["reasoning_content"], thoughtful[1]["content"] = "hm", "b"
-    settings = chats(turns("a", "b"), thoughtful, task__chat_template=FORGETFUL)
-    assert re.search("chats.jsonl:2: .*rewrites message 2.*task.loss_on=last", refusal("preview", **settings))
-    last = [["<think></think>b<|close|>"], ["<think>so</think>d<|close|>"]]
-    assert scored(tokenizer, settings | {"task.loss_on": "last"}) == last
-    assert scored(tokenizer, settings | {"task.chat_template": MARKED}) == [last[0], ["b<|close|>", *last[1]]]
+def contexts(settings):
+    """The ids before each scored answer, over all the examples."""
+    return [
+        example["input_ids"][:at]
+        for example in one_epoch(settings)
+        for at, label in enumerate(example["labels"])
+        if label != -100 and example["labels"][at - 1] == -100
+    ]
+
+
+@pytest.mark.parametrize("template", [FORGETFUL, MARKED, THOUGHTLESS])
+def test_a_template_that_rewrites_earlier_turns_trains_each_after_its_own_prompt(chats, tokenizer, template):
+    rows = [turns("a", "<think>hm</think>b", "c", "<think>so</think>d", "Thanks"), turns("e", "<think>ah</think>f")]
+    settings = chats(*rows, task__chat_template=template)
+    said = [[f"{message['content']}<|close|>"] for row in rows for message in row[1::2]]
+    assert scored(tokenizer, settings) == said
+    asked = [rows[0][:1], rows[0][:3], rows[1][:1]]
+    prompts = tokenizer.apply_chat_template(asked, chat_template=template, add_generation_prompt=True)
+    assert contexts(settings) == prompts["input_ids"]
+    assert scored(tokenizer, settings | {"task.loss_on": "last"}) == said[1:]
+
+
+def test_answers_share_an_example_as_far_as_the_template_leaves_them_alone(chats, tokenizer):
+    plain = turns("a", "b", "c", "<think>so</think>d", "e", "f", "g", "h")
+    said = scored(tokenizer, chats(plain, task__chat_template=THOUGHTLESS))
+    assert said == [["<think>so</think>d<|close|>"], ["b<|close|>", "f<|close|>", "h<|close|>"]]
+    marked = scored(tokenizer, chats(TWO_ANSWERS, task__chat_template=MARKED))
+    assert marked == [["The list type.<|close|>", "<think></think>Naïve  sets\n<|close|>"]]
+
+
+def test_an_answer_goes_on_from_a_thought_that_the_prompt_opens(chats, tokenizer):
+    template = THOUGHTLESS + "{{ '<think>\\n' if add_generation_prompt }}"
+    examples = one_epoch(chats(turns("a", "<think>hm</think>b", "c", "d"), task__chat_template=template))
+    assert [shown(tokenizer, each).rpartition("assistant\n")[2] for each in examples] == [
+        "<think>\n«hm</think>b<|close|>»\n",
+        "<think>\n«</think>\n\nd<|close|>»\n",
+    ]
+
+
+def test_a_chat_of_several_examples_counts_as_one_record(chats, tokenizer):
+    rows = [turns("a", "b", "c", "d", "e", "f"), turns("a", "g", "c", "long " * 50), turns("a", "h", "c", "i")]
+    settings = chats(*rows, task__chat_template=FORGETFUL, task__template_kwargs__thinking=False, data__max_length=90)
+    assert scored(tokenizer, settings) == [[f"{answer}<|close|>"] for answer in "bdfhi"]
+    assert re.search(r"chats.jsonl:2: .* as are 0 more", refusal("preview", "data.on_too_long=stop", **settings))
+    assert len(one_epoch(settings | {"data.on_too_long": "truncate"})) == 7
+
+    examples = one_epoch(settings)
+    settings |= {"data.validation": "chats.jsonl", "train.steps": 1, "optimizer.lr": 0, "generation.max_new_tokens": 1}
+    run = train("run", settings | {"train.precision": "fp32"})
+    assert "1 of 3 train records are skipped" in run.messages
+    assert "5 examples" in run.messages
+    assert run.facts["train_records"] == 3
+    assert run.values("eval/loss") == pytest.approx([mean_loss(load(run.model), examples).item()], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("written", "answer", "part"),
+    [
+        ("m.content.split('###')[0]", {"content": "Blue.###And why."}, "content"),
+        ("m.content }}{{ m.tool_calls[0] | tojson if m.tool_calls", {"tool_calls": CALLS * 2}, "tool_calls"),
+        ("m.content }}{{ m.tool_calls[0].function.name if m.tool_calls", {"tool_calls": CALLS}, "tool_calls"),
+    ],
+)
+def test_a_template_may_not_drop_a_part_of_an_answer(chats, written, answer, part):
+    settings = chats(
+        [*turns("a"), {"role": "assistant", **answer}], task__chat_template=PLAIN.replace("m.content", written)
+    )
+    assert f"chats.jsonl:1: the chat template leaves out a part of the {part} of message 2" in refusal(
+        "preview", **settings
+    )
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"instruction": "c", "input": "", "output": "d", "history": [["a", "b"]]},
+        {"prompt": "c", "response": "d", "chat_history": turns("a", "b"), "images": [], "label": True},
+        {"messages": turns("c", "d"), "history": [["a", "b"]], "label": "geography", "reasoning": "off"},
+        {"prompt": turns("a"), "completion": turns("a", "b", "c", "d")[1:], "history": []},
+        {"prompt": "a", "response": turns("a", "b", "c", "d")},
+        {"messages": turns("a", "b", "c", "d"), "chosen": turns("a", "b", "c", "d"), "rejected": turns("a", "no")},
+    ],
+)
+def test_earlier_turns_are_read_from_any_layout_and_format(row):
+    row = row | {"system": "Be brief."}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), "a.parquet")
+    cells = [json.dumps(value) if isinstance(value, list) else value for value in row.values()]
+    for path in (write_lines("a.jsonl", [row]), "a.parquet", write_table("a.csv", [row, cells])):
+        assert read(path) == [[{"role": "system", "content": "Be brief."}, *turns("a", "b", "c", "d")]]
+
+
+def test_answers_within_a_prompt_and_flagged_ones_are_only_read(chats, tokenizer):
+    listed = {"prompt": turns("a", "b", "c"), "completion": turns("", "d")[1:]}
+    flagged = turns("a", "b", "c", "d")
+    flagged[1]["train"] = False
+    assert one_epoch(chats(listed)) == one_epoch(chats(flagged))
+    assert scored(tokenizer, chats(listed)) == [["d<|close|>"]]
+
+
+def test_both_a_context_and_an_input_follow_the_prompt():
+    path = write_lines("a.jsonl", [{"instruction": "a", "context": "b", "input": "c", "output": "d"}])
+    assert read(path) == [turns("a\n\nb\n\nc", "d")]
+
+
+def test_metadata_on_a_message_changes_nothing(chats):
+    noted = [each | {"id": "m1", "created": datetime.datetime(2024, 5, 1), "toxic": False} for each in TWO_ANSWERS]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([{"messages": noted}]), "a.parquet")
+    settings = chats(TWO_ANSWERS)
+    assert one_epoch(settings | {"data.train": "a.parquet"}) == one_epoch(settings)
+
+
+@pytest.mark.parametrize(
+    "written", ["c.function.arguments | tojson", "c.function.arguments", "'' + c.function.arguments"]
+)
+def test_calls_to_tools_are_the_same_however_they_were_saved(chats, tokenizer, written):
+    template = "{{ tools | tojson }}" + PLAIN.replace(
+        "<|close|>", "{% for c in m.tool_calls or [] %}{{ c.function.name }}{{ " + written + " }}{% endfor %}<|close|>"
+    )
+    function, schemas = CALLS[0]["function"], [TOOLS[0]["function"]]
+    as_text = function | {"arguments": '{"city":"Oslo"}'}
+
+    def chat(call, role="tool"):
+        return [*turns("Cold?"), {"role": "assistant", **call}, {"role": role, "content": "4"}, turns("", "Yes")[1]]
+
+    share_gpt = [("human", "Cold?"), ("function_call", json.dumps(function)), ("observation", "4"), ("gpt", "Yes")]
+    rows = [
+        {"messages": chat({"tool_calls": CALLS}), "tools": TOOLS},
+        {"messages": chat({"tool_calls": [{"function": as_text}]}), "tools": list(map(json.dumps, TOOLS))},
+        {"messages": chat({"tool_calls": json.dumps(CALLS)}), "tools": json.dumps(TOOLS)},
+        {"messages": chat({"function_call": as_text}, "function"), "functions": schemas},
+        {"messages": [{"from": role, "value": text} for role, text in share_gpt], "tools": TOOLS},
+    ]
+    first, *others = one_epoch(chats(*rows, task__chat_template=template))
+    assert others == [first] * 4
+    assert re.findall("«(.*?)»", shown(tokenizer, first)) == ['weather{"city": "Oslo"}<|close|>', "Yes<|close|>"]
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "text"),
+    [
+        ("chat_template_kwargs", {"mood": "cross", "unset": None}, "cross<|open|>user"),
+        ("documents", [{"title": "Sky", "text": "It is blue."}], "calm It is blue.<|open|>user"),
+        ("complex_cot", "The sky has one.", "«The sky has one.b<|close|>»"),
+    ],
+)
+def test_a_column_for_the_template_is_used_or_named(chats, tokenizer, column, value, text):
+    settings = chats({"prompt": "a", "response": "b", column: value})
+    assert re.search(f"chats.jsonl:1: .*leaves out .*data.ignore_columns={column}", refusal("preview", **settings))
+    assert scored(tokenizer, settings | {"data.ignore_columns": column}) == [["b<|close|>"]]
+    template = "{{ mood }}{% for d in documents or [] %} {{ d.text }}{% endfor %}" + PLAIN
+    settings["task.chat_template"] = template.replace("{{ m.content }}", "{{ m.reasoning_content }}{{ m.content }}")
+    settings["task.template_kwargs.mood"] = "calm"
+    (example,) = one_epoch(settings)
+    assert text in shown(tokenizer, example)
+
+
+def test_a_question_keeps_the_arguments_of_its_chat(model):
+    template = "{{ mood }}{{ documents }}" + PLAIN
+    task = task_of(model, f"task.chat_template={template}")
+    more = {"chat_template_kwargs": '{"mood": "calm"}', "documents": '[{"text": "Sky"}]'}
+    asked, _ = task.question(Record({"source": "a", "target": "b", **more}, ""))
+    assert Chat.of(asked).variables == {"mood": "calm", "documents": [{"text": "Sky"}]}
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "reason"),
+    [
+        ("label", False, "marks the answer as bad"),
+        ("kto_tag", "False", "marks the answer as bad"),
+        ("rejected", True, "marked as rejected"),
+        ("chosen", "Another.", "not the one that would be learned"),
+        ("Images", ["cat.png"], "only text can be read"),
+        ("audio", {"path": "purr.wav"}, "only text can be read"),
+        ("history", "None of note.", "not valid JSON"),
+    ],
+)
+def test_a_column_that_forbids_its_record_stops_the_run_by_name(chats, column, value, reason):
+    settings = chats({"prompt": "a", "response": "b"}, {"prompt": "a", "response": "c", column: value})
+    said = refusal("records", **settings)
+    assert re.search(f"chats.jsonl:2: in the column {column}, .*{reason}.*data.ignore_columns={column}", said)
+    assert read("chats.jsonl", **{"data.on_bad_record": "skip"}) == [turns("a", "b")]
+    assert read("chats.jsonl", **{"data.ignore_columns": column}) == [turns("a", "b"), turns("a", "c")]
+
+
+@pytest.mark.parametrize("column", ["chosen", "response"])
+def test_an_answer_beside_the_messages_is_not_passed_over(chats, tokenizer, column):
+    settings = chats({"conversations": turns("a", "b", "c"), column: {"from": "gpt", "value": "d"}})
+    assert re.search(f"column {column}, .*data.source_field and data.target_field", refusal("records", **settings))
+    named = {"data.source_field": "conversations", "data.target_field": column}
+    assert scored(tokenizer, settings | named) == [["d<|close|>"]]
+
+
+def test_a_message_gets_no_second_end_and_no_second_template(chats, tokenizer):
+    settings = chats(turns("a", "b<|close|>\n"), turns("c", "d<|endoftext|>"))
+    assert "tokenizer.parse_special_tokens=never" in refusal("preview", **settings)
+    settings["tokenizer.parse_special_tokens"] = True
+    assert one_epoch(settings) == one_epoch(chats(turns("a", "b"), turns("c", "d")))
+    chats(turns(tokenizer.apply_chat_template(turns("a"), tokenize=False, add_generation_prompt=True), "b"))
+    assert "message 1 has been through the chat template already" in refusal("preview", **settings)
+
+
+@pytest.mark.parametrize("cue", ["assistant: ", "assistant\n\n", "the", "assistant"])
+@pytest.mark.parametrize("marker", ["", "<|close|>"])
+def test_a_prompt_has_the_tokens_that_training_had_however_its_answer_begins(sample, cue, marker):
+    own = transformers.GPT2Tokenizer().train_new_from_iterator([[*sample("prose.txt", 100), *["a\n\n"] * 99]], 500)
+    own.add_tokens(["<|close|>"], special_tokens=True)
+    tokens = ChatTokenizer(own, parse_special_tokens=False)
+    prompt = tokens.masked(f"Say {marker}") + f"<|close|>{cue}"
+    expected = tokens.prompt(prompt)
+    assert expected.owes_space == cue.endswith(" ")
+    for answer in ("the value", "re is", "42", "\nlist", "  list", ""):
+        ((ids, flags),) = tokens.encode([[prompt, f"{answer}<|close|>"]])
+        assert own.decode(ids) == f"Say {marker}<|close|>{cue}{answer}<|close|>"
+        assert ids[: flags.index(True)] == expected.ids
+        assert all(flags[flags.index(True) :])
+
+
+def test_answers_after_a_space_come_back_as_they_were_learned(chats):
+    template = PLAIN.replace("role }}\n", "role }}: ").replace("assistant\\n", "assistant: ")
+    pairs = {"Name a word.": "the value", "Name a sign.": "§ 42"}
+    rows = [turns(*pair) for pair in pairs.items()]
+    run = train("run", chats(*rows, task__chat_template=template, train__epochs=60, optimizer__lr=0.01))
+    outputs = json_lines(cli("generate", run.folder, "--json", "--input", "chats.jsonl").stdout)
+    assert {each["input"]: each["output"] for each in outputs} == pairs
+
+
+def test_the_markers_are_those_that_the_template_writes(model, tokenizer):
+    template = "{{ '<' + 'think>' if add_generation_prompt }}" + PLAIN
+    markers = task_of(model, f"task.chat_template={template}").markers()
+    assert tokenizer.convert_ids_to_tokens(markers) == ["<|open|>", "<|close|>", "<think>"]
 
 
 def test_template_kwargs_reach_the_template_or_are_refused(chats, tokenizer):
@@ -360,8 +595,7 @@ def test_the_model_answers_alike_in_generate_validation_and_a_plain_pipeline(cha
 
 
 def test_a_conversation_becomes_an_input_or_is_refused_at_once(model):
-    settings = resolve(["recipe=sft", f"model.name={model}"], demo_by_default=False).settings
-    task = Blueprint.new(settings, None).task(settings)
+    task = task_of(model)
     assert Chat.of(task.conversation(TWO_ANSWERS[:3], "messages")).messages == TWO_ANSWERS[:3]
     for messages in ([], turns("\ud800"), [{"role": "user", "content": "Hi", "name": "Ada"}]):
         with pytest.raises(UserError, match=r"^messages: "):

@@ -1,5 +1,6 @@
 import gzip
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -58,6 +59,35 @@ def test_samples_differ_by_input_and_not_by_batch(tiny):
 
     assert len(set(outputs())) == 5
     assert outputs("train.micro_batch_size=2") == outputs() != outputs("seed=1")
+
+
+def continuation(model, prompt, *words):
+    arguments = ("generate", model, "recipe=causal_lm", "generation.do_sample=false", "generation.max_new_tokens=6")
+    return json.loads(cli(*arguments, "--json", "--prompt", prompt, *words).stdout)["output"]
+
+
+def test_a_last_space_is_left_for_the_next_token_to_begin_with(tiny):
+    tokenizer, model = AutoTokenizer.from_pretrained(tiny("gpt2")), load(tiny("gpt2"))
+    spaced = [number for token, number in tokenizer.get_vocab().items() if token.startswith("Ġ")]
+    for text in ("the", "a class", "one\n"):
+        logits = model(torch.tensor([[tokenizer.eos_token_id, *ids(tokenizer, text)]])).logits[0, -1]
+        word = tokenizer.decode(spaced[logits[spaced].argmax()])
+        assert continuation(tiny("gpt2"), f"{text} ", "generation.max_new_tokens=1") == word[1:]
+
+
+def test_a_prompt_gets_no_second_start(tiny):
+    parsed = continuation(tiny("gpt2"), "<|endoftext|>the", "tokenizer.parse_special_tokens=true")
+    assert parsed == continuation(tiny("gpt2"), "the")
+
+
+def test_an_output_stops_at_any_of_the_model_s_end_tokens(tiny):
+    tokenizer, model = AutoTokenizer.from_pretrained(tiny("gpt2")), load(tiny("gpt2"))
+    first = model(torch.tensor([[tokenizer.eos_token_id, *ids(tokenizer, "the")]])).logits[0, -1].argmax().item()
+    GenerationConfig(eos_token_id=[tokenizer.eos_token_id, first]).save_pretrained(
+        shutil.copytree(tiny("gpt2"), "base")
+    )
+    assert continuation(tiny("gpt2"), "the")
+    assert continuation("base", "the") == ""
 
 
 @pytest.fixture

@@ -1,16 +1,26 @@
-"""Applies a chat template, and works out which of the text is the assistant's."""
+"""Applies a chat template, and refuses a chat of which it would leave something out."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from inspect import signature
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
-from accel_train.data.chat.messages import Chat, Message
+from accel_train.data.chat.messages import (
+    REASONING_COLUMNS,
+    REASONING_KEYS,
+    Chat,
+    Message,
+    as_json,
+    functions_called,
+    with_arguments,
+)
 from accel_train.data.chat.tokens import ChatTokenizer
 from accel_train.data.schema import BadRecord
+from accel_train.data.tokens.spelling import any_of
 from accel_train.errors import UserError
 
 DEFAULT_TEMPLATE = (
@@ -23,10 +33,20 @@ DEFAULT_TEMPLATE = (
 )
 """For a model that has none. It needs no new token, whose embedding would have to be learned."""
 
+OTHER_TEMPLATE = "give another task.chat_template"
+
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\b")
 _SIGN = "\ud801"  # half a surrogate pair, which no valid text holds
-_PROBE = "An answer"
-_OTHER_TEMPLATE = "give another task.chat_template"
+_QUESTION = {"role": "user", "content": "A question"}
+_ANSWER = {"role": "assistant", "content": "An answer"}
+_PROBE = Chat([_QUESTION, _ANSWER], None, "task.chat_template")
+_FOR_THE_MODEL = {
+    *REASONING_COLUMNS,
+    *("name", "tool_calls", "tool_plan", "tool_responses", "tools", "functions", "reasoning_details"),
+    *("refusal", "context", "documents", "citations", "attachments", "files"),
+    *("mask", "masked", "loss_mask", "loss_weight"),
+}
+"""The keys of a message that change what it says or how it is learned. Others, such as an id, may go unused."""
 
 
 class ChatTemplate:
@@ -36,10 +56,11 @@ class ChatTemplate:
         """With no `text` it is the tokenizer's own. `eos` are the tokens at which the model stops as it is."""
         self._tokenizer, self._tokens, self._text, self._variables, self._eos = tokenizer, tokens, text, variables, eos
         own = text or tokenizer.chat_template
-        source = "".join(own.values()) if isinstance(own, dict) else own
+        self.source: str = "".join(own.values()) if isinstance(own, dict) else own
         reserved = {"messages", *signature(tokenizer.apply_chat_template).parameters} - {"tools", "documents"}
+        self._options = set(re.findall(r"[^\W\d]\w*", self.source)) - reserved
         for name in variables:
-            if name in reserved or not (name.isidentifier() and re.search(rf"\b{name}\b", source)):
+            if name not in self._options:
                 raise UserError(f"task.template_kwargs.{name}: the chat template has no such option. Remove it.")
 
     def with_defaults(self) -> str | dict[str, str]:
@@ -54,10 +75,9 @@ class ChatTemplate:
     @cached_property
     def end_of_turn(self) -> str:
         """The first special token after an answer."""
-        messages = [{"role": "user", "content": "A question"}, {"role": "assistant", "content": _PROBE}]
-        _, found, after = self._render(Chat(messages, None, "task.chat_template")).rpartition(_PROBE)
+        _, found, after = self.render(_PROBE).rpartition(_ANSWER["content"])
         if not found:
-            raise UserError(f"The chat template leaves out the assistant's messages. Correct it, or {_OTHER_TEMPLATE}.")
+            raise UserError(f"The chat template leaves out the assistant's messages. Correct it, or {OTHER_TEMPLATE}.")
         if not (token := self._tokens.special.search(after)):
             raise UserError(
                 f"The chat template ends an answer with {after!r}, which has no special token for the model to stop "
@@ -71,109 +91,139 @@ class ChatTemplate:
         """The tokens that end an answer. Some templates have another for a call to a tool."""
         return list(dict.fromkeys([self.end_of_turn, *self._eos]))
 
+    @cached_property
+    def ending(self) -> re.Pattern[str]:
+        return any_of(self.ends)
+
+    def samples(self) -> Iterator[str]:
+        """What the template writes for some plain chats, as far as it takes them."""
+        for messages in ([], [{"role": "system", "content": "A rule"}]):
+            with suppress(BadRecord):
+                chat = replace(_PROBE, messages=[*messages, *_PROBE.messages])
+                yield self.render(chat)
+                yield self.render(chat.before(-1), add_generation_prompt=True)
+
     def prompt(self, chat: Chat) -> str:
         """The text that the next answer follows."""
-        chat = self._masked(chat)
-        self._refuse_losses(chat, self._render(chat))
-        return self._render(chat, add_generation_prompt=True)
+        chat = self.prepared(chat)
+        self.checked(chat)
+        return self.render(chat, add_generation_prompt=True)
 
-    def pieces(self, chat: Chat, answers: Sequence[int]) -> list[str]:
-        """The chat's text, cut before and after each of these messages' own words and end of turn."""
-        chat = self._masked(chat)
-        text = self._render(chat)
-        self._refuse_losses(chat, text)
-        marked, bounds = self._marked_starts(chat, text), [0]
-        for index in answers:
-            start, own = (marked[index], text) if marked else self._as_written(chat, index, text)
-            end = self._end(chat, index, own, start)
-            if start < bounds[-1] or not text.startswith(own[:end]):
-                raise BadRecord(
-                    f"the chat template rewrites message {index + 1}, or those before it, once others follow, so the "
-                    "assistant's tokens cannot be told",
-                    f"Add task.loss_on=last to score only the last answer of each chat, or {_OTHER_TEMPLATE}",
-                    chat.place,
-                )
-            bounds += [start, end]
-        return [text[start:end] for start, end in pairwise([*bounds, len(text)])]
+    def prepared(self, chat: Chat) -> Chat:
+        """The chat as the template is given it."""
+        masked = self._tokens.masked
+        messages = [self._unframed(each, index, chat.place) for index, each in enumerate(masked(chat.messages))]
+        return replace(chat, messages=messages, tools=masked(chat.tools), variables=masked(chat.variables))
 
-    def _as_written(self, chat: Chat, index: int, whole: str) -> tuple[int, str]:
-        """Where an answer starts, in the text of the chat as it stood when that answer was its last message."""
-        prompt = self._render(chat.before(index), add_generation_prompt=True)
-        text = whole if index + 1 == len(chat.messages) else self._render(chat.before(index + 1))
-        for opening in (prompt, prompt.rstrip()):
-            if opening and text.startswith(opening):
-                return len(opening), text
-        raise BadRecord(
-            f"the chat template's prompt for message {index + 1}, which ends in {prompt[-40:]!r}, is not what it "
-            "writes before that message, so the assistant's tokens cannot be told",
-            f"Set its options with task.template_kwargs, or {_OTHER_TEMPLATE}",
-            chat.place,
-        )
+    def render(self, chat: Chat, **options: Any) -> str:
+        has_calls = any("tool_calls" in each for each in chat.messages)
+        if has_calls and self._takes_arguments_as_text:
+            chat = replace(chat, messages=list(map(_with_json_arguments, chat.messages)))
+        return self._applied(chat, **options)
 
-    def _marked_starts(self, chat: Chat, text: str) -> dict[int, int]:
+    def checked(self, chat: Chat) -> str:
+        """The chat's text. A template passes over what it does not know, such as calls to tools, without a word."""
+        text = self.render(chat)
+        if lost := list(self._losses(chat, text)):
+            columns = ",".join(dict.fromkeys(chat.columns[key] for key, _ in lost if key in chat.columns))
+            remedy = f"Leave it unread with data.ignore_columns={columns}" if columns else "Remove that from the chat"
+            reason = f"the chat template leaves out {' and '.join(what for _, what in lost[:3])}"
+            raise BadRecord(reason, f"{remedy}, or {OTHER_TEMPLATE}", chat.place)
+        return text
+
+    def marked_starts(self, chat: Chat, text: str) -> dict[int, int]:
         """Where the assistant's messages start, by index, if the template marks each with `{% generation %}`."""
         # Transformers reports those places only along with its own tokens, so the tag is made to write a sign.
         source = self._tokenizer.get_chat_template(self._text, chat.tools)
         signed = _GENERATION_TAG.sub(r"\g<0> %}{{ answer_sign }}{% set _ = none", source)
         if signed == source:
             return {}
-        parts = self._render(chat, chat_template=signed, answer_sign=_SIGN).split(_SIGN)
+        parts = self.render(chat, chat_template=signed, answer_sign=_SIGN).split(_SIGN)
         own = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
         if "".join(parts) != text or len(parts) != len(own) + 1:
             return {}
         return dict(zip(own, accumulate(map(len, parts)), strict=False))
 
-    def _end(self, chat: Chat, index: int, text: str, start: int) -> int:
-        """Where the answer's end of turn ends: past any that its content holds."""
-        ending = re.compile("|".join(map(re.escape, self.ends)))
-        ends = [match.end() for match in ending.finditer(text, start)]
-        if later := ends[len(ending.findall(chat.messages[index]["content"])) :]:
-            return later[0]
-        raise BadRecord(
-            f"the chat template does not end message {index + 1} with {' or '.join(self.ends)}, so the model would "
-            "not learn to stop",
-            f"Correct the chat, or {_OTHER_TEMPLATE}",
-            chat.place,
-        )
+    def _unframed(self, message: Message, index: int, place: str) -> Message:
+        """Without a start or an end token that the template is about to write again."""
+        content = message["content"]
+        if not self._tokens.special.search(content):
+            return message
+        if message["role"] == "user" and self._question_opening and self._question_opening in content:
+            reason = f"message {index + 1} has been through the chat template already, and would get its markers twice"
+            raise BadRecord(reason, "Give the plain messages, or train on the whole text with recipe=causal_lm", place)
+        if index == 0 and (start := self._tokenizer.bos_token) and self.render(_PROBE).startswith(start):
+            content = content.removeprefix(start)
+        if message["role"] == "assistant":
+            content = re.sub(rf"(?:(?:{self.ending.pattern})\s*)+\Z", "", content)
+        return message | {"content": content}
 
-    def _refuse_losses(self, chat: Chat, text: str) -> None:
-        """A template passes over what it does not know, such as calls to tools, without a word."""
-        lost = ["the tools"] if chat.tools and not self._differs(replace(chat, tools=None), text) else []
+    @cached_property
+    def _question_opening(self) -> str:
+        """What the template writes before a question, from its last special token there; if that is more than bos."""
+        before = self.render(_PROBE).rpartition(_QUESTION["content"])[0]
+        starts = [match.start() for match in self._tokens.special.finditer(before)]
+        opening = before[starts[-1] :].strip() if starts else ""
+        return "" if opening == self._tokenizer.bos_token else opening
+
+    @cached_property
+    def _takes_arguments_as_text(self) -> bool:
+        """Some templates paste a call's arguments in, and so fail on an object or write it as Python does."""
+        arguments = {"key": "value"}
+
+        def written(given: object) -> str:
+            call = {"id": "123456789", "type": "function", "function": {"name": "act", "arguments": given}}
+            with suppress(BadRecord):
+                return self._applied(_PROBE.with_message(1, _ANSWER | {"tool_calls": [call]}))
+            return ""
+
+        from_object = written(arguments)
+        return (not from_object or repr(arguments) in from_object) and as_json(arguments) in written(as_json(arguments))
+
+    def _losses(self, chat: Chat, text: str) -> Iterator[tuple[str, str]]:
+        """The name of each thing that has no effect on the text, and how to speak of it."""
+        if chat.tools and not self._differs(replace(chat, tools=None), text):
+            yield "tools", "the tools"
+        for name, value in chat.variables.items():
+            if name not in self._options and value not in ("", []):
+                yield name, f"the argument {name}"
         for index, message in enumerate(chat.messages):
             for key in _doubtful(message, text):
                 # An answer is tried as the last message, since a template may well shorten it after that.
                 tried = chat.before(index + 1) if message["role"] == "assistant" else chat
-                without = {name: value for name, value in message.items() if name != key}
-                changed = [*tried.messages[:index], {"content": ""} | without, *tried.messages[index + 1 :]]
-                if not self._differs(replace(tried, messages=changed), self._render(tried)):
-                    lost.append(f"the {key} of message {index + 1} ({message['role']})")
-        if lost:
-            reason = f"the chat template leaves out {' and '.join(lost[:3])}"
-            raise BadRecord(reason, f"Remove that from the chat, or {_OTHER_TEMPLATE}", chat.place)
+                dropped = REASONING_KEYS if key in REASONING_KEYS else (key,)
+                without = {"content": ""} | {name: value for name, value in message.items() if name not in dropped}
+                if not self._differs(tried.with_message(index, without), self.render(tried)):
+                    yield key, f"the {key} of message {index + 1} ({message['role']})"
 
     def _differs(self, chat: Chat, text: str) -> bool:
         try:
-            return self._render(chat) != text
+            return self.render(chat) != text
         except BadRecord:  # what the template cannot do without, it reads
             return True
 
-    def _masked(self, chat: Chat) -> Chat:
-        return replace(chat, messages=self._tokens.masked(chat.messages), tools=self._tokens.masked(chat.tools))
-
-    def _render(self, chat: Chat, **options: Any) -> str:
+    def _applied(self, chat: Chat, **options: Any) -> str:
         tools = {"tools": chat.tools} if chat.tools else {}
-        arguments = {"chat_template": self._text, **self._variables, **tools, **options}
+        own = {name: value for name, value in chat.variables.items() if name in self._options}
+        arguments = {"chat_template": self._text, **self._variables, **own, **tools, **options}
         try:
             return self._tokenizer.apply_chat_template(chat.messages, tokenize=False, **arguments)
         except Exception as error:  # a template is a program, and may fail in any way
             reason = f"the chat template fails: {str(error).rstrip('.')}"
-            raise BadRecord(reason, f"Correct the one at fault, or {_OTHER_TEMPLATE}", chat.place) from None
+            raise BadRecord(reason, f"Correct the one at fault, or {OTHER_TEMPLATE}", chat.place) from None
 
 
 def _doubtful(message: Message, text: str) -> Iterator[str]:
     """The keys of a message that are meant for the model, and not plainly in `text`."""
-    # A tool's result follows its call, so most templates have no use for what ties the two together.
-    unsaid = {"role", "content", "weight", "tool_call_id", *(["name"] if message["role"] == "tool" else [])}
     if message["content"].strip() not in text:
         yield "content"
-    yield from (key for key, value in message.items() if key not in unsaid and value != "")
+    # A tool's result follows its call, so most templates have no use for its name.
+    meant = _FOR_THE_MODEL - {"name"} if message["role"] == "tool" else _FOR_THE_MODEL
+    yield from (key for key, value in message.items() if key in meant and value != "")
+
+
+def _with_json_arguments(message: Message) -> Message:
+    if "tool_calls" not in message:
+        return message
+    pairs = zip(message["tool_calls"], functions_called(message), strict=True)
+    return message | {"tool_calls": [with_arguments(call, as_json(own.get("arguments", {}))) for call, own in pairs]}

@@ -6,18 +6,19 @@ tokenizers treat the start of a text apart.
 """
 
 import json
-import re
 import secrets
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate
-from operator import itemgetter
+from itertools import accumulate, takewhile
+from operator import eq, itemgetter
 from typing import Any, NamedTuple
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Encoding, Tokenizer
 
+from accel_train.data.tokens.boundary import PromptTokens, encode_prompt
 from accel_train.data.tokens.encoding import Encoder
+from accel_train.data.tokens.spelling import any_of
 
 _MASK = "\ud800"
 """Half a surrogate pair, which no valid text holds."""
@@ -34,8 +35,7 @@ class ChatTokenizer:
         named = set(tokenizer.all_special_ids)
         added: dict[int, AddedToken] = tokenizer.added_tokens_decoder
         self._tokens = {number: token for number, token in added.items() if token.special or number in named}
-        spellings = sorted((token.content for token in self._tokens.values()), key=len, reverse=True)
-        self.special = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        self.special = any_of(token.content for token in self._tokens.values())
         """Finds the special tokens in a text, but not those that are masked."""
         self._alias = f"\uffff{secrets.token_hex(8)}"
 
@@ -48,20 +48,32 @@ class ChatTokenizer:
         return [self.masked(item) for item in value] if isinstance(value, list) else value
 
     def encode(self, chats: Sequence[Sequence[str]]) -> list[Tokens]:
-        """Each chat is its text in pieces, of which every second is scored. So is a token that is partly in one."""
+        """Each chat is its text in pieces, of which every second is scored."""
         is_plain = [not any(_MASK in piece for piece in pieces) for pieces in chats]
         texts = ["".join(pieces) for pieces, plain in zip(chats, is_plain, strict=True) if plain]
         encodings = iter(self._stock.encode_batch(texts))
         return [
-            _scored(pieces, (encoding := next(encodings)).ids, encoding.offsets) if plain else self._unmasked(pieces)
+            _scored(self._stock, pieces, next(encodings)) if plain else self._unmasked(pieces)
             for pieces, plain in zip(chats, is_plain, strict=True)
         ]
 
+    def prompt(self, text: str) -> PromptTokens:
+        """The tokens that `encode` gives this text when a scored piece follows it."""
+        if _MASK not in text:
+            return encode_prompt(self._stock, text)
+        tokens = encode_prompt(self._aliased[0], self._with_aliases(text))
+        return tokens._replace(ids=self._real(tokens.ids))
+
     def _unmasked(self, pieces: Sequence[str]) -> Tokens:
-        backend, real_ids = self._aliased
-        pieces = [self.special.sub(lambda match: self._alias + match[0], each).replace(_MASK, "") for each in pieces]
-        encoding = backend.encode("".join(pieces))
-        return _scored(pieces, [real_ids.get(token, token) for token in encoding.ids], encoding.offsets)
+        backend, pieces = self._aliased[0], list(map(self._with_aliases, pieces))
+        tokens = _scored(backend, pieces, backend.encode("".join(pieces)))
+        return tokens._replace(ids=self._real(tokens.ids))
+
+    def _with_aliases(self, text: str) -> str:
+        return self.special.sub(lambda match: self._alias + match[0], text).replace(_MASK, "")
+
+    def _real(self, ids: list[int]) -> list[int]:
+        return [self._aliased[1].get(token, token) for token in ids]
 
     @cached_property
     def _stock(self) -> Tokenizer:
@@ -90,9 +102,31 @@ def _bare(backend: Tokenizer) -> Tokenizer:
     return Tokenizer.from_str(json.dumps(definition))
 
 
-def _scored(pieces: Sequence[str], ids: list[int], offsets: list[tuple[int, int]]) -> Tokens:
-    scored, bounds = [False] * len(ids), list(accumulate(map(len, pieces)))
-    for start, end in zip(bounds[::2], bounds[1::2], strict=False):
+def _scored(backend: Tokenizer, pieces: Sequence[str], encoding: Encoding) -> Tokens:
+    text, offsets, bounds = "".join(pieces), encoding.offsets, list(accumulate(map(len, pieces)))
+    tokens = Tokens(encoding.ids, [False] * len(offsets))
+    # From the last answer back, since mending one moves the tokens after it.
+    for start, end in reversed(list(zip(bounds[::2], bounds[1::2], strict=False))):
         first, last = bisect_right(offsets, start, key=itemgetter(1)), bisect_left(offsets, end, key=itemgetter(0))
-        scored[first:last] = [True] * (last - first)
-    return Tokens(ids, scored)
+        tokens.scored[first:last] = [True] * (last - first)
+        inside = bisect_left(offsets, start, key=itemgetter(0))
+        before = text[start - 1]
+        if first < inside or before == " " or (before.isspace() and not text[start].isalnum()):
+            _mend(backend, tokens, encode_prompt(backend, text[:start]).ids, inside)
+    return tokens
+
+
+def _mend(backend: Tokenizer, tokens: Tokens, prompt: list[int], inside: int) -> None:
+    """Makes the tokens begin with the prompt's, and scores the rest of those before `inside`.
+
+    How an answer begins can change the tokens before it, and at inference there is no answer yet.
+    """
+    same = sum(takewhile(bool, map(eq, tokens.ids, prompt)))
+    if same == len(prompt):
+        tokens.scored[same:inside] = [True] * (inside - same)
+        return
+    joint, own = ("".join(map(backend.id_to_token, ids)) for ids in (tokens.ids[same:inside], prompt[same:]))
+    if joint.startswith(own):
+        rest = [token.id for token in backend.model.tokenize(joint.removeprefix(own))]
+        tokens.ids[same:inside] = prompt[same:] + rest
+        tokens.scored[same:inside] = [False] * (len(prompt) - same) + [True] * len(rest)

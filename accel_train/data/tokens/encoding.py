@@ -15,6 +15,7 @@ from tokenizers.models import Unigram
 from accel_train.data.ragged import Ragged
 from accel_train.data.schema import BadRecord, Record, Value
 from accel_train.data.tokens import cutting
+from accel_train.data.tokens.boundary import unspaced_ids
 from accel_train.data.tokens.turns import giving_way
 from accel_train.errors import UserError
 from accel_train.files import fingerprint
@@ -140,6 +141,11 @@ class Encoder:
     def special_ids(self) -> list[int]:
         flagged = (each["id"] for each in json.loads(self._definition)["added_tokens"] if each["special"])
         return sorted({*self._tokenizer.all_special_ids, *flagged})
+
+    @cached_property
+    def unspaced_ids(self) -> list[int]:
+        """The tokens that do not begin with a space."""
+        return unspaced_ids(self.backend)
 
     @cached_property
     def unparsed(self) -> list[str]:
