@@ -8,7 +8,7 @@ import torch
 import yaml
 from support import cli, load, refusal, train
 
-from accel_train.registry import RECIPES, SCHEDULES, TASKS
+from accel_train.registry import RECIPES, SCHEDULES, TASKS, Registry
 
 TASK = """
 from pathlib import Path
@@ -247,3 +247,56 @@ def test_a_tasks_secrets_stay_in_the_run_and_its_whole_run_options_hold_in_a_bra
     branch = settings | {"resume": "run/checkpoints/step-000001", "train.steps": 2}
     for key, value in [("task.shout", True), ("task.eos_token", "<end>")]:
         assert f"cannot be branched, since {key} was" in refusal("train", **branch | {key: value})
+
+
+NAMESAKES = """
+from accel_train import plugin
+
+@plugin.TASKS.register("causal_lm")
+class Mine(plugin.TASKS["causal_lm"]):
+    pass
+
+@plugin.SCHEDULES.register("constant")
+class Half(plugin.Schedule):
+    def factor(self, step, total):
+        return 0.5
+"""
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("plugin_first", [True, False])
+def test_a_plugin_keeps_a_name_that_is_built_in_later_and_two_may_not_share_one(plugin_first):
+    registry = Registry("optimizer", "accel_train.optim.optimizers")
+
+    def add(module):
+        exec("registry.add('muon', __name__)", {"__name__": module, "registry": registry})
+
+    for module in ["mine", "accel_train.optim.muon"][:: 1 if plugin_first else -1]:
+        add(module)
+    assert (registry["muon"], registry.built_in("muon")) == ("mine", "accel_train.optim.muon")
+    assert registry.names() == ["muon"]
+    with pytest.raises(ValueError, match="'muon' is taken, by mine"):
+        add("yours")
+
+
+def test_a_namesake_takes_effect_openly_and_the_built_in_one_never_stands_in(job, forget_plugins):
+    write("namesakes.py", NAMESAKES)
+    settings = job("gpt2") | {"train.stop_after": 1}
+    run = train("run", settings | {"plugins": "namesakes.py"})
+    assert run.values("train/lr") == [0.025]
+    assert run.messages.count("The task causal_lm is that of the plugin namesakes, in place of the built-in") == 1
+    assert TASKS["causal_lm"].__bases__ == (TASKS.built_in("causal_lm"),)
+
+    forget_plugins()
+    assert "plugins gave its task and schedule" in refusal("train", **settings, output_dir="run")
+    (word,) = shlex.split(refusal("generate", "run").rpartition(" add ")[2])
+    assert cli("generate", "run", word, "generation.max_new_tokens=2").stdout
+
+
+def test_a_recipe_may_extend_the_shipped_one_whose_name_it_takes_and_changes_no_other():
+    before = config("recipe=gpt2_tweets")  # it extends causal_lm
+    write("own.yaml", "extends: causal_lm\nseed: 7")
+    write("mine.py", "from accel_train import plugin\nplugin.RECIPES.add('causal_lm', 'own.yaml')")
+    write("job.yaml", "extends: causal_lm")
+    assert [config(f"recipe={each}", "plugins=mine.py")["seed"] for each in ("causal_lm", "job.yaml")] == [7, 7]
+    assert config("recipe=gpt2_tweets", "plugins=mine.py") | {"plugins": []} == before

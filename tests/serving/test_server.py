@@ -13,6 +13,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from http.client import HTTPConnection
+from pathlib import Path
 from types import SimpleNamespace
 
 import openai
@@ -213,7 +214,7 @@ def test_the_end_token_is_counted_and_is_a_stop_even_at_the_limit(trained):
     eager.transformer.ln_f.weight.data.zero_()
     eager.transformer.ln_f.bias.data = eager.lm_head.weight.data[eager.config.eos_token_id].clone()
     eager.save_pretrained(folder)
-    (folder / DIGESTS_FILE).unlink()
+    Path(folder, DIGESTS_FILE).unlink()
     with serving(folder, "generation.min_new_tokens=3") as server:
         replies = [server.complete("a", max_tokens=most, temperature=0) for most in (2, 3, 4, 9)]
     endings = [(reply.usage.completion_tokens, reply.choices[0].finish_reason) for reply in replies]
