@@ -24,7 +24,7 @@ class TaskTokens:
     added: list[int]
     """New to the tokenizer."""
     markers: list[int]
-    """The special tokens that it had, and that the task writes into examples."""
+    """The added tokens that it had, and that the task or the data put into examples."""
     never_predicted: list[int]
     """The markers that only open a text. A well-trained output layer has no use for their rows."""
     known: int

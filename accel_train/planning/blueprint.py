@@ -4,6 +4,7 @@ import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from inspect import signature
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +15,8 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from accel_train.config.settings import Settings
 from accel_train.console import say
 from accel_train.data.corpus import Corpus
-from accel_train.data.tokens.spelling import refuse_spelled_tokens
+from accel_train.data.tokens.cutting import passages
+from accel_train.data.tokens.spelling import any_of, refuse_spelled_tokens
 from accel_train.errors import UserError
 from accel_train.models.auxiliary_losses import refuse_auxiliary_losses
 from accel_train.models.configs import follow_tokenizer, model_origin, read_config, starting_config
@@ -34,6 +36,8 @@ from accel_train.models.untrained_tokens import TaskTokens, prepare_untrained
 from accel_train.models.weights import saved_model
 from accel_train.registry import TASKS
 from accel_train.tasks.base import Task
+
+_RECORDS_SEARCHED = 1000
 
 
 @dataclass(frozen=True)
@@ -64,8 +68,9 @@ class Blueprint:
         added = range(known, len(tokenizer))
         base = LoraBase.at(weights, config.vocab_size, added) if weights and settings.model.lora.rank else None
         vars(config).pop(TOKENS_FIELD, None)  # an earlier run's
-        begins = weights is not None and corpus is not None
-        tokens = _task_tokens(task(settings, tokenizer, config), known) if begins else None
+        tokens = (
+            _task_tokens(task(settings, tokenizer, config), corpus, settings, known) if weights and corpus else None
+        )
         blueprint = cls(settings, tokenizer, config, weights, base, tokens)
         if base or settings.model.freeze:
             blueprint._review_frozen()
@@ -192,9 +197,23 @@ class Blueprint:
             say(f"model.freeze also freezes {', '.join(tied)}, which is tied to a weight that it names.")
 
 
-def _task_tokens(task: Task, known: int) -> TaskTokens:
+def _task_tokens(task: Task, corpus: Corpus, settings: Settings, known: int) -> TaskTokens:
     """`known` is how many tokens the tokenizer had before the task added its own."""
     tokenizer = task.tokenizer
     openers = {tokenizer.bos_token_id, tokenizer.cls_token_id, tokenizer.mask_token_id} - {tokenizer.eos_token_id, None}
-    markers = sorted({token for token in task.markers() if token < known})
+    written = _added_tokens_in(corpus, tokenizer, special_too=settings.tokenizer.parse_special_tokens is True)
+    markers = sorted({token for token in [*task.markers(), *written] if token < known})
     return TaskTokens(list(range(known, len(tokenizer))), markers, sorted(openers), known)
+
+
+def _added_tokens_in(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, *, special_too: bool) -> list[int]:
+    """Those that the first records of each source hold, such as `<think>`. They may have been added after training."""
+    added = tokenizer.added_tokens_decoder
+    ids = {token.content: number for number, token in added.items() if special_too or not token.special}
+
+    def find() -> list[str]:
+        sources, pattern = range(len(corpus.names("train"))), any_of(ids)
+        records = (record for each in sources for record in islice(corpus.records("train", each), _RECORDS_SEARCHED))
+        return sorted({found for each in records for text in passages(each.values) for found in pattern.findall(text)})
+
+    return [ids[token] for token in corpus.remembered(["added tokens", sorted(ids)], find)] if ids else []
