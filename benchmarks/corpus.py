@@ -25,7 +25,7 @@ from transformers import AutoTokenizer, BertConfig, BertForMaskedLM, BertTokeniz
 
 from accel_train.config.resolving import resolve
 from accel_train.data.corpus import find_corpus
-from accel_train.data.reading.sources import SETTLING_SECONDS
+from accel_train.data.reading.digests import SETTLING_SECONDS
 from accel_train.data.sample import sample_folder
 from accel_train.models.transformers_log import relay_warnings
 from accel_train.planning.blueprint import Blueprint

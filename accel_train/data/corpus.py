@@ -3,18 +3,20 @@
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
 from itertools import accumulate, chain, compress, pairwise
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from accel_train.config.data import DataSettings
+from accel_train.config.privacy import DATA_KEYS, require_secrets
 from accel_train.config.reading import ReadingSettings
 from accel_train.config.settings import Settings
 from accel_train.console import track, warn
 from accel_train.data.cache_folder import remembered, stored
+from accel_train.data.catalog import SPLITS, Catalog, Split
 from accel_train.data.hashing import Ints, key_of, permute
 from accel_train.data.reading.records import read_records
-from accel_train.data.reading.sources import Source, digest, find_source
+from accel_train.data.reading.sources import Source, search
 from accel_train.data.sample import sample_folder
 from accel_train.data.schema import Record, Schema
 from accel_train.data.survey import Survey, Surveyed, take_survey, threshold
@@ -22,9 +24,6 @@ from accel_train.data.tokens import cache
 from accel_train.errors import UserError
 from accel_train.files import fingerprint
 from accel_train.registry import TASKS
-
-Split = Literal["train", "validation", "test"]
-SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 
 _READER_VERSION = 3
 """Part of every cache key. Raise it when the same bytes come to give other records."""
@@ -34,25 +33,26 @@ _DRAWS_AT_ONCE = 1 << 16
 class Corpus:
     """A method that takes `source` speaks of that one of `names(split)` or, without it, of all of them in order."""
 
-    def __init__(self, settings: DataSettings, schema: Schema, seed: int) -> None:
-        """Finds the sources, and reads nothing yet."""
+    def __init__(self, settings: DataSettings, schema: Schema, seed: int, *, choosy: bool = True) -> None:
+        """Finds the sources, and reads no record yet."""
         self._settings, self.schema, self._seed = settings, schema, seed
-        self._sources: dict[Split, list[Source]] = {split: [] for split in SPLITS}
+        self._catalog = Catalog(settings, schema, choosy=choosy)
+        self._sources = self._catalog.sources
         self._surveys: dict[Split, list[Surveyed]] = {}
         self._columns = [column.key for column in schema]  # once, since a plugin may be edited while the run starts
-        problems: list[str] = []
-        for split in SPLITS:
-            for entry in getattr(settings, split):
-                try:
-                    self._sources[split].append(find_source(entry, f"data.{split}"))
-                except UserError as error:
-                    problems += error.problems
-        if problems:
-            raise UserError(*problems)
+
+    @property
+    def digests(self) -> dict[Split, list[str]]:
+        return self._catalog.digests
+
+    @property
+    def leaves_out_files(self) -> bool:
+        return any(source.left_out for split in SPLITS for source in self._sources[split])
 
     @cached_property
-    def digests(self) -> dict[Split, list[str]]:
-        return {split: [digest(each, self._settings.cache) for each in self._sources[split]] for split in SPLITS}
+    def with_every_file(self) -> "Corpus":
+        """The same sources, with what is left out of their folders put back."""
+        return Corpus(self._settings, self.schema, self._seed, choosy=False)
 
     def sources(self, split: Split) -> list[Source]:
         """Those that `data.<split>` names."""
@@ -63,9 +63,8 @@ class Corpus:
         return [self._sources[self._origin(split)][each].name for each in self._chosen(split, source)]
 
     def also_trained_on(self, split: Split) -> list[str]:
-        """The files of `data.<split>` that `data.train` reads too, as when its folder holds them."""
-        trained = {file.place for source in self._sources["train"] for file in source.files}
-        return [file.name for source in self._sources[split] for file in source.files if file.place in trained]
+        """The files of `data.<split>` that `data.train` reads too, as it names them outright."""
+        return self._catalog.also_trained_on(split)
 
     def count(self, split: Split, source: int | None = None) -> int:
         if split == "train":
@@ -107,7 +106,14 @@ class Corpus:
 
     def remembered(self, key: object, find: Callable[[], object]) -> Any:
         """What `find` learns from the training records, as JSON. It is cached, so that a warm start reads none."""
-        return remembered(self._settings.cache, [self.key("train"), key], ", ".join(self.names("train")), find)
+
+        def checked() -> object:
+            found = find()  # it may have stopped short of the check that ends a pass
+            for source in self._sources["train"]:
+                self._catalog.check_unchanged(source)
+            return found
+
+        return remembered(self._settings.cache, [self.key("train"), key], ", ".join(self.names("train")), checked)
 
     def report_skips(self, splits: Iterable[Split]) -> None:
         for split in splits:
@@ -160,16 +166,18 @@ class Corpus:
 
     def _read(self, split: Split, source: int, without: set[int]) -> Iterator[Record]:
         found = self._sources[split][source]
-        expected = self._surveyed(split)[source].survey.records
-        number = -1
-        for number, record in enumerate(read_records(found, self.schema, self._reading(split), lambda _: None)):
+        self._surveyed(split)
+        for number, record in enumerate(self._checked(found, split, lambda _: None)):
             if number not in without:
                 yield record
-        if number + 1 != expected:
-            raise UserError(
-                f"{found.name} changed while it was read, from {expected:,} records to {number + 1:,}. "
-                "Start again once nothing writes to it."
-            )
+
+    def _checked(self, source: Source, split: Split, on_skip: Callable[[str], None]) -> Iterator[Record]:
+        try:
+            yield from read_records(source, self.schema, self._reading(split), on_skip)
+        except UserError:
+            self._catalog.check_unchanged(source)  # which is the better explanation of a record cut in two
+            raise
+        self._catalog.check_unchanged(source)
 
     def _key(self, split: Split, source: int) -> list[object]:
         origin = self._origin(split)
@@ -193,7 +201,7 @@ class Corpus:
         found = self._sources[split][source]
 
         def read(on_skip: Callable[[str], None]) -> Iterator[Record]:
-            return track(read_records(found, self.schema, self._reading(split), on_skip), f"Reading {found.name}")
+            return track(self._checked(found, split, on_skip), f"Reading {found.name}")
 
         build = partial(take_survey, read=read, fraction=self._fraction(split))
         return Surveyed(stored(self._settings.cache, "surveys", self._survey_key(split, source), found.name, build))
@@ -201,6 +209,7 @@ class Corpus:
 
 def find_corpus(settings: Settings) -> Corpus:
     """The run's data: the built-in sample, in a demo that names none."""
+    require_secrets(settings, DATA_KEYS)
     data, task = settings.data, TASKS[settings.task.name]
     try:
         data.cache.mkdir(parents=True, exist_ok=True)
@@ -211,3 +220,21 @@ def find_corpus(settings: Settings) -> Corpus:
             raise UserError("data.train is not given. Add data.train=PATH, or demo=true for the built-in sample.")
         data = data.model_copy(update={"train": [str(sample_folder(data.cache) / task.sample)]})
     return Corpus(data, task.schema, settings.seed)
+
+
+def find_held_out(settings: Settings) -> Corpus:
+    """The corpus for scoring the records that training held out. It does without test data that has gone.
+
+    Test data that is still there counts, since its files were left out of the training folders.
+    """
+    has_folders = settings.data.test and not all(search(entry, "data.train").is_named for entry in settings.data.train)
+    return find_corpus(
+        settings.replacing(data={"test": list(filter(_is_there, settings.data.test)) if has_folders else []})
+    )
+
+
+def _is_there(entry: str) -> bool:
+    try:
+        return bool(search(entry, "data.test").files)
+    except UserError:
+        return False

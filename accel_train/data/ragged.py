@@ -32,7 +32,7 @@ def holds(dtype: DTypeLike, values: NDArray[Any]) -> bool:
         return True
     if np.dtype(dtype).kind == "f":
         return values.dtype.kind == "f" or max(-int(values.min()), int(values.max())) <= 2**53
-    limits = np.iinfo(np.dtype(dtype))
+    limits = np.iinfo(np.dtype(dtype).name)
     within = limits.min <= values.min().item() and values.max().item() <= limits.max
     return within and (values.dtype.kind != "f" or bool((values == np.trunc(values)).all()))
 

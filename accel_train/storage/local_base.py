@@ -7,7 +7,9 @@ import fsspec
 
 from accel_train.config.identity import DIGEST, Identity
 from accel_train.config.settings import Settings
-from accel_train.data.reading.sources import File, Source, digest
+from accel_train.data.reading.digests import digest
+from accel_train.data.reading.sources import Source
+from accel_train.data.reading.stores import File
 from accel_train.files import expanded, fingerprint
 from accel_train.storage.run_folder import RunFolder
 

@@ -1,5 +1,6 @@
 """Reads a file of inputs: one like the training data, with its references or without, or an input a line."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -33,7 +34,7 @@ def read_inputs(source: Source, task: Task, typed: frozenset[str]) -> list[Recor
     try:
         return [_question(task, each) for each in read_records(source, *layout, lambda why: say(f"Skipped {why}"))]
     except UserError as error:
-        if layout is labelled and Fields(inputs, own).bare and own.format == "auto":
+        if layout is labelled and _has_lines_of_text(source, _Layout(inputs, own)):
             raise UserError(f"{error} If each whole line is an input, add data.format=text.") from None
         raise
 
@@ -58,9 +59,20 @@ def _readable(source: Source, task: Task, layout: _Layout) -> dict[str, object]:
 
 
 def _takes_a_table_for_text(source: Source, layout: _Layout) -> bool:
+    return any("\t" in line.strip() for line in _lines(source, layout))
+
+
+def _has_lines_of_text(source: Source, layout: _Layout) -> bool:
+    """Whether whole lines could be the inputs, as they could not in JSON or under a header."""
+    with suppress(UserError):
+        return any(_lines(source, layout))
+    return False
+
+
+def _lines(source: Source, layout: _Layout) -> Iterator[str]:
     fields = Fields(*layout)
-    rows = (row for file in source.files for _, row in read_rows(file, fields, layout.settings))
-    return layout.settings.format == "auto" and any(isinstance(row, str) and "\t" in row.strip() for row in rows)
+    files = source.files if layout.settings.format == "auto" else ()
+    return (row for file in files for _, row in read_rows(file, fields, layout.settings) if isinstance(row, str))
 
 
 def _references(task: Task) -> Schema:

@@ -11,7 +11,7 @@ from support import PATIENCE, cli, refusal, write_lines
 
 from accel_train import files
 from accel_train.data import cache_folder, checksums, chunks
-from accel_train.data.reading import sources
+from accel_train.data.reading import digests
 from accel_train.data.sample import sample_folder
 
 HERE = {"data.cache_dir": "cache"}
@@ -187,7 +187,7 @@ def test_a_cache_that_cannot_be_written_serves_what_it_has(job, monkeypatch):
     expected = cli("preview", **settings).stdout
     shutil.rmtree("cache/facts")
     monkeypatch.setattr(files, "FileLock", refuse)
-    monkeypatch.setattr(sources, "write_json", refuse)
+    monkeypatch.setattr(digests, "write_json", refuse)
     settings["data.train"].touch()
     assert cli("preview", **settings).stdout == expected
     assert (

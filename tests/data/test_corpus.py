@@ -1,15 +1,18 @@
+import gzip
+import json
+import os
+import shutil
 from functools import partial
+from pathlib import Path
 
 import pytest
-from support import write_lines
+from support import cli, train, write_lines
 
 from accel_train.config.settings import DataSettings
 from accel_train.data import chunks, survey
 from accel_train.data.corpus import Corpus
 from accel_train.data.schema import Column
 from accel_train.errors import UserError
-
-pytestmark = pytest.mark.quick
 
 LINES = [f"record {number}" for number in range(2000)]
 
@@ -25,6 +28,7 @@ def texts(corpus, split):
     return found
 
 
+@pytest.mark.quick
 def test_the_split_is_by_content_alone():
     held_out, train = texts(corpus(), "validation"), texts(corpus(), "train")
     assert sorted(held_out + train) == sorted(LINES)
@@ -93,6 +97,53 @@ def test_a_file_that_grows_between_two_passes_is_refused():
         texts(growing, "train")
 
 
+@pytest.mark.parametrize(
+    "first", [lambda each: each.digests, lambda each: each.count("train")], ids=["digest", "survey"]
+)
+@pytest.mark.parametrize("use", [lambda each: texts(each, "train"), lambda each: each.remembered("key", int)])
+def test_an_edit_that_keeps_the_size_and_the_count_leaves_nothing_in_the_cache(first, use):
+    edited = corpus()
+    first(edited)
+    write_lines("data.txt", [line.upper() for line in LINES])
+    with pytest.raises(UserError, match=r"data\.txt changed while it was read"):
+        use(edited)
+    assert set(texts(corpus(), "validation")) < set(LINES)
+
+
+def compressed(path, to):
+    Path(to).write_bytes(gzip.compress(Path(path).read_bytes()))
+
+
+@pytest.mark.parametrize("entry", ["texts", "texts/*.txt", "./texts/../texts/"])
+@pytest.mark.parametrize("split", ["validation", "test"])
+@pytest.mark.parametrize(
+    ("scored", "make"),
+    [("link.txt", os.symlink), ("hard.txt", os.link), ("copy.txt", shutil.copy), ("texts/held.txt.gz", compressed)],
+)
+def test_a_scored_file_is_left_out_of_a_training_folder(entry, split, scored, make, capsys):
+    Path("texts").mkdir()
+    make(write_lines("texts/held.txt", ["held"]), scored)
+    found = corpus(["kept"], name="texts/a.txt", train=[entry], validation_fraction=0, **{split: [scored]})
+    assert (texts(found, "train"), texts(found, split)) == (["kept"], ["held"])
+    assert "held.txt" in capsys.readouterr().err.partition("also scored:")[2]
+
+
+def test_a_file_named_outright_is_trained_on_though_it_is_scored():
+    both = corpus(validation=["./data.txt"])
+    assert (texts(both, "train"), both.also_trained_on("validation")) == (LINES, ["./data.txt"])
+
+
+def test_eval_holds_out_what_training_did(job, sample):
+    Path("texts").mkdir()
+    write_lines("texts/a.txt", sample("prose.txt", 40))
+    held = write_lines("texts/b.txt", sample("prose.txt", 80)[40:])
+    data = {"data.train": "texts", "data.test": held, "data.validation_fraction": 0.3, "train.steps": 1}
+    run = train("run", job("llama") | data)
+    assert json.loads(cli("eval", "run").stdout)["eval/loss"] == pytest.approx(run.values("eval/loss")[-1])
+    Path(held).unlink()
+    assert json.loads(cli("eval", "run").stdout)["eval/loss"] == pytest.approx(run.values("eval/loss")[-1])
+
+
 def test_a_validation_file_holds_nothing_out():
     given = corpus(validation=[write_lines("validation.txt", ["own"])])
     assert (texts(given, "train"), texts(given, "validation")) == (LINES, ["own"])
@@ -107,6 +158,7 @@ def test_max_records_is_a_seeded_sample_of_the_training_side():
     assert first.key("validation") == other.key("validation")
 
 
+@pytest.mark.quick
 def test_the_key_follows_content_and_options_but_not_the_path():
     key = corpus().key("train")
     assert corpus(name="copy.txt").key("train") == key

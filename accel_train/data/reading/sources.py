@@ -1,162 +1,236 @@
-"""From an entry of `data.train` to the files that it stands for, and the digest of their content."""
+"""From an entry of `data.train` to the files that it stands for."""
 
 import glob
-import hashlib
 import json
 import os
 import posixpath
-import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from functools import cache
+from itertools import compress, takewhile
+from typing import Self
 
 import fsspec
 from fsspec import AbstractFileSystem
 
-from accel_train.console import track
-from accel_train.data.cache_folder import stored
-from accel_train.data.reading import hub
-from accel_train.errors import UserError, explained, suggest
-from accel_train.files import Unwritable, fingerprint, read_json, write_json
-from accel_train.urls import HUB_DATA, bare
+from accel_train.console import say
+from accel_train.data.reading import hub, selection
+from accel_train.data.reading.selection import Reason
+from accel_train.data.reading.stores import LOCAL, File, Info, info_of, name_of, reading, retried, uncompressed
+from accel_train.errors import UserError, suggest
+from accel_train.urls import HIDDEN, HUB_DATA, bare, is_redacted, redacted
 
-BLOCK_BYTES = 8 << 20
-SETTLING_SECONDS = 1
-"""File times are coarse: a file changed this recently could change again and keep them."""
-
-_LOCAL = fsspec.filesystem("file")
-_VERSION_KEYS = ("ETag", "etag", "LastModified", "Last-Modified", "blob_id", "mtime")
-
-
-@dataclass(frozen=True)
-class File:
-    fs: AbstractFileSystem
-    path: str
-    version: str | None = None
-    """What a remote store changes along with the content."""
-
-    @property
-    def name(self) -> str:
-        return self.path if self.fs is _LOCAL else self.place
-
-    @property
-    def place(self) -> str:
-        """Its whole URL, however it was named."""
-        return self.fs.unstrip_protocol(self.path)
-
-    @property
-    def suffix(self) -> str:
-        """The only part of the name that bears on how the file is read: `.csv` for `A.CSV.gz`."""
-        name = PurePosixPath(bare(self.path).lower())
-        return name.with_suffix("").suffix if name.suffix in (".gz", ".bz2", ".xz", ".zst") else name.suffix
-
-    @contextmanager
-    def open(self) -> Iterator[Any]:
-        with _reading(self.name), self.fs.open(self.path, "rb", block_size=BLOCK_BYTES) as stream:
-            yield stream
+NAMES_SHOWN = 5
+MOST_SCRIPTS = 10
+"""With more, and more of them than of other files, the scripts may themselves be the data."""
 
 
 @dataclass(frozen=True)
 class Source:
     name: str
-    """The entry as typed."""
+    """The entry as typed, without credentials."""
     files: tuple[File, ...]
+    is_named: bool = True
+    """Whether the entry names its files outright, as against a folder or a glob."""
+    left_out: Mapping[str, Reason] = field(default_factory=dict)
+
+    @property
+    def sides(self) -> list[File]:
+        """Its files, with the target side of each pair of parallel ones."""
+        return [side for file in self.files for side in file.sides]
+
+    def without(self, files: Iterable[File], reason: Reason) -> Self:
+        gone = dict.fromkeys(files)
+        left_out = {**self.left_out, **{side.name: reason for file in gone for side in file.sides}}
+        return replace(self, files=tuple(file for file in self.files if file not in gone), left_out=left_out)
+
+    def report(self, key: str) -> None:
+        """Says what is left out, and refuses a source of which nothing remains."""
+        listed = ""
+        for reason in dict.fromkeys(self.left_out.values()):
+            names = [name for name, each in self.left_out.items() if each is reason]
+            more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
+            listed += f"\n  {reason}: {', '.join(names[:NAMES_SHOWN])}{more}"
+        if not self.files:
+            raise UserError(f"{key}={self.name} has no file to read. Give other data. These are left out:{listed}")
+        if listed:
+            say(f"{key}={self.name} leaves out these, which are read only if they are named outright:{listed}")
 
 
 def find_source(entry: str, key: str) -> Source:
-    """The files of one entry of the setting `key`, in order. A Hub data set is downloaded."""
-    split = key.rpartition(".")[2]
-    with _reading(f"{key}={entry}"):
+    """The data files of one entry of the setting `key`, in order. A Hub data set is downloaded."""
+    source = search(entry, key)
+    source.report(key)
+    return source
+
+
+def search(entry: str, key: str, *, choosy: bool = True) -> Source:
+    """As `find_source`, with nothing said yet. Unless it is `choosy`, it leaves out only runs, models and caches."""
+    split, name = key.rpartition(".")[2], redacted(entry) if "://" in entry else entry
+    if is_redacted(entry):
+        raise UserError(f"{key}={name} was saved without its secret. Type it again, with that in place of {HIDDEN}.")
+    with reading(f"{key}={name}", entry):
         if HUB_DATA.fullmatch(entry):
-            files = [File(_LOCAL, path) for path in hub.download(entry, split)]
-        else:
-            fs, path = fsspec.url_to_fs(entry) if "://" in entry else (_LOCAL, os.path.expanduser(entry))  # noqa: PTH111
-            fs.invalidate_cache()
-            matches = _matches(fs, path, folders_only=entry.endswith("/"))
-            files = [file for match, info in matches for file in _walk(fs, match, info, split)]
-    if not files:
-        raise UserError(f"{key}={entry} matches no file. Check the path; hidden files in a folder do not count.")
-    return Source(entry, tuple(dict.fromkeys(files)))  # `**` matches a folder, and then its files again.
+            return Source(name, tuple(File(LOCAL, path) for path in hub.download(entry, split)))
+        fs, path = fsspec.url_to_fs(entry) if "://" in entry else (LOCAL, os.path.expanduser(entry))  # noqa: PTH111
+        fs.invalidate_cache()
+        source = _Search(fs, path, split, choosy).source(name, folders_only=entry.endswith("/"))
+    if not (source.files or source.left_out):
+        raise UserError(f"{key}={name} matches no file. Check the path; hidden files in a folder do not count.")
+    return source
 
 
-def digest(source: Source, cache_dir: Path) -> str:
-    """Changes with the content, wherever it lies. A file is read only when its stamp is new."""
-    places = [file.place for file in source.files]
-    memo = None
-    with suppress(Unwritable):
-        memo = stored(cache_dir, "digests", posixpath.commonpath(places), source.name, lambda _: None) / "digests.json"
-    known = {}
-    with suppress(OSError, ValueError):
-        known = read_json(memo) if memo else {}
-    before = dict(known)
-    for file, place in track(zip(source.files, places, strict=True), f"Checking {source.name}", len(places)):
-        stamp = _stamp(file)
-        if stamp is None or known.get(place, {}).get("stamp") != stamp:
-            with file.open() as stream:
-                known[place] = {"stamp": stamp, "sha256": hashlib.file_digest(stream, "sha256").hexdigest()}
-    if memo and known != before:
-        with suppress(OSError):  # the cache is read-only, or was cleared meanwhile
-            write_json(memo, known)
-    return fingerprint(
-        [(file.suffix, known[place]["sha256"]) for file, place in zip(source.files, places, strict=True)]
-    )
+class _Search:
+    """Judges only the names that it finds, never those that were typed."""
+
+    def __init__(self, fs: AbstractFileSystem, pattern: str, split: str, choosy: bool) -> None:
+        self._fs, self._pattern, self._split, self._choosy = fs, pattern, split, choosy
+        self._root = pattern
+        self._typed: list[str] = []
+        """The parts of a glob from its first wildcard on."""
+        self._listings: dict[str, dict[str, Info]] = {}
+        self._left_out: dict[str, Reason] = {}
+        self._is_kept = cache(self._judge)  # a glob asks about a folder for each match in it
+
+    def source(self, name: str, folders_only: bool) -> Source:
+        info = self._existing()
+        matches = {self._pattern: info} if info else self._matches(folders_only)
+        found = (file for path in sorted(matches) if self._admits(path) for file in self._walk(path, matches[path]))
+        files = tuple(dict.fromkeys(found))  # `**` matches a folder, and then its files again
+        source = Source(name, files, bool(info and info["type"] == "file"), self._left_out)
+        return self._chosen(source) if self._choosy and not source.is_named else source
+
+    def _existing(self) -> Info | None:
+        if self._fs is LOCAL:
+            return LOCAL.info(self._pattern) if os.path.lexists(self._pattern) else None
+        with suppress(FileNotFoundError):
+            return info_of(self._fs, self._pattern)
+        return None
+
+    def _matches(self, folders_only: bool) -> dict[str, Info]:
+        if not glob.has_magic(bare(self._pattern)):
+            return {}
+        parts = self._pattern.rstrip("/").split("/")
+        fixed = list(takewhile(lambda part: not glob.has_magic(part), parts))
+        self._root, self._typed = "".join(f"{part}/" for part in fixed), parts[len(fixed) :]
+        if self._fs is LOCAL:  # fsspec's glob follows no links, and takes the working directory for part of a pattern.
+            paths = glob.glob(self._pattern, recursive=True)  # noqa: PTH207
+            return {path: {"islink": True} for path in paths}  # so each is looked at only if it is admitted
+        found = dict(self._expand(self._root, self._typed))
+        return {path: info for path, info in found.items() if info["type"] == "directory" or not folders_only}
+
+    def _expand(self, folder: str, parts: Sequence[str]) -> Iterator[tuple[str, Info]]:
+        """A remote glob. fsspec's own takes a folder that it fails to list for an empty one."""
+        part, *rest = parts
+        if part == "**" and rest:
+            yield from self._expand(folder, rest)
+        for name, info in self._children(folder).items():
+            path, is_folder = posixpath.join(folder, name), info["type"] == "directory"
+            if fnmatchcase(name, part) and (name[0] != "." or part[0] == "."):
+                if not rest:
+                    yield path, info
+                elif is_folder:
+                    yield from self._expand(path, parts if part == "**" else rest)
+
+    def _children(self, folder: str) -> dict[str, Info]:
+        if (key := folder.rstrip("/")) not in self._listings:
+            listed: list[Info] = []
+            with suppress(FileNotFoundError):
+                listed = retried(lambda: self._fs.ls(folder or ".", detail=True))
+            # S3 consoles mark a folder with an empty key of its own name, and web servers end a folder's in a slash.
+            named = ((child["name"].rstrip("/"), child) for child in listed)
+            self._listings[key] = {posixpath.basename(path): child for path, child in named if path != key}
+        return self._listings[key]
+
+    def _admits(self, match: str) -> bool:
+        """Whether every name on the way from the root to a glob's match may be data."""
+        folder = self._root
+        *folders, last = self._below_root(match).split("/")
+        for name in folders:
+            if not self._is_kept(folder, name, is_folder=True):
+                return False
+            folder = posixpath.join(folder, name)
+        return not last or self._is_kept(folder, last, self._children(folder).get(last, {}).get("type") == "directory")
+
+    def _below_root(self, path: str) -> str:
+        return path.removeprefix(self._root).strip("/")
+
+    def _judge(self, folder: str, name: str, is_folder: bool) -> bool:
+        """Whether it is kept. If not, the reason is noted."""
+        path = posixpath.join(folder, name)
+        if name in self._typed:
+            return True
+        reason = selection.by_name(name) or selection.among(name, self._children(folder))
+        if not reason and is_folder and selection.is_output(path, self._children(path)):
+            reason = Reason.OUTPUT
+        is_asked_for = any(selection.by_name(each) is reason for each in self._typed_names())
+        if not reason or is_asked_for or not (self._choosy or reason is Reason.OUTPUT):
+            return True
+        self._left_out[name_of(self._fs, path)] = reason
+        return False
+
+    def _typed_names(self) -> list[str]:
+        """Names such as a glob asks for: `test-0.bak` for `test-*.bak`."""
+        return [part.replace("*", "0").replace("?", "0") for part in self._typed]
+
+    def _walk(self, path: str, info: Info) -> Iterator[File]:
+        if info.get("islink"):
+            info = self._fs.info(path)
+        if info["type"] == "file":
+            yield File.described(self._fs, path, info)
+            return
+        if info["type"] != "directory":
+            raise UserError(f"{path} is a pipe or a device, which cannot be read twice. Save the data to a file.")
+        children = self._children(path)
+        for name in self._data_in(path, children):
+            child = children.get(name) or info_of(self._fs, posixpath.join(path, name))
+            if self._is_kept(path, name, child["type"] == "directory" or self._links_to_folder(child)):
+                yield from self._walk(posixpath.join(path, name), child)
+
+    def _links_to_folder(self, info: Info) -> bool:
+        return bool(info.get("islink")) and self._fs.isdir(info["name"])
+
+    def _data_in(self, folder: str, children: Mapping[str, Info]) -> list[str]:
+        """All that is not hidden, unless the program that saved the folder listed its data."""
+        if "dataset_dict.json" in children:
+            splits = self._json(folder, "dataset_dict.json")["splits"]
+            if self._split not in splits:
+                paths = [name_of(self._fs, posixpath.join(folder, each)) for each in splits if each != "train"]
+                remedy = suggest(self._split, paths) if paths else "Give other data."
+                raise UserError(f"{name_of(self._fs, folder)} has no split named {self._split}. {remedy}")
+            return [self._split]
+        if "state.json" in children and "dataset_info.json" in children:
+            return [shard["filename"] for shard in self._json(folder, "state.json")["_data_files"]]
+        if "_delta_log" in children and f"{1:020}.json" in self._children(posixpath.join(folder, "_delta_log")):
+            raise UserError(
+                f"{name_of(self._fs, folder)} is a Delta table, which also keeps the rows of its earlier versions. "
+                "Export it as plain Parquet."
+            )
+        return sorted(name for name in children if name[0] != ".")
+
+    def _json(self, folder: str, name: str) -> Info:
+        return json.loads(retried(lambda: self._fs.cat_file(posixpath.join(folder, name))))
+
+    def _chosen(self, source: Source) -> Source:
+        """Leaves out what shows only beside the source's other files."""
+        paths = {file.path for file in source.files}
+        copies = (file for file in source.files if file.path != uncompressed(file.path) in paths)
+        source = _without_scripts(source.without(copies, Reason.COMPRESSED))
+        if self._split in ("train", "validation", "test") and not any(selection.splits_of(self._typed_names())):
+            others = selection.of_other_splits([self._below_root(file.path) for file in source.files], self._split)
+            source = source.without(compress(source.files, others), Reason.SPLIT)
+        return source
 
 
-def _stamp(file: File) -> str | None:
-    """Something cheap that changes whenever the content does, if there is any such thing."""
-    if file.fs is not _LOCAL:
-        return file.version
-    with _reading(file.name):
-        stat = Path(file.path).stat()
-    settled = time.time() - stat.st_ctime > SETTLING_SECONDS
-    return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}" if settled else None
-
-
-def _matches(fs: AbstractFileSystem, pattern: str, folders_only: bool) -> list[tuple[str, dict[str, Any]]]:
-    """The path itself if it exists, or else what it matches as a glob."""
-    if fs is _LOCAL:  # fsspec's glob follows no links, and takes the working directory for part of the pattern.
-        paths = [pattern] if os.path.lexists(pattern) else glob.glob(pattern, recursive=True)  # noqa: PTH207
-        return [(path, fs.info(path)) for path in sorted(paths)]
-    try:
-        return [(pattern, fs.info(pattern))]
-    except FileNotFoundError:
-        found = fs.glob(pattern, detail=True) if glob.has_magic(pattern) else {}
-    visible = (path for path in sorted(found) if path.count("/.") <= pattern.count("/."))
-    return [(path, found[path]) for path in visible if found[path]["type"] == "directory" or not folders_only]
-
-
-def _walk(fs: AbstractFileSystem, path: str, info: dict[str, Any], split: str) -> Iterator[File]:
-    if info.get("islink"):
-        info = fs.info(path)
-    if info["type"] == "file":
-        marks = [str(info[key]) for key in _VERSION_KEYS if info.get(key)]
-        yield File(fs, path, " ".join([str(info["size"]), *marks]) if marks else None)
-        return
-    if info["type"] != "directory":
-        raise UserError(f"{path} is a pipe or a device, which cannot be read twice. Save the data to a file.")
-    # S3 consoles mark a folder with an empty key that ends in a slash, and so has no base name.
-    children = {posixpath.basename(child["name"]): child for child in fs.ls(path, detail=True)}
-    for name in _data_in(fs, path, sorted(name for name in children if name and name[0] != "."), split):
-        child = posixpath.join(path, name)
-        yield from _walk(fs, child, children.get(name) or fs.info(child), split)
-
-
-def _data_in(fs: AbstractFileSystem, folder: str, names: list[str], split: str) -> list[str]:
-    """All of `names`, unless `datasets` saved the folder and listed its data."""
-    if "dataset_dict.json" in names:
-        splits = json.loads(fs.cat_file(posixpath.join(folder, "dataset_dict.json")))["splits"]
-        if split not in splits:
-            paths = [posixpath.join(folder, each) for each in splits]
-            raise UserError(f"{folder} has no split named {split}. {suggest(split, paths)}")
-        return [split]
-    if "state.json" in names and "dataset_info.json" in names:
-        state = json.loads(fs.cat_file(posixpath.join(folder, "state.json")))
-        return [shard["filename"] for shard in state["_data_files"]]
-    return names
-
-
-def _reading(name: str) -> AbstractContextManager[None]:
-    access = "the address, the connection, your credentials" if "://" in name else "the path, its permissions"
-    return explained(f"{name} cannot be read", f"Check {access}, and that the data is whole.")
+def _without_scripts(source: Source) -> Source:
+    """Where there is nothing else, they are the data."""
+    scripts = [file for file in source.files if selection.is_script(posixpath.basename(file.path))]
+    others = len(source.files) - len(scripts)
+    if others and len(scripts) > max(others, MOST_SCRIPTS):
+        raise UserError(
+            f"{source.name} holds {len(scripts):,} scripts or pages, such as {scripts[0].name}, beside {others:,} "
+            f"other files. Say which are the data with a glob, such as '**/*{scripts[0].suffix}' or '**/*.txt'."
+        )
+    return source.without(scripts, Reason.SCRIPT) if others else source

@@ -271,7 +271,6 @@ GOOD = '{"source": "a", "target": "b"}\n'
         ("a.tsv", "a\tb\nc\td\te\na\tb\n", "found 3"),
         ("a.csv", "source,target\nc,d,e\na,b\na,b\n", "found 3"),
         ("a.csv", 'source,target\n"c"d,e\na,b\na,b\n', "quoting"),
-        ("a.csv", "source,target\nsource,target\na,b\na,b\n", "header is repeated"),
         ("a.jsonl", GOOD + '{"source": "a", "tar\n' + GOOD, "not valid JSON"),
         ("a.jsonl", GOOD + '{"source": "a", "target": null}\n' + GOOD, "target is missing or null"),
         ("a.jsonl", GOOD + '{"source": "a", "output": "b"}\n' + GOOD, "target is missing or null"),
@@ -316,6 +315,90 @@ def test_a_bad_record_stops_at_its_line_or_is_skipped(name, content, clue):
 def test_what_skipping_cannot_mend(name, content, clues):
     message = refusal(name, content, on_skip=lambda problem: None, on_bad_record="skip")
     assert all(clue in message for clue in clues), message
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options"),
+    [
+        ("a.csv", "text,label\na,1\ntext,label\nb,0\n", {}),
+        ("a.csv", '\ufeff"text","label"\na,1\n\ufeff"text","label"\nb,0\n', {}),
+        ("a.csv", "text,label\na,1\n TEXT,Label,\nb,0\n", {}),
+        ("a.csv", "text,label\na,1\nlabel,text\n0,b\n", {"on_bad_record": "skip"}),
+        ("a.csv", "id,text,label\n7,a,1\nlabel,sentence\n0,b\n", {}),
+        ("a.csv", "Note,Mark\na,1\nmark,note\n0,b\n", {"text_field": "1", "label_field": "2", "header": True}),
+        ("a.tsv", "label\tnote\n1\ta\n0\tb\n", {"text_field": "2", "label_field": "1"}),
+        ("a.tsv", "\ufeffa\t1\n\ufeffb\t0\n", {}),
+        ("a.jsonl", '\ufeff{"text": "a", "label": 1}\n\ufeff{"text": "b", "label": 0}\n', {}),
+        ("a.txt", "__label__1 a\n\n__label__0\tb\r\n", {}),
+        ("a.train", "a __label__1\nb __label__0\n", {"text_field": "review"}),
+        ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b", "label": 0}\n', {"format": "tsv"}),
+        ("a.csv", "text,label\na,1\nb,0\n", {"format": "tsv"}),
+    ],
+)
+def test_headers_marks_and_prefixes_are_no_part_of_a_record(name, content, options):
+    assert read(name, content, LABELLED, **options) == [("a", 1), ("b", 0)]
+
+
+def test_a_header_repeated_in_one_column_is_left_out_and_a_cell_with_its_name_is_not(capsys):
+    assert read("a.csv", "text\na\n\ufeffText\nb\n", TEXT) == [("a",), ("b",)]
+    assert "a.csv:3 repeats the header" in capsys.readouterr().err
+    assert read("a.csv", "kind,text\ntext,a\nlink,text\n", TEXT) == [("a",), ("text",)]
+
+
+def test_fasttext_needs_one_label_or_a_task_that_reads_none():
+    content = "__label__x one\n__label__x __label__y two\n"
+    assert "a.txt:2: the line has 2 labels" in refusal("a.txt", content, LABELLED)
+    assert read("a.txt", content, TEXT) == [("one",), ("two",)]
+    assert read("a.tsv", "one\t__label__x\n", LABELLED) == [("one", "__label__x")]
+
+
+@pytest.mark.parametrize("format", ["auto", "text"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        b"<!DOCTYPE html>\n<html><body>Sign in</body></html>",
+        b"\xef\xbb\xbf\n<!-- portal -->\n<HTML lang=fr>Acc\xe8s",
+        b'<?xml version="1.0"?>\n<Error><Code>AccessDenied</Code></Error>',
+    ],
+)
+def test_a_web_page_is_no_corpus(page, format):
+    assert "corpus.txt is a web page" in refusal("corpus.txt", page, TEXT, format=format)
+
+
+def test_markup_may_be_the_data():
+    page = "<html><body>A page</body></html>"
+    assert read("a.html", page, TEXT) == [(page,)]
+    assert read("pages.txt", f"{page}\n{page}\n", TEXT) == [(page,)] * 2
+    assert read("wiki.txt", '<doc id="1">\n', TEXT) == [('<doc id="1">',)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "schema", "harmful"),
+    [
+        ("a.jsonl", '{"text": "a"}\n{"text": "b\n', TEXT, "data.format"),
+        ("a.json", '[{"text": "a"}, {text: "b"}]', TEXT, "data.format"),
+        ("a.csv", "id,note\n1,a\n2,b\n", TEXT, ".txt"),
+        ("a.txt", "Well, yes.\nNo.\n", PAIR, "data.format"),
+        ("a.txt", "caf\u00e9\n".encode() + b"cut \xc3\n", TEXT, "data.encoding"),
+        ("a.txt", bytes(4096), TEXT, "data.encoding"),
+        ("a.txt", "some text\n".encode("utf-16be"), TEXT, "utf-16le"),
+        ("a.png", b"\x89PNG\r\n\x1a\n", TEXT, "data.encoding"),
+    ],
+)
+def test_no_remedy_is_offered_that_would_misread_the_file(name, content, schema, harmful):
+    assert harmful not in refusal(name, content, schema).replace(name, "")
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "clue"),
+    [
+        ("caf\u00e9\tb\n", {"encoding": "windows-1252"}, "is UTF-8"),
+        ("a\tb\nc\td\n", {"encoding": "utf-16le"}, "is UTF-8"),
+        ("source\ttarget\na\tb\n", {"header": False}, "names the columns"),
+    ],
+)
+def test_a_remedy_for_one_file_does_not_misread_another(content, options, clue):
+    assert clue in refusal("a.tsv", content, **options)
 
 
 def test_plain_text_cannot_fill_two_columns():

@@ -8,9 +8,10 @@ import pytest
 from support import use_mock_credentials
 
 from accel_train.config.reading import ReadingSettings
-from accel_train.data.reading import sources
+from accel_train.data.reading import digests, stores
+from accel_train.data.reading.digests import digest
 from accel_train.data.reading.records import read_records
-from accel_train.data.reading.sources import digest, find_source
+from accel_train.data.reading.sources import find_source
 from accel_train.data.schema import Column
 from accel_train.errors import UserError
 
@@ -18,6 +19,7 @@ from accel_train.errors import UserError
 @pytest.fixture(autouse=True)
 def in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(stores, "RETRY_SECONDS", (0, 0))
 
 
 def write(files):
@@ -111,13 +113,13 @@ def test_the_digest_notices_new_bytes_under_the_old_size_and_mtime():
 
 @pytest.fixture
 def opened(monkeypatch):
-    names, original = [], sources.File.open
-    monkeypatch.setattr(sources.File, "open", lambda file: names.append(file.name) or original(file))
+    names, original = [], stores.File.open
+    monkeypatch.setattr(stores.File, "open", lambda file: names.append(file.name) or original(file))
     return names
 
 
 def test_a_warm_digest_reads_only_what_changed(monkeypatch, opened):
-    monkeypatch.setattr(sources, "SETTLING_SECONDS", -1)
+    monkeypatch.setattr(digests, "SETTLING_SECONDS", -1)
     write({"c/a.txt": "a", "c/b.txt": "b"})
     first = digest_of("c")
     assert digest_of("c") == first
@@ -135,43 +137,6 @@ class TestDatasets:
         monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "hf")
         return datasets
 
-    @pytest.fixture
-    def repository(self):
-        """`datasets` resolves a local folder as it does a repository on the Hub."""
-        card = """---
-configs:
-- config_name: en
-  default: true
-  data_files: [{split: train, path: en/train-*}, {split: validation, path: en/dev.csv}]
-- config_name: fr
-  data_files: [{split: train, path: fr/*}]
----
-"""
-        files = {"en/train-0.csv": "text\nNA\n", "en/train-1.csv": "text\n007\n", "en/dev.csv": "text\nheld out\n"}
-        files |= {"fr/all.csv": "text\noui\n", "README.md": card}
-        write({f"owner/name/{name}": text for name, text in files.items()})
-        return "hf://datasets/owner/name"
-
-    def test_configs_and_splits_are_read_as_typed(self, repository):
-        assert texts(repository) == ["NA", "007"]
-        assert texts(f"{repository}:fr") == ["oui"]
-        assert texts(repository, "data.validation") == texts(f"{repository}:en:validation") == ["held out"]
-        assert texts(f"{repository}::validation") == ["held out"]
-
-    @pytest.mark.parametrize(("ending", "clue"), [(":de", "'en', 'fr'"), (":en:dev", "train, validation")])
-    def test_a_wrong_config_or_split_lists_the_right_ones(self, repository, ending, clue):
-        with pytest.raises(UserError, match=clue):
-            texts(repository + ending)
-
-    def test_what_was_read_once_is_there_offline(self, repository, monkeypatch):
-        before = digest_of(repository)
-        Path("elsewhere").mkdir()
-        monkeypatch.chdir("elsewhere")
-        assert texts(repository) == ["NA", "007"]
-        assert digest_of(repository) == before
-        with pytest.raises(UserError, match="reach"):
-            texts(f"{repository}:fr")
-
     def test_saved_folders(self, datasets):
         train, test = (datasets.Dataset.from_dict({"text": list(letters)}) for letters in ("abcd", "e"))
         datasets.DatasetDict(train=train, test=test).save_to_disk("saved", num_shards={"train": 2, "test": 1})
@@ -184,13 +149,16 @@ configs:
 
 @pytest.fixture(scope="module")
 def s3_endpoint():
-    """A moto server on loopback, which hangs up halfway through any object named `broken.txt`."""
+    """A moto server on loopback, which hangs up halfway through `broken.txt` and denies access to `secret`."""
     from moto.server import DomainDispatcherApplication, create_backend_app
     from werkzeug.serving import make_server
 
     moto = DomainDispatcherApplication(create_backend_app)
 
     def app(environ, start_response):
+        if "secret" in environ["PATH_INFO"] + environ["QUERY_STRING"]:
+            start_response("403 Forbidden", [])
+            return [b"<Error><Code>AccessDenied</Code></Error>" * (environ["REQUEST_METHOD"] != "HEAD")]
         body = b"".join(moto(environ, start_response))
         return [body[: len(body) // 2] if environ["PATH_INFO"].endswith("broken.txt") else body]
 
@@ -268,6 +236,16 @@ class TestS3:
     def test_a_missing_bucket_or_key(self, entry):
         with pytest.raises(UserError, match=r"data\.train=s3://"):
             texts(entry)
+
+    @pytest.mark.parametrize("entry", ["c/secret/a.txt", "c/secret/*.txt", "c/*/*.txt", "c"])
+    def test_what_is_forbidden_is_neither_missing_nor_passed_over(self, put, entry):
+        put({"c/open/a.txt": "a", "c/secret/a.txt": "b"})
+        with pytest.raises(UserError, match=r"HTTP 403.*Access is denied"):
+            texts(f"s3://bucket/{entry}")
+
+    def test_leftovers_are_left_out_as_on_a_disk(self, put):
+        put({"c/a.txt": "a", "c/_temporary/0/a.txt": "again", "c/_SUCCESS": "", "c/test.txt": "held"})
+        assert texts("s3://bucket/c") == texts("s3://bucket/c/**/*.txt") == ["a"]
 
     def test_no_credentials(self, put, monkeypatch):
         put({"a.txt": "a"})

@@ -24,7 +24,9 @@ def read_cells(text: Text, fields: Fields, format: str) -> tuple[str, Iterator[C
     lines = text.lines()
     sample = list(islice(lines, SAMPLE_LINES))
     lines = chain(sample, lines)
-    separator = "\t" if format == "tsv" else _separator(sample, fields, format == "csv" or text.suffix == ".csv")
+    if format == "tsv" and text.suffix == ".csv" and not any("\t" in line for _, line in sample[:1]):
+        format = "csv"  # the setting is there for another of the run's files
+    separator = "\t" if format == "tsv" else _separator(sample, fields, text.suffix, format)
     if format == "tsv":
         rows = _bare(lines)
     elif separator == "\t" and format == "auto":
@@ -34,9 +36,10 @@ def read_cells(text: Text, fields: Fields, format: str) -> tuple[str, Iterator[C
     return separator, (row for row in rows if isinstance(row[1], BadRecord) or any(map(str.strip, row[1])))
 
 
-def _separator(sample: list[Line], fields: Fields, is_csv: bool) -> str:
+def _separator(sample: list[Line], fields: Fields, suffix: str, format: str) -> str:
     """The one that reveals a header. Failing that a tab or, in a CSV, the one that gives most rows one width."""
-    tables = {each: _roughly(sample, each) for each in (",;\t" if is_csv else "\t,;")}
+    is_csv = format == "csv" or suffix == ".csv"
+    tables = {each: _roughly(sample, each) for each in (",;\t" if is_csv and suffix != ".tsv" else "\t,;")}
     headers = {each: len(next(filter(fields.all_in, rows), [])) for each, rows in tables.items()}
     if any(headers.values()) or not is_csv:
         return max(tables, key=headers.__getitem__)

@@ -3,23 +3,35 @@
 import re
 from collections.abc import Iterator
 from itertools import chain
+from typing import Literal
 
 from accel_train.config.reading import Format, ReadingSettings
 from accel_train.data.reading.fields import Fields
-from accel_train.data.reading.formats import columnar, delimited, objects, plain
+from accel_train.data.reading.formats import columnar, delimited, fasttext, objects, parallel, plain
+from accel_train.data.reading.formats.headers import is_numbered
 from accel_train.data.reading.formats.stream import Text, read_bytes
-from accel_train.data.reading.sources import File
+from accel_train.data.reading.stores import File
 from accel_train.data.schema import Row
 from accel_train.errors import UserError
 
 _PLAIN = {"text": plain.read_lines, "paragraph": plain.read_paragraphs, "file": plain.read_file}
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _FOREIGN = {
     rb"PK\x03\x04": "a zip archive or a workbook. Unpack it, or save it as CSV",
     rb"\xd0\xcf\x11\xe0": "an Office document. Save it as CSV or text",
     rb"%PDF-\d": "a PDF. Extract its text",
     rb"(?s).{257}ustar(\0| +\0)": "a tar archive. Unpack it",
+    rb"\x89PNG\r\n|\xff\xd8\xff|GIF8[79]a": "a picture. Only text can be read",
+    rb"7z\xbc\xaf|Rar!\x1a": "an archive. Unpack it",
+    rb"SQLite format 3\0": "a database. Export its table as CSV",
+    rb"\x80[\x02-\x05][\x95\]}(c]|\x93NUMPY": "a pickle or an array. Save its records as JSON lines",
+    rb"\{\\rtf1": "rich text. Save it as plain text",
     rb"version https://git-lfs": "a Git LFS pointer. Fetch the data with git lfs pull",
 }
+_PAGE = re.compile(
+    rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*|<!--.*?-->\s*)*+<(!doctype\s+html|html|head|body|meta|error>\s*<code)\b",
+    re.IGNORECASE | re.DOTALL,
+)
 _KEY = r'\s*"[^"\n]*"\s*:'
 _OBJECT = re.compile(r"\s*\{" + _KEY)
 _DOCUMENT = re.compile(r"\s*(\[\s*\{|\{\s*[\r\n])" + _KEY)
@@ -30,13 +42,13 @@ def read_rows(file: File, fields: Fields, settings: ReadingSettings) -> Iterator
     head = next(content, b"")
     if head.startswith(columnar.SIGNATURES):
         return columnar.read_table(file, head, fields)
-    for signature, kind in _FOREIGN.items():
-        if re.match(signature, head):
-            raise UserError(f"{file.name} is {kind}.")
-    text = Text(file, chain([head], content), settings.encoding)
-    if text.head.count("\0") > 1 + len(text.head) // 10:
-        raise UserError(f"{file.name} is full of NUL bytes. If it is text, try data.encoding=utf-16le.")
-    format = _detect(text, fields) if settings.format == "auto" else settings.format
+    text = _text(file, chain([head], content), settings)
+    if file.target:
+        return parallel.read_pairs(text, _text(file.target, read_bytes(file.target), settings), fields)
+    lines = [line.strip() for line in text.head.lstrip().split(text.newline, 20)[:20] if line.strip()] or [""]
+    format = _format(text, lines, fields, settings)
+    if format == "fasttext":
+        return fasttext.read_labelled(text, fields)
     if format in _PLAIN:
         if not fields.bare:
             needs = " and ".join(column.name for column in fields.required)
@@ -46,19 +58,51 @@ def read_rows(file: File, fields: Fields, settings: ReadingSettings) -> Iterator
         return objects.read_lines(text)
     if format == "json":
         return objects.read_document(text)
+    if settings.format == "auto" and "\t" not in lines[0] and not _is_header(lines[0], fields):
+        parallel.refuse_lone_side(file, fields)
     return delimited.read_table(text, fields, settings)
 
 
-def _detect(text: Text, fields: Fields) -> Format:
+def _text(file: File, content: Iterator[bytes], settings: ReadingSettings) -> Text:
+    head = next(content, b"")
+    for signature, kind in _FOREIGN.items():
+        if re.match(signature, head):
+            raise UserError(f"{file.name} is {kind}.")
+    if _is_page(file, head):
+        raise UserError(
+            f"{file.name} is a web page, such as a server sends to ask for a login or to report an error. Give the "
+            "data's direct link, with your credentials. A page that is itself the data needs a name that ends in .html."
+        )
+    return Text(file, chain([head], content), settings.encoding)
+
+
+def _is_page(file: File, head: bytes) -> bool:
+    """A corpus of pages, one after another, is not one."""
+    is_markup = _PAGE.match(head) or (file.media_type == "text/html" and head.lstrip().startswith(b"<"))
+    return bool(is_markup) and file.suffix not in (".html", ".htm") and head.lower().count(b"</html>") < 2
+
+
+def _format(text: Text, lines: list[str], fields: Fields, settings: ReadingSettings) -> Format | Literal["fasttext"]:
+    """`data.format` holds for all of a run's files, so a choice of quoting makes no table of one that is JSON."""
+    if settings.format == "auto" and not is_numbered(fields) and fasttext.is_fasttext(lines):
+        return "fasttext"
+    found = _detect(text, lines, fields)
+    is_json = found in ("json", "jsonl") and text.suffix in _JSON_SUFFIXES
+    return found if settings.format == "auto" or (is_json and settings.format in ("csv", "tsv")) else settings.format
+
+
+def _detect(text: Text, lines: list[str], fields: Fields) -> Format:
     """`csv` stands for any table here: `cells` tells the separator and the quoting."""
-    lines = [line.strip() for line in text.head.lstrip().split(text.newline, 20)[:20] if line.strip()] or [""]
     # The last line may be cut short, by the head's end or the file's.
     whole = sum(bool(_OBJECT.match(line)) and (line.endswith("}") or line is lines[-1]) for line in lines)
     if objects.ARCHIVE.match(text.head) or _DOCUMENT.match(text.head):
         return "json"
     if 2 * whole >= len(lines):
         return "jsonl"
-    if text.suffix in (".json", ".jsonl", ".ndjson"):
+    if text.suffix in _JSON_SUFFIXES:
         return "json" if text.suffix == ".json" or lines[0].startswith("[") else "jsonl"
-    header = re.fullmatch(r'"?\w*"?([,;\t]"?\w+"?)+', lines[0]) and fields.all_in(re.findall(r"\w+", lines[0]))
-    return "csv" if header or not fields.bare or text.suffix in (".csv", ".tsv") else "text"
+    return "csv" if _is_header(lines[0], fields) or not fields.bare or text.suffix in (".csv", ".tsv") else "text"
+
+
+def _is_header(line: str, fields: Fields) -> bool:
+    return bool(re.fullmatch(r'"?\w*"?([,;\t]"?\w+"?)+', line)) and fields.all_in(re.findall(r"\w+", line))

@@ -12,13 +12,13 @@ from accel_train.data.schema import BadRecord, Row
 from accel_train.errors import UserError
 
 ARCHIVE = re.compile(r"\s*window\.YTD\.[\w.]+\s*=")
-_REMEDY = "Correct it, or set data.format if the file is not JSON"
-_SPACE = re.compile(r"[\s,]*")
+_SPACE = re.compile(r"[\s,\ufeff]*")
 _DECODER = json.JSONDecoder(parse_int=str)  # It only finds where a value ends, and `int` refuses long numbers.
 
 
 def read_lines(text: Text) -> Iterator[Row]:
-    return ((number, _parse(line)) for number, line in text.lines() if line and not line.isspace())
+    remedy = _remedy(text)
+    return ((number, _parse(line, remedy)) for number, line in text.lines() if line and not line.isspace())
 
 
 def read_document(text: Text) -> Iterator[Row]:
@@ -28,12 +28,19 @@ def read_document(text: Text) -> Iterator[Row]:
         yield line, _tweet(_parse(source)) if archive else _parse(source)
 
 
-def _parse(source: str) -> object:
+def _remedy(text: Text) -> str:
+    """Read as anything else, a file of JSON with one fault would be trained on with its braces and keys."""
+    if ARCHIVE.match(text.head) or re.search(r'[{\[]\s*["{]', text.head):
+        return "Correct it"
+    return "If the file is not JSON, rename it to end in .txt, .csv or .tsv"
+
+
+def _parse(source: str, remedy: str = "Correct it") -> object:
     # Faster than `json`, and it refuses half a surrogate pair (on which tokenizers crash) and nesting past 200.
     try:
         return from_json(source, cache_strings="keys")
     except ValueError as error:
-        return BadRecord(f"this is not valid JSON ({str(error).replace('line 1 column', 'column')})", _REMEDY)
+        return BadRecord(f"this is not valid JSON ({str(error).replace('line 1 column', 'column')})", remedy)
 
 
 def _tweet(entry: object) -> object:
@@ -76,7 +83,7 @@ def _end_of_value(text: Text, buffer: str, start: int, line: int, ended: bool) -
             return 0
         line += buffer.count(text.newline, start, error.pos)
         cause = error.msg if error.pos < len(buffer) else "it ends too soon"
-        raise UserError(f"{text.name}:{line}: this is not valid JSON ({cause}). {_REMEDY}.") from None
+        raise UserError(f"{text.name}:{line}: this is not valid JSON ({cause}). {_remedy(text)}.") from None
     return end if ended or end < len(buffer) else 0
 
 

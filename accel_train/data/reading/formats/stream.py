@@ -1,14 +1,15 @@
 """From a file to bytes, text and lines, within the limits on size."""
 
+import codecs
 import io
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any, BinaryIO, cast
 
 import webencodings
 from xopen import xopen
 
-from accel_train.data.reading.sources import File
+from accel_train.data.reading.stores import File
 from accel_train.errors import UserError
 
 CHUNK_BYTES = 1 << 16
@@ -59,13 +60,15 @@ class Text:
         self.name, self.suffix = file.name, file.suffix
         chunks = self._decode(content, encoding)
         self.head = next(chunks, "")
+        self._refuse_nuls()
         self.chunks = chain([self.head], chunks)
         lone_returns = self.head.count("\r") - self.head.count("\r\n")
         self.newline = "\r" if lone_returns > self.head.count("\n") else "\n"
 
     def lines(self) -> Iterator[Line]:
         """Numbered and without `newline`. The CR of a CRLF stays, as inside a quoted cell it is text."""
-        return enumerate(chain.from_iterable(self._split()), 1)
+        lines = chain.from_iterable(self._split())
+        return enumerate(map(str.removeprefix, lines, repeat("\ufeff")), 1)  # files that were joined keep their marks
 
     def check_size(self, line: int, characters: int) -> None:
         if characters > MAX_RECORD_CHARACTERS:
@@ -73,6 +76,14 @@ class Text:
                 f"{self.name}:{line}: the record is over the limit of {MAX_RECORD_CHARACTERS:,} characters. "
                 "Split it, or check data.format."
             )
+
+    def _refuse_nuls(self) -> None:
+        even, odd = self.head[::2].count("\0"), self.head[1::2].count("\0")
+        if even + odd > 1 + len(self.head) // 10:
+            remedy = "It is not text, or was damaged. Fetch it again"
+            if min(even, odd) < max(even, odd) / 4:
+                remedy = f"If it is text, save it as UTF-8, or set data.encoding=utf-16{'le' if odd > even else 'be'}"
+            raise UserError(f"{self.name} is full of NUL bytes. {remedy}.")
 
     def _split(self) -> Iterator[list[str]]:
         # Not `splitlines`, which also splits at U+2028 and U+0085; tweets hold both.
@@ -90,14 +101,49 @@ class Text:
             yield ["".join(unfinished)]
 
     def _decode(self, content: Iterable[bytes], encoding: str) -> Iterator[str]:
-        line = 1
+        line, is_ascii = 1, True
         try:
-            for chunk in webencodings.iter_decode(content, encoding, errors="strict")[0]:
-                line += chunk.count("\n")
+            for chunk in webencodings.iter_decode(self._unless_utf8(content, encoding), encoding, errors="strict")[0]:
+                line, is_ascii = line + chunk.count("\n"), is_ascii and chunk.isascii()
                 yield chunk
         except UnicodeDecodeError as error:
-            line += error.object.count(b"\n", 0, error.start)
-            raise UserError(
-                f"{self.name}:{line}: byte {error.object[error.start]:#04x} is not {error.encoding} text. "
-                "Save the file as UTF-8, or name its encoding: data.encoding=windows-1252 or shift_jis, say."
-            ) from None
+            raise self._undecodable(error, line, is_ascii) from None
+
+    def _undecodable(self, error: UnicodeDecodeError, line: int, was_ascii: bool) -> UserError:
+        before = error.object[: error.start]
+        breaks = before.count(b"\n")
+        remedy = "Save the file as UTF-8, or name its encoding: data.encoding=windows-1252 or shift_jis, say"
+        if error.encoding == "utf-8" and (not was_ascii or _has_utf8_lines(before)):
+            remedy = "The text above it is, so another encoding would garble that. Mend this line"
+        place = f"{self.name}:{line + breaks}"
+        return UserError(f"{place}: byte {error.object[error.start]:#04x} is not {error.encoding} text. {remedy}.")
+
+    def _unless_utf8(self, content: Iterable[bytes], encoding: str) -> Iterator[bytes]:
+        """`data.encoding` holds for all of a run's files, and would garble one that is UTF-8 without any error."""
+        chunks = iter(content)
+        for chunk in chunks if encoding != "utf-8" else ():
+            if chunk.isascii() and not encoding.startswith("utf-16"):
+                yield chunk
+                continue
+            if not chunk.startswith(codecs.BOM_UTF8) and _is_utf8(chunk):
+                raise UserError(
+                    f"{self.name} is UTF-8, which data.encoding={encoding} would garble. "
+                    "Save all the run's files as UTF-8, and unset that."
+                )
+            yield chunk
+            break
+        yield from chunks
+
+
+def _has_utf8_lines(decodable: bytes) -> bool:
+    """Only whole lines count, as a character or two of another encoding may pass for UTF-8."""
+    return not decodable.rpartition(b"\n")[0].isascii()
+
+
+def _is_utf8(chunk: bytes) -> bool:
+    """It may end in the middle of a character."""
+    try:
+        text = codecs.getincrementaldecoder("utf-8")().decode(chunk)
+    except UnicodeDecodeError:
+        return False
+    return "\0" not in text and (chunk.isascii() or not text.isascii())

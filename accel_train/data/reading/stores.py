@@ -1,0 +1,221 @@
+"""A file, on a disk or in a remote store whose passing errors are retried and whose others are told apart."""
+
+import io
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from pathlib import PurePosixPath
+from typing import Any, Self, TypeVar
+from urllib.parse import unquote
+
+import fsspec
+from fsspec import AbstractFileSystem
+
+from accel_train.errors import UserError
+from accel_train.files import fingerprint
+from accel_train.urls import HIDDEN, bare, lasting_query, redacted
+
+T = TypeVar("T")
+Info = dict[str, Any]
+
+LOCAL = fsspec.filesystem("file")
+BLOCK_BYTES = 8 << 20
+RETRY_SECONDS = (0.5, 1, 2, 4, 8)
+LONGEST_WAIT = 60
+"""The most seconds that a server's `Retry-After` is granted."""
+
+_COMPRESSION = re.compile(r"\.(gz|bz2|xz|zst)$", re.IGNORECASE)
+_VERSION_KEYS = ("ETag", "etag", "blob_id", "LastModified", "Last-Modified", "mtime")
+_BROKEN_CONNECTIONS = {
+    "aiohttp": ("ClientConnectionError", "ClientPayloadError"),
+    "httpx": ("TransportError",),
+    "httpx2": ("TransportError",),
+}
+
+
+@dataclass(frozen=True)
+class File:
+    fs: AbstractFileSystem
+    path: str = field(repr=False)
+    version: str | None = None
+    """What a remote store changes along with the content."""
+    media_type: str | None = None
+    """What an HTTP server says that it is."""
+    target: "File | None" = None
+    """Of the source side of parallel files, the one that has each line's target."""
+
+    @classmethod
+    def described(cls, fs: AbstractFileSystem, path: str, info: Info) -> Self:
+        mark = next((info[key] for key in _VERSION_KEYS if info.get(key)), None)
+        return cls(fs, path, None if fs is LOCAL or not mark else f"{info['size']} {mark}", info.get("mimetype"))
+
+    @property
+    def name(self) -> str:
+        return name_of(self.fs, self.path)
+
+    @property
+    def place(self) -> str:
+        """Its whole URL, however it was named, without credentials."""
+        return redacted(self.fs.unstrip_protocol(self.path))
+
+    @property
+    def key(self) -> str:
+        """Its place, under any signature. A query that chooses the file counts, and is hashed in case it is secret."""
+        place, _, query = self.fs.unstrip_protocol(self.path).partition("?")
+        lasting = lasting_query(self.path) if query else []
+        return redacted(place) + (f"?{fingerprint(lasting)}" if lasting else "")
+
+    @property
+    def suffix(self) -> str:
+        """The only part of the name that bears on how the file is read: `.csv` for `A.CSV.gz`."""
+        return PurePosixPath(uncompressed(bare(self.path).lower())).suffix
+
+    @property
+    def sides(self) -> tuple["File", ...]:
+        return (self, self.target) if self.target else (self,)
+
+    @contextmanager
+    def open(self) -> Iterator[Any]:
+        with reading(self.name, self.path):
+            stream = LOCAL.open(self.path, "rb") if self.fs is LOCAL else _Resuming(self)
+            with stream:
+                yield stream
+
+
+class _Resuming(io.RawIOBase):
+    """A remote file that goes on from where it stood after a passing error."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self._position = file, 0
+        self._stream: Any = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return retried(lambda: self._moving(lambda stream: stream.readinto(buffer)))
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        retried(lambda: self._moving(lambda stream: stream.seek(offset, whence)))
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def close(self) -> None:
+        if self._stream is not None:
+            self._stream.close()
+        super().close()
+
+    def _moving(self, move: Callable[[Any], T]) -> T:
+        stream, self._stream = self._stream, None  # one that fails is not used again
+        if stream is None:
+            stream = self._file.fs.open(self._file.path, "rb", block_size=BLOCK_BYTES)
+            stream.seek(self._position)
+        result = move(stream)
+        self._stream, self._position = stream, stream.tell()
+        return result
+
+
+def name_of(fs: AbstractFileSystem, path: str) -> str:
+    """For messages and the cache, so without credentials."""
+    return path if fs is LOCAL else redacted(fs.unstrip_protocol(path))
+
+
+def uncompressed(name: str) -> str:
+    return _COMPRESSION.sub("", name)
+
+
+def info_of(fs: AbstractFileSystem, path: str) -> Info:
+    """Raises `FileNotFoundError` only if the store says that there is no such file."""
+    return retried(lambda: fs.info(path))
+
+
+def retried(call: Callable[[], T]) -> T:
+    for seconds in RETRY_SECONDS:
+        try:
+            return _unmasked(call)
+        except Exception as error:
+            if not is_passing(error):
+                raise
+            time.sleep(max(seconds, _asked_wait(error)))
+    return _unmasked(call)
+
+
+def is_passing(error: BaseException) -> bool:
+    """Whether it is an outage: a server that is busy or broken, a timeout, or a connection that failed."""
+    if status := _status(error):
+        return status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS) or status >= 500
+    clients = [(sys.modules[name], kinds) for name, kinds in _BROKEN_CONNECTIONS.items() if name in sys.modules]
+    broken = (ConnectionError, TimeoutError, *(getattr(client, kind) for client, kinds in clients for kind in kinds))
+    return any(isinstance(each, broken) for each in _causes(error))
+
+
+@contextmanager
+def reading(name: str, location: str) -> Iterator[None]:
+    """Whatever goes wrong inside becomes a `UserError`, which holds none of the credentials in `location`."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        status = _status(error)
+        cause = " ".join(f"{f'HTTP {status}, ' if status else ''}{type(error).__name__}: {error}".split())
+        for secret in _secrets(location):  # a library may quote them out of their URL
+            cause = cause.replace(secret, HIDDEN)
+        raise UserError(redacted(f"{name} cannot be read ({cause}). {_remedy(error, '://' in name)}")) from None
+
+
+def _remedy(error: Exception, is_remote: bool) -> str:
+    if _status(error) in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        return "Access is denied: check your credentials, or renew the URL's signature."
+    if is_passing(error):
+        return "The server is busy or out of reach: check the address and the connection, or try again later."
+    access = "the address, the connection, your credentials" if is_remote else "the path, its permissions"
+    return f"Check {access}, and that the data is whole."
+
+
+def _secrets(location: str) -> set[str]:
+    """A URL's password and its query, as typed and decoded."""
+    found = [*re.findall(r"://[^/:@]*:(\S+)@", location), *re.findall(r"://[^?]*\?(\S+=\S+)", location)]
+    return {*found, *map(unquote, found)}
+
+
+def _unmasked(call: Callable[[], T]) -> T:
+    """fsspec's HTTP client, and `datasets`, raise `FileNotFoundError` from any failure."""
+    try:
+        return call()
+    except FileNotFoundError as error:
+        if error.__cause__ and (is_passing(error) or _status(error) not in (None, HTTPStatus.NOT_FOUND)):
+            raise error.__cause__ from None
+        raise
+
+
+def _status(error: BaseException) -> int | None:
+    """The HTTP status, where aiohttp, httpx or botocore keeps it."""
+    for each in _causes(error):
+        response = getattr(each, "response", None)
+        of_boto = response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None
+        status = getattr(each, "status", None) or getattr(response, "status_code", None) or of_boto
+        if isinstance(status, int) and status >= 400:
+            return status
+    return None
+
+
+def _asked_wait(error: Exception) -> int:
+    headers = getattr(getattr(error, "response", error), "headers", None) or {}
+    seconds = headers.get("Retry-After", "")
+    return min(int(seconds), LONGEST_WAIT) if seconds.isdecimal() else 0
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
