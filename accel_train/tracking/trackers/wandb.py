@@ -3,9 +3,11 @@
 import os
 import re
 import secrets
+import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import yaml
@@ -16,7 +18,8 @@ from accel_train.config.settings import Settings
 from accel_train.console import say
 from accel_train.errors import RunError, UserError
 from accel_train.registry import CALLBACKS
-from accel_train.storage.run_folder import RunFolder
+from accel_train.storage.integrity import require_whole, write_digests
+from accel_train.storage.run_folder import SETTINGS_FILE, RunFolder
 from accel_train.tracking.callback import Callback, RunInfo
 from accel_train.tracking.wandb_files import history
 
@@ -219,11 +222,18 @@ def _model_artifact(run: RunInfo, summary: Mapping[str, float]) -> Any:
 
     name = re.sub(r"[^A-Za-z0-9_.-]", "-", run.name)[:128]
     artifact, folder = wandb.Artifact(name, type="model", metadata=dict(summary)), RunFolder(run.folder).model
-    for path in filter(Path.is_file, sorted(folder.rglob("*"))):
-        place = path.relative_to(folder).as_posix()
-        if path.suffix == ".yaml":  # the settings, which go as they do in an export
-            with artifact.new_file(place, encoding="utf-8") as file:
-                file.write(published_recipe(yaml.safe_load(path.read_bytes())))
-        else:
-            artifact.add_file(str(path), place)
+    require_whole(folder)
+    with TemporaryDirectory() as scratch:
+        staged = Path(shutil.copytree(folder, Path(scratch, "model"), copy_function=_link_if_weights))
+        settings = staged / SETTINGS_FILE  # they go as they do in an export
+        settings.write_text(published_recipe(yaml.safe_load(settings.read_bytes())), "utf-8")
+        write_digests(staged)
+        artifact.add_dir(str(staged))  # which takes a copy
     return artifact
+
+
+def _link_if_weights(source: str, target: str) -> None:
+    if source.endswith(".safetensors"):
+        Path(target).symlink_to(Path(source).resolve())
+    else:
+        shutil.copyfile(source, target)
