@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
@@ -100,8 +101,8 @@ def warn(message: str) -> None:
 
 @cache
 def redact_diagnostics() -> None:
-    """From here on, hides credentials in this process's tracebacks and in what any library logs."""
-    new_record = logging.getLogRecordFactory()
+    """From here on, hides credentials in this process's tracebacks and warnings, and in what any library logs."""
+    new_record, format_warning = logging.getLogRecordFactory(), warnings.formatwarning
 
     def redacted_record(*arguments: Any, **options: Any) -> logging.LogRecord:
         record = new_record(*arguments, **options)
@@ -117,6 +118,7 @@ def redact_diagnostics() -> None:
             print(_traceback_of(error), file=sys.stderr)
 
     logging.setLogRecordFactory(redacted_record)
+    warnings.formatwarning = lambda *arguments, **options: redacted(format_warning(*arguments, **options))
     sys.excepthook = lambda _kind, error, _frames: report(error)
     threading.excepthook = lambda failure: report(failure.exc_value)
 

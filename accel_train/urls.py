@@ -17,8 +17,9 @@ _ASSIGNED = re.compile(rf"({_SECRET_NAME}=)(?!…){_VALUE}", re.IGNORECASE)
 _SIGNATURE = re.compile(rf"([?&](?:[\w-]*(?:{_SECRET_NAME}|signature|token)|sig|key|auth)=)[^\s&]+", re.IGNORECASE)
 _OF_A_SIGNING = re.compile(r"(x-amz-|x-goog-|expires|policy|key-pair-id|awsaccess|googleaccess|s[a-z]{1,4}=)", re.I)
 
-# Not `urlsplit`: fsspec chains URLs, and a password as people type it may hold a slash or an @. A port is no password.
-_USER = re.compile(r"(?<=://)(?:[^\s/:@]*:(?!\d{2,5}/)(?:(?!://)\S)*|[^\s/@]+)(?=@)")
+# Not `urlsplit`: fsspec chains URLs, and a password as people type it may hold a slash, an @ or a space.
+# A port is no password.
+_USER = re.compile(r"(?<=://)(?:[^\s/:@]*:(?:(?!\d{2,5}/)(?:(?!://)\S)*|(?![\d\s])[^/\n@]*)|[^\s/@]+)(?=@)")
 _QUERY = re.compile(rf"(https?://[^\s?]*\?|://[^\n?]*\?(?=\S*=))({_VALUE})")  # in a store, `?` with no `=` is a glob's
 _OPEN_QUERY = re.compile(r"((download|dl|raw|format|ref|revision|version|versionId)=[\w.-]+(&|$))+")
 """One that only says how the file is wanted."""

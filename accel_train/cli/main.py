@@ -22,9 +22,10 @@ class _Commands(click.Group):
         redact_diagnostics()
         try:
             return super().invoke(ctx)
-        except click.ClickException as error:  # it quotes the word that it did not expect
-            error.message = redacted(error.message)
-            raise
+        except click.UsageError as error:  # it quotes the word that it did not expect
+            if (message := redacted(error.format_message())) == error.format_message():
+                raise
+            raise click.UsageError(message, error.ctx) from None
         except UserError as error:
             _fail(ctx, error.problems, status=2)
         except RunError as error:
