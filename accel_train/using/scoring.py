@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from accel_train.config.privacy import WITHHELD, require_secrets
-from accel_train.data.corpus import SPLITS, Corpus, Split, find_corpus
+from accel_train.data.corpus import SPLITS, Corpus, Split, find_held_out
 from accel_train.errors import UserError
 from accel_train.garbage import rarely_collected
 from accel_train.registry import TASKS
@@ -47,6 +47,6 @@ def _corpus_with(split: Split, trained: Trained) -> Corpus:
         raise UserError(f"This model was exported without the location of its data. {_GIVE_DATA}")
     require_secrets(settings, [f"data.{split if given else 'train'}"])
     if not given:
-        return find_corpus(settings.replacing(data={"test": []}))
+        return find_held_out(settings)
     data = settings.data.model_copy(update={other: [] for other in SPLITS if other != split})
     return Corpus(data, TASKS[settings.task.name].schema, settings.seed)
