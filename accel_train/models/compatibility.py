@@ -136,7 +136,7 @@ def _for_its_class(config: Json, definition: Json) -> Json:
 
 def _framing(processor: Json) -> Json:
     steps = processor.get("processors", [processor])
-    pieces = next((step["single"] for step in steps if step.get("single")), [{}])
+    pieces: list[Json] = next((step["single"] for step in steps if step.get("single")), [{}])
     return {"add_bos_token": "SpecialToken" in pieces[0], "add_eos_token": "SpecialToken" in pieces[-1]}
 
 

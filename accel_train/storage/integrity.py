@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 
 from accel_train.errors import UserError
 from accel_train.files import file_digest, read_json, write_text
-from accel_train.storage.checkpoints import MANIFEST
+from accel_train.storage.checkpoints import FORMAT, MANIFEST
 from accel_train.storage.run_folder import SETTINGS_FILE
 
 DIGESTS_FILE = "accel_train.sha256"
@@ -73,8 +73,12 @@ def _listed(folder: Path) -> dict[str, str]:
 
 def _of_checkpoint(folder: Path) -> dict[str, str]:
     """The digests in its manifest. The optimizer's state is left out, since a model is of use without it."""
-    digests = read_json(folder / MANIFEST)["files"] if (folder / MANIFEST).is_file() else {}
-    return {name: digests[name] for name in digests if not name.startswith("optimizer")}
+    if not (folder / MANIFEST).is_file():
+        return {}
+    manifest = read_json(folder / MANIFEST)
+    if manifest["format"] > FORMAT:
+        raise UserError(f"{folder} was written by a newer accel-train. Upgrade to open it.")
+    return {name: digest for name, digest in dict(manifest["files"]).items() if not name.startswith("optimizer")}
 
 
 def _needed(folder: Path) -> dict[str, None]:

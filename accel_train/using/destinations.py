@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING
 import fsspec
 
 from accel_train.console import track
+from accel_train.data.reading.stores import retried
 from accel_train.errors import UserError, explained
 from accel_train.files import expanded, sync
 from accel_train.storage.integrity import files_in
 from accel_train.urls import redacted
-from accel_train.using.retrying import retried, status_of
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
@@ -180,15 +180,17 @@ class _Hub(Destination):
 
     def _create_or_find(self, api: "HfApi") -> str | None:
         """Returns the last commit of a repository that was there already."""
+        from huggingface_hub.errors import HfHubHTTPError
+
         try:
             api.create_repo(self._repository, private=not self._public)
-        except OSError as refusal:
-            if status_of(refusal) not in _MAY_EXIST:
+        except HfHubHTTPError as refusal:
+            if refusal.response.status_code not in _MAY_EXIST:
                 raise
             try:
                 found = api.model_info(self._repository)
-            except OSError as error:
-                raise refusal if status_of(error) == HTTPStatus.NOT_FOUND else error from None
+            except HfHubHTTPError as error:
+                raise refusal if error.response.status_code == HTTPStatus.NOT_FOUND else error from None
             self._check_existing({each.rfilename for each in found.siblings or ()}, public=not found.private)
             return found.sha
         return None

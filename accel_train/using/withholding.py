@@ -2,20 +2,21 @@
 
 import re
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from huggingface_hub import HfApi, metadata_save
+from huggingface_hub import HfApi, constants, metadata_save
 
 from accel_train.config.privacy import WITHHELD, is_public_name
 from accel_train.console import say
 from accel_train.data.reading.names import short_names
+from accel_train.data.reading.stores import retried
 from accel_train.files import write_text
 from accel_train.models.vocabulary import VOCABULARY_FILES
 from accel_train.storage.integrity import CARD_FILE, DIGESTS_FILE, files_in
 from accel_train.training.card import card_metadata
 from accel_train.urls import HUB_DATA
-from accel_train.using.retrying import retried
 
 _CARD_FIELDS = {"base_model": "model", "datasets": "dataset"}
 _NOT_PROSE = (".safetensors", "tokenizer.json", DIGESTS_FILE, *VOCABULARY_FILES)
@@ -29,7 +30,9 @@ class _Repository(NamedTuple):
 def withhold_private_ids(folder: Path, settings: Mapping[str, Any]) -> None:
     """Replaces, in every text file, each id in `settings` or in the card that the Hub does not call public."""
     metadata = card_metadata(folder)
-    private = {each.id for each in _repositories(settings, metadata) if not _is_public(each)}
+    named = list(_repositories(settings, metadata))
+    with ThreadPoolExecutor() as threads:  # so that an outage is waited out once
+        private = {each.id for each, public in zip(named, threads.map(_is_public, named), strict=True) if not public}
     if not private:
         return
     say(f"The Hub does not say that these are public, so their names are withheld: {', '.join(sorted(private))}")
@@ -55,6 +58,8 @@ def _repositories(settings: Mapping[str, Any], metadata: Mapping[str, Any]) -> s
 
 
 def _is_public(repository: _Repository) -> bool:
+    if constants.HF_HUB_OFFLINE:
+        return False
     try:
         return retried(lambda: HfApi().repo_info(repository.id, repo_type=repository.kind, timeout=10)).private is False
     except Exception:  # whatever keeps the Hub from saying so

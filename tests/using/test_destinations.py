@@ -21,12 +21,12 @@ from support import cli, contents, load, refusal, use_mock_credentials
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
-from accel_train.using import retrying
+from accel_train.data.reading import stores
 
 
 @pytest.fixture(autouse=True)
 def _no_pauses(monkeypatch):
-    monkeypatch.setattr(retrying, "PAUSES", (0, 0))
+    monkeypatch.setattr(stores, "RETRY_SECONDS", (0, 0))
 
 
 @contextmanager
