@@ -24,10 +24,17 @@ def generation_config(model: PreTrainedModel, settings: Settings, checkpoint: Pa
 
 
 def _token_ids(config: PreTrainedConfig, own: dict[str, Any]) -> dict[str, Any]:
-    """The config's ids win, since training used them, but no end token is lost."""
-    ends = [getattr(config, "eos_token_id", None), own.get("eos_token_id")]
-    every = list(dict.fromkeys(each for ids in ends for each in ([ids] if isinstance(ids, int) else ids or ())))
+    """The config's ids win, since training used them."""
     ids = {key: getattr(config, key, None) for key in _IDS_IN_CONFIG}
     ids["forced_bos_token_id"] = getattr(config, "target_lang_id", None)
-    ids["eos_token_id"] = every if len(every) > 1 or any(isinstance(each, list) for each in ends) else ends[0]
+    ids["eos_token_id"] = _end_ids(config, own.get("eos_token_id"))
     return {key: value for key, value in ids.items() if value is not None}
+
+
+def _end_ids(config: PreTrainedConfig, of_base: int | list[int] | None) -> int | list[int] | None:
+    """The run's end tokens and the base's, unless a decoder's task has replaced all of those in its config."""
+    of_run = getattr(config, "eos_token_id", None)
+    ours, theirs = ([ids] if isinstance(ids, int) else list(ids or ()) for ids in (of_run, of_base))
+    more = [each for each in theirs if each not in ours]
+    are_replaced = bool(ours) and more == theirs and not config.is_encoder_decoder
+    return ours + more if more and not are_replaced else of_run
