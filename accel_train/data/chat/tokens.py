@@ -125,8 +125,13 @@ def _mend(backend: Tokenizer, tokens: Tokens, prompt: list[int], inside: int) ->
     if same == len(prompt):
         tokens.scored[same:inside] = [True] * (inside - same)
         return
-    joint, own = ("".join(map(backend.id_to_token, ids)) for ids in (tokens.ids[same:inside], prompt[same:]))
+    joint, own = _spelled(backend, tokens.ids[same:inside]), _spelled(backend, prompt[same:])
     if joint.startswith(own):
         rest = [token.id for token in backend.model.tokenize(joint.removeprefix(own))]
         tokens.ids[same:inside] = prompt[same:] + rest
         tokens.scored[same:inside] = [False] * (len(prompt) - same) + [True] * len(rest)
+
+
+def _spelled(backend: Tokenizer, ids: list[int]) -> str:
+    """In the vocabulary's own symbols, so that a part of it can be tokenised as the middle of a text."""
+    return "".join(backend.id_to_token(token) or "" for token in ids)

@@ -30,15 +30,25 @@ def refuse_spelled_tokens(tokenizer: Any, corpus: Corpus) -> None:
         return next(filter(None, found), None)
 
     if use := corpus.remembered(["spelled", encoder.key, *map(corpus.key, SPLITS)], find):
-        raise UserError(
-            f"{use}. It would be spelled out as plain text. Add tokenizer.parse_special_tokens=true to read it as the "
-            "special token, or tokenizer.parse_special_tokens=never if it is meant as text."
-        )
+        raise _refusal(use)
+
+
+def refuse_spelled_setting(encoder: Encoder, key: str, text: str) -> None:
+    """The same for a setting whose text goes into every example."""
+    if text and (token := any_of(encoder.unparsed).search(text)):
+        raise _refusal(f"{key} holds the special token {token[0]}")
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of these that stands at a place."""
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+
+def _refusal(use: str) -> UserError:
+    return UserError(
+        f"{use}. It would be spelled out as plain text. Add tokenizer.parse_special_tokens=true to read it as the "
+        "special token, or tokenizer.parse_special_tokens=never if it is meant as text."
+    )
 
 
 def _regular_use(records: Iterable[Record], special: re.Pattern[str]) -> str | None:
