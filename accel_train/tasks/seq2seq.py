@@ -8,7 +8,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Annotated
 
 from accel_train.config.section import WHOLE_RUN
-from accel_train.config.settings import TaskOptions
+from accel_train.config.settings import Settings, TaskOptions
 from accel_train.data.batch import Batch
 from accel_train.data.corpus import Corpus
 from accel_train.data.examples import WholeRecords
@@ -17,6 +17,7 @@ from accel_train.data.ragged import Ragged
 from accel_train.data.schema import Column, Record
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.data.tokens.encoding import Frame
+from accel_train.data.tokens.spelling import refuse_spelled_setting
 from accel_train.errors import UserError, suggest
 from accel_train.inference.prompt import Prompt
 from accel_train.metrics.loading import Scorer, load_metric
@@ -25,6 +26,8 @@ from accel_train.registry import TASKS
 from accel_train.tasks.base import Task
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
     from accel_train.inference.predictor import Predictor
 
 
@@ -48,8 +51,14 @@ class Seq2Seq(Task[Seq2SeqOptions, WholeRecords]):
     sample = "pairs.tsv"
     reference = "target"
 
+    def __init__(self, settings: Settings, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> None:
+        super().__init__(settings, tokenizer, config)
+        self._checks_prefix = settings.tokenizer.parse_special_tokens is False
+
     def customise(self, corpus: Corpus | None) -> None:
         self.refuse_unread_text(corpus)
+        if corpus and self._checks_prefix:
+            refuse_spelled_setting(self.encoder, "task.prefix", self.options.prefix)
         if hasattr(self.tokenizer, "tgt_lang"):
             self._set_languages()
         elif self.options.source_lang or self.options.target_lang:

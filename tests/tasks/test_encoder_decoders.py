@@ -84,3 +84,7 @@ def test_a_memorised_answer_comes_back_whole_in_any_batch(job, name):
             "generate", run.model, "--input", write_lines("in.txt", pairs), f"train.micro_batch_size={size}"
         )
         assert generated.stdout.splitlines() == list(pairs.values())
+
+
+def test_a_special_token_in_the_prefix_is_not_spelled_out(job):
+    assert "task.prefix holds the special token" in refusal("preview", **job("t5") | {"task.prefix": "<extra_id_0> "})
