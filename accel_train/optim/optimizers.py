@@ -20,10 +20,11 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+_RATIO = "ratio_to_base_lr"
 
 
 class OptimizerChoice(OptimizerSettings):
-    """Settings that build their optimizer. The loop sets each group's `lr` before every step."""
+    """Settings that build their optimizer. The schedule scales the `lr` of all its groups alike."""
 
     needs_whole_tensors: ClassVar[bool] = True
     """False only if the update reads no tensor's shape or norm. One that does would be silently wrong on shards."""
@@ -173,6 +174,22 @@ class OpenAIAdamChoice(OptimizerChoice):
 
         groups = self.groups(parameters, decay_vectors=self.decay_vectors)
         return OpenAIAdam(groups, **self.model_dump(exclude={"name", "decay_vectors"}))
+
+
+def build_optimizer(choice: OptimizerChoice, parameters: Sequence[Parameter]) -> Optimizer:
+    """Builds it for `set_rate`. Each group holds its own ratio, since ZeRO copies groups and drops empty ones."""
+    optimizer = choice.build(parameters)
+    # Where no group is set apart, their rate may be PyTorch's default, which `optimizer.lr` is to replace.
+    differ = any(group.get("lr") != optimizer.defaults.get("lr") for group in optimizer.param_groups)
+    for group in optimizer.param_groups:
+        group[_RATIO] = float(group.get("lr", choice.lr)) / choice.lr if differ and choice.lr else 1.0
+    return optimizer
+
+
+def set_rate(optimizer: Optimizer, rate: float) -> None:
+    """`rate` is for a group that was built with `optimizer.lr`; the others keep their ratios to it."""
+    for group in optimizer.param_groups:
+        group["lr"] = rate * group[_RATIO]
 
 
 def optimizer_of(settings: Settings) -> OptimizerChoice:

@@ -20,6 +20,17 @@ from support import (
     write_lines,
 )
 
+TWO_RATES = """
+import torch
+from accel_train import plugin
+
+@plugin.OPTIMIZERS.register("two_rates")
+class TwoRates(plugin.OPTIMIZERS["sgd"]):
+    def build(self, parameters):
+        matrices, vectors = self.groups(parameters)
+        return torch.optim.SGD([matrices, {**vectors, "lr": 0.0}], lr=self.lr)
+"""
+
 
 @pytest.fixture(autouse=True)
 def _no_compiler(monkeypatch):
@@ -79,6 +90,9 @@ def test_a_backend(job, config, processes):
     train("moving", moving | {"train.stop_after": 2})
     runs = exact | half | {"overflowing": overflowing, "unbroken": noisy}
     runs |= {"moving": moving | {"train.stop_after": 4}, "resumed": noisy | {"train.stop_after": 2}, "./resumed": noisy}
+    Path("two_rates.py").write_text(TWO_RATES)
+    rates = job("bert") | {"plugins": "./two_rates.py", "optimizer.name": "two_rates", "train.steps": 2}
+    runs |= {"rates": rates | {"train.stop_after": 1}, "./rates": rates}
     runs |= partly if is_variant else partly | {"best": best, "scratch": scratch}
     if shards_weights := config in ("zero3", "fsdp2"):  # where bf16 and fp32 are gathered together
         runs |= {"lora bf16": lora_bf16, "lora resumed": lora_bf16 | {"train.stop_after": 1}}
@@ -100,6 +114,8 @@ def test_a_backend(job, config, processes):
     for name, settings in exact.items():
         assert_trains_as_plain_pytorch(Run(name), settings)
     assert_same_run(Run("resumed"), Run("unbroken"))
+    before, after = load(rates["model.name"]).state_dict(), Run("rates").weights()
+    assert all(tensor.equal(before[name]) == (tensor.ndim == 1) for name, tensor in after.items())
     assert_close_runs(train("moving", moving), train("unmoved", moving), moving)
     for name, settings in partly.items():
         assert_close_runs(Run(name), train(f"{name} alone", settings), settings)

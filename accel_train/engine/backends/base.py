@@ -17,7 +17,7 @@ from accel_train.errors import UserError
 from accel_train.models.choosing import build_network
 from accel_train.models.networks.base import Inputs, Network
 from accel_train.models.outline import Outline, saved_tensors
-from accel_train.optim.optimizers import optimizer_of
+from accel_train.optim.optimizers import build_optimizer, optimizer_of
 from accel_train.tasks.base import Counts, Task
 
 Tensors = Iterable[tuple[str, Tensor]]
@@ -133,6 +133,9 @@ class Backend(ABC):
             if model:
                 slots[name].detach().copy_(whole)
         yield build_network(type(setup.network), model, setup.settings.train.fast_path) if model else None
+
+    def _new_optimizer(self) -> torch.optim.Optimizer:
+        return build_optimizer(self._choice, list(self._trained.values()))
 
     @property
     def _trained(self) -> dict[str, nn.Parameter]:

@@ -37,7 +37,7 @@ class FSDP2(SteppingBackend):
 
         self._tensors = dict(saved_tensors(setup.network.model))
         self.set_weights(setup.cluster.spread(loaded.items))
-        self._optimizer = self._choice.build(list(self._trained.values()))
+        self._optimizer = self._new_optimizer()
 
     @classmethod
     def check(cls, settings: Settings) -> None:

@@ -31,7 +31,7 @@ class Replicated(SteppingBackend):
         self._accelerator = setup.cluster.accelerator(kwargs_handlers=[options])
         self._objective = self._accelerator.prepare(self._objective)  # DDP copies the first rank's weights
         self._tensors = dict(saved_tensors(setup.network.model))
-        self._optimizer = self._choice.build(list(self._trained.values()))
+        self._optimizer = self._new_optimizer()
 
     @property
     def shares(self) -> Shares:

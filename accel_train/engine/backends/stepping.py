@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from accel_train.engine.backends.base import Backend, MicroBatch, Tensors
 from accel_train.models.networks.base import Inputs
+from accel_train.optim.optimizers import set_rate
 from accel_train.tasks.base import Task
 
 
@@ -33,8 +34,7 @@ class SteppingBackend(Backend):
         if not loss_scale or math.isfinite(norm):  # only fp16 waits for the device
             if self._choice.global_clip:
                 nn.utils.clip_grads_with_norm_(parameters, self._choice.global_clip, norm)
-            for group in self._optimizer.param_groups:
-                group["lr"] = rate
+            set_rate(self._optimizer, rate)
             self._optimizer.step()
         self._optimizer.zero_grad()
         return torch.stack(losses).sum(), norm

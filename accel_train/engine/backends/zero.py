@@ -24,6 +24,7 @@ from accel_train.engine.backends.base import Backend, MicroBatch, Setup, Tensors
 from accel_train.engine.sizing import Shares
 from accel_train.errors import UserError
 from accel_train.models.outline import saved_tensors
+from accel_train.optim.optimizers import set_rate
 from accel_train.tasks.base import Task
 
 _OURS = {
@@ -59,7 +60,7 @@ class ZeRO(Backend):
             "gradient_clipping": self._choice.global_clip,  # 1.0 if absent
             "zero_force_ds_cpu_optimizer": False,  # or offloading would swap in its own Adam
         }
-        optimizer = self._choice.build(list(self._trained.values()))  # while the parameters have their shapes
+        optimizer = self._new_optimizer()  # while the parameters have their shapes
         if self._stage == 3:
             self._partition()
         self._objective.config = setup.network.model.config  # for a config's `auto` bucket sizes
@@ -99,8 +100,7 @@ class ZeRO(Backend):
     def step(
         self, task: Task, batches: Iterable[MicroBatch], total_weight: float, rate: float, loss_scale: float | None
     ) -> tuple[Tensor, Tensor]:
-        for group in self._zero.optimizer.param_groups:  # it steps inside the last backward pass
-            group["lr"] = rate
+        set_rate(self._zero.optimizer, rate)  # it steps inside the last backward pass
         if loss_scale:
             self._zero.override_loss_scale(loss_scale)
         losses = []
