@@ -1,6 +1,7 @@
 """A command finds its own run, and overwrites no other."""
 
 import os
+import resource
 from pathlib import Path
 
 from support import Run, cli, refusal, train, write_lines
@@ -41,12 +42,31 @@ def test_two_runs_cannot_share_a_folder(adam):
         assert "Another run is using" in refusal("train", **adam, output_dir="run")
 
 
-def test_a_disk_that_fills_between_checkpoints_ends_the_run_clearly(adam, monkeypatch):
-    run = train("run", adam | {"train.stop_after": 2})
-    with monkeypatch.context() as patch:
-        patch.setattr(Journal, "append", lambda *_: Path("/dev/full").write_text("line"))
-        assert "The disk is full" in cli("train", **adam, output_dir="run", status=1).stderr
-    assert (run.facts["status"], run.checkpoints) == ("failed", [2])
+def test_a_full_disk_under_the_metrics_and_samples_ends_no_run(job):
+    settings = job("bert") | {"data.validation_fraction": 0.2, "eval.generate_examples": 1}
+    train("run", settings | {"train.stop_after": 1})
+    for name in ("metrics.jsonl", "samples.jsonl"):
+        Path("run", name).unlink(missing_ok=True)
+        Path("run", name).symlink_to("/dev/full")
+    run = train("run", settings)
+    assert (run.facts["status"], run.checkpoints[-1]) == ("finished", 3)
+    assert run.messages.count("The disk under run/metrics.jsonl is full") == 1
+    assert "run/metrics.jsonl lacks its last 3 lines" in run.messages
+
+
+def test_a_line_that_does_not_fit_is_not_torn_and_is_written_when_there_is_room():
+    path, limits = Path("metrics.jsonl"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    journal = Journal(path)
+    journal.append(1, {"text": "x" * 100_000})
+    whole = path.read_bytes()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(whole) + 5, limits[1]))
+    try:
+        journal.append(2, {"loss": 0.5})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (path.read_bytes(), journal.rows()[-1]) == (whole, {"step": 2, "loss": 0.5})
+    journal.append(3, {"loss": 0.25})
+    assert [row["step"] for row in Journal(path)] == [1, 2, 3]
 
 
 def test_another_programs_run_json_is_refused(job):
