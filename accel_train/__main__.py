@@ -3,7 +3,9 @@
 import sys
 
 from accel_train.cli.main import main
+from accel_train.engine.launcher import bypass_relay
 
 if __name__ == "__main__":
+    bypass_relay()
     words = sys.argv[1:]
     main(["train", *words] if words and "=" in words[0] else words, prog_name="accel-train")

@@ -6,7 +6,7 @@ from pathlib import Path
 from accel_train.api import carry_out
 from accel_train.cli.common import command_with_settings, import_transformers
 from accel_train.config.resolving import resolve
-from accel_train.console import say
+from accel_train.console import quote, say
 from accel_train.data.corpus import find_corpus
 from accel_train.files import expanded
 from accel_train.storage.run_folder import RunFolder
@@ -56,7 +56,7 @@ def _close_demo(folder: RunFolder, words: tuple[str, ...]) -> None:
     samples = folder.samples.rows()
     last = [row for row in samples if row["step"] == samples[-1]["step"]]
     for row in last[:5]:
-        say(f"\n  input      {row['input'][:200]}\n  output     {row['output']}\n  reference  {row['reference']}")
+        quote(f"\n  input      {row['input'][:200]}\n  output     {row['output']}\n  reference  {row['reference']}")
     kept = shlex.join(word for word in words if word.removeprefix("--").startswith(_KEPT_AFTER_DEMO))
     say(f"\nFor a real run, on your own data:\n  accelerate launch -m accel_train {kept} data.train=PATH")
 

@@ -12,9 +12,11 @@ from accelerate import Accelerator, PartialState
 from accelerate.state import AcceleratorState
 from torch import Tensor
 
+from accel_train.console import plain_console, printable
 from accel_train.engine import launcher
 from accel_train.engine.backends.connecting import ready_to_connect
 from accel_train.errors import RunError, UserError
+from accel_train.urls import redacted
 
 T = TypeVar("T")
 
@@ -122,6 +124,8 @@ class Cluster:
                     in_step = bool(self._exchange_errors(error, patience))
             if in_step:
                 recover(error)
+            elif not self.is_main:  # its connections are closed, so the launcher may end it before it has said why
+                plain_console(stderr=True).print(printable(self._describe(error)), style="red")
             raise
         finally:
             self._shares_errors = False
@@ -136,12 +140,19 @@ class Cluster:
 
     def _exchange_errors(self, own: Exception | None, patience: timedelta | None = None) -> list[str]:
         count = torch.tensor([int(own is not None)])
-        dist.all_reduce(count, group=self._group, async_op=True).wait(patience or timedelta())  # zero is no limit
+        options = dist.AllreduceOptions()
+        if patience:  # on the operation, not on the wait: one that is left pending would keep the process from exiting
+            options.timeout = patience
+        assert self._group is not None
+        self._group.allreduce([count], options).wait()
         if not count:
             return []
         self._shares_errors = False
-        said = self.gather(own and f"Process {self.rank} failed. {type(own).__name__}: {own}")
+        said = self.gather(own and self._describe(own))
         return [each for each in said if each]
+
+    def _describe(self, error: Exception) -> str:
+        return redacted(f"Process {self.rank} failed. {type(error).__name__}: {error}")
 
 
 @contextmanager

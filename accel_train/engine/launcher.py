@@ -2,8 +2,13 @@
 
 import os
 import re
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
 
 import psutil
+
+from accel_train.files import DISK_FULL
 
 _PRECISION = "ACCELERATE_MIXED_PRECISION"
 """Every launch sets it, if only to `no`."""
@@ -35,10 +40,58 @@ def processes_on_node() -> int:
 
 
 def grace_seconds() -> float | None:
-    """How long the launcher waits between SIGTERM and SIGKILL, if there is one."""
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        return float(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30))
-    return 5 if _PRECISION in os.environ else None
+    """How long the launcher waits between SIGTERM and SIGKILL. None if there is none, or it is made to wait."""
+    if _is_torchrun():
+        return float(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30)) if _reads_timeout() else 30
+    return 5 if parent_id() == 1 else None
+
+
+def how_to_wait_longer() -> str:
+    """The advice for a run that needs more than `grace_seconds`."""
+    if not _is_torchrun():
+        return "It is the container's first process: start it under an init (`docker run --init`)."
+    if _reads_timeout():
+        return "Raise TORCH_ELASTIC_SHUTDOWN_TIMEOUT."
+    return "Signal one of the run's own processes instead, or set TORCH_ELASTIC_SHUTDOWN_TIMEOUT under PyTorch 2.12."
+
+
+def suspendable_id() -> int | None:
+    """The one-process launcher's id, unless it is a container's first process, which ignores SIGSTOP from within."""
+    return None if _is_torchrun() or (parent := parent_id()) == 1 else parent
+
+
+def _is_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def _reads_timeout() -> bool:
+    """Whether torchrun knows TORCH_ELASTIC_SHUTDOWN_TIMEOUT."""
+    return tuple(map(int, version("torch").split(".")[:2])) >= (2, 12)
+
+
+def relayed_log() -> Path | None:
+    """Where the one-process launcher copies our standard error to. It dies if that disk is full."""
+    parent = None if _is_torchrun() else parent_id()
+    return Path(os.path.realpath(f"/proc/{parent}/fd/2")) if parent else None
+
+
+def bypass_relay() -> None:
+    """Writes messages straight to the launcher's log where standard output is that file too, as in a batch job."""
+    with suppress(OSError):
+        if (log := relayed_log()) and not os.isatty(1) and os.path.samestat(log.stat(), os.fstat(1)):
+            os.dup2(1, 2)
+
+
+def is_full(log: Path) -> bool:
+    """Only a write can tell, since a quota may be the limit. It adds an empty line."""
+    try:
+        with os.fdopen(
+            os.open(log, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY), "wb", buffering=0
+        ) as file:
+            file.write(b"\n")
+    except OSError as error:
+        return error.errno in DISK_FULL
+    return False
 
 
 def parent_id() -> int | None:

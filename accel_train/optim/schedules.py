@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from fractions import Fraction
+from typing import Self
 
 from pydantic import PositiveFloat, field_validator
 
@@ -19,6 +20,8 @@ def _in_steps(length: float, total: int) -> int:
 class Schedule(ScheduleSettings):
     """A linear warm-up, and then the curve that a subclass gives as `factor`."""
 
+    _warmup_horizon: int | None = None
+
     @field_validator("warmup", "decay", check_fields=False)
     @classmethod
     def _steps_or_share(cls, length: float) -> float:
@@ -26,8 +29,14 @@ class Schedule(ScheduleSettings):
             raise ValueError("give a whole number of steps, or a share of the run below 1")
         return length
 
+    def with_warmup_horizon(self, steps: int) -> Self:
+        """A copy that warms up as a run of `steps` does, however much longer its own run is."""
+        copy = self.model_copy()
+        copy._warmup_horizon = steps
+        return copy
+
     def warmup_steps(self, total: int) -> int:
-        return _in_steps(self.warmup, total)
+        return _in_steps(self.warmup, min(total, self._warmup_horizon or total))
 
     def rate(self, step: int, total: int, peak: float) -> float:
         """The learning rate of `step`, which counts from 1 to `total`."""

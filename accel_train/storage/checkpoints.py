@@ -1,6 +1,7 @@
 """The checkpoints of a run, as folders: found, verified, sealed and pruned. Their tensors are not read here."""
 
 import re
+import shlex
 import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ _NAME = re.compile(r"step-(\d+)")
 
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder, self.damaged = folder, folder / "damaged"
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:06d}"
@@ -29,14 +30,20 @@ class Checkpoints:
         return sorted(int(match[1]) for path in self.folder.glob("step-*") if (match := _NAME.fullmatch(path.name)))
 
     def newest_whole(self) -> Path | None:
-        """Damaged ones that are newer are moved to `damaged/`, so that their steps can be saved again."""
+        """If there is one, newer ones that are damaged are moved aside, so that their steps can be saved again."""
+        faults = dict[Path, str]()
         for path in map(self.path, reversed(self.steps())):
             if (fault := damage(path)) is None:
+                self._pass_over(faults)
                 return path
-            (self.folder / "damaged").mkdir(exist_ok=True)
-            aside = path.rename(unused(self.folder / "damaged" / path.name))
-            warn(f"The checkpoint {path.name} is passed over, and kept as {aside}: {fault}.")
+            faults[path] = fault
         return None
+
+    def _pass_over(self, faults: dict[Path, str]) -> None:
+        for path, fault in faults.items():
+            self.damaged.mkdir(exist_ok=True)
+            aside = path.rename(unused(self.damaged / path.name))
+            warn(f"The checkpoint {path.name} is passed over, and kept as {aside}: {fault}.")
 
     def draft(self, step: int) -> Path:
         """Where a checkpoint is written, until it is sealed."""
@@ -57,6 +64,11 @@ class Checkpoints:
             sync(self.folder)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
+
+    def restate(self, state: State) -> None:
+        """Replaces the state in its step's checkpoint, after a validation. The tensors are the same."""
+        manifest = self.path(state.step) / MANIFEST
+        write_json(manifest, read_json(manifest) | {"state": state.model_dump()})
 
     def prune(self, keep: int | None, protected: Collection[int | None]) -> None:
         steps = self.steps()
@@ -84,12 +96,25 @@ def damage(checkpoint: Path) -> str | None:
         manifest = read_json(checkpoint / MANIFEST)
         if manifest["format"] > FORMAT:
             raise UserError(f"{checkpoint} was written by a newer accel-train. Upgrade to open it.")
+        State(**manifest["state"])
         changed = [name for name, digest in manifest["files"].items() if file_digest(checkpoint / name) != digest]
-    except (FileNotFoundError, NotADirectoryError) as error:
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
         return f"{Path(error.filename).name} is missing"
     except (ValueError, KeyError, TypeError):
         return f"its {MANIFEST} cannot be read"
     return f"{changed[0]} is not as it was written" if changed else None
+
+
+def require_best(checkpoints: Checkpoints, step: int) -> Path:
+    """Returns the best checkpoint. No other may stand in for it unasked."""
+    path, run = checkpoints.path(step), shlex.quote(str(checkpoints.folder.parent))
+    if fault := damage(path) if path.exists() else "it is gone":
+        raise UserError(
+            f"The best checkpoint, {path}, cannot become the final model: {fault}. Restore it, and run the same "
+            f"command. Or take the last weights with `accel-train export {run} FOLDER --checkpoint last`, "
+            "or add resume=restart to train again."
+        )
+    return path
 
 
 def synced_digest(path: Path) -> str:

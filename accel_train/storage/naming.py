@@ -54,11 +54,6 @@ def folder_of(settings: Settings, name: str) -> Path:
     return expanded(Path(settings.output_dir, sweep_trial() or "")) if settings.output_dir else Path("runs", name)
 
 
-def name_and_folder(request: Request, identity: Identity) -> tuple[str, Path]:
-    name = name_of_run(request, identity)
-    return name, folder_of(request.settings, name)
-
-
 def new_id(settings: Settings) -> str:
     """For a run that begins. It is also the id of its W&B run."""
     return sweep_trial() or _chosen_id(settings) or secrets.token_hex(6)

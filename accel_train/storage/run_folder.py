@@ -74,7 +74,9 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except Timeout:
-            raise UserError(f"Another run is using {self.path}. Stop it, or give another output_dir.") from None
+            raise UserError(
+                f"Another run is using {self.path}. Stop it and let it finish saving, or give another output_dir."
+            ) from None
         except OSError as error:
             raise UserError(f"output_dir={self.path} cannot be written: {error.strerror}. Give another.") from None
         try:

@@ -43,6 +43,8 @@ class State(BaseModel):
     stage: str = ""
     unvalidated: bool = False
     """A validation was due at this step and was interrupted, so a resumed run begins with it."""
+    warmup_horizon: int | None = None
+    """The number of steps that `schedule.warmup` is a share of. An extended run keeps its parent's."""
     tokens: int = 0
     unlogged: Tally = Tally()
     """The steps since the last line of metrics, so that a resumed run writes the line that an unbroken one would."""

@@ -102,6 +102,17 @@ class CheckpointWriter:
         self._cluster.on_main(seal)
         return state
 
+    def restate(self, state: State) -> bool:
+        """Brings the checkpoint of this step up to date, and returns whether there is one."""
+
+        def restate() -> bool:
+            if exists := (path := self._checkpoints.path(state.step)).exists():
+                with reporting_failure(path):
+                    self._checkpoints.restate(state)
+            return exists
+
+        return self._cluster.on_main(restate)
+
     def _ranks_that_see(self, draft: Path) -> list[int]:
         """Nodes may share no disk. Then the first rank's node writes everything."""
 

@@ -2,6 +2,8 @@
 
 import math
 import time
+from contextlib import AbstractContextManager, suppress
+from datetime import timedelta
 
 from accel_train.console import say, warn
 from accel_train.engine import launcher
@@ -9,7 +11,7 @@ from accel_train.engine.evaluation import SAMPLES_KEPT, Evaluator
 from accel_train.engine.prediction import Interrupted
 from accel_train.kernels.products import peak_flops
 from accel_train.metrics.loading import LOWER_IS_BETTER
-from accel_train.storage.state import Best, Tally
+from accel_train.storage.state import Best, State, Tally
 from accel_train.tracking.progress import ProgressDisplay, describe_metrics
 from accel_train.training.checkpointing import CheckpointWriter
 from accel_train.training.loop import Moment
@@ -17,6 +19,8 @@ from accel_train.training.run import ActiveRun
 from accel_train.training.stopping import Stopper
 
 _SECONDS_BETWEEN_REFRESHES = 1
+_PATIENCE_WITH_SHARDS = timedelta(minutes=2)
+"""How long a rank that has failed waits for the others, which may be waiting for its shard of a layer."""
 
 
 class Logger:
@@ -66,40 +70,8 @@ class Logger:
         }
 
 
-class Validator:
-    def __init__(self, run: ActiveRun, evaluator: Evaluator, best_by: str | None) -> None:
-        self._run, self._evaluator, self._best_by = run, evaluator, best_by
-
-    def __call__(self, moment: Moment) -> None:
-        if moment.stage.validation and (moment.falls_on(self._run.settings.eval.every) or moment.ends_run):
-            self._run.meter.settle()
-            self._run.state.unvalidated = True
-            self.catch_up()
-
-    def catch_up(self) -> None:
-        """Does the validation that is due, unless a signal comes first: it may well outlast the grace period."""
-        run, number = self._run, self._run.state.step
-        dataset = next(stage.validation for stage in run.curriculum.stages if stage.name == run.state.stage)
-        assert dataset is not None
-        try:
-            metrics, predictions = self._evaluator.evaluate(dataset)
-        except Interrupted:
-            return
-        run.state.unvalidated = False
-        say(f"step {number} validation: {describe_metrics(metrics)}")
-        run.record_metrics(metrics, [prediction._asdict() for prediction in predictions[:SAMPLES_KEPT]])
-        if self._best_by and self._improves(self._best_by, metrics[self._best_by]):
-            run.state.best, run.state.unimproved = Best(step=number, value=metrics[self._best_by]), 0
-        elif self._best_by:
-            run.state.unimproved += 1
-
-    def _improves(self, metric: str, value: float) -> bool:
-        best, sign = self._run.state.best, -1 if metric.rpartition("/")[2] in LOWER_IS_BETTER else 1
-        return math.isfinite(value) and (best is None or sign * value > sign * best.value)
-
-
 class Saver:
-    """Saves when it is due, and when the run is to stop."""
+    """Saves when it is due, when the run is to stop, and when scoring or finishing fails."""
 
     def __init__(self, run: ActiveRun, stopper: Stopper) -> None:
         self._run = run
@@ -113,21 +85,55 @@ class Saver:
         run = self._run
         self._watch_grace(moment)
         asked = self._stopper.wants_stop(moment.step.number) or run.callbacks.should_stop
-        last = moment.ends_run or run.ends_early or run.engine.cluster.any(asked)
+        finishes = moment.ends_run or run.ends_early
+        last = finishes or run.engine.cluster.any(asked)
+        if last and not finishes:
+            self.announce_preemption()
         if self._is_due(moment, last):
-            run.meter.settle()
-            self.complete(wait=True)
-            self._begun_at = time.monotonic()
-            self._writer.begin(run.state)
-        self.complete(wait=last)
+            self.save(wait=last)
+        else:
+            self.complete(wait=last)
         return last
 
+    def save(self, *, wait: bool = True) -> None:
+        """Saves the current step. If that has its checkpoint already, only the state is written again."""
+        run = self._run
+        run.meter.settle()
+        self.complete(wait=True)
+        self._begun_at = time.monotonic()
+        if self._writer.restate(run.state):
+            self._record(run.state)
+        else:
+            self._writer.begin(run.state)
+            self.complete(wait=wait)
+
+    def saving_on_failure(self) -> AbstractContextManager[None]:
+        """If the block fails on any rank, the step is saved, whatever `checkpoint.keep` says. It changes no weight."""
+
+        def rescue(error: Exception) -> None:
+            if interrupted := isinstance(error, Interrupted):
+                self.announce_preemption()
+            self.save()
+            if not interrupted:
+                say(f"The training is saved, and the same command goes on from step {self._run.state.step}.")
+
+        engine = self._run.engine
+        return engine.cluster.on_failure(rescue, _PATIENCE_WITH_SHARDS if engine.backend.shares.weights < 1 else None)
+
+    def announce_preemption(self) -> None:
+        """Tells the trackers, if that is why the run stops. It comes before the save, which a kill may cut short."""
+        if self._run.engine.cluster.any(self._stopper.preempted()):
+            self._run.callbacks.preempted()
+
     def complete(self, *, wait: bool) -> None:
+        if saved := self._writer.seal(wait=wait):
+            self._record(saved)
+
+    def _record(self, saved: State) -> None:
         """Older checkpoints are pruned only once the new one is whole."""
-        run, saved = self._run, self._writer.seal(wait=wait)
-        if saved and run.writes:
-            run.folder.record(step=saved.step, best=saved.best and saved.best.model_dump())
-            protected = [saved.best.step if saved.best else None, *run.curriculum.order.stage_ends]
+        if (run := self._run).writes:
+            run.folder.record(step=saved.step, last_checkpoint=saved.step, best=saved.best and saved.best.model_dump())
+            protected = [saved.step, saved.best.step if saved.best else None, *run.curriculum.order.stage_ends]
             run.folder.checkpoints.prune(run.settings.checkpoint.keep, protected)
 
     def _watch_grace(self, moment: Moment) -> None:
@@ -137,8 +143,8 @@ class Saver:
         if self._grace is not None and self._steps >= 3 and seconds > self._grace:
             warn(
                 f"A step and a save take at least {seconds:.1f} s, and the launcher kills the run {self._grace:.0f} s "
-                "after SIGTERM or Ctrl-C, so the steps since the last checkpoint would be lost. Raise "
-                "TORCH_ELASTIC_SHUTDOWN_TIMEOUT or, for one process, use `accel-train train`."
+                "after SIGTERM or Ctrl-C, so the steps since the last checkpoint would be lost. "
+                + launcher.how_to_wait_longer()
             )
             self._grace = None
 
@@ -149,3 +155,47 @@ class Saver:
         overdue = settings.minutes is not None and time.monotonic() - self._begun_at > 60 * settings.minutes
         due = moment.falls_on(settings.every) or moment.step.ends_stage or last
         return settings.keep != 0 and (due or self._run.engine.cluster.any(overdue))
+
+
+class Validator:
+    def __init__(self, run: ActiveRun, evaluator: Evaluator, best_by: str | None, saver: Saver) -> None:
+        self._run, self._evaluator, self._best_by, self._saver = run, evaluator, best_by, saver
+
+    def __call__(self, moment: Moment) -> None:
+        if moment.stage.validation and (moment.falls_on(self._run.settings.eval.every) or moment.ends_run):
+            self._run.meter.settle()
+            self._run.state.unvalidated = True
+            if moment.ends_run and self._run.settings.checkpoint.keep != 0:
+                self._saver.save()  # it is due anyway, and so outlasts even a validation that kills the process
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Does the validation that is due, unless a signal comes first: it may well outlast the grace period."""
+        with suppress(Interrupted):
+            with self._saver.saving_on_failure():
+                score = self._validate()
+            self._note(score)
+
+    def _validate(self) -> float | None:
+        """Returns the score that `checkpoint.best` goes by."""
+        run = self._run
+        dataset = next(stage.validation for stage in run.curriculum.stages if stage.name == run.state.stage)
+        assert dataset is not None
+        metrics, predictions = self._evaluator.evaluate(dataset)
+        say(f"step {run.state.step} validation: {describe_metrics(metrics)}")
+        run.record_metrics(metrics, [prediction._asdict() for prediction in predictions[:SAMPLES_KEPT]])
+        return metrics[self._best_by] if self._best_by else None
+
+    def _note(self, score: float | None) -> None:
+        state = self._run.state
+        state.unvalidated = False
+        if self._best_by is None or score is None:
+            return
+        if self._improves(self._best_by, score):
+            state.best, state.unimproved = Best(step=state.step, value=score), 0
+        else:
+            state.unimproved += 1
+
+    def _improves(self, metric: str, value: float) -> bool:
+        best, sign = self._run.state.best, -1 if metric.rpartition("/")[2] in LOWER_IS_BETTER else 1
+        return math.isfinite(value) and (best is None or sign * value > sign * best.value)

@@ -67,6 +67,7 @@ class Loop:
         """Trains from the step after `state.step` to the last, unless a hook stops it."""
         order, schedule = self._curriculum.order, self._settings.schedule
         assert isinstance(schedule, Schedule)
+        schedule = schedule.with_warmup_horizon(self._state.warmup_horizon or order.total_steps)
         total, clock = order.total_steps, time.perf_counter()
         for work in _one_ahead(self._prepare, self._with_pages_ahead()):
             step = work.step

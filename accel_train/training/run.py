@@ -108,8 +108,10 @@ class ActiveRun:
             return
         self.folder.checkpoints.clear_leftovers()  # on a full disk, this makes the room to say so
         self.folder.record(status=status, step=self.state.step, stopped_early=self.ends_early)
-        if status == "finished" and self.state.best:  # a validation that was caught up on is followed by no save
-            self.folder.record(best=self.state.best.model_dump())
+        if status == "finished" and self.settings.checkpoint.keep == 0:  # a best one, or one from a failure
+            self.folder.checkpoints.prune(0, protected=())
+        self.folder.metrics.close()
+        self.folder.samples.close()
         best, metric = self.state.best, (self.settings.checkpoint.best or "").removeprefix("eval/")
         self.callbacks.end(
             status, {**scores, **({"best/step": best.step, f"best/{metric}": best.value} if best else {})}

@@ -5,12 +5,14 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import FrameType
 
 from accel_train.config.settings import TrainSettings
 from accel_train.console import discard_messages, terminal
 from accel_train.engine import launcher
+from accel_train.engine.watchdog import holding_back
+from accel_train.files import DISK_FULL
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
@@ -20,11 +22,24 @@ class Stopper:
         """`max_minutes` counts from here, start-up included, as a job's time limit does."""
         self._settings, self._started = settings, time.monotonic()
         self._signalled_at: float | None = None
-        self._launcher = launcher.parent_id()
+        self._by_keyboard = False
+        self._launcher, self._log = launcher.parent_id(), launcher.relayed_log()
 
     def signalled(self) -> bool:
-        """The launcher's death counts: Accelerate 1.15's dies of SIGTERM without passing it on."""
-        return self._signalled_at is not None or self._launcher not in (None, os.getppid())
+        return self._signalled_at is not None or self._launcher_was_killed()
+
+    def preempted(self) -> bool:
+        """Whether it was signalled by anything but Ctrl-C."""
+        return self.signalled() and not self._by_keyboard
+
+    def _launcher_was_killed(self) -> bool:
+        """Accelerate 1.15's dies of SIGTERM without passing it on. Dying of a full log is no request to stop."""
+        if self._launcher in (None, os.getppid()):
+            return False
+        if self._log and launcher.is_full(self._log):
+            self._launcher = None
+        self._log = None
+        return self._launcher is not None
 
     def wants_stop(self, step: int) -> bool:
         last, minutes = self._settings.stop_after, self._settings.max_minutes
@@ -38,7 +53,8 @@ class Stopper:
         heard = [number for number in _SIGNALS if on_main_thread and number not in unheard]
         previous = {number: signal.signal(number, self._note) for number in heard}
         try:
-            yield
+            with holding_back(parent) if heard and (parent := launcher.suspendable_id()) else nullcontext():
+                yield
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
@@ -46,12 +62,13 @@ class Stopper:
     def _note(self, number: int, _frame: FrameType | None) -> None:
         # A second Ctrl-C gives up on saving. The first may come twice at once: the launcher passes it on as well.
         if self._signalled_at is None:
-            self._signalled_at = time.monotonic()
+            self._signalled_at, self._by_keyboard = time.monotonic(), number == signal.SIGINT
             try:
                 if not terminal.quiet:
                     os.write(2, _farewell(number).encode())  # print is not re-entrant
-            except OSError:  # the signal has also ended the terminal, or a pipe's reader
-                discard_messages()
+            except OSError as error:
+                if error.errno not in DISK_FULL:  # the signal has also ended the terminal, or a pipe's reader
+                    discard_messages()
         elif number == signal.SIGINT and time.monotonic() - self._signalled_at > 1:
             raise KeyboardInterrupt
 
@@ -62,4 +79,6 @@ def _farewell(number: int) -> str:
     text = "\nSaving and stopping. Ctrl-C again stops without saving.\n"
     if (grace := launcher.grace_seconds()) is not None:
         text += f"The launcher waits only {grace:.0f} s for that. `accel-train status RUN` lists what was saved.\n"
+    elif launcher.suspendable_id():
+        text += "If the shell reports the launcher as stopped, the save goes on, and the launcher ends after it.\n"
     return text

@@ -24,11 +24,16 @@ from accel_train.planning.blueprint import Blueprint
 from accel_train.planning.curriculum import Curriculum
 from accel_train.planning.dataset import Dataset
 from accel_train.planning.describing import describe_plan
-from accel_train.storage.naming import identity_of, name_and_folder
+from accel_train.storage.begun import began_with_every_file
+from accel_train.storage.checkpoints import require_best
+from accel_train.storage.integrity import if_deliberate, model_damage
+from accel_train.storage.local_base import base_digests
+from accel_train.storage.naming import folder_of, identity_of, name_of_run
 from accel_train.storage.run_folder import RunFolder
 from accel_train.storage.starting import Start
 from accel_train.tracking.callback_list import check_callbacks
 from accel_train.tracking.progress import ProgressDisplay
+from accel_train.tracking.trackers.wandb import ensure_uploaded
 from accel_train.training.checkpointing import read_tensors
 from accel_train.training.finishing import finish
 from accel_train.training.hooks import Logger, Saver, Validator
@@ -44,11 +49,14 @@ def train(request: Request, corpus: Corpus, stopper: Stopper) -> RunFolder:
         cluster.on_main(lambda: launched_backend().check(settings))
         cluster.on_main(lambda: check_callbacks(settings))
         tune_process(cluster.device)
+        if cluster.on_main(lambda: began_with_every_file(request, corpus)):
+            corpus = corpus.with_every_file
         identity, *others = cluster.gather(identity_of(settings, corpus))
         if changed := [each for other in others for each in differences(identity, other)]:
             raise UserError(f"The nodes disagree: on one, {changed[0]}. Give each the same command and the same data.")
-        name, path = name_and_folder(request, identity)
-        folder = RunFolder(path)
+        identity |= cluster.on_main(lambda: base_digests(settings))
+        name = cluster.on_main(lambda: name_of_run(request, identity))
+        folder = RunFolder(path := folder_of(settings, name))
         cluster.on_main(lambda: claims.enter_context(folder.claimed()))
         newest = cluster.gather(max(folder.checkpoints.steps(), default=0))
         if max(newest) > newest[0] and settings.resume != "restart":
@@ -59,6 +67,8 @@ def train(request: Request, corpus: Corpus, stopper: Stopper) -> RunFolder:
         if cluster.on_main(lambda: _has_work(request, identity, folder)):
             start = cluster.on_main(lambda: Start.find(settings, identity, folder))
             _train_to_end(_set_up(request, corpus, cluster, start, name, folder), request, corpus, stopper)
+        if cluster.is_main:
+            ensure_uploaded(settings, folder)
         return folder
 
 
@@ -66,11 +76,22 @@ def _has_work(request: Request, identity: Identity, folder: RunFolder) -> bool:
     if request.settings.resume == "restart":
         return True
     folder.check_belongs_to(identity, request.settings.branches_from)
-    if folder.facts().get("status") != "finished":
+    if folder.facts().get("status") != "finished" or _has_lost_its_model(request, folder):
         return True
     say(f"This run has already finished; its model is in {folder.model}. To redo it, add resume=restart.")
     if "data.test" in request.typed:
         say(f"To score it on another test set: accel-train eval {shlex.quote(str(folder.path))} data.test=FILE")
+    return False
+
+
+def _has_lost_its_model(request: Request, folder: RunFolder) -> bool:
+    """A finished run that has lost it resumes at its last checkpoint, where only finishing is left."""
+    for path in [folder.model, *([folder.adapter] if request.settings.model.lora.rank else [])]:
+        if fault := model_damage(path):
+            say(f"This run has finished, but {path} has to be written again: {fault}. {if_deliberate(path)}".rstrip())
+            if (best := folder.facts().get("best")) and folder.checkpoints.steps():
+                require_best(folder.checkpoints, best["step"])
+            return True
     return False
 
 
@@ -87,6 +108,7 @@ def _set_up(
     curriculum = Curriculum(blueprint, corpus)
     if start.branches and state.step >= curriculum.order.total_steps:
         raise UserError(f"{checkpoint} has done {state.step:,} steps already. Raise train.steps or train.epochs.")
+    state.warmup_horizon = min(state.warmup_horizon or curriculum.order.total_steps, curriculum.order.total_steps)
     _refuse_layer_drop(blueprint, cluster)
     precision = cluster.on_main(lambda: Hardware.choose(cluster.device, settings, blueprint.config).precision)
     hardware = Hardware(cluster.device, precision)
@@ -132,16 +154,20 @@ def _train_to_end(run: ActiveRun, request: Request, corpus: Corpus, stopper: Sto
     needed = "checkpoint.best" in request.typed or run.settings.train.early_stopping is not None
     best_by = _best_metric(run, evaluator, needed=needed)
     loop = Loop(run.engine, run.curriculum, run.state, run.meter)
+    saver = Saver(run, stopper)
+    validator = Validator(run, evaluator, best_by, saver) if evaluator else None
 
     # The run's own files are first written here, so that a refused run leaves them as they were.
     with stopper.listening():
         run.engine.cluster.on_main(lambda: run.record_start(corpus))
         status, scores = "stopped", dict[str, float]()
         try:
-            _take_steps(loop, run, Validator(run, evaluator, best_by) if evaluator else None, stopper)
+            _take_steps(loop, run, validator, saver)
             if run.has_trained:
                 with suppress(Interrupted):
-                    status, scores = "finished", finish(run, evaluator)
+                    status, scores = "finished", finish(run, evaluator, saver)
+            if status == "stopped":
+                saver.announce_preemption()
         except Exception:
             status = "failed"
             raise
@@ -149,12 +175,12 @@ def _train_to_end(run: ActiveRun, request: Request, corpus: Corpus, stopper: Sto
             run.record_end(status, scores)
 
 
-def _take_steps(loop: Loop, run: ActiveRun, validator: Validator | None, stopper: Stopper) -> None:
+def _take_steps(loop: Loop, run: ActiveRun, validator: Validator | None, saver: Saver) -> None:
     if validator and run.state.unvalidated:
         validator.catch_up()
+        saver.save()
     if run.state.unvalidated or run.is_past_stop or run.has_trained:
         return
-    saver = Saver(run, stopper)
     with ProgressDisplay(run.state.step, run.total_steps) as display:
         try:
             loop.run([Logger(run, display), *([validator] if validator else []), saver])

@@ -1,12 +1,13 @@
 """A file that a command writes is whole, is what its name says, and takes the place of no input."""
 
+import json
 import os
 import resource
 import stat
 from pathlib import Path
 
 import pytest
-from support import refusal, train, write_lines
+from support import cli, json_lines, refusal, train, write_lines
 
 from accel_train.cli.common import refuse_overwriting
 from accel_train.errors import UserError
@@ -102,3 +103,13 @@ def test_a_run_and_its_cache_follow_the_umask(job, umask):
         os.umask(usual)
     modes = {(path.is_dir(), stat.S_IMODE(path.stat().st_mode)) for path in Path("made").rglob("*")}
     assert modes == {(True, 0o777 & ~umask), (False, 0o666 & ~umask)}
+
+
+def test_predictions_are_what_their_name_says_and_spare_the_data(trained):
+    run, test = trained("t5"), write_lines("test.jsonl", [{"source": "the", "target": "a"}] * 2)
+    command = ["eval", run.folder, f"data.test={test}", "generation.max_new_tokens=2", "--predictions"]
+    assert "would change an input, data.test=test.jsonl" in refusal(*command, test)
+    for name in ("out.json", "out.jsonl"):
+        cli(*command, name)
+    assert json.loads(Path("out.json").read_text()) == json_lines(Path("out.jsonl").read_text())
+    assert [row["reference"] for row in json.loads(Path("out.json").read_text())] == ["a", "a"]

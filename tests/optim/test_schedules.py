@@ -3,6 +3,7 @@ import torch
 import transformers
 from pydantic import ValidationError
 
+from accel_train.optim.schedules import Schedule
 from accel_train.registry import SCHEDULES
 
 pytestmark = pytest.mark.quick
@@ -48,3 +49,12 @@ def test_a_share_is_rounded_up_without_float_error(share, total, steps):
 def test_part_of_a_step_is_refused(key):
     with pytest.raises(ValidationError, match="whole number of steps"):
         SCHEDULES["wsd"](**{key: 2.5})
+
+
+def test_a_plugin_s_schedule_sees_the_warm_up_of_the_run_that_is_extended():
+    class InverseSqrt(Schedule):
+        def factor(self, step, total):
+            return (self.warmup_steps(total) / step) ** 0.5
+
+    extended = InverseSqrt(warmup=0.1).with_warmup_horizon(40)
+    assert [extended.rate(step, 1000, 1.0) for step in (2, 4, 16)] == [0.5, 1, 0.5]

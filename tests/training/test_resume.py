@@ -1,5 +1,6 @@
 """A run that is stopped goes on as if it had not been, and nothing of it is ever overwritten."""
 
+import json
 import shutil
 import signal
 
@@ -108,9 +109,29 @@ def test_without_the_memory_for_a_copy_a_save_holds_up_the_steps(adam, monkeypat
         torch.testing.assert_close(one, other, rtol=0, atol=0)
 
 
-def test_a_lost_best_checkpoint_gives_way_to_the_last(job):
-    settings = job("t5") | {"data.validation_fraction": 0.2, "eval.every": 1, "optimizer.lr": 0}
-    run = train("run", settings | {"train.stop_after": 2})
-    shutil.rmtree(run.folder / "checkpoints/step-000001")
-    assert "has the last weights instead" in train("run", settings).messages
-    assert run.facts["status"] == "finished"
+def test_an_extended_run_keeps_its_parent_s_warm_up(job):
+    settings = job("bert") | {"schedule.name": "linear", "schedule.warmup": 0.5, "train.steps": 4}
+    train("short", settings | {"train.stop_after": 1})
+    longer = settings | {"train.steps": 6}
+    train("longer", longer | {"resume": "short/checkpoints/step-000001", "train.stop_after": 2})
+    assert train("longer", longer).values("train/lr") == pytest.approx([0.05, 0.05, 0.0375, 0.025, 0.0125])
+
+    again = settings | {"train.steps": 22, "resume": "longer/checkpoints/step-000006", "train.stop_after": 7}
+    assert train("longest", again).values("train/lr") == pytest.approx([0.05 * 16 / 20])
+    assert train("asked", again | {"schedule.warmup": 10}).values("train/lr") == pytest.approx([0.05 * 7 / 10])
+
+
+@pytest.mark.parametrize(
+    ("length", "is_copied"), [("train.epochs", False), ("train.epochs", True), ("train.steps", True)]
+)
+def test_a_checkpoint_that_does_not_say_how_long_its_run_was_is_extended_too(job, length, is_copied):
+    """Release 0.1 wrote such checkpoints."""
+    settings = job("bert", lines=20) | {"schedule.warmup": 0.5, "train.steps": None}
+    run = train("short", settings | {length: 2})
+    checkpoint = run.folder / f"checkpoints/step-{run.facts['step']:06d}"
+    manifest = json.loads((checkpoint / "manifest.json").read_text())
+    del manifest["state"]["warmup_horizon"]
+    (checkpoint / "manifest.json").write_text(json.dumps(manifest))
+    parent = shutil.copytree(checkpoint, "copy") if is_copied else checkpoint
+    longer = train("longer", settings | {length: 20, "resume": parent, "train.stop_after": run.facts["step"] + 1})
+    assert longer.values("train/lr") == [0.05]

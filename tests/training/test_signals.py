@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import torch
 from support import (
     ADAM,
     PATIENCE,
@@ -22,7 +23,9 @@ from support import (
 )
 
 from accel_train.config.settings import TrainSettings
+from accel_train.engine import launcher
 from accel_train.storage.run_folder import RunFolder
+from accel_train.tracking.callback_list import CallbackList
 from accel_train.training.stopping import Stopper
 
 LISTENER = """
@@ -36,6 +39,20 @@ with stopper.listening():
     input()
     say("step 1")
     print(stopper.wants_stop(1))
+"""
+
+
+SLOW = """
+import time
+from accel_train.training import checkpointing
+
+write = checkpointing._write_file
+
+def slowly(path, tensors):
+    time.sleep(6 * path.name.startswith("model"))
+    return write(path, tensors)
+
+checkpointing._write_file = slowly
 """
 
 
@@ -78,6 +95,31 @@ def test_a_signal_saves_and_a_kill_loses_nothing(job):
     assert_same_run(train("run", settings), train("unbroken", settings))
 
 
+def test_the_launcher_waits_for_a_save_that_outlasts_its_five_seconds(job):
+    Path("slow.py").write_text(SLOW)
+    settings = job("bert") | {"train.steps": 10**6, "checkpoint.every": 0}
+    with launched({"run": settings | {"plugins": "./slow.py"}}, "single", 1) as process:
+        wait_for_step(process, "run", 3)
+        process.send_signal(signal.SIGTERM)
+        process.wait(PATIENCE)
+        wait_for_end("run")
+    step = Run("run").facts["step"]
+    assert (Run("run").facts["status"], Run("run").checkpoints) == ("stopped", [step])
+    assert train("run", settings | {"train.stop_after": step + 1}).checkpoints == [step, step + 1]
+
+
+@pytest.mark.parametrize("redirection", [">/dev/full 2>&1", "2>/dev/full"])
+def test_a_full_disk_under_the_launcher_s_log_ends_no_run(job, redirection):
+    with launched({"run": job("bert")}, "single", 1, prefix=["sh", "-c", f'exec "$@" {redirection}', "sh"]) as process:
+        deadline = time.monotonic() + PATIENCE
+        while not Path("run/run.json").exists():
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+        wait_for_end("run")
+        assert (process.wait(PATIENCE) == 0) is ("2>&1" in redirection)  # otherwise the launcher dies of relaying
+    assert Run("run").facts["status"] == "finished"
+
+
 def test_a_signal_to_one_rank_stops_all_and_a_death_ends_all(job, monkeypatch):
     monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "0")
     settings = job("bert") | {"train.steps": 10**6}
@@ -93,7 +135,7 @@ def test_a_signal_to_one_rank_stops_all_and_a_death_ends_all(job, monkeypatch):
         assert process.wait(PATIENCE) != 0
     run = Run("stopped")
     assert (run.facts["status"], run.facts["world_size"], run.checkpoints) == ("stopped", 2, [run.facts["step"]])
-    assert "the launcher kills the run 0 s after SIGTERM" in process.log.read_text()
+    assert ("the launcher kills the run 0 s" in process.log.read_text()) is (torch.__version__ >= "2.12")
 
 
 def test_a_run_saves_when_its_launcher_is_killed(job):
@@ -128,19 +170,34 @@ def test_messages_that_nobody_is_left_to_read_do_not_end_the_process(channel, nu
     assert process.returncode == 0
 
 
+def test_a_full_disk_under_the_messages_does_not_end_the_process():
+    with Path("/dev/full").open("w") as full, listening(stderr=full) as process:
+        assert stops(process) is False
+    assert process.returncode == 0
+
+
 def test_under_nohup_a_closed_terminal_stops_nothing():
     with listening(["nohup"]) as process:
         process.send_signal(signal.SIGHUP)
         assert stops(process) is False
 
 
-@pytest.mark.parametrize("under_launcher", [False, True])
-def test_ctrl_c_says_how_long_the_launcher_waits(monkeypatch, capfd, under_launcher):
-    monkeypatch.delenv("ACCELERATE_MIXED_PRECISION", raising=False)
-    if under_launcher:
-        monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+@pytest.mark.parametrize(("version", "seconds"), [("2.11.0+cu128", 30), ("2.12.0a0", 90)])
+def test_ctrl_c_says_how_long_the_launcher_waits(monkeypatch, capfd, version, seconds):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "90")
+    monkeypatch.setattr(launcher, "version", lambda _: version)
     stopper = Stopper(TrainSettings())
     with stopper.listening():
         signal.raise_signal(signal.SIGINT)
     assert stopper.signalled()
-    assert ("The launcher waits only 5 s" in capfd.readouterr().err) is under_launcher
+    assert f"The launcher waits only {seconds} s" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(("number", "preempted"), [(signal.SIGTERM, True), (signal.SIGINT, False), (None, False)])
+def test_trackers_hear_of_a_preemption_before_the_save(job, monkeypatch, number, preempted):
+    heard = []
+    monkeypatch.setattr(CallbackList, "metrics", lambda *_: number and signal.raise_signal(number))
+    monkeypatch.setattr(CallbackList, "preempted", lambda _: heard.append(Run("run").checkpoints))
+    assert train("run", job("bert") | {"train.stop_after": 2}).facts["status"] == "stopped"
+    assert heard[:1] == ([[]] if preempted else [])
