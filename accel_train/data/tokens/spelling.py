@@ -20,11 +20,9 @@ _FEWEST_SEPARATORS = 5
 def refuse_spelled_tokens(tokenizer: Any, corpus: Corpus) -> None:
     """Stops at a source whose special tokens are too regular to be strays."""
     encoder = Encoder(tokenizer, parse_special_tokens=False)
-    if not encoder.unparsed:
-        return
-    special = any_of(encoder.unparsed)
 
     def find() -> str | None:
+        special = any_of(encoder.unparsed)
         sources = ((split, source) for split in SPLITS for source in range(len(corpus.names(split))))
         found = (_regular_use(islice(corpus.records(*each), _RECORDS), special) for each in sources)
         return next(filter(None, found), None)
