@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from inspect import signature
 from itertools import islice
 from pathlib import Path
@@ -15,6 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from accel_train.config.settings import Settings
 from accel_train.console import say
 from accel_train.data.corpus import Corpus
+from accel_train.data.reading.unread import find_absent_field
 from accel_train.data.tokens.cutting import passages
 from accel_train.data.tokens.spelling import any_of, refuse_spelled_tokens
 from accel_train.errors import UserError
@@ -57,6 +58,7 @@ class Blueprint:
         task = TASKS[settings.task.name]
         config = starting_config(settings.model, task.kind)
         if corpus is not None:  # without one, the model is only being tried
+            _refuse_absent_field(corpus, settings)
             refuse_auxiliary_losses(config)
         tokenizer = starting_tokenizer(settings, config, task.kind, corpus)
         known = min(len(tokenizer), config.vocab_size)
@@ -195,6 +197,12 @@ class Blueprint:
         stock, patterns = self.skeleton, self.settings.model.freeze
         if tied := frozen_by_a_tie(stock, patterns):
             say(f"model.freeze also freezes {', '.join(tied)}, which is tied to a weight that it names.")
+
+
+def _refuse_absent_field(corpus: Corpus, settings: Settings) -> None:
+    find = partial(find_absent_field, corpus.sources("train"), corpus.schema, settings.data)
+    if problem := corpus.remembered("absent field", find):
+        raise UserError(problem)
 
 
 def _task_tokens(task: Task, corpus: Corpus, settings: Settings, known: int) -> TaskTokens:

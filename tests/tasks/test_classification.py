@@ -170,3 +170,12 @@ def test_every_metric_is_taken_on_the_same_records(job):
     run = train("run", settings | {"data.validation": job("labels", lines=60)["data.train"]})
     assert 0 < run.values("eval/exact_match")[-1] == pytest.approx(run.values("eval/accuracy")[-1])
     assert run.values("eval/generated_examples") == []
+
+
+def test_a_mistyped_column_of_second_texts_is_refused(job):
+    rows = [{"text": "a", "label": 0}, {"text": "a", "reply": "the", "label": 1}]
+    settings = job("labels") | {"data.train": write_lines("a.jsonl", rows)}
+    assert "names no column of data.train. Did you mean reply?" in refusal(
+        "prepare", "data.text_pair_field=replys", **settings
+    )
+    assert one_epoch(settings | {"data.text_pair_field": "reply"})[1]["token_type_ids"] == [0, 0, 0, 1, 1]

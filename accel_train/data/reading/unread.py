@@ -1,4 +1,4 @@
-"""Finds a column of text that a task would pass over."""
+"""Finds what a task would pass over: a column of text, or a setting that names a column which is not there."""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -11,6 +11,7 @@ from accel_train.data.reading.fields import Fields
 from accel_train.data.reading.formats.detect import read_rows
 from accel_train.data.reading.sources import File, Source
 from accel_train.data.schema import Schema
+from accel_train.errors import suggest
 
 _FILES, _ROWS = 10, 200
 _SHORTEST_PROSE = 4
@@ -31,6 +32,24 @@ def find_unread_text(sources: Iterable[Source], schema: Schema, settings: Readin
     """Looks at the first rows of each source's first files."""
     files = (file for source in sources for file in source.files[:_FILES])
     return next(filter(None, (_in_file(file, schema, settings) for file in files)), None)
+
+
+def find_absent_field(sources: Iterable[Source], schema: Schema, settings: ReadingSettings) -> str | None:
+    """Describes an optional column that the settings name and no row has. It reads on only until all are found."""
+    fields = Fields(schema, settings)
+    sought = [column for column in fields.columns if column.name in fields.given and not column.required]
+    files = (file for source in sources for file in source.files)
+    rows = (row for file in files for _, row in read_rows(file, Fields(schema, settings), settings))
+    keys: dict[str, object] = {}
+    for row in rows if sought else ():
+        if isinstance(row, dict) and not row.keys() <= keys.keys():
+            keys |= dict.fromkeys(row)
+            if not (sought := [column for column in sought if not fields.find(column, keys)]):
+                break
+    if not sought:
+        return None
+    typed = fields.given[sought[0].name]
+    return f"data.{sought[0].name}_field={typed} names no column of data.train. {suggest(typed, keys)}"
 
 
 def _in_file(file: File, schema: Schema, settings: ReadingSettings) -> UnreadText | None:
