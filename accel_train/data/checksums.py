@@ -2,6 +2,7 @@
 
 import os
 import zlib
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -21,7 +22,8 @@ class Checksum(NamedTuple):
     def of(cls, path: Path) -> Self:
         """Dates the file back to a whole second: a write within the same tick then shows, and `tar` keeps the time."""
         second = int(path.stat().st_mtime) - 2
-        os.utime(path, (second, second))
+        with suppress(OSError):  # some mounts have no times to set
+            os.utime(path, (second, second))
         stat = path.stat()
         return cls(stat.st_size, stat.st_mtime_ns, _sampled_crc(path, stat.st_size), _crc(path))
 

@@ -17,7 +17,7 @@ class Reason(StrEnum):
     BACKUP = "a backup"
     COMPRESSED = "a compressed copy"
     CARD = "about the data"
-    SCRIPT = "a script, a setting, a page or a picture"
+    SCRIPT = "a script, a setting, a log, a page or a picture"
     OUTPUT = "a run, a model or a cache"
     SPLIT = "of another split"
     LANGUAGE = "in another language"
@@ -37,11 +37,11 @@ _BY_NAME = {
         | (README|LICEN[CS]E|COPYING)[._-][\w.-]+
         | COPYING|COPYRIGHT|NOTICE|CITATION|CHANGELOG|CHANGES|AUTHORS|CONTRIBUTING|CODE_OF_CONDUCT|SOURCE|MANIFEST
         ) (?i:\.(md|txt|rst|cff|bib|html|pdf))?
-        | dataset[_-](infos?|metadata)\.json | croissant\.json | requirements\.txt""",
+        | dataset[_-](infos?|metadata)\.json | (croissant|metadata)\.json | (requirements|vocab|merges)\.txt""",
     Reason.OUTPUT: r"(offline-)?run-\d{8}_\d{6}-\w+|events\.out\.tfevents\..*",
 }
 _SCRIPT = re.compile(
-    r"(?i)makefile|dockerfile|.*\.(py|ipynb|sh|bash|bat|ps1|r|sql|ya?ml|toml|cfg|ini|dvc|html?|png|jpe?g|gif|svg)"
+    r"(?i)makefile|dockerfile|.*\.(py|ipynb|sh|bash|bat|ps1|r|sql|ya?ml|toml|cfg|ini|dvc|log|html?|png|jpe?g|gif|svg)"
 )
 _COPY = re.compile(r"(?i)([ ._-]+(copy( \(?\d+\)?)?|bak|backup|old|orig))(?=\.|$)|^copy of ")
 _OF_A_RUN = {"run.json", "config.yaml", "metrics.jsonl", "samples.jsonl", "checkpoints", "tensorboard", "wandb"}

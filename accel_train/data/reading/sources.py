@@ -4,6 +4,7 @@ import glob
 import json
 import os
 import posixpath
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -112,11 +113,12 @@ class _Search:
     def _matches(self, folders_only: bool) -> dict[str, Info]:
         if not glob.has_magic(bare(self._pattern)):
             return {}
-        parts = self._pattern.rstrip("/").split("/")
+        pattern = re.sub("//+", "/", self._pattern) if self._fs is LOCAL else self._pattern  # as `glob` returns it
+        parts = pattern.rstrip("/").split("/")
         fixed = list(takewhile(lambda part: not glob.has_magic(part), parts))
         self._root, self._typed = "".join(f"{part}/" for part in fixed), parts[len(fixed) :]
         if self._fs is LOCAL:  # fsspec's glob follows no links, and takes the working directory for part of a pattern.
-            paths = glob.glob(self._pattern, recursive=True)  # noqa: PTH207
+            paths = glob.glob(pattern, recursive=True)  # noqa: PTH207
             return {path: {"islink": True} for path in paths}  # so each is looked at only if it is admitted
         found = dict(self._expand(self._root, self._typed))
         return {path: info for path, info in found.items() if info["type"] == "directory" or not folders_only}

@@ -52,16 +52,17 @@ def test_what_is_left_out_is_said(capsys):
         ("d/*.gz", ["a.txt.gz"]),
         ("d/valid-*", ["valid-00000-of-00002.txt"]),
         ("d/dev", ["dev/b.txt"]),
-        ("d/*/0/a.txt", []),
+        ("d/dev//*.txt", ["dev/b.txt"]),
         ("d/_temporary/*/*", ["_temporary/0/a.txt"]),
     ],
 )
 def test_what_is_asked_for_is_read(entry, expected):
-    if expected:
-        assert found(entry, NOT_DATA) == expected
-    else:
-        with pytest.raises(UserError, match=r"has no file to read.*\n.*d/_temporary"):
-            found(entry, NOT_DATA)
+    assert found(entry, NOT_DATA) == expected
+
+
+def test_a_glob_of_which_nothing_remains_is_refused():
+    with pytest.raises(UserError, match=r"has no file to read.*\n.*d/_temporary"):
+        found("d/*/0/a.txt", NOT_DATA)
 
 
 @pytest.mark.parametrize(

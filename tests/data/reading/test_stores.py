@@ -94,6 +94,18 @@ def test_passing_errors_are_retried_from_where_they_struck(server, monkeypatch, 
     assert texts(f"http://{server.host}/a.txt") == lines
 
 
+def test_a_glob_follows_a_servers_index_and_a_file_needs_no_length(server):
+    def answer(request):
+        if request.path == "/d/":
+            return Response(
+                "".join(f'<a href="{name}">' for name in ("b.txt", "a.txt", "test.txt")), mimetype="text/html"
+            )
+        return Response(iter([request.path]), status=404 if "*" in request.path else 200)
+
+    server.answer = answer
+    assert texts(f"http://{server.host}/d/*.txt") == ["/d/a.txt", "/d/b.txt"]
+
+
 def test_a_page_is_known_by_its_type_too(server):
     server.answer = lambda request: Response("<h1>Please sign in</h1>", mimetype="text/html")
     assert "is a web page" in refusal(f"http://{server.host}/corpus.txt")

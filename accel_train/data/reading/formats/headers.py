@@ -50,7 +50,7 @@ class Repeats:
 
 def find_header(text: Text, top: Top, fields: Fields, header: bool | None, separator: str) -> Header:
     if is_numbered(fields):
-        return _numbered(top, fields, header)
+        return _numbered(text, top, fields, header)
     line, cells = top[0]
     if header is False and len(fields.required) > 1 and fields.all_in(cells):
         raise UserError(
@@ -77,16 +77,21 @@ def is_numbered(fields: Fields) -> bool:
     return any(name.isdecimal() for name in fields.given.values())
 
 
-def _numbered(top: Top, fields: Fields, header: bool | None) -> Header:
+def _numbered(text: Text, top: Top, fields: Fields, header: bool | None) -> Header:
     line, cells = top[0]
     width = Counter(len(cells) for _, cells in top).most_common(1)[0][0]
     keys = [str(number) for number in range(1, width + 1)]
+    if header is None and _has_usual_names(dict(zip(keys, cells, strict=False)), fields):
+        say(f"{text.name}:{line} is left out as a header. If it is a record, set data.header=false.")
+        header = True
+    return Header(line, keys, cells) if header else Header(0, keys, [])
+
+
+def _has_usual_names(row: dict[str, str], fields: Fields) -> bool:
+    """Whether each column that is read by number, or else the labels' one, holds a name that it usually has."""
     usual = Fields(fields.schema, ReadingSettings())
-    known = [column for column in usual.required if usual.find(column, cells)]
-    is_label_named = any(column.kind == "label" for column in known)
-    if header or (header is None and (is_label_named or len(known) == len(usual.required))):
-        return Header(line, keys, cells)
-    return Header(0, keys, [])
+    named = [each for each in fields.required if usual.find(each, [row.get(fields.given.get(each.name, ""), "")])]
+    return len(named) == len(fields.required) or any(each.name == "label" for each in named)
 
 
 def _no_header(text: Text, top: Top, fields: Fields) -> UserError:
