@@ -31,8 +31,14 @@ def test_each_pair_is_read_once_in_the_direction_that_was_given(entry):
 
 @pytest.mark.parametrize("entry", ["d", "d/train.de,d/train.en"])
 def test_the_direction_is_never_guessed(entry):
+    write_lines("d/train.de", GERMAN[::-1])
     message = refusal("records", **settings(entry, **{"data.on_bad_record": "skip"}))
     assert "data.source_field=de data.target_field=en, or the two the other way round" in message
+
+
+def test_a_table_may_be_named_for_a_language():
+    write_lines("pairs_de.txt", ["Made in March", "Source Text,Target Text", "a,b"])
+    assert records("pairs_de.txt") == [{"source": "a", "target": "b"}]
 
 
 def test_extensions_may_say_the_direction():

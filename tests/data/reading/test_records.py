@@ -349,6 +349,7 @@ def test_fasttext_needs_one_label_or_a_task_that_reads_none():
     content = "__label__x one\n__label__x __label__y two\n"
     assert "a.txt:2: the line has 2 labels" in refusal("a.txt", content, LABELLED)
     assert read("a.txt", content, TEXT) == [("one",), ("two",)]
+    assert "a.txt:1: the line has 0 labels" in refusal("a.txt", f"bare\n{content}", LABELLED)
     assert read("a.tsv", "one\t__label__x\n", LABELLED) == [("one", "__label__x")]
 
 

@@ -58,7 +58,7 @@ def read_rows(file: File, fields: Fields, settings: ReadingSettings) -> Iterator
         return objects.read_lines(text)
     if format == "json":
         return objects.read_document(text)
-    if settings.format == "auto" and "\t" not in lines[0] and not _is_header(lines[0], fields):
+    if settings.format == "auto" and not _looks_tabular(lines, fields):
         parallel.refuse_lone_side(file, fields)
     return delimited.read_table(text, fields, settings)
 
@@ -84,7 +84,8 @@ def _is_page(file: File, head: bytes) -> bool:
 
 def _format(text: Text, lines: list[str], fields: Fields, settings: ReadingSettings) -> Format | Literal["fasttext"]:
     """`data.format` holds for all of a run's files, so a choice of quoting makes no table of one that is JSON."""
-    if settings.format == "auto" and not is_numbered(fields) and fasttext.is_fasttext(lines):
+    has_columns = is_numbered(fields) or _names_columns(lines[0], fields)
+    if settings.format == "auto" and not has_columns and fasttext.is_fasttext(lines):
         return "fasttext"
     found = _detect(text, lines, fields)
     is_json = found in ("json", "jsonl") and text.suffix in _JSON_SUFFIXES
@@ -104,5 +105,14 @@ def _detect(text: Text, lines: list[str], fields: Fields) -> Format:
     return "csv" if _is_header(lines[0], fields) or not fields.bare or text.suffix in (".csv", ".tsv") else "text"
 
 
+def _looks_tabular(lines: list[str], fields: Fields) -> bool:
+    return 2 * sum("\t" in line for line in lines) > len(lines) or any(_names_columns(line, fields) for line in lines)
+
+
+def _names_columns(line: str, fields: Fields) -> bool:
+    return fields.all_in(re.split(r"[,;\t]", line[:4096].replace('"', "")))
+
+
 def _is_header(line: str, fields: Fields) -> bool:
+    """It is stricter than `_names_columns`, as a sentence with commas has to stay a text."""
     return bool(re.fullmatch(r'"?\w*"?([,;\t]"?\w+"?)+', line)) and fields.all_in(re.findall(r"\w+", line))

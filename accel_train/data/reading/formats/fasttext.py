@@ -15,8 +15,7 @@ _LABELLED = re.compile(rf"{_PREFIX}[^\s,]+(\s|$)|[^\t]* {_PREFIX}\S+$")
 
 def is_fasttext(lines: Sequence[str]) -> bool:
     """Labels after a tab do not count: those are a table's column."""
-    labelled = [bool(_LABELLED.match(line)) for line in lines]
-    return labelled[0] and 2 * sum(labelled) >= len(lines)
+    return 2 * sum(bool(_LABELLED.match(line)) for line in lines) >= len(lines)
 
 
 def read_labelled(text: Text, fields: Fields) -> Iterator[Row]:
