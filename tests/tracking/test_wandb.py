@@ -1,8 +1,10 @@
 """The real W&B client: offline, and online against a stand-in for its server."""
 
+import hashlib
 import json
 import os
 import shutil
+import signal
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -111,6 +113,25 @@ def test_a_branch_and_a_restart_are_new_runs(settings, monkeypatch):
     assert again.series("train/loss") == first.series("train/loss")
 
 
+def test_an_id_that_is_left_in_the_shell_merges_nothing(settings, monkeypatch):
+    monkeypatch.setenv("WANDB_RUN_ID", "stale")
+    first, second = (train(name, settings | {"train.stop_after": 1}) for name in ("first", "second"))
+    log_table(LogSettings(), "bench", [{"ratio": 1}])
+    train("first", settings)
+    assert Recorded("first").ids == {first.facts["id"]} == {"stale"}
+    assert Recorded("second").ids == {second.facts["id"]} != {"stale"}
+    assert Recorded(".").ids - {"stale"}
+
+
+@pytest.mark.parametrize(("number", "preempted"), [(signal.SIGTERM, 1), (signal.SIGUSR1, 1), (signal.SIGINT, 0)])
+def test_a_preempted_run_says_so_and_does_not_end_as_a_success(settings, monkeypatch, number, preempted):
+    log = WandB.on_metrics
+    monkeypatch.setattr(WandB, "on_metrics", lambda *given: (log(*given), signal.raise_signal(number)))
+    run, sent = train("run", settings), Recorded("run")
+    assert (run.facts["status"], len(run.checkpoints)) == ("stopped", 1)
+    assert (len(sent.of_kind("preempting")), sent.of_kind("exit")[0].exit_code) == (preempted, preempted)
+
+
 def test_samples_and_the_model_are_sent_when_asked_and_credentials_never(settings, monkeypatch):
     url = "https://me:hunter2@example.com/notes?signature=hunter3"
     monkeypatch.setattr("sys.argv", ["accel-train", f"model.revision={url}"])
@@ -122,6 +143,7 @@ def test_samples_and_the_model_are_sent_when_asked_and_credentials_never(setting
     files = {entry.path: Path(entry.local_path).read_bytes() for entry in model.manifest.contents}
     assert (model.name, sent.of_kind("run")[0].project) == ("my-model", "mine")
     assert files["model.safetensors"] == (run.model / "model.safetensors").read_bytes()
+    assert hashlib.sha256(files["accel_train.yaml"]).hexdigest().encode() in files["accel_train.sha256"]
     assert b"https://***@example.com" in files["accel_train.yaml"]
     assert yaml.safe_load(files["accel_train.yaml"])["data"]["train"] == [f"…/{settings['data.train'].name}"]
     assert not any(str(Path.cwd()).encode() in content for content in files.values())
@@ -226,8 +248,9 @@ class Server(BaseHTTPRequestHandler):
             "upsertBucket": {"bucket": bucket},
             "upsertView": {"view": {"id": "1", "name": variables.get("name"), "updatedAt": "2026-01-01T00:00:00"}},
         }
+        data |= {"project": {"artifact": None}} if "ArtifactType(" in query else {}
         reply = json.dumps({"data": {key: value for key, value in data.items() if key in query}}).encode()
-        self.send_response(200)
+        self.send_response(403 if "createArtifact(" in query else 200)
         self.send_header("Content-Length", str(len(reply)))
         self.end_headers()
         self.wfile.write(reply)
@@ -258,6 +281,28 @@ def test_online_the_server_says_what_it_has(settings, online):
     for name in ("train/loss", "eval/loss"):
         assert [(row["step"], row[name]) for row in rows if name in row] == run.series(name)
     assert json.loads(online["wandb-summary.json"][-1])["status"] == "finished"
+
+
+def test_an_id_that_the_server_knows_from_elsewhere_is_not_taken(settings, online, monkeypatch):
+    monkeypatch.setenv("WANDB_RUN_ID", "known")
+    train("first", settings | {"train.stop_after": 1})
+    second = train("second", settings | {"train.stop_after": 1, "data.cache_dir": "another machine's"})
+    assert second.facts["id"] != "known"
+    assert f"/runs/{second.facts['id']}" in second.messages
+
+
+def test_a_failed_upload_fails_the_command_and_is_tried_again(settings, online, monkeypatch):
+    settings |= {"log.model": True}
+    failure = cli("train", **settings, output_dir="run", status=1).stderr  # the stand-in takes no artifacts
+    assert "403" in failure.partition("the model was not uploaded")[2]
+    assert (Run("run").facts["status"], len(Run("run").weights()) > 0) == ("finished", True)
+
+    wandb.teardown()
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    for _ in range(2):
+        run = train("run", settings)
+    (model,) = Recorded("run").of_kind("artifact")
+    assert json.loads(model.metadata)["eval/loss"] == run.values("eval/loss")[-1]
 
 
 def test_no_login_is_one_message_before_any_work(settings, online, monkeypatch):
