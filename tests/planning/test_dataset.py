@@ -8,7 +8,7 @@ from support import cli, train
 
 from accel_train.config.resolving import resolve
 from accel_train.data.corpus import find_corpus
-from accel_train.data.reading import sources
+from accel_train.data.reading import digests, stores
 from accel_train.data.tokens import cache
 from accel_train.planning.blueprint import Blueprint
 from accel_train.planning.curriculum import Curriculum
@@ -31,10 +31,10 @@ def test_clearing_takes_nothing_from_a_run_that_has_started(job):
 
 @pytest.mark.parametrize("name", ["bert", "t5", "labels"])
 def test_a_warm_start_opens_no_source(job, name, monkeypatch):
-    monkeypatch.setattr(sources, "SETTLING_SECONDS", -1)
+    monkeypatch.setattr(digests, "SETTLING_SECONDS", -1)
     settings = job(name) | {"data.cache_dir": "cache", "data.validation_fraction": 0.3}
     cold = cli("preview", **settings).stdout
-    monkeypatch.setattr(sources.File, "open", lambda file: pytest.fail(f"{file.name} was opened"))
+    monkeypatch.setattr(stores.File, "open", lambda file: pytest.fail(f"{file.name} was opened"))
     assert cli("preview", **settings).stdout == cold
 
 
