@@ -43,7 +43,7 @@ def _checked_output(option: str, typed: str, suffixes: Sequence[str]) -> Path:
         raise UserError(f"{option} writes a file on a disk, and was given a URL. Give a path, and upload the file.")
     if is_stream(path):
         return path
-    if path.suffix.lower() not in suffixes:
+    if path.suffix and path.suffix.lower() not in suffixes:
         raise UserError(f"{option} {path} would not hold what its name says. End the name in {' or '.join(suffixes)}.")
     target = path.resolve()
     if run := next((folder for folder in target.parents if RunFolder(folder).owns(target)), None):
