@@ -26,7 +26,7 @@ from support import (
 )
 
 from accel_train.config.plugins import import_installed
-from accel_train.data.reading import sources
+from accel_train.data.reading import digests, stores
 from accel_train.metrics.loading import load_metric
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "tagging"
@@ -146,10 +146,10 @@ def test_an_edited_parser_is_not_given_the_old_held_out_records(tagging, forget_
 
 
 def test_a_warm_start_opens_no_source(installed, tagging, monkeypatch):
-    monkeypatch.setattr(sources, "SETTLING_SECONDS", -1)
+    monkeypatch.setattr(digests, "SETTLING_SECONDS", -1)
     settings = tagging()
     cold = cli("preview", **settings).stdout
-    monkeypatch.setattr(sources.File, "open", lambda file: pytest.fail(f"{file.name} was opened"))
+    monkeypatch.setattr(stores.File, "open", lambda file: pytest.fail(f"{file.name} was opened"))
     assert cli("preview", **settings).stdout == cold
 
 
