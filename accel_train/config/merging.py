@@ -15,6 +15,21 @@ _HIGHEST_LORA_RATE = Decimal("1e-3")
 
 def merge(recipe: Recipe, typed: Layer, *, demo_by_default: bool) -> Layer:
     """The recipe, then its demo section if that applies, then the command line."""
+    merged = _layered(recipe, typed, demo_by_default)
+    if (rate := _unchosen_lora_rate(merged)) is not None:  # LoRA's best is about ten times as high, at any rank
+        merged["optimizer.lr"] = Given(str(max(rate, min(10 * rate, _HIGHEST_LORA_RATE))))
+    # What is typed holds in every stage, unless it is also typed for that stage.
+    staged = [key for key in merged if key.startswith("stages.") and key not in typed]
+    return merged | {key: typed[plain] for key in staged if (plain := key.split(".", 2)[-1]) in typed}
+
+
+def unraised_rate(recipe: Recipe, typed: Layer, *, demo_by_default: bool) -> float | None:
+    """The rate that `merge` raises for LoRA, if it does."""
+    rate = _unchosen_lora_rate(_layered(recipe, typed, demo_by_default))
+    return None if rate is None else float(rate)
+
+
+def _layered(recipe: Recipe, typed: Layer, demo_by_default: bool) -> Layer:
     undemoed = _stack([*recipe.layers, typed])
     if value_of(undemoed, "demo") is None:
         demo = demo_by_default and value_of(undemoed, "data.train") is None
@@ -25,22 +40,18 @@ def merge(recipe: Recipe, typed: Layer, *, demo_by_default: bool) -> Layer:
     if value_of(typed, "model.name") is not None:  # the demo's shape, vocabulary and rate suit only its own model
         own = ("model.", "tokenizer.", "optimizer.")
         demo_layers = [{key: layer[key] for key in layer if not key.startswith(own)} for layer in demo_layers]
-    merged = _stack([*recipe.layers, *demo_layers, typed])
-    merged |= _rate_for_lora(merged)
-    # What is typed holds in every stage, unless it is also typed for that stage.
-    staged = [key for key in merged if key.startswith("stages.") and key not in typed]
-    return merged | {key: typed[plain] for key in staged if (plain := key.split(".", 2)[-1]) in typed}
+    return _stack([*recipe.layers, *demo_layers, typed])
 
 
-def _rate_for_lora(merged: Layer) -> Layer:
-    """The shipped rates are for training all the weights. LoRA's best is about ten times as high, at any rank."""
+def _unchosen_lora_rate(merged: Layer) -> Decimal | None:
+    """Under LoRA, a shipped recipe's rate or the optimizer's default. Those are for training all the weights."""
     rate = merged.get("optimizer.lr")
     is_ours = rate is None or Path(rate.place.rpartition(":")[0]) in shipped("recipes").values()
     optimizer = family_member("optimizer", value_of(merged, "optimizer.name"))
     if value_of(merged, "model.lora.rank") in (None, "0") or not is_ours or optimizer is None:
-        return {}
-    whole = Decimal(rate.value if rate else str(optimizer.model_fields["lr"].default))
-    return {"optimizer.lr": Given(str(max(whole, min(10 * whole, _HIGHEST_LORA_RATE))))}
+        return None
+    value = rate.value if rate else optimizer.model_fields["lr"].default
+    return Decimal(str(value)) if isinstance(value, str | float) else None  # a plugin's optimizer may have no default
 
 
 def _stack(layers: list[Layer]) -> Layer:
