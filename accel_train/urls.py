@@ -8,8 +8,9 @@ HUB_DATA = re.compile(r"hf://datasets/([^/:@]+/[^/:@]+)(?:@([^/:]+))?/?(?::([^:]
 
 # A bare `token` counts and `eos_token` does not.
 _SECRET_NAME = (
-    r"(?:secret|password|passwd|passphrase|credentials?|authorization|(?:api|access|account|secret|private)[_-]?key"
-    r"|(?<![\w-])token|(?:access|api|auth|bearer|hf|hub|refresh|sas|security|session)[_-]?token)"
+    r"(?:secret|password|passwd|passphrase|credentials?|authorization|connection[_-]?string"
+    r"|(?:access|account|api|openai|private|secret|wandb)[_-]?keys?"
+    r"|(?<![\w-])token|(?:access|api|auth|bearer|hf|hub|refresh|sas|security|session|slack|wandb)[_-]?token)"
 )
 _SECRET_KEY = re.compile(rf"{_SECRET_NAME}$", re.IGNORECASE)
 _VALUE = r"""\S*[^\s.,:;'")\]]"""  # without the punctuation of the sentence around it
@@ -17,10 +18,18 @@ _ASSIGNED = re.compile(rf"({_SECRET_NAME}=)(?!…){_VALUE}", re.IGNORECASE)
 _SIGNATURE = re.compile(rf"([?&](?:[\w-]*(?:{_SECRET_NAME}|signature|token)|sig|key|auth)=)[^\s&]+", re.IGNORECASE)
 _OF_A_SIGNING = re.compile(r"(x-amz-|x-goog-|expires|policy|key-pair-id|awsaccess|googleaccess|s[a-z]{1,4}=)", re.I)
 
-# Not `urlsplit`: fsspec chains URLs, and a password as people type it may hold a slash, an @ or a space.
-# A port is no password.
-_USER = re.compile(r"(?<=://)(?:[^\s/:@]*:(?:(?!\d{2,5}/)(?:(?!://)\S)*|(?![\d\s])[^/\n@]*)|[^\s/@]+)(?=@)")
-_QUERY = re.compile(rf"(https?://[^\s?]*\?|://[^\n?]*\?(?=\S*=))({_VALUE})")  # in a store, `?` with no `=` is a glob's
+# Not `urlsplit`: fsspec chains URLs, `Path` drops one of their slashes, and people type what a URL may not hold.
+_USER = re.compile(
+    r"""(?:
+        (?:(?<=://)|(?<=\w\w:/)) [^\s/:]* :  # a user, who may be an email address, and then
+        (?: (?!\d{2,5}/) (?:(?!://)\S)*      # a password with a slash or an @, which a port and a path are not,
+          | (?![\d\s]) [^/\n@]* )            # or one with a space
+      | (?<=://) (?<!abfs://) (?<!abfss://) (?<!az://) (?<!oci://) [^\s/@]+  # a token, but no `bucket@account`
+    )(?=@)""",
+    re.VERBOSE,
+)
+# In a store, a `?` that no `name=` follows is a glob's.
+_QUERY = re.compile(rf"(https?:/[^\s?]*\?|://[^\n?]*\?(?=[^\s/]*=))({_VALUE})")
 _OPEN_QUERY = re.compile(r"((download|dl|raw|format|ref|revision|version|versionId)=[\w.-]+(&|$))+")
 """One that only says how the file is wanted."""
 _LOCATION = re.compile(r"(\w+::)*[A-Za-z][\w+.-]*://")

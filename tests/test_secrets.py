@@ -125,6 +125,8 @@ def test_links_in_the_users_text_stay_whole(taught):
         ["config", "recipe=bert_mlm", "output_dir=s3://key:hunter2@bucket/run"],
         ["data.train=https://host/a.txt?sig=hunter2"],
         ["status", "run", "task.api_key=hunter2"],
+        ["status", "https://me:hunter2@host/run?hunter3"],
+        ["config", "recipe=bert_mlm", "data.trian=https://me@example.com:hunter2@host/a.txt"],
     ],
 )
 def test_a_mistake_is_told_without_its_secret(typed):
@@ -177,6 +179,8 @@ def test_a_caller_in_python_is_not_shown_it_in_the_cause():
         ("task.API_KEY=abc has no effect", "task.API_KEY=*** has no effect"),
         ("Add task.eos_token=</s> or data.max_tokens=3. Did you mean s3://bucket/a?", None),
         ("https://host/a.txt?download=true cannot be read", None),
+        ("abfss://container@account.dfs.core.windows.net/a.txt cannot be read", None),
+        ("s3://bucket/year=202?/month=1/*.parquet matches no file", None),
     ],
 )
 def test_the_rest_of_a_message_is_kept(message, shown):

@@ -1,5 +1,6 @@
 """Which dotted keys exist, and how each one's text is read."""
 
+import glob
 import json
 import os
 import re
@@ -14,7 +15,11 @@ from accel_train.registry import OPTIMIZERS, SCHEDULES, TASKS
 FAMILIES = {"task": TASKS, "optimizer": OPTIMIZERS, "schedule": SCHEDULES}
 """The groups whose `name` picks a registered class, which decides what else the group holds."""
 
-_LIST_ITEM = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)'|([^,]+?))\s*(?:,|$)""")
+_LIST_ITEM = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)'|([^,]*://[^/\s:]*:[^/]*@[^,]*?|[^,]+?))\s*(?:,|$)""")
+"""Quoted, or else up to a comma that is not in a URL's password."""
+_WITH_QUERY = re.compile(r"https?://\S*\?\S*")
+_MORE_QUERY = re.compile(r"[^\s./&]*|(?:(?!://)[^\s&])*&\S*")
+"""A bare word, or one that goes on to other parameters."""
 
 
 def family_member(family: str, name: object) -> type[Section] | None:
@@ -78,7 +83,19 @@ def _split(text: str) -> list[str]:
         return [text]
     if text[:1] + text[-1:] in ("[]", "()"):
         text = text[1:-1]
-    return ["".join(groups) for groups in _LIST_ITEM.findall(text.strip())]
+    items = list[str]()
+    for match in _LIST_ITEM.finditer(text.strip()):
+        item = "".join(match.groups(""))
+        if items and f"{items[-1]},{item}" in text and _goes_on(items[-1], item):
+            items[-1] += f",{item}"
+        else:
+            items.append(item)
+    return items
+
+
+def _goes_on(url: str, item: str) -> bool:
+    """Whether the comma between them is in a query. Cut there, the rest would be shown as a file, signature and all."""
+    return bool(_WITH_QUERY.fullmatch(url) and _MORE_QUERY.fullmatch(item)) and not glob.glob(item)  # noqa: PTH207
 
 
 def _guess(value: Any) -> Any:

@@ -63,6 +63,21 @@ def test_an_existing_path_is_not_split_at_its_comma():
     assert settings("data.validation=a,b.txt").data.validation == ["a,b.txt"]
 
 
+@pytest.mark.parametrize(
+    "items",
+    [
+        ["https://me:one,two@host/a.txt", "b.txt"],
+        ["https://host/a.csv?fields=x,y,z&sig=a.b/c", "https://host/b.csv?fields=x,y"],
+        ["https://host/a.txt?sig=1", "mistyped.txt"],
+        ["https://host/a.txt?sig=1", "folder"],
+        ["https://host:8000/a.txt", "hf://datasets/owner/name@main"],
+    ],
+)
+def test_a_url_is_not_split_within_its_password_or_its_query(items):
+    Path("folder").mkdir()
+    assert settings(f"data.validation={','.join(items)}").data.validation == items
+
+
 @pytest.mark.quick
 def test_all_mistakes_are_reported_together():
     found = "\n".join(
