@@ -28,7 +28,7 @@ def command_with_settings(function: Callable[..., None], usage: str = "SETTINGS"
     return command
 
 
-def output_option(*names: str, suffixes: Sequence[str] = (".jsonl", ".json"), **options: Any) -> Callable[[Any], Any]:
+def output_option(*names: str, suffixes: Sequence[str], **options: Any) -> Callable[[Any], Any]:
     """An option that names a file for `write_output`. It is checked at once, so that no work is done in vain."""
 
     def check(_context: click.Context, option: click.Parameter, typed: str | None) -> Path | None:
@@ -43,7 +43,7 @@ def _checked_output(option: str, typed: str, suffixes: Sequence[str]) -> Path:
         raise UserError(f"{option} writes a file on a disk, and was given a URL. Give a path, and upload the file.")
     if is_stream(path):
         return path
-    if path.suffix and path.suffix.lower() not in suffixes:
+    if path.suffix[1:2].isalpha() and path.suffix.lower() not in suffixes:  # `lr0.001` names no format
         raise UserError(f"{option} {path} would not hold what its name says. End the name in {' or '.join(suffixes)}.")
     target = path.resolve()
     if run := next((folder for folder in target.parents if RunFolder(folder).owns(target)), None):
@@ -79,8 +79,8 @@ def _reads(key: str, name: str, output: Path) -> bool:
     source = expanded(name.removeprefix("file://"))
     if os.path.isfile(source):  # noqa: PTH113  # `Path.is_file` would raise for a text too long to be a name
         return output.exists() and output.samefile(source)
-    if key in _MODELS:
-        return output.exists() and output.parent.resolve() == source.resolve()
+    if key in _MODELS:  # no file of a model is JSON lines, so earlier predictions beside it may be replaced
+        return output.exists() and output.suffix != ".jsonl" and output.parent.resolve() == source.resolve()
     if key not in _DATA or "://" in name.removeprefix("file://"):
         return False
     if output.parent.resolve() == source.resolve() or output.absolute().match(str(source.absolute())):

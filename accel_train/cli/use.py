@@ -19,7 +19,11 @@ checkpoint_option = click.option("--checkpoint", metavar="best|last|STEP", help=
 @command_with_settings
 @click.argument("run")
 @checkpoint_option
-@output_option("--predictions", help="Write every input, output and reference to this .jsonl or .json file.")
+@output_option(
+    "--predictions",
+    suffixes=(".jsonl", ".json", ".ndjson"),
+    help="Write every input, output and reference to this .jsonl or .json file.",
+)
 def eval(run: str, words: tuple[str, ...], checkpoint: str | None, predictions: Path | None) -> None:
     """Print a model's validation metrics as JSON or, with data.test=FILE, its test metrics."""
     trained = _noting_secrets(find_trained(run, words, checkpoint))

@@ -28,6 +28,12 @@ def test_a_name_that_would_mislead_is_refused(command, remedy):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.parametrize("name", ["out.ndjson", "lr0.001"])
+def test_a_name_that_promises_no_other_format_gets_json_lines(trained, name):
+    cli("eval", trained("labels").folder, "--predictions", name)
+    assert json_lines(Path(name).read_text())[0].keys() == {"input", "output", "reference"}
+
+
 @pytest.mark.parametrize("name", ["metrics.jsonl", "run.json", "model/config.json", "checkpoints/new.json"])
 def test_a_run_s_own_files_are_no_output(trained, name):
     run = trained("t5")
@@ -47,8 +53,9 @@ def test_a_run_s_own_files_are_no_output(trained, name):
         ("data.train", "data/*.jsonl", "data/new.jsonl", True),
         ("data.train", "**/b.*", "data/deep/b.jsonl", True),
         ("recipe", "hard.jsonl", "hard.jsonl", True),
-        ("model.name", "data", "data/a.jsonl", True),
-        ("model.name", "data", "data/new.jsonl", False),
+        ("model.name", "data", "data/config.json", True),
+        ("model.name", "data", "data/new.json", False),
+        ("model.name", "data", "data/a.jsonl", False),
         ("data.train", "data/a.jsonl", "data/new.jsonl", False),
         ("data.train", "data/*.txt", "data/a.jsonl", False),
         ("data.cache_dir", ".", "hard.jsonl", False),
@@ -57,6 +64,7 @@ def test_a_run_s_own_files_are_no_output(trained, name):
 def test_an_input_is_known_by_any_of_its_names(key, value, output, is_input):
     Path("data/deep").mkdir(parents=True)
     Path("data/deep/b.jsonl").touch()
+    Path("data/config.json").touch()
     Path("hard.jsonl").hardlink_to(write_lines("data/a.jsonl", ["{}"]))
     Path("soft.jsonl").symlink_to("data/a.jsonl")
     if not is_input:
