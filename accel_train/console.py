@@ -80,6 +80,11 @@ def counted(count: float, noun: str, plural: str = "") -> str:
     return f"{number} {noun if number == '1' else plural or noun + 's'}"
 
 
+def figure(value: float) -> str:
+    """A metric: a count in full, and a score to four figures."""
+    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+
+
 def abbreviated(count: int) -> str:
     """`109.5M`, or under a million the number itself."""
     return f"{count / 1e6:,.1f}M" if count >= 1e6 else f"{count:,}"

@@ -7,14 +7,14 @@ from typing import Self
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from accel_train.console import say, terminal
+from accel_train.console import figure, say, terminal
 
 
 def describe_metrics(metrics: Mapping[str, float]) -> str:
     """The headline ones, in one line."""
     shown = {key.partition("/")[2]: value for key, value in metrics.items()}
     return "  ".join(
-        f"{key} {value:.4g}" for key, value in shown.items() if not key.endswith(("_precision", "_recall"))
+        f"{key} {figure(value)}" for key, value in shown.items() if not key.endswith(("_precision", "_recall"))
     )
 
 

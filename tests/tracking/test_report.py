@@ -11,6 +11,7 @@ import yaml
 from support import cli, refusal, train, write_lines
 
 from accel_train.storage.run_folder import RunFolder
+from accel_train.tracking.progress import describe_metrics
 from accel_train.tracking.report.history import History
 
 MARKUP = "</td></script><img src=x onerror=\"document.title='run'\"> {{ 7 * 7 }} &amp;"
@@ -122,6 +123,14 @@ def test_a_long_run_in_progress_is_a_small_page_that_keeps_its_spike(report):
     assert y < float(page.locator("text.y", has_text="8").get_attribute("y"))
     assert x == pytest.approx((50 + 328) / 2, abs=1)
     assert "No metrics" in report(new).inner_text("body")
+
+
+def test_a_count_of_examples_is_no_curve_and_is_not_rounded(report):
+    metrics = {"eval/loss": 0.123456, "eval/examples": 20001}
+    page = report(written("run", [{"step": step, **metrics} for step in (1, 2)]))
+    assert cells(page, "#scores")[1:] == [["eval/loss", "0.1235"], ["eval/examples", "20,001"]]
+    assert page.content().count("eval/examples") == 1
+    assert describe_metrics(metrics) == "loss 0.1235  examples 20,001"
 
 
 def test_it_imports_no_torch():

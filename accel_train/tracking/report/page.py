@@ -6,13 +6,15 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from accel_train.console import printable
+from accel_train.console import figure, printable
 from accel_train.tracking.report.charts import FRAME, Chart, chart, short
 from accel_train.tracking.report.history import History
 
 SIGNATURE = '<!doctype html>\n<html lang="en" data-generator="accel-train">'
 """How every report begins."""
 _SECTIONS = {"eval": "Loss and validation", "train": "Optimizer and data", "perf": "Speed and memory"}
+_UNCHARTED = ("test/", "eval/examples", "eval/generated_examples")
+"""One point, or a count that never changes. The table of scores has them."""
 
 
 def render(runs: Sequence[History]) -> str:
@@ -23,7 +25,7 @@ def render(runs: Sequence[History]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"short": short, "path": _path}
+    templates.filters |= {"figure": figure, "short": short, "path": _path}
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     settings = {key: [_typed(run.settings[key]) if key in run.settings else "" for run in runs] for key in keys}
     page = templates.get_template("page.html").render(
@@ -39,7 +41,7 @@ def render(runs: Sequence[History]) -> str:
 
 def _sections(runs: Sequence[History]) -> dict[str, list[Chart]]:
     sections: dict[str, list[Chart]] = {title: [] for title in _SECTIONS.values()}
-    metrics = dict.fromkeys(name for run in runs for name in run.curves if not name.startswith("test/"))
+    metrics = dict.fromkeys(name for run in runs for name in run.curves if not name.startswith(_UNCHARTED))
     for metric in metrics:
         group = "eval" if metric == "train/loss" else metric.partition("/")[0]
         sections.setdefault(_SECTIONS.get(group, "Other metrics"), []).append(chart(metric, runs))
