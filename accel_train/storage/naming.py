@@ -11,6 +11,7 @@ from accel_train.config.log import sweep_trial
 from accel_train.config.privacy import require_secrets
 from accel_train.config.resolving import Request
 from accel_train.config.settings import Settings
+from accel_train.console import say
 from accel_train.data.cache_folder import remembered
 from accel_train.data.corpus import Corpus
 from accel_train.errors import UserError
@@ -65,4 +66,7 @@ def _chosen_id(settings: Settings) -> str | None:
     if not (chosen and settings.resume == "auto" and "wandb" in settings.log.active_trackers):
         return None
     claim, key = secrets.token_hex(), ["W&B run", settings.log.wandb_project, chosen]
-    return chosen if remembered(settings.data.cache, key, f"W&B run {chosen}", lambda: claim) == claim else None
+    if remembered(settings.data.cache, key, f"W&B run {chosen}", lambda: claim) == claim:
+        return chosen
+    say(f"WANDB_RUN_ID={chosen} is an earlier run's, so this one gets an id of its own.")
+    return None

@@ -120,6 +120,7 @@ def test_an_id_that_is_left_in_the_shell_merges_nothing(settings, monkeypatch):
     train("first", settings)
     assert Recorded("first").ids == {first.facts["id"]} == {"stale"}
     assert Recorded("second").ids == {second.facts["id"]} != {"stale"}
+    assert ["WANDB_RUN_ID=stale" in run.messages for run in (first, second)] == [False, True]
     assert Recorded(".").ids - {"stale"}
 
 
