@@ -104,7 +104,7 @@ class CheckpointSettings(Section):
     minutes: Annotated[PositiveFloat | None, INCIDENTAL] = 30
     """Also saves when this long has passed since the last one."""
     keep: Annotated[Count | None, INCIDENTAL] = 2
-    """How many of the newest to keep; null keeps all, and 0 saves none."""
+    """How many of the newest to keep; null keeps all. With 0 only a run that stops or fails has one."""
     best: str | None = None
     """A validation metric. Its best checkpoint is kept as well, and becomes the final model."""
 

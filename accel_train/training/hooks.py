@@ -71,7 +71,7 @@ class Logger:
 
 
 class Saver:
-    """Saves when it is due, when the run is to stop, and when scoring or finishing fails."""
+    """Saves when it is due and, whatever `checkpoint.keep` says, when the run stops short or its scoring fails."""
 
     def __init__(self, run: ActiveRun, stopper: Stopper) -> None:
         self._run = run
@@ -87,9 +87,9 @@ class Saver:
         asked = self._stopper.wants_stop(moment.step.number) or run.callbacks.should_stop
         finishes = moment.ends_run or run.ends_early
         last = finishes or run.engine.cluster.any(asked)
-        if last and not finishes:
+        if stops_short := last and not finishes:
             self.announce_preemption()
-        if self._is_due(moment, last):
+        if stops_short or self._is_due(moment, last):
             self.save(wait=last)
         else:
             self.complete(wait=last)

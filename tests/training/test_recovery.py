@@ -83,6 +83,13 @@ def test_a_failure_in_finishing_keeps_the_training_though_no_checkpoint_was_want
     torch.testing.assert_close(run.weights(), saved, rtol=0, atol=0)
 
 
+def test_a_run_that_is_stopped_keeps_its_training_though_no_checkpoint_was_wanted(adam):
+    settings = adam | {"checkpoint.keep": 0}
+    assert train("run", settings | {"train.stop_after": 3}).checkpoints == [3]
+    run = train("run", settings)
+    assert ("step-000003" in run.messages, run.checkpoints) == (True, [])
+
+
 def test_a_validation_that_fails_on_one_process_is_saved_by_all(scored):
     Path("failing.py").write_text(FAILING)
     settings = scored | {"eval.every": 2, "checkpoint.keep": 0}
