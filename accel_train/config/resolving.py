@@ -7,7 +7,7 @@ from pathlib import Path
 
 from accel_train.config.checking import Checker
 from accel_train.config.choices import with_choices_marked
-from accel_train.config.merging import merge
+from accel_train.config.merging import merge, unraised_rate
 from accel_train.config.plugins import import_installed, import_listed, locate_plugins
 from accel_train.config.recipes import Given, Layer, Recipe, read_recipe, read_words
 from accel_train.config.settings import Settings
@@ -27,6 +27,8 @@ class Request:
     for_pretrained: str | None = None
     """The recipe that this one recommends for a pretrained model."""
     saved_in_stage: str | None = None
+    unraised_rate: float | None = None
+    """The default `optimizer.lr` as it was before it was raised for LoRA."""
 
 
 def resolve(words: Sequence[str], *, demo_by_default: bool = True) -> Request:
@@ -57,7 +59,8 @@ def resolve_layer(name: str | None, typed: Layer, problems: list[str], *, demo_b
             mode = "sampling" if generation.do_sample else "greedy search" if generation.beams == 1 else "beam search"
             warn(f"generation.{idle} has no effect on {mode}, which generation.do_sample and num_beams now select.")
     called = name if name in RECIPES.names() else recipe.name
-    return Request(settings, called, frozenset(typed), recipe.for_pretrained, recipe.saved_in_stage)
+    rate = unraised_rate(recipe, typed, demo_by_default=demo_by_default)
+    return Request(settings, called, frozenset(typed), recipe.for_pretrained, recipe.saved_in_stage, rate)
 
 
 def import_plugins(typed: Layer) -> Layer:

@@ -2,6 +2,7 @@
 
 import shlex
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,7 @@ from accel_train.planning.blueprint import Blueprint
 from accel_train.planning.curriculum import Curriculum
 from accel_train.planning.dataset import Dataset
 from accel_train.planning.describing import describe_plan
-from accel_train.storage.begun import began_with_every_file
+from accel_train.storage.begun import began_with_every_file, begun_rate
 from accel_train.storage.checkpoints import require_best
 from accel_train.storage.integrity import if_deliberate, model_damage
 from accel_train.storage.local_base import base_digests
@@ -44,8 +45,10 @@ from accel_train.training.stopping import Stopper
 
 
 def train(request: Request, corpus: Corpus, stopper: Stopper) -> RunFolder:
-    settings = request.settings
     with Cluster() as cluster, ExitStack() as claims:
+        if (rate := cluster.on_main(lambda: begun_rate(request, corpus))) is not None:
+            request = replace(request, settings=request.settings.replacing(optimizer={"lr": rate}))
+        settings = request.settings
         cluster.on_main(lambda: launched_backend().check(settings))
         cluster.on_main(lambda: check_callbacks(settings))
         tune_process(cluster.device)

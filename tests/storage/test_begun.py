@@ -18,3 +18,14 @@ def test_a_run_that_began_with_a_folders_card_ends_with_it(job, sample, monkeypa
     [folder] = Path("runs").iterdir()
     assert_same_run(Run(folder), unbroken)
     assert train("new", settings).facts["train_records"] == 20 < unbroken.facts["train_records"]
+
+
+def test_a_lora_run_that_began_at_the_rate_for_all_weights_ends_with_it(job):
+    settings = job("llama") | {"model.lora.rank": 2, "optimizer.lr": 5e-5}
+    unbroken = train("unbroken", settings)
+    cli("train", **settings, **{"train.stop_after": 1})
+    del settings["optimizer.lr"]
+    assert "began with optimizer.lr=5e-05" in cli("train", **settings).stderr
+    [folder] = Path("runs").iterdir()
+    assert_same_run(Run(folder), unbroken)
+    assert train("new", settings).facts["identity"]["optimizer.lr"] == 5e-4
