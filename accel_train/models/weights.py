@@ -14,6 +14,7 @@ from accel_train.console import say
 from accel_train.errors import UserError
 from accel_train.models.configs import read_config
 from accel_train.models.kinds import ModelKind
+from accel_train.models.loading import claims_false_tie
 from accel_train.models.multimodal import TEXT_WEIGHTS, is_multimodal
 from accel_train.models.origin import Origin
 from accel_train.models.quantization import dequantizing, forget_quantization
@@ -25,6 +26,8 @@ _WRAPPERS = {r"^(?:module\.|_orig_mod\.)+": "", r"\._orig_mod\.": "."}
 """What DDP and `torch.compile` put into the names of a model that is saved inside them."""
 _HEADS_INSIDE = ("pooler", "mtp")
 """Heads that are kept within the backbone: BERT's, and those that predict several tokens."""
+_OF_PRETRAINING = re.compile(r"(^|\.)(pooler|seq_relationship)\.")
+"""The heads that most checkpoints of BERT's kin hold, and that their masked language model has no use for."""
 _CONSTANT = re.compile(
     r"\.(masked_bias|causal_mask|inv_freq|position_ids|token_type_ids|version|_float_tensor|_weight)$"
     r"|\.(attn|attention)\.bias$"
@@ -60,11 +63,16 @@ def load_weights(
             f"for ({_modules(lost)}). Leave those settings out, or add model.pretrained=false."
         )
     unexpected = set(report["unexpected_keys"]) - dict(model.named_buffers()).keys()  # it makes those for itself
-    left_over = [name for name in unexpected if _is_in_body(name, model, among_others=is_part)]
+    left_over = [name for name in unexpected if _is_essential(name, model, kind, among_others=is_part)]
     if strict:
-        _refuse_mismatch(model, kind, origin, report["missing_keys"], left_over)
-    elif left_over:
+        lacking = [name for name in report["missing_keys"] if _is_essential(name, model, kind)]
+        _refuse_mismatch(model, origin, lacking, left_over)
+    if not is_part and type(model).__name__ in (stored.architectures or ()):  # or it has another task's head
+        left_over += [name for name in unexpected if not _CONSTANT.search(name) and not _OF_PRETRAINING.search(name)]
+    if left_over:
         say(f"These weights of {origin.name} are left out, as the model has no place for them: {_modules(left_over)}.")
+    if kind is ModelKind.CAUSAL and claims_false_tie(model):  # other readers would drop the output layer
+        model.config.tie_word_embeddings = False
     return model, sorted([*report["missing_keys"], *reshaped])
 
 
@@ -98,24 +106,29 @@ def _from_pretrained(
     return model.float(), report  # some quantizations are undone into bf16
 
 
-def _refuse_mismatch(
-    model: PreTrainedModel, kind: ModelKind, origin: Origin, missing: Iterable[str], left_over: list[str]
-) -> None:
-    """An encoder or a classifier may get a new head, but a decoder's output layer is part of what it has learned."""
-    head = model.get_output_embeddings() if kind in (ModelKind.CAUSAL, ModelKind.SEQ2SEQ) else None
-    output = [f"{name}.weight" for name, each in model.named_modules() if each is head]
-    lacking = [name for name in missing if name in output or _is_in_body(name, model)]
+def _refuse_mismatch(model: PreTrainedModel, origin: Origin, lacking: list[str], left_over: list[str]) -> None:
     faults = [f"has no weights for {_modules(lacking)}"] if lacking else []
     faults += [f"has weights that the model has no place for ({_modules(left_over)})"] if left_over else []
     if not faults:
         return
     remedy = "Check its files, and any model.config.* that changes the layers."
-    if lacking == output and not left_over:
+    if lacking == [f"{_output_layer(model)}.weight"] and not left_over:
         remedy = "If its output layer is tied to its embeddings, add model.config.tie_word_embeddings=true."
     raise UserError(
         f"{origin.key}={origin.name} {', and '.join(faults)}. {remedy} "
         "To draw what is missing at random and drop what is left over, add model.strict=false."
     )
+
+
+def _is_essential(name: str, model: PreTrainedModel, kind: ModelKind, *, among_others: bool = False) -> bool:
+    """An encoder or a classifier may get a new head, but a decoder's output layer is part of what it has learned."""
+    is_output = kind in (ModelKind.CAUSAL, ModelKind.SEQ2SEQ) and name.startswith(f"{_output_layer(model)}.")
+    return is_output or _is_in_body(name, model, among_others=among_others)
+
+
+def _output_layer(model: PreTrainedModel) -> str | None:
+    head = model.get_output_embeddings()
+    return next((name for name, each in model.named_modules() if each is head), None)
 
 
 def _is_in_body(name: str, model: PreTrainedModel, *, among_others: bool = False) -> bool:

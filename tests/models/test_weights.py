@@ -50,6 +50,7 @@ def test_the_names_that_wrappers_give_are_undone(job, old, new):
         ("llama", without("layers.1.mlp.up"), {"model.lora.rank": 2}, "no weights for model.layers.1.mlp.up_proj"),
         ("llama", without("lm_head"), {}, "model.config.tie_word_embeddings=true"),
         ("llama", adding("model.layers.0.self_attn.q_proj.bias"), {}, "no place for (model.layers.0.self_attn.q_proj)"),
+        ("llama", adding("lm_head.bias"), {}, "no place for (lm_head)"),
         ("llama", dict, {"model.config.num_hidden_layers": 3}, "no weights for model.layers.2"),
         ("llama", dict, {"model.config.num_hidden_layers": 1}, "no place for (model.layers.1"),
         ("llama", lambda weights: {f"net.{name}": weights[name] for name in weights}, {}, "no weights for lm_head"),
@@ -75,6 +76,7 @@ def test_layers_can_be_cut_on_purpose(job):
     [
         ("labels", "bert", dict),
         ("bert", "classifier", dict),
+        ("bert", "bert", adding("cls.seq_relationship.bias")),
         ("gpt2", "gpt2", adding("transformer.h.0.attn.masked_bias")),
     ],
 )
@@ -82,6 +84,18 @@ def test_heads_poolers_and_old_constants_come_and_go_without_a_warning(job, tiny
     run = train("run", changed(job(name) | {"model.name": tiny(kind)}, weights))
     assert run.facts["status"] == "finished"
     assert "Transformers says" not in run.messages
+    assert "left out" not in run.messages
+
+
+def test_weights_that_the_checkpoint_s_own_class_has_no_use_for_are_named(job):
+    assert "no place for them: v_head" in train("run", changed(job("llama"), adding("v_head.weight"))).messages
+
+
+@pytest.mark.parametrize("own", [{}, {"model.lora.rank": 2}])
+def test_a_decoder_with_an_output_layer_of_its_own_is_not_saved_as_tied(job, own):
+    run = train("run", changed(job("llama"), tie_word_embeddings=True) | own)
+    assert_same_weights(run, "base")
+    assert json.loads((run.model / "config.json").read_text())["tie_word_embeddings"] is False
 
 
 def test_an_adapter_is_no_model(job):
