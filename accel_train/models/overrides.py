@@ -69,6 +69,10 @@ def misconfigured(overrides: Mapping[str, Any], error: Exception) -> UserError:
 def _of_fields(default: PreTrainedConfig, fields: Mapping[str, Any]) -> PreTrainedConfig:
     """What Transformers makes of these fields alone. A plain mapping among them keeps its other defaults."""
     values = {key: _merged(_field(default, key), value) for key, value in fields.items()}
+    heads, shared = (_field(default, key) for key in ("num_attention_heads", "num_key_value_heads"))
+    typed = values.get("num_attention_heads")
+    if isinstance(typed, int) and isinstance(shared, int) and shared == heads and typed % shared:
+        values.setdefault("num_key_value_heads", typed)  # Qwen's default shares no heads, but is a fixed number
     return type(default)(**{default.attribute_map.get(key, key): copy.deepcopy(values[key]) for key in values})
 
 

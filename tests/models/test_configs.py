@@ -50,7 +50,10 @@ def test_what_a_named_config_chose_stays_and_so_do_a_pretrained_model_s_shapes()
 
 @pytest.mark.parametrize(
     ("fields", "clue"),
-    [(SMALL, "num_key_value_heads that divides 4"), ({"sliding_window": 16}, "sliding_window=16 has no effect")],
+    [
+        (SMALL | {"num_key_value_heads": 3}, "num_key_value_heads that divides 4"),
+        ({"sliding_window": 16}, "sliding_window=16 has no effect"),
+    ],
 )
 def test_fields_that_transformers_would_not_honour_are_refused(fields, clue):
     with pytest.raises(UserError, match=clue):
@@ -120,3 +123,7 @@ def test_a_tokenizer_like_one_with_byte_fallback_loses_no_character(job):
 def test_a_tokenizer_that_the_saved_model_would_garble_is_refused(job, tiny):
     settings = from_scratch(job, "llama", "qwen2", num_key_value_heads=2)
     assert "garbles" in refusal("train", **settings | {"tokenizer.name": tiny("bert"), "tokenizer.vocab_size": None})
+
+
+def test_heads_that_the_default_does_not_share_follow_the_typed_ones():
+    assert configured(type="qwen2", config=SMALL).num_key_value_heads == 4
