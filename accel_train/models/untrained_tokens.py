@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 # Each is a share of the rows' spread about their mean.
 _BLANK = 1e-4
-"""A row this near to zero or to another holds nothing."""
+"""A row this near to zero, to the mean or to another holds nothing."""
 _SHORT = 1 / 3
 """A row this short is still as it was drawn, while the others have grown."""
 _ALIKE = 0.1
@@ -60,11 +60,12 @@ def _faint_and_blank(matrix: Tensor, tokens: list[int]) -> tuple[list[int], list
     if not tokens:
         return [], []
     sample, rows = _sample(matrix), matrix[tokens]
-    spread = (sample - sample.mean(0)).norm(dim=1).median()
+    mean = matrix.mean(0)  # where Transformers puts a token that is added
+    spread = (sample - mean).norm(dim=1).median()
     rough = torch.cdist(rows, matrix)  # by a matrix product, which is too coarse to tell a twin from a neighbour
     rough[range(len(tokens)), tokens] = torch.inf
     nearest = matrix[rough.topk(min(8, len(matrix) - 1), largest=False).indices]
-    apart = (nearest - rows[:, None]).norm(dim=2).amin(1) / spread
+    apart = torch.minimum((nearest - rows[:, None]).norm(dim=2).amin(1), (rows - mean).norm(dim=1)) / spread
     length, ids = rows.norm(dim=1) / spread, torch.tensor(tokens)
     return ids[(length < _SHORT) | (apart < _ALIKE)].tolist(), ids[torch.minimum(length, apart) < _BLANK].tolist()
 

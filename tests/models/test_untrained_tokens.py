@@ -74,6 +74,14 @@ def test_a_marker_that_is_blank_in_the_output_layer_alone_is_trained(chats):
     assert changed_rows(train("run", chats("alike", layers=["lm_head"]) | LORA | FREEZE)) == [MARKERS] * 2
 
 
+def test_a_lone_marker_at_the_mean_of_rows_that_lie_far_from_zero_is_trained(chats):
+    settings, model = chats("trained", tied=True), load("base")
+    rows = model.lm_head.weight.data.add_(1)
+    rows[601] = rows[:601].mean(0)
+    model.save_pretrained("base")
+    assert changed_rows(train("run", settings | LORA)) == [[601]] * 2
+
+
 def test_a_blank_token_that_the_data_holds_is_trained(chats):
     texts = write_lines("texts.txt", [f"Line {each} <|unused_1|> ends." for each in range(40)])
     own = {"recipe": "causal_lm", "data.train": texts, "tokenizer.parse_special_tokens": True}
