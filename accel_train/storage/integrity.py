@@ -95,9 +95,11 @@ def _needed(folder: Path) -> dict[str, None]:
 def _fault(path: Path, digest: str | None) -> str | None:
     if not path.is_file():
         return "is missing"
-    if digest is None or path.name.endswith(_EDITABLE):
-        return None if _is_readable(path) else "is cut short or garbled"
-    return None if file_digest(path) == digest else "is not as it was written"
+    if digest and file_digest(path) == digest:
+        return None
+    if digest and not path.name.endswith(_EDITABLE):
+        return "is not as it was written"
+    return None if _is_readable(path) and not (digest and _is_cut(path)) else "is cut short or garbled"
 
 
 def _is_readable(path: Path) -> bool:
@@ -111,3 +113,14 @@ def _is_readable(path: Path) -> bool:
     except (SafetensorError, ValueError):
         return False
     return bool(text) and "\0" not in text
+
+
+def _is_cut(path: Path) -> bool:
+    """For the files whose first half may parse. The settings end with the stage, and the template has a copy."""
+    text, config = path.read_text("utf-8"), path.with_name("tokenizer_config.json")
+    if path.name == SETTINGS_FILE:
+        return "saved_in_stage" not in text
+    if path.name == "chat_template.jinja" and config.is_file() and _is_readable(config):
+        whole = str(read_json(config).get("chat_template", "")).rstrip()
+        return whole.startswith(text) and whole != text
+    return False

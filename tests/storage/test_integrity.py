@@ -75,3 +75,13 @@ def test_no_checkpoint_stands_in_unasked_for_a_final_model_that_is_gone(run):
     shutil.rmtree(run / "model")
     assert "it is gone. Run the same `train` command" in refusal("export", run, "out")
     cli("export", run, "out", "--checkpoint", "last")
+
+
+@pytest.mark.parametrize("name", ["accel_train.yaml", "chat_template.jinja"])
+def test_a_file_that_may_be_edited_may_not_be_cut(trained, name):
+    path = shutil.copytree(trained("chat").model, Path("model")) / name
+    text = path.read_text()
+    path.write_text(text.replace("e", "E", 1))
+    assert model_damage(path.parent) is None
+    path.write_text(text[: len(text) // 2])
+    assert model_damage(path.parent) == f"{name} is cut short or garbled"
