@@ -16,9 +16,9 @@ from accel_train.files import write_text
 from accel_train.models.vocabulary import VOCABULARY_FILES
 from accel_train.storage.integrity import CARD_FILE, DIGESTS_FILE, files_in
 from accel_train.training.card import card_metadata
-from accel_train.urls import HUB_DATA
 
 _CARD_FIELDS = {"base_model": "model", "datasets": "dataset"}
+_IN_REPOSITORY = re.compile(r"hf://(?:(dataset|space)s/)?([^/:@]+/[^/:@]+)")
 _NOT_PROSE = (".safetensors", "tokenizer.json", DIGESTS_FILE, *VOCABULARY_FILES)
 
 
@@ -51,10 +51,16 @@ def withhold_private_ids(folder: Path, settings: Mapping[str, Any]) -> None:
 def _repositories(settings: Mapping[str, Any], metadata: Mapping[str, Any]) -> set[_Repository]:
     """A name with no owner is one of the Hub's own, or of a module."""
     named = [(settings.get(group, {}).get("name"), "model") for group in ("model", "tokenizer")]
-    named += [(match[1], "dataset") for split in _splits(settings) for match in map(HUB_DATA.fullmatch, split) if match]
+    named += [found for split in _splits(settings) for found in map(_holder, split) if found]
     named += [(name, "space") for name in _listed(settings.get("eval", {}).get("metrics"))]
     named += [(name, kind) for field, kind in _CARD_FIELDS.items() for name in _listed(metadata.get(field))]
     return {_Repository(name, kind) for name, kind in named if name and "/" in name and is_public_name(name)}
+
+
+def _holder(source: str) -> _Repository | None:
+    """The repository that a source is, or whose files it names."""
+    match = _IN_REPOSITORY.match(source)
+    return _Repository(match[2], match[1] or "model") if match else None
 
 
 def _is_public(repository: _Repository) -> bool:
@@ -87,7 +93,7 @@ def _source_names(settings: Mapping[str, Any], private: set[str]) -> list[str]:
         name
         for split in _splits(settings)
         for entry, name in zip(split, short_names(split), strict=True)
-        if (match := HUB_DATA.fullmatch(entry)) and match[1] in private
+        if (holder := _holder(entry)) and holder.id in private
     ]
 
 

@@ -212,15 +212,16 @@ def test_a_public_export_names_only_what_the_hub_calls_public(trained, hub):
     saved = yaml.safe_load((model / "accel_train.yaml").read_text())
     saved["model"]["name"], saved["tokenizer"]["name"] = "acme/base", "acme/_words"
     saved["data"]["train"] = [f"hf://datasets/{name}" for name in ("acme/tickets@v2:emea", "ann/news", "acme/unsure")]
+    saved["data"]["test"] = ["hf://datasets/acme/trial/*.csv", "test.csv"]
     saved["eval"]["metrics"] = ["acme/score"]
     (model / "accel_train.yaml").write_text(yaml.safe_dump(saved))
     (model / "README.md").write_text("From acme/base and acme/\\_words, not acme/base-open.\neval/unsure/loss: 2\n")
     metadata_save(model / "README.md", {"base_model": "acme/base", "datasets": ["acme/tickets", "ann/news"]})
-    (model / "notes.txt").write_text("See https://huggingface.co/acme/base.")
+    (model / "notes.txt").write_text("See https://huggingface.co/acme/base.\ntest/trial/loss: 2")
 
     assert "withheld: acme/_words, acme/base, acme/score" in cli("export", model, "out", "--public").stderr
     texts = [data.decode() for name, data in contents("out").items() if name.endswith((".md", ".yaml", ".txt"))]
-    assert set(re.findall(r"(?:acme|ann)/[\w\\-]+|tickets|emea|unsure", "".join(texts))) == set(public)
+    assert set(re.findall(r"(?:acme|ann)/[\w\\-]+|tickets|emea|unsure|trial", "".join(texts))) == set(public)
     assert metadata_load("out/README.md") == {"datasets": ["ann/news"]}
     assert cli("generate", "out", "--prompt", "a").stdout == cli("generate", model, "--prompt", "a").stdout
     cli("export", model, "kept")
