@@ -89,7 +89,7 @@ class ChatTemplate:
     @cached_property
     def ends(self) -> list[str]:
         """The tokens that end an answer. Some templates have another for a call to a tool."""
-        return list(dict.fromkeys([self.end_of_turn, *self._eos]))
+        return list(dict.fromkeys([self.end_of_turn, *map(str.strip, self._next_openings.values()), *self._eos]))
 
     @cached_property
     def ending(self) -> re.Pattern[str]:
@@ -119,7 +119,11 @@ class ChatTemplate:
         has_calls = any("tool_calls" in each for each in chat.messages)
         if has_calls and self._takes_arguments_as_text:
             chat = replace(chat, messages=list(map(_with_json_arguments, chat.messages)))
-        return self._applied(chat, **options)
+        text, last = self._applied(chat, **options), chat.messages[-1]
+        if last["role"] != "assistant" or options.get("add_generation_prompt") or not self._next_openings:
+            return text
+        role = "tool" if "tool_calls" in last and "tool" in self._next_openings else "user"
+        return text.rstrip() + self._next_openings[role]
 
     def checked(self, chat: Chat) -> str:
         """The chat's text. A template passes over what it does not know, such as calls to tools, without a word."""
@@ -157,6 +161,22 @@ class ChatTemplate:
         if message["role"] == "assistant":
             content = re.sub(rf"(?:(?:{self.ending.pattern})\s*)+\Z", "", content)
         return message | {"content": content}
+
+    @cached_property
+    def _next_openings(self) -> dict[str, str]:
+        """GLM's template writes nothing after an answer, which ends at the token that opens the next role's turn."""
+
+        def after_answer(*more: Message) -> str:
+            with suppress(BadRecord):
+                text = self._applied(replace(_PROBE, messages=[*_PROBE.messages, *more]))
+                return text.partition(_ANSWER["content"])[2]
+            return ""
+
+        if after_answer().strip():
+            return {}
+        opening = re.compile(rf"\s*(?:{self._tokens.special.pattern})")
+        found = {role: opening.match(after_answer(_QUESTION | {"role": role})) for role in ("user", "tool")}
+        return {role: match[0] for role, match in found.items() if match} if found["user"] else {}
 
     @cached_property
     def _question_opening(self) -> str:

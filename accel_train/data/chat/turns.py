@@ -65,7 +65,7 @@ def _after_prompt(template: ChatTemplate, chat: Chat, text: str, prompt: str) ->
     if text.startswith(cue) and not text.startswith(prompt):
         text = prompt + text[len(cue) :].lstrip()
     follows = bool(prompt) and text.startswith(prompt)
-    if follows and not (_THOUGHT_END in answer["content"] and _lost_part(answer, text[len(prompt) :])):
+    if follows and not _mistreats_thought(answer, text[len(prompt) :]):
         return text
     if restored := _with_thought(template, chat, prompt):
         return restored
@@ -77,6 +77,13 @@ def _after_prompt(template: ChatTemplate, chat: Chat, text: str, prompt: str) ->
         f"Set its options with task.template_kwargs, or {OTHER_TEMPLATE}",
         chat.place,
     )
+
+
+def _mistreats_thought(answer: Message, written: str) -> bool:
+    """Whether a template drops the thought in an answer's content, or closes an empty one of its own before it."""
+    thoughts = answer["content"].count(_THOUGHT_END)
+    is_doubled = written.lstrip().startswith(_THOUGHT_END) and written.count(_THOUGHT_END) > thoughts
+    return bool(thoughts and (is_doubled or _lost_part(answer, written)))
 
 
 def _with_thought(template: ChatTemplate, chat: Chat, prompt: str) -> str | None:
