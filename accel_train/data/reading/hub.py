@@ -5,6 +5,7 @@
 
 from contextlib import suppress
 from functools import partial
+from json import JSONDecodeError
 from pathlib import Path
 
 from accel_train.console import say, track
@@ -32,7 +33,7 @@ def download(entry: str, default_split: str) -> list[str]:
     try:
         sizes = fetch() if can_serve or datasets.config.HF_HUB_OFFLINE else retried(fetch)
     except Exception as error:
-        if not (can_serve and is_passing(error)):
+        if not (can_serve and (is_passing(error) or isinstance(error, JSONDecodeError))):  # a proxy's page, say
             raise
         say(f"The Hub is out of reach, so {entry} is read as it was last downloaded.")
         return list(last)

@@ -2,12 +2,12 @@
 
 import posixpath
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from enum import StrEnum
 from typing import get_args
 
 from accel_train.data.cache_folder import Kind
-from accel_train.data.reading.stores import uncompressed
+from accel_train.data.reading.stores import Info, uncompressed
 
 
 class Reason(StrEnum):
@@ -44,15 +44,18 @@ _SCRIPT = re.compile(
     r"(?i)makefile|dockerfile|.*\.(py|ipynb|sh|bash|bat|ps1|r|sql|ya?ml|toml|cfg|ini|dvc|log|html?|png|jpe?g|gif|svg)"
 )
 _COPY = re.compile(r"(?i)([ ._-]+(copy( \(?\d+\)?)?|bak|backup|old|orig))(?=\.|$)|^copy of ")
+_AGAIN = re.compile(r" ?\(\d+\)(?=\.|$)|\.\d+$")
+"""What browsers and wget add to a second download. Parts are numbered so too, but have sizes of their own."""
 _OF_A_RUN = {"run.json", "config.yaml", "metrics.jsonl", "samples.jsonl", "checkpoints", "tensorboard", "wandb"}
 _CACHE_ENTRY = re.compile(r"[0-9a-f]{32}|v\d+-python[\w.]+")
 
 _SPLITS = {
-    **dict.fromkeys(["train", "training", "trainset"], "train"),
-    **dict.fromkeys(["validation", "valid", "val", "dev", "devset", "validset", "valset"], "validation"),
-    **dict.fromkeys(["test", "testing", "testset", "devtest", "eval", "evaluation", "holdout", "heldout"], "test"),
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
+    **dict.fromkeys(["test", "testing", "devtest", "eval", "evaluation", "holdout", "heldout"], "test"),
 }
-_FILLERS = {"set", "data", "split", "part", "shard", "v"}
+_RUN_TOGETHER = re.compile(rf"(?<![a-z])({'|'.join(_SPLITS)}) ?(?:data|set|dataset)(?![a-z])")
+_FILLERS = {"set", "data", "dataset", "split", "part", "shard", "v"}
 _SHARD = re.compile(r"-\d+-of-\d+(-[0-9a-f]+)?")
 
 
@@ -60,12 +63,14 @@ def by_name(name: str) -> Reason | None:
     return next((reason for reason, pattern in _BY_NAME.items() if re.fullmatch(pattern, uncompressed(name))), None)
 
 
-def among(name: str, siblings: Collection[str]) -> Reason | None:
+def among(name: str, siblings: Mapping[str, Info]) -> Reason | None:
     """What only the other names in its folder show."""
     if f"{name}.aria2" in siblings:  # aria2 downloads under the final name
         return Reason.LEFTOVER
     if (original := _COPY.sub("", name, count=1)) != name and original in siblings:
         return Reason.BACKUP
+    if (original := _AGAIN.sub("", name, count=1)) != name and siblings.keys() >= {name, original}:
+        return Reason.BACKUP if siblings[original].get("size") == siblings[name].get("size") else None
     return Reason.OUTPUT if name in _OF_A_RUN and _is_run(siblings) else None
 
 
@@ -115,6 +120,6 @@ def _is_run(names: Collection[str]) -> bool:
 
 def _words(name: str) -> list[str]:
     """Without its numbers and its extension. A space parts no words, as it shows a title."""
-    stem = _SHARD.sub("", uncompressed(name.lower()))
+    stem = _RUN_TOGETHER.sub(r"\1", _SHARD.sub("", uncompressed(name.lower())))
     stem = re.sub(r"(?<=.)(\.[a-z]{2}(-[a-z]{2})?)*(\.\w+)$", lambda end: end[0] if end[3][1:] in _SPLITS else "", stem)
     return [word for word in re.split(r"[\d._=-]+", stem) if word and word not in _FILLERS]

@@ -19,6 +19,7 @@ NOT_DATA = [
     *("a.txt~", "a.txt.bak", "a.txt.orig", "a.bak.txt", "a copy.txt", "a - Copy.txt", "#a.txt#", "a.txt.gz"),
     *("README.md", "readme.txt", "LICENSE", "LICENSE-MIT.txt", "CITATION.cff", "dataset_infos.json"),
     *("prepare.py", "get.sh", "index.html", "test.txt", "dev/b.txt", "valid-00000-of-00002.txt", "a_test.txt"),
+    *("TestData.txt", "dev set.txt", "test_dataset.txt"),
     *("runs/x/run.json", "runs/x/metrics.jsonl", "runs/x/notes.txt", "out/config.json", "out/model.safetensors"),
     *("out/merges.txt", f"cache/tokens/{'0' * 32}/cache.json", "cache/sample/v4-python3.12.1/prose.txt"),
 ]
@@ -102,3 +103,10 @@ def test_a_delta_table_with_a_history_is_refused():
     assert found("d", ["a.parquet", f"_delta_log/{0:020}.json"]) == ["a.parquet"]
     with pytest.raises(UserError, match="Delta table"):
         found("d", [f"_delta_log/{1:020}.json"])
+
+
+def test_a_second_download_is_told_from_a_numbered_part_by_its_size():
+    Path("d").mkdir()
+    for name in ("a.txt", "a (1).txt", "a.txt.1"):
+        Path("d", name).write_text("The same.")
+    assert found("d", ["a.txt.2"]) == ["a.txt", "a.txt.2"]

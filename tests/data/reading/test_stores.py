@@ -213,6 +213,11 @@ class TestHub:
         assert texts(NAME) == ["NA", "007"]
         assert f"HTTP {status}" in refusal(f"{NAME}:fr")
 
+    def test_what_was_read_once_serves_while_a_page_stands_in_for_the_hub(self, server):
+        texts(NAME)
+        server.answer = lambda request: Response("<html>Back soon.</html>", mimetype="text/html")
+        assert texts(NAME) == ["NA", "007"]
+
     def test_what_was_read_once_is_there_offline(self, monkeypatch):
         texts(NAME)
         monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
