@@ -14,6 +14,7 @@ from accel_train.config.settings import Settings
 from accel_train.console import track, warn
 from accel_train.data.cache_folder import remembered, stored
 from accel_train.data.catalog import SPLITS, Catalog, Split
+from accel_train.data.chat.columns import UNREAD_IN_0_1
 from accel_train.data.hashing import Ints, key_of, permute
 from accel_train.data.reading.records import read_records
 from accel_train.data.reading.sources import Source, search
@@ -25,7 +26,7 @@ from accel_train.errors import UserError
 from accel_train.files import fingerprint
 from accel_train.registry import TASKS
 
-_READER_VERSION = 3
+_READER_VERSION = 4
 """Part of every cache key. Raise it when the same bytes come to give other records."""
 _DRAWS_AT_ONCE = 1 << 16
 
@@ -45,14 +46,14 @@ class Corpus:
     def digests(self) -> dict[Split, list[str]]:
         return self._catalog.digests
 
-    @property
-    def leaves_out_files(self) -> bool:
-        return any(source.left_out for split in SPLITS for source in self._sources[split])
-
     @cached_property
-    def with_every_file(self) -> "Corpus":
-        """The same sources, with what is left out of their folders put back."""
-        return Corpus(self._settings, self.schema, self._seed, choosy=False)
+    def as_in_0_1(self) -> "Corpus":
+        """The same sources as release 0.1 read them: with every file of their folders, and fewer columns of chats."""
+        schema = tuple(column for column in self.schema if column not in UNREAD_IN_0_1)
+        leaves_out_files = any(source.left_out for split in SPLITS for source in self._sources[split])
+        if schema == tuple(self.schema) and not leaves_out_files:
+            return self
+        return Corpus(self._settings, schema, self._seed, choosy=False)
 
     def sources(self, split: Split) -> list[Source]:
         """Those that `data.<split>` names."""

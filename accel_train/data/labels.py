@@ -16,10 +16,12 @@ _FEW_RECORDS = 12
 """With fewer, each may well have a class of its own."""
 
 _WHOLE = re.compile(r"([-+]?\d{1,18})(?:\.0*)?")
-_FRACTION = re.compile(r"[-+]?(\d*[.,]\d+(e[-+]?\d+)?|\d+e[-+]?\d+)", re.IGNORECASE)
+_FRACTION = re.compile(r"[-+]?(\d*[.,]\d+(e[-+]?\d+)?|\d+e[-+]?\d+)%?", re.IGNORECASE)
 _BRACKETED = re.compile(r"\[.*\]|\{.*\}|\(.*,.*\)", re.DOTALL)
 _SEPARATOR = re.compile(r"\s*[,;|]\s*|(?<=\d)\s+(?=\d)")
-_GAPS = {"na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?", "--"}
+_WEAK_SEPARATOR = re.compile(r"\s*[,;|/+\s]\s*")
+_SENTENCE = re.compile(r"\s*(\S+\s+){2,}\S*\w[.!?][\"']?|\s*(\S+\s+){12}.*|.{5,}[。！？]", re.DOTALL)
+_GAPS = {"na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?", "--", "unlabeled", "unlabelled"}
 
 
 class Label(NamedTuple):
@@ -72,6 +74,19 @@ def find_classes(labels: Sequence[Label], *, skip_gaps: bool) -> list[str]:
     return [each.name for each in kept]
 
 
+def refuse_unfit(names: Sequence[str], *, are_tags: bool) -> None:
+    """For a task that collects its own labels. Tags may well be signs such as `?`, and are spared the test for gaps."""
+    labels = [Label(name, None, "", 0, 0) for name in names]
+    gaps = [each.name for each in _gaps(labels) if not are_tags or each.name in ("nan", "-100")]
+    fractions = [name for name in names if isinstance(class_key(name), str) and _FRACTION.fullmatch(name)]
+    for unfit, why in ((fractions, "is a fraction"), (gaps, "looks like the mark of a missing label")):
+        if unfit:
+            raise UserError(
+                f"data.train: the label {unfit[0]!r} {why}, and no class. Correct or remove its records. "
+                "If it is a class, rename it, or have the task call set_classes in place of set_labels."
+            )
+
+
 def saved_numbers(labels: Iterable[Label]) -> dict[str, str]:
     """Returns the name of each number, for files that hold the same numbers without their names."""
     names = defaultdict[str, set[str]](set)
@@ -107,11 +122,18 @@ def _refuse_fractions_and_lists(labels: Sequence[Label]) -> None:
     spelled = [each for each in labels if not each.saved_name and isinstance(class_key(each.value), str)]
     parts = {each.name: _SEPARATOR.split(each.name.casefold()) for each in labels}
     uses = Counter(part for each in parts.values() for part in set(each))
+    alone = {name.casefold() for name in parts}
+
+    def is_list(name: str) -> bool:
+        if len(own := parts[name]) > 1 and (all(uses[part] > 1 for part in own) or alone.intersection(own)):
+            return True
+        words = _WEAK_SEPARATOR.split(name.casefold())  # these also stand within names, as in Sci/Tech
+        return bool(_BRACKETED.fullmatch(name)) or (len(set(words)) > 1 and alone.issuperset(words))
+
     for label in spelled:
-        own = parts[label.name]
         if _FRACTION.fullmatch(label.name):
             problem, remedy = "is a fraction", "Round the scores into classes"
-        elif _BRACKETED.fullmatch(label.name) or (len(own) > 1 and all(uses[part] > 1 for part in own)):
+        elif is_list(label.name):
             problem, remedy = "is a list", "Give each record one label"
         else:
             continue
@@ -124,28 +146,33 @@ def _refuse_fractions_and_lists(labels: Sequence[Label]) -> None:
 
 def _refuse_texts(labels: Sequence[Label]) -> None:
     records, lone = sum(each.records for each in labels), [each for each in labels if each.records == 1]
-    are_sentences = all(len(each.name.split()) > 2 for each in lone)
-    if 2 * len(lone) > records >= (3 if are_sentences else _FEW_RECORDS) or len(labels) > _MOST_SPELLINGS:
-        first = (lone or labels)[0]
-        raise UserError(
-            f"{first.place}: {len(lone):,} of {records:,} records have a label of their own, such as "
-            f"{reprlib.repr(first.name)}, so this column holds texts or ids. Name the columns with data.text_field "
-            "and data.label_field, by their numbers if there is no header. If these are the classes, list them in "
-            "task.labels."
-        )
+    are_phrases = all(len(each.name.split()) > 2 for each in lone)
+    sentences = [each for each in labels if not each.saved_name and _SENTENCE.fullmatch(each.name)]
+    if 2 * len(lone) > records >= (3 if are_phrases else _FEW_RECORDS) or len(labels) > _MOST_SPELLINGS:
+        first, sign = (lone or labels)[0], f"{len(lone):,} of {records:,} records have a label of their own"
+    elif 2 * len(sentences) > len(labels) > 2:
+        first, sign = sentences[0], f"{len(sentences):,} of {len(labels):,} labels are sentences"
+    else:
+        return
+    raise UserError(
+        f"{first.place}: {sign}, such as {reprlib.repr(first.name)}, so this column holds texts or ids. Name the "
+        "columns with data.text_field and data.label_field, by their numbers if there is no header. If these are the "
+        "classes, list them in task.labels."
+    )
 
 
 def _gaps(classes: Sequence[Label]) -> Iterator[Label]:
     """The labels that all but surely mark a record as having none."""
     keys = {class_key(each.name) for each in classes}
-    negative = [key for key in keys if isinstance(key, int) and key < 0]
+    below = {key for key in keys if isinstance(key, int) and key < 0}
+    far = {key for key in below if key <= -9 and keys.isdisjoint({key + 1, -key})}  # such as -100, off any scale
     is_capitalised = sum(each.name.istitle() for each in classes) > 1
     for label in classes:
         key = class_key(label.name)
         if label.saved_name:
             continue
         if isinstance(key, int):  # -1 beside 1 alone, or beside 0 and 1, may be a side of a scale
-            is_gap = negative == [key] and not (-key in keys and keys <= {key, 0, -key})
+            is_gap = key in far or (below - far == {key} and not (-key in keys and keys - far <= {key, 0, -key}))
         else:
             is_gap = key in _GAPS or (key == "-" and "+" not in keys) or (label.name == "None" and not is_capitalised)
         if is_gap:
@@ -168,7 +195,8 @@ def _doubted(label: Label, why: str, without: Collection[Label], classes: Collec
             shlex.quote(f"task.labels={','.join(names)}") if len(names) <= 20 else "task.labels, listing the classes,"
         )
 
+    skip = f", or add {setting(without)} data.on_bad_record=skip to leave such records out" if len(without) > 1 else ""
     return UserError(
-        f"{label.place}: the label {reprlib.repr(label.name)} {why}. Correct it, or add {setting(without)} "
-        f"data.on_bad_record=skip to leave such records out. If it is a class, add {setting(classes).rstrip(',')}."
+        f"{label.place}: the label {reprlib.repr(label.name)} {why}. Correct it{skip}. "
+        f"If it is a class, add {setting(classes).rstrip(',')}."
     )

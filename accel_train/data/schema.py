@@ -17,7 +17,7 @@ class Column:
     aliases: tuple[str, ...] = ()
     """Other names that it usually has, in order of preference. `name` comes first, unless it is among them."""
     kind: Literal["text", "label"] | Callable[[Any], Value] = "text"
-    """Text is a string, or a list of token ids. A label is a string or a whole number.
+    """Text is a string, or a list of token ids. A label is a whole number, or else a string.
 
     Anything else is a function from what the file holds to the value, which raises `BadRecord` if there is none.
     """
@@ -29,11 +29,14 @@ class Column:
 
     The reason of a `BadRecord` that it raises is told after the column's name.
     """
+    unless: Callable[[Any], bool] | None = None
+    """For an optional column: whether a value shows that it means something else, so that its file leaves it unread."""
 
     @property
     def key(self) -> list[object]:
         """For the keys of caches."""
-        return [self.name, self.aliases, code_key(self.read or self.kind), self.required, *self.instead_of]
+        code = [code_key(each) for each in (self.read or self.kind, self.unless) if each]
+        return [self.name, self.aliases, *code, self.required, *self.instead_of]
 
 
 Schema = tuple[Column, ...]

@@ -13,40 +13,43 @@ from accel_train.errors import UserError
 from accel_train.storage.naming import folder_of, identity_of
 from accel_train.storage.run_folder import RunFolder
 
+_ANEW = "To start anew, add resume=restart."
 
-def began_with_every_file(request: Request, corpus: Corpus) -> bool:
-    """Whether these settings resume an unfinished run of `corpus.with_every_file`, as release 0.1 began them."""
-    settings = request.settings
-    if settings.resume != "auto" or not corpus.leaves_out_files:
-        return False
-    own = identity_of(settings, corpus)
-    for folder, saved in _unfinished(settings):
-        data = {key: saved[key] for key in ("data.train", "data.validation") if key in saved}
-        # The other files are digested only for a run that differs in nothing else.
-        is_akin = differences(saved, own) and not differences(saved, own | data)
-        with suppress(UserError, OSError):  # those files need not be readable
-            if is_akin and not differences(saved, identity_of(settings, corpus.with_every_file)):
-                say(f"{folder} began with those files too, and goes on with them. To start anew, add resume=restart.")
-                return True
+
+def began_in_0_1(request: Request, corpus: Corpus) -> bool:
+    """Whether these settings resume an unfinished run of `corpus.as_in_0_1`, where that is another corpus."""
+    for folder, saved in _unfinished(request.settings):
+        if _is_of_0_1(saved, request.settings, corpus) and corpus.as_in_0_1 is not corpus:
+            say(f"{folder} began in release 0.1, and goes on with the files and columns that it read then. {_ANEW}")
+            return True
     return False
 
 
 def begun_rate(request: Request, corpus: Corpus) -> float | None:
     """The rate of an unfinished run that these settings describe, but for LoRA's higher default."""
     settings, rate = request.settings, request.unraised_rate
-    if settings.resume != "auto" or rate is None:
+    if rate is None:
         return None
-    runs = dict(_unfinished(settings))
-    own, unraised = (identity_of(each, corpus) for each in (settings, settings.replacing(optimizer={"lr": rate})))
-    begun = [folder for folder, saved in runs.items() if not differences(saved, unraised)]
-    if not begun or any(not differences(saved, own) for saved in runs.values()):
+    runs, unraised = dict(_unfinished(settings)), settings.replacing(optimizer={"lr": rate})
+    begun = [folder for folder, saved in runs.items() if _is_of_0_1(saved, unraised, corpus)]
+    if not begun or any(not differences(saved, identity_of(settings, corpus)) for saved in runs.values()):
         return None
-    say(f"{begun[0]} began with optimizer.lr={rate:g}, and goes on with it. To start anew, add resume=restart.")
+    say(f"{begun[0]} began with optimizer.lr={rate:g}, and goes on with it. {_ANEW}")
     return rate
 
 
+def _is_of_0_1(saved: Identity, settings: Settings, corpus: Corpus) -> bool:
+    """Whether it is the identity that release 0.1 gave these settings. Only later ones note their `plugins`."""
+    data = {key: saved[key] for key in ("data.train", "data.validation") if key in saved}
+    if "plugins" in saved or differences(saved, identity_of(settings, corpus) | data):
+        return False  # so the files that are left out are digested only for a run that differs in nothing else
+    with suppress(UserError, OSError):  # those files need not be readable
+        return not differences(saved, identity_of(settings, corpus.as_in_0_1))
+    return False
+
+
 def _unfinished(settings: Settings) -> Iterator[tuple[Path, Identity]]:
-    for folder in _folders(settings):
+    for folder in _folders(settings) if settings.resume == "auto" else ():
         with suppress(UserError, OSError):  # another run's damage is no concern of this one
             if (facts := RunFolder(folder).facts()) and facts.get("status") != "finished":
                 yield folder, facts["identity"]

@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast
 import numpy as np
 
 from accel_train.config.settings import Settings, TaskOptions
+from accel_train.console import counted
 from accel_train.data.batch import Batch
 from accel_train.data.corpus import Corpus
 from accel_train.data.examples import Examples, Side, WholeRecords
 from accel_train.data.hashing import Ints
-from accel_train.data.labels import MOST_CLASSES, in_order_of
+from accel_train.data.labels import MOST_CLASSES, in_order_of, refuse_unfit
 from accel_train.data.ragged import Ragged
 from accel_train.data.reading.unread import UnreadText, find_unread_text
 from accel_train.data.schema import BadRecord, Column, Record, Schema
@@ -189,14 +190,16 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
 
     def set_labels(self, labels: Iterable[object]) -> None:
         """Gives the model a class for each distinct label. They go into the config, and so stay with it."""
-        self.set_classes([str(each) for each in sorted(set(labels), key=lambda label: (isinstance(label, str), label))])
+        names = [str(each) for each in sorted(set(labels), key=lambda label: (isinstance(label, str), label))]
+        refuse_unfit(names, are_tags=self.kind is ModelKind.TAGGER)
+        self.set_classes(names)
 
     def set_classes(self, names: Sequence[str]) -> None:
-        """The same in this order, except that a class which the model's head has learned keeps its row."""
+        """Takes these names unchecked, in this order, except that a class which the head has learned keeps its row."""
         if not 2 <= len(names) <= MOST_CLASSES:
             raise UserError(
-                f"data.train has {len(names):,} distinct labels, and a classifier takes 2 to {MOST_CLASSES:,}. "
-                f"Check the data, and that data.{self.reference}_field names the column of labels."
+                f"data.train has {counted(len(names), 'distinct label')}, and a classifier takes 2 to "
+                f"{MOST_CLASSES:,}. Check the data, and that data.{self.reference}_field names the column of labels."
             )
         self.config.id2label = dict(
             enumerate(in_order_of([name for _, name in sorted(self.config.id2label.items())], names))
@@ -210,18 +213,18 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
             raise BadRecord(reason, "Correct it, or train on some records that have it", place)
         return known[str(label)]
 
-    def refuse_unread_text(self, corpus: Corpus | None) -> None:
+    def refuse_unread_text(self, corpus: Corpus | None, *, any_prose: bool = True) -> None:
         """Stops at a column of text that the task would pass over, unless the settings name the input's column."""
-        setting = f"{self.schema[0].name}_field"
-        if corpus is None or getattr(self.data, setting):
+        inputs = (column for column in self.schema if column is self.schema[0] or column.instead_of)
+        if corpus is None or any(getattr(self.data, f"{column.name}_field", None) for column in inputs):
             return
-        find = partial(find_unread_text, corpus.sources("train"), self.schema, self.data)
-        if found := corpus.remembered("unread text", find):
+        find = partial(find_unread_text, corpus.sources("train"), self.schema, self.data, any_prose=any_prose)
+        if found := corpus.remembered(["unread text", any_prose], find):
             unread = UnreadText(*found)
             raise UserError(
                 f"{unread.file}: the column {unread.column!r} holds text that the model would not see. "
                 f"{self._to_read_both(unread)} To read {unread.read!r} alone, add "
-                f"{shlex.quote(f'data.{setting}={unread.read}')}."
+                f"{shlex.quote(f'data.{unread.role}_field={unread.read}')}."
             )
 
     def _to_read_both(self, unread: UnreadText) -> str:

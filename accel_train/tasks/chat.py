@@ -82,6 +82,7 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
         return key != "data.max_target_length" and super().reads(key)
 
     def customise(self, corpus: Corpus | None) -> None:
+        self.refuse_unread_text(corpus, any_prose=False)  # chats come with all kinds of notes
         self.tokenizer.add_tokens(self.options.special_tokens, special_tokens=True)
         if not (self.options.chat_template or self.tokenizer.chat_template):
             self.token_id("eos")

@@ -65,7 +65,7 @@ class Classification(Task[ClassificationOptions, WholeRecords]):
     def customise(self, corpus: Corpus | None) -> None:
         """The labels, and whether texts come in pairs, go into the config, and so stay with the model."""
         if self.tokenizer.pad_token is None:  # a decoder finds its last token by its padding
-            self.set_special_tokens({"pad_token": self.tokenizer.eos_token})
+            self.set_special_tokens({"pad_token": self.tokenizer.eos_token or "<pad>"})
         self.config.pad_token_id = self.tokenizer.pad_token_id
         if corpus is None:
             return

@@ -25,7 +25,7 @@ from accel_train.planning.blueprint import Blueprint
 from accel_train.planning.curriculum import Curriculum
 from accel_train.planning.dataset import Dataset
 from accel_train.planning.describing import describe_plan
-from accel_train.storage.begun import began_with_every_file, begun_rate
+from accel_train.storage.begun import began_in_0_1, begun_rate
 from accel_train.storage.checkpoints import require_best
 from accel_train.storage.integrity import if_deliberate, model_damage
 from accel_train.storage.local_base import base_digests
@@ -52,8 +52,8 @@ def train(request: Request, corpus: Corpus, stopper: Stopper) -> RunFolder:
         cluster.on_main(lambda: launched_backend().check(settings))
         cluster.on_main(lambda: check_callbacks(settings))
         tune_process(cluster.device)
-        if cluster.on_main(lambda: began_with_every_file(request, corpus)):
-            corpus = corpus.with_every_file
+        if cluster.on_main(lambda: began_in_0_1(request, corpus)):
+            corpus = corpus.as_in_0_1
         identity, *others = cluster.gather(identity_of(settings, corpus))
         if changed := [each for other in others for each in differences(identity, other)]:
             raise UserError(f"The nodes disagree: on one, {changed[0]}. Give each the same command and the same data.")

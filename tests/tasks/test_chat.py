@@ -240,6 +240,28 @@ def test_an_answer_goes_on_from_a_thought_that_the_prompt_opens(chats, tokenizer
     ]
 
 
+def test_an_answer_s_own_thought_follows_no_empty_one(chats, tokenizer):
+    template = PLAIN.replace("{{ m.content }}", "{{ '<think></think>' if m.role == 'assistant' }}{{ m.content }}")
+    template += "{{ '<think>' if add_generation_prompt }}"
+    settings = chats(turns("a", "<think>hm</think>b"), turns("c", "d"), task__chat_template=template)
+    assert scored(tokenizer, settings) == [["hm</think>b<|close|>"], ["</think>d<|close|>"]]
+
+
+def test_an_answer_ends_where_the_next_turn_opens_if_the_template_writes_no_end(chats):
+    template = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}"
+    template += "{% endfor %}{{ '<|assistant|>' if add_generation_prompt }}"
+    call = {"role": "assistant", "tool_calls": CALLS}
+    rows = [turns("a", "b", "c", "d"), [*turns("e"), call, {"role": "tool", "content": "4"}, turns("", "f")[1]]]
+    settings = chats(*rows, task__chat_template=template, task__special_tokens="<|user|>,<|assistant|>,<|tool|>")
+    run = train("run", settings | {"train.steps": 1})
+    own = transformers.AutoTokenizer.from_pretrained(run.model)
+    assert [shown(own, each) for each in one_epoch(settings)] == [
+        "<|user|>a<|assistant|>«b<|user|>»c<|assistant|>«d<|user|>»",
+        f"<|user|>e<|assistant|>«{json.dumps(CALLS)}<|tool|>»4<|assistant|>«f<|user|>»",
+    ]
+    assert own.convert_ids_to_tokens(load(run.model).generation_config.eos_token_id)[:2] == ["<|user|>", "<|tool|>"]
+
+
 def test_a_chat_of_several_examples_counts_as_one_record(chats, tokenizer):
     rows = [turns("a", "b", "c", "d", "e", "f"), turns("a", "g", "c", "long " * 50), turns("a", "h", "c", "i")]
     settings = chats(*rows, task__chat_template=FORGETFUL, task__template_kwargs__thinking=False, data__max_length=90)
@@ -373,6 +395,8 @@ def test_a_question_keeps_the_arguments_of_its_chat(model):
         ("rejected", True, "marked as rejected"),
         ("chosen", "Another.", "not the one that would be learned"),
         ("Images", ["cat.png"], "only text can be read"),
+        ("image_urls", ["cat.png"], "only text can be read"),
+        ("is_correct", 0, "marks the answer as bad"),
         ("audio", {"path": "purr.wav"}, "only text can be read"),
         ("history", "None of note.", "not valid JSON"),
     ],
@@ -383,6 +407,44 @@ def test_a_column_that_forbids_its_record_stops_the_run_by_name(chats, column, v
     assert re.search(f"chats.jsonl:2: in the column {column}, .*{reason}.*data.ignore_columns={column}", said)
     assert read("chats.jsonl", **{"data.on_bad_record": "skip"}) == [turns("a", "b")]
     assert read("chats.jsonl", **{"data.ignore_columns": column}) == [turns("a", "b"), turns("a", "c")]
+
+
+def test_a_label_that_numbers_topics_is_no_verdict():
+    rows = [["prompt", "response", "label"], *(["a", "b", topic] for topic in range(3))]
+    assert read(write_table("topics.csv", rows)) == [turns("a", "b")] * 3
+    assert "rated.csv:2: in the column label" in refusal(
+        "records", "recipe=sft", f"data.train={write_table('rated.csv', rows[:3])}"
+    )
+
+
+@pytest.mark.parametrize(
+    ("row", "column", "way_through"),
+    [
+        ({"passage": "Skies are blue.", "question": "a", "answer": "b"}, "passage", "data.source_field=question"),
+        ({"instruction": "a", "question": "Why?", "answer": "b"}, "question", "data.source_field=instruction"),
+        ({"question": "a", "choices": ["red", "blue"], "answer": "b"}, "choices", "data.source_field=question"),
+        ({"context": "Skies are blue.", "messages": turns("a", "b")}, "context", "data.messages_field=messages"),
+    ],
+)
+def test_a_part_of_the_prompt_is_not_passed_over(chats, row, column, way_through):
+    plain = one_epoch(chats(turns("a", "b")))
+    assert re.search(f"column '{column}' holds text .* add {way_through}", refusal("preview", **chats(row)))
+    assert one_epoch(chats(row) | dict([way_through.split("=")])) == plain
+
+
+def test_a_note_or_a_copy_of_the_prompt_is_passed_over(chats):
+    messages = turns('Say "hi"\nto me.', "b")
+    row = {"prompt": messages[0]["content"], "messages": json.dumps(messages), "note": "It was written by hand."}
+    assert one_epoch(chats(row)) == one_epoch(chats(messages))
+
+
+def test_a_column_may_switch_thinking_off(chats, tokenizer):
+    template = FORGETFUL.replace("thinking is", "enable_thinking is")
+    rows = [{"messages": turns("a", "b"), "enable_thinking": each} for each in ("False", True)]
+    assert scored(tokenizer, chats(*rows, task__chat_template=template)) == [
+        ["b<|close|>"],
+        ["<think></think>b<|close|>"],
+    ]
 
 
 @pytest.mark.parametrize("column", ["chosen", "response"])

@@ -56,7 +56,7 @@ def test_a_label_that_training_never_saw_is_refused_at_its_line(job):
 
 def test_one_label_is_refused(job):
     only = write_lines("a.jsonl", [{"text": "a", "label": 0}])
-    assert "1 distinct labels" in refusal("train", **job("labels") | {"data.train": only})
+    assert "1 distinct label," in refusal("train", **job("labels") | {"data.train": only})
 
 
 def test_a_decoder_whose_config_names_no_padding_gets_the_tokenizers(job, tiny):
@@ -179,3 +179,9 @@ def test_a_mistyped_column_of_second_texts_is_refused(job):
         "prepare", "data.text_pair_field=replys", **settings
     )
     assert one_epoch(settings | {"data.text_pair_field": "reply"})[1]["token_type_ids"] == [0, 0, 0, 1, 1]
+
+
+def test_a_decoder_with_no_end_token_gets_a_pad_token(job, tiny):
+    run = train("run", job("labels") | {"model.name": tiny("openai"), "train.steps": 1})
+    tokenizer = AutoTokenizer.from_pretrained(run.model)
+    assert tokenizer.convert_ids_to_tokens(load(run.model).config.pad_token_id) == tokenizer.pad_token == "<pad>"

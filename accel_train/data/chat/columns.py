@@ -28,6 +28,7 @@ Read = Callable[[Any, Values], Value | None]
 _EMPTY: tuple[object, ...] = ([], {}, "[]", "{}")
 _JSON_MESSAGES = re.compile(r'\s*\[\s*\{\s*"')
 _BAD = ("false", "0", "0.0", "-1", "-1.0", "no", "bad", "wrong", "incorrect", "rejected", "undesirable")
+_TOPIC_NUMBER = re.compile(r"([2-9]|[1-9]\d+)(\.0)?")
 _MODES = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")
 """What a column of reasoning holds where it only says whether there is any."""
 _ANSWERS = ("response", "completion", "output", "solution", "answer", "assistant", "reply", "target")
@@ -119,6 +120,12 @@ def _read_variables(value: Any, _: Values) -> str | None:
     return as_json(given) if given else None
 
 
+def _read_switch(value: Any, _: Values) -> str:
+    if (switch := str(value).strip().lower()) not in ("true", "false", "1", "0"):
+        raise BadRecord(f"{reprlib.repr(value)} is not true or false")
+    return as_json(switch in ("true", "1"))
+
+
 def _read_reasoning(value: Any, earlier: Values) -> str | None:
     """The last answer's, unless that holds it already."""
     if isinstance(value, list) and all(isinstance(step, str) for step in value):
@@ -144,6 +151,11 @@ def _refuse_bad(value: Any, earlier: Values) -> None:
     label = str(value).strip().lower()
     if label in _BAD and label != _last_answer(earlier)["content"].strip().lower():
         raise BadRecord(f"{value!r} marks the answer as bad, and training would imitate it", "Remove the record")
+
+
+def _numbers_topics(value: Any) -> bool:
+    """A verdict has two sides, so beside a 2 or more, a 0 is one class among others."""
+    return bool(_TOPIC_NUMBER.fullmatch(str(value).strip()))
 
 
 def _refuse_rejected(value: Any, _: Values) -> None:
@@ -187,28 +199,33 @@ _MESSAGES = Column(
 )
 _SOURCES = ("prompt", "instruction", "question", "query", "problem", "user", "human", "input", "source")
 """`source` comes last, since in chat data it usually says where a record is from."""
-_TURNS = (
+_CORE = (
     Column("source", _SOURCES, read=_read_prompt),
     Column("target", _ANSWERS, read=_read_completion),
     Column("context", ("input",), required=False, read=_read_text),
     Column("system", ("system_prompt", "system_message"), required=False, read=_read_text),
     _MESSAGES,
     Column("tools", required=False, read=_read_tools),
+)
+_TURNS = (
+    *_CORE,
     Column("input", required=False, read=_read_text),
     _optional("history", _read_history, "chat_history", "conversation_history"),
     _optional("functions", _read_functions),
     _optional("documents", _read_documents),
     _optional("chat_template_kwargs", _read_variables),
+    _optional("enable_thinking", _read_switch),
     *(_optional(name, _refuse_media) for name in MEDIA),
 )
 CHATS = (
     *_TURNS,
     *(_optional(name, _read_reasoning) for name in REASONING_COLUMNS),
-    *(_optional(name, _refuse_bad) for name in VERDICTS),
+    *(replace(_optional(name, _refuse_bad), unless=_numbers_topics) for name in VERDICTS),
     _optional("chosen", _refuse_other_choice),
     _optional("rejected", _refuse_rejected),
     _optional("answer", _refuse_left_over, *_ANSWERS),
 )
+UNREAD_IN_0_1 = CHATS[len(_CORE) :]
 OPEN_CHATS = tuple(
     replace(column, kind=read_messages) if column is _MESSAGES else column
     for column in _TURNS

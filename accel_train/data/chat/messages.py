@@ -5,6 +5,7 @@ import json
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any, Self
 
 from pydantic_core import from_json
@@ -16,9 +17,9 @@ Message = dict[str, Any]
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 """A message's names for its reasoning, which Transformers takes for one another."""
 REASONING_COLUMNS = (*REASONING_KEYS, "thought", "cot", "complex_cot", "chain_of_thought", "reasoning_trace")
-VERDICTS = ("label", "kto_tag")
+VERDICTS = ("label", "kto_tag", "is_correct")
 """The names of what says whether an answer is a good one."""
-MEDIA = ("image", "images", "image_url", "image_path", "audio", "audios", "audio_path", "video", "videos", "video_path")
+MEDIA = tuple(map("".join, product(("image", "img", "audio", "video"), ("", "_url", "_path", "_file"), ("", "s"))))
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _OTHER_ROLES = {
@@ -49,8 +50,9 @@ class Chat:
         messages = messages_of(values)
         variables = json.loads(values.get("chat_template_kwargs", "{}"))
         columns = dict.fromkeys(variables, "chat_template_kwargs")
-        if "documents" in values:
-            variables["documents"], columns["documents"] = json.loads(values["documents"]), "documents"
+        for name in ("documents", "enable_thinking"):
+            if name in values:
+                variables[name], columns[name] = json.loads(values[name]), name
         for name in values.keys() & REASONING_COLUMNS:
             last = answers(messages)[-1]
             messages[last] = messages[last] | {"reasoning_content": values[name]}
@@ -168,7 +170,7 @@ def _message(given: dict[str, Any], number: int) -> Message:
         raise BadRecord(f"message {number} has its role or content twice, among {', '.join(filled)}")
     if "role" not in message or not message.keys() & {"content", "tool_calls", "function_call"}:
         raise BadRecord(f"message {number} needs a role and a content, and has {', '.join(filled) or 'nothing'}")
-    if media := [key for key in MEDIA if message.get(key)]:
+    if media := [key for key, value in message.items() if value and key in MEDIA]:
         raise BadRecord(f"message {number} has {media[0]}, and only text can be read", "Remove that")
     role = str(message["role"]).strip().lower().replace("-", "_")
     if role in _CALLING_ROLES and "content" in message:  # ShareGPT's, whose text is the call

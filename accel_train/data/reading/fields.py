@@ -2,16 +2,19 @@
 
 import re
 import reprlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import chain, islice
+from math import isfinite
 from typing import Any
 
 from accel_train.config.reading import ReadingSettings
-from accel_train.data.schema import BadRecord, Column, Record, Schema, Value
+from accel_train.data.schema import BadRecord, Column, Record, Row, Schema, Value
 
 _GROUP = Column("group", kind="label")
 _WHOLE_NUMBER = re.compile(r"(0|-?[1-9][0-9]{0,17})(?:\.0)?")
+_ROWS_REVIEWED = 1000
 
 
 class Fields:
@@ -32,8 +35,10 @@ class Fields:
         self.bare = self.required[0].name if [column.kind for column in self.required] == ["text"] else None
         """The column that a text on its own fills, if one is enough."""
         self._stand_in = next((column for column in self.schema if column.instead_of), None)
-        self._paths: dict[str, list[str]] = {}
-        self._sought_among: dict[str, tuple[str, ...]] = {}
+        self._paths: dict[str, list[str]] = {column.name: [] for column in self.columns}
+        self._seen: set[str] = set()
+        self._in_use: list[tuple[Column, list[str]]] = [(column, []) for column in self.required]
+        """The columns that are required or have been found, with their paths."""
         self._ignored = set(map(spelling, settings.ignore_columns))
 
     def find(self, column: Column, keys: Collection[str]) -> list[str]:
@@ -47,6 +52,22 @@ class Fields:
 
     def ignores(self, key: str) -> bool:
         return spelling(key) in self._ignored
+
+    def review(self, rows: Iterator[Row]) -> Iterator[Row]:
+        """The same rows, once their first have shown which columns only share a name with one of the schema."""
+        doubted = [(each, each.unless) for each in self.columns if each.unless and each.name not in self.given]
+        if not doubted:
+            return rows
+        first = list(islice(rows, _ROWS_REVIEWED))
+        objects = [row for _, row in first if isinstance(row, dict)]
+        keys = {key for row in objects for key in row}
+        namesakes = [
+            column
+            for column, unless in doubted
+            if (path := self.find(column, keys)) and any(unless(_at(path, row)) for row in objects)
+        ]
+        self.columns = tuple(column for column in self.columns if column not in namesakes)
+        return chain(first, rows)
 
     def all_in(self, keys: Collection[str]) -> bool:
         return not self._absent(keys)
@@ -66,11 +87,13 @@ class Fields:
 
     def record(self, row: dict[str, Any], place: str) -> Record:
         values: dict[str, Value] = {}
+        if not self._seen.issuperset(row):
+            self._seek_among(row)
         replaced = self._replaced_in(row) if self._stand_in else ()
-        for column in self.columns:
+        for column, path in self._in_use:
             if column.name in replaced:
                 continue
-            path, value = self._look_up(column, row)
+            value = row.get(path[0]) if len(path) == 1 else _at(path, row)
             # A name may be usual for two columns. It is then the first one's.
             if not column.required and (value in (None, "") or any(self._paths[name] == path for name in values)):
                 continue
@@ -87,20 +110,14 @@ class Fields:
     def _label_name(self, label: Value | None) -> str | None:
         return self.label_names[label] if isinstance(label, int) and 0 <= label < len(self.label_names) else None
 
-    def _look_up(self, column: Column, row: dict[str, Any]) -> tuple[list[str], Any]:
-        path = self._paths.get(column.name, [])
-        if not path and self._sought_among.get(column.name) != (keys := tuple(row)):
-            self._sought_among[column.name] = keys
-            path = self._paths[column.name] = self.find(column, row)
-        value: Any = row if path else None
-        for key in path:
-            value = value.get(key) if isinstance(value, dict) else None
-        return path, value
+    def _seek_among(self, keys: Collection[str]) -> None:
+        self._seen.update(keys)
+        self._paths = {each.name: self._paths[each.name] or self.find(each, keys) for each in self.columns}
+        self._in_use = [(each, path) for each in self.columns if (path := self._paths[each.name]) or each.required]
 
     def _replaced_in(self, row: dict[str, Any]) -> tuple[str, ...]:
         assert self._stand_in is not None
-        path, value = self._look_up(self._stand_in, row)
-        if value not in (None, ""):
+        if _at(path := self._paths[self._stand_in.name], row) not in (None, ""):
             return self._stand_in.instead_of
         if path and path[0] in row and not all(self.find(column, row) for column in self.required):
             raise BadRecord(f"{'.'.join(path)} is empty or null")
@@ -115,6 +132,13 @@ class Fields:
             return [self.given[column.name], *self.given[column.name].split(",")]  # files may differ in their names
         aliases = [alias for alias in column.aliases if alias not in self.given.values()]
         return aliases if column.name in aliases else [column.name, *aliases]
+
+
+def _at(path: list[str], row: dict[str, Any]) -> Any:
+    value: Any = row if path else None
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
 
 
 def _has_setting(column: Column) -> bool:
@@ -158,10 +182,10 @@ def _value(column: Column, value: Any, path: list[str]) -> Value:
         label = str(value).lower() if isinstance(value, bool) else str(value).strip()
         if number := _WHOLE_NUMBER.fullmatch(label):
             return int(number[1])
-        if label and not isinstance(value, float):
+        if label and (not isinstance(value, float) or isfinite(value)):
             return label
     key = ".".join(path)
-    wanted = "text or a list of token ids" if column.kind == "text" else "a name or a whole number"
+    wanted = "text or a list of token ids" if column.kind == "text" else "a name or a number"
     other = f"{key}.KEY" if isinstance(value, dict) else "COLUMN"
     remedy = f"set data.{column.name}_field={other}" if _has_setting(column) else "rename the column"
     raise BadRecord(f"{key} is {reprlib.repr(value)}, not {wanted}", f"Correct it, or {remedy}")

@@ -18,7 +18,7 @@ def read_records(
     record = first_problem = None
     for file in source.files:
         name, fields = file.name, Fields(schema, settings)
-        for line, row in read_rows(file, fields, settings):
+        for line, row in fields.review(read_rows(file, fields, settings)):
             if type(row) is str and fields.bare:
                 yield (record := Record({fields.bare: row}, f"{name}:{line}"))
                 continue

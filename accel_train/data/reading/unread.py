@@ -1,16 +1,19 @@
 """Finds what a task would pass over: a column of text, or a setting that names a column which is not there."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
 import regex
+from pydantic_core import from_json
 
 from accel_train.config.reading import ReadingSettings
-from accel_train.data.reading.fields import Fields
+from accel_train.data.reading.fields import Fields, spelling
 from accel_train.data.reading.formats.detect import read_rows
 from accel_train.data.reading.sources import File, Source
 from accel_train.data.schema import Schema
+from accel_train.data.tokens.cutting import passages
 from accel_train.errors import suggest
 
 _FILES, _ROWS = 10, 200
@@ -18,6 +21,8 @@ _SHORTEST_PROSE = 4
 """In words. Names, ids, dates and addresses have fewer."""
 _WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{2}|(?<!\S)\p{P}?\p{L}[\p{L}\p{M}'’-]*\p{P}*(?!\S)")
 _PARTS_OF_A_PROMPT = {"question", "query", "instruction", "prompt", "context", "passage", "premise", "hypothesis"}
+_LISTS_IN_A_PROMPT = {"contexts", "passages", "choices", "options"}
+_PARTS_IF_PROSE = {"instructions", "problem", "paragraph", "document", "article", "story", "background"}
 
 
 class UnreadText(NamedTuple):
@@ -26,12 +31,16 @@ class UnreadText(NamedTuple):
     read: str
     """The column that the task's input comes from."""
     comes_first: bool
+    role: str
+    """The task's name for `read`."""
 
 
-def find_unread_text(sources: Iterable[Source], schema: Schema, settings: ReadingSettings) -> UnreadText | None:
-    """Looks at the first rows of each source's first files."""
+def find_unread_text(
+    sources: Iterable[Source], schema: Schema, settings: ReadingSettings, *, any_prose: bool
+) -> UnreadText | None:
+    """Looks at the first rows of each source's first files, for a part of a prompt by its name or for `any_prose`."""
     files = (file for source in sources for file in source.files[:_FILES])
-    return next(filter(None, (_in_file(file, schema, settings) for file in files)), None)
+    return next(filter(None, (_in_file(file, schema, settings, any_prose) for file in files)), None)
 
 
 def find_absent_field(sources: Iterable[Source], schema: Schema, settings: ReadingSettings) -> str | None:
@@ -52,15 +61,42 @@ def find_absent_field(sources: Iterable[Source], schema: Schema, settings: Readi
     return f"data.{sought[0].name}_field={typed} names no column of data.train. {suggest(typed, keys)}"
 
 
-def _in_file(file: File, schema: Schema, settings: ReadingSettings) -> UnreadText | None:
+def _in_file(file: File, schema: Schema, settings: ReadingSettings, any_prose: bool) -> UnreadText | None:
     fields = Fields(schema, settings, all_text=True)
     rows = [row for _, row in islice(read_rows(file, fields, settings), _ROWS) if isinstance(row, dict)]
     keys = list(dict.fromkeys(key for row in rows for key in row))
-    read = [key for column in fields.columns for key in fields.find(column, keys)[:1]]
+    found = {column: path[0] for column in fields.columns if (path := fields.find(column, keys))}
+    replaced = {
+        name for column, key in found.items() if all(row.get(key) for row in rows) for name in column.instead_of
+    }
+    inputs = {column: key for column, key in found.items() if column.name not in replaced}
+    read = list(inputs.values())
     for key in (key for key in keys if read and key not in read and not fields.ignores(key)):
-        texts = [text for row in rows if isinstance(text := row.get(key), str) and text.strip()]
-        prose = sum(len(_WORD.findall(text[:500])) >= _SHORTEST_PROSE for text in texts)
-        is_copy = any(all(row.get(key) == row.get(other) for row in rows) for other in read)
-        if texts and not is_copy and (2 * prose >= len(texts) or key.casefold() in _PARTS_OF_A_PROMPT):
-            return UnreadText(file.name, key, read[0], keys.index(key) < keys.index(read[0]))
+        is_part = spelling(key) in _PARTS_OF_A_PROMPT | _LISTS_IN_A_PROMPT
+        may_be_part = any_prose or spelling(key) in _PARTS_IF_PROSE
+        if (is_part or (may_be_part and _is_prose([row.get(key) for row in rows]))) and _adds_text(key, read, rows):
+            column = max(inputs, key=lambda each: bool(each.instead_of))  # else the first
+            return UnreadText(file.name, key, inputs[column], keys.index(key) < keys.index(inputs[column]), column.name)
     return None
+
+
+def _is_prose(values: list[object]) -> bool:
+    texts = [text for text in values if isinstance(text, str) and text.strip()]
+    return 2 * sum(len(_WORD.findall(text[:500])) >= _SHORTEST_PROSE for text in texts) >= len(texts) > 0
+
+
+def _adds_text(key: str, read: list[str], rows: list[dict[str, object]]) -> bool:
+    """Whether its texts are mostly not within the columns that are read, as a copy of a chat's first message is."""
+    adds = []
+    for row in rows:
+        if texts := [text.strip() for text in passages(row.get(key)) if text.strip()]:
+            known = "".join(text for other in read for each in passages(row.get(other)) for text in _unquoted(each))
+            adds.append(any(text not in known for text in texts))
+    return 2 * sum(adds) >= len(adds) > 0
+
+
+def _unquoted(text: str) -> Iterator[str]:
+    """The text and, if it is a table's cell of JSON, those inside it."""
+    yield text
+    with suppress(ValueError):
+        yield from passages(from_json(text))

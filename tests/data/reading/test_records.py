@@ -206,7 +206,8 @@ def test_labels_are_the_same_in_every_format():
     assert read("a.jsonl", as_jsonl({"sentence": a, "label": b} for a, b in rows), LABELLED) == expected
     assert read("a.tsv", "a\t1\nb\t good\nc\t007\nd\ttrue\ne\t-1\n", LABELLED) == expected
     assert "a.csv:2: label is ''" in refusal("a.csv", "text,label\na,\n", LABELLED)
-    assert "a.jsonl:1: label is 0.5" in refusal("a.jsonl", '{"text": "a", "label": 0.5}', LABELLED)
+    assert "a.jsonl:1: label is nan" in refusal("a.jsonl", '{"text": "a", "label": NaN}', LABELLED)
+    assert read("a.jsonl", '{"text": "a", "label": 0.5}', LABELLED) == read("a.csv", "text,label\na,0.5", LABELLED)
 
 
 def test_an_optional_column_may_come_and_go():

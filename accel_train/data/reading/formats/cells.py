@@ -93,7 +93,7 @@ def _bare_or_quoted(text: Text, lines: Iterator[Line]) -> Iterator[Cells]:
     for first in lines:
         if '"' in first[1]:
             break
-        yield from _bare([first])
+        yield first[0], first[1].rstrip("\r").split("\t")
     else:
         return
     sample, quotes = [], 0

@@ -33,7 +33,7 @@ def read_table(text: Text, fields: Fields, settings: ReadingSettings) -> Iterato
             continue
         if isinstance(cells, BadRecord):
             yield line, cells
-        elif renewed := repeats.keys_of(cells):
+        elif any(map(repeats.is_name, cells)) and (renewed := repeats.keys_of(cells)):
             if not has_repeated:
                 say(f"{text.name}:{line} repeats the header, as where files were joined. Such rows are left out.")
             keys, width, has_repeated = renewed, len(_trimmed(cells)), True

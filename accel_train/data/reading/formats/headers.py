@@ -30,12 +30,11 @@ class Repeats:
         self._fields, self._first = fields, header.keys
         self._keys = {spelling(cell): key for cell, key in zip(header.cells, header.keys, strict=False) if cell}
         names = ("[\\s_-]*".join(map(re.escape, name)) for name in self._keys)
-        self._is_name = re.compile(rf"\s*(?:{'|'.join(names) or '(?!)'})\s*", re.IGNORECASE).fullmatch
+        self.is_name = re.compile(rf"\s*+(?:{'|'.join(names) or '(?!)'})\s*", re.IGNORECASE).fullmatch
+        """A quick test of a cell. A row in which none passes is no header."""
 
     def keys_of(self, cells: list[str]) -> list[str] | None:
         """The keys for the rows below, if this one is a header."""
-        if not any(map(self._is_name, cells)):
-            return None
         spelled = list(map(spelling, cells))
         keys = dict(self._keys)
         if set(filter(None, spelled)) != set(keys):
