@@ -80,5 +80,5 @@ def _farewell(number: int) -> str:
     if (grace := launcher.grace_seconds()) is not None:
         text += f"The launcher waits only {grace:.0f} s for that. `accel-train status RUN` lists what was saved.\n"
     elif launcher.suspendable_id():
-        text += "If the shell reports the launcher as stopped, the save goes on, and the launcher ends after it.\n"
+        text += "If the shell reports the launcher as stopped, leave it to end by itself: `fg` cuts the save short.\n"
     return text
