@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import numpy as np
 from pydantic import Field
 
-from accel_train.config.settings import TaskOptions
+from accel_train.config.settings import Settings, TaskOptions
 from accel_train.data.batch import Batch
 from accel_train.data.corpus import Corpus
 from accel_train.data.examples import Blocks
@@ -26,6 +26,8 @@ from accel_train.registry import TASKS
 from accel_train.tasks.base import TEXT, Task
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
     from accel_train.inference.predictor import Predictor
 
 _SENTINELS_TO_ADD = 100
@@ -46,29 +48,31 @@ class SpanCorruption(Task[CorruptionOptions, Blocks]):
     schema = (TEXT,)
     sample = "prose.txt"
 
+    def __init__(self, settings: Settings, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> None:
+        super().__init__(settings, tokenizer, config)
+        self._settings = settings
+
     def customise(self, corpus: Corpus | None) -> None:
         self.token_id("eos")
         if not self._find_sentinels():
             self.tokenizer.add_tokens([f"<extra_id_{each}>" for each in range(_SENTINELS_TO_ADD)], special_tokens=True)
 
     def markers(self) -> list[int]:
-        return [*self._sentinels.tolist(), self.token_id("eos")]
+        """Only the sentinels that some stage's blocks reach."""
+        stages = map(self._settings.in_stage, self._settings.active_stages.values())
+        spans = max(type(self)(stage, self.tokenizer, self.config)._block()[1] for stage in stages)
+        return [*self._sentinels[:spans].tolist(), self.token_id("eos")]
 
     def encode(self, records: Sequence[Record]) -> dict[str, Ragged]:
         return {"text": Ragged.joined(self.encoder.column(records, "text", markers=self._ends), [self.token_id("eos")])}
 
     def examples(self, cache: TokenCache) -> Blocks:
-        """Blocks of the most tokens that fit `data.max_length` once they are corrupted."""
-        self.require_length("max_length", 3)
-        sizes = np.arange(2, int(self.data.max_length / (1 - self.options.noise_density)) + 2)
-        noise, spans = self._shape(sizes)
-        best = np.flatnonzero(sizes - noise + spans + 1 <= self.data.max_length)[-1]
-        if spans[best] > len(self._sentinels):
+        size, spans = self._block()
+        if spans > len(self._sentinels):
             raise UserError(
-                f"data.max_length={self.data.max_length} makes {spans[best]} spans, and the tokenizer has "
+                f"data.max_length={self.data.max_length} makes {spans} spans, and the tokenizer has "
                 f"{len(self._sentinels)} sentinels. Lower it, or raise task.mean_span_length."
             )
-        size = int(sizes[best])
         return Blocks(
             cache, size, stride=size, framing=lambda tokens: 2 * self._shape(tokens)[1] + 2, shortest=2, unused_tail=1
         )
@@ -120,6 +124,14 @@ class SpanCorruption(Task[CorruptionOptions, Blocks]):
         return pieces[0] + "".join(
             span(sentinel) + piece for sentinel, piece in zip(sentinels, pieces[1:], strict=False)
         )
+
+    def _block(self) -> tuple[int, int]:
+        """The most tokens that fit `data.max_length` once they are corrupted, and their number of spans."""
+        self.require_length("max_length", 3)
+        sizes = np.arange(2, int(self.data.max_length / (1 - self.options.noise_density)) + 2)
+        noise, spans = self._shape(sizes)
+        best = np.flatnonzero(sizes - noise + spans + 1 <= self.data.max_length)[-1]
+        return int(sizes[best]), int(spans[best])
 
     def _shape(self, tokens: Ints) -> tuple[Ints, Ints]:
         """How many of this many tokens are noise, and in how many spans."""

@@ -2,8 +2,11 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from support import cli, json_lines, one_epoch, refusal, train, write_lines
+from support import cli, json_lines, one_epoch, refusal, train, words, write_lines
 from transformers import AutoTokenizer
+
+from accel_train.config.resolving import resolve
+from accel_train.planning.blueprint import Blueprint
 
 
 @pytest.mark.quick
@@ -62,6 +65,15 @@ def test_span_corruption_has_the_published_shape_and_loses_nothing(job, length, 
     lines = Path(settings["data.train"]).read_text("utf-8").splitlines()
     text = [token for line in lines for token in tokenizer(line).input_ids][:-1]
     assert restored in (text, text[:-1])  # a last block of one token cannot be corrupted
+
+
+def test_the_markers_are_the_sentinels_that_the_longest_stage_reaches(job):
+    given = job("spans") | {"stages.short.share": 0.5, "stages.long.share": 0.5, "stages.long.data.max_length": 64}
+    del given["stages"]
+    settings = resolve(words(given)).settings
+    task = Blueprint.new(settings, None).task(settings)
+    used = {token for example in one_epoch(job("spans") | {"data.max_length": 64}) for token in example["labels"]}
+    assert set(task.markers()) == used & set(task.tokenizer.all_special_ids) - {task.tokenizer.unk_token_id}
 
 
 def test_more_spans_than_sentinels_are_refused(job):
