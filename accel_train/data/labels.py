@@ -3,6 +3,7 @@
 import re
 import reprlib
 import shlex
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -42,8 +43,10 @@ class Label(NamedTuple):
 
 def class_key(label: object) -> str | int:
     """Returns what the spellings of one class have in common: `Spam` and `spam`, or `1` and `+1.00`."""
-    number = _WHOLE.fullmatch(str(label))
-    return int(number[1]) if number else " ".join(str(label).casefold().split())
+    name = " ".join(unicodedata.normalize("NFKC", str(label)).casefold().split())
+    if number := _WHOLE.fullmatch(name):
+        return int(number[1])
+    return name.removesuffix(".") if name[-2:-1].isalpha() else name
 
 
 def count_labels(records: Iterable[Record], trained: int) -> list[Label]:
@@ -57,6 +60,13 @@ def count_labels(records: Iterable[Record], trained: int) -> list[Label]:
         if len(places) > _MOST_SPELLINGS:
             break
     return [Label(*key, place, everywhere[key], in_training[key]) for key, place in places.items()]
+
+
+def with_unseen(labels: Sequence[Label], saved_names: Sequence[str]) -> list[Label]:
+    """Adds the saved classes that no record has, so that each class keeps its number. One class alone stays alone."""
+    seen = {each.saved_name for each in labels}
+    unseen = [Label(number, name, "", 0, 0) for number, name in enumerate(saved_names) if name not in seen]
+    return [*labels, *unseen] if len(saved_names) - len(unseen) > 1 else list(labels)
 
 
 def find_classes(labels: Sequence[Label], *, skip_gaps: bool) -> list[str]:

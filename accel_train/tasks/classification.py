@@ -11,15 +11,17 @@ from typing import TYPE_CHECKING, Annotated
 import numpy as np
 from pydantic import Field, field_validator
 
+from accel_train.config.reading import ReadingSettings
 from accel_train.config.section import WHOLE_RUN
 from accel_train.config.settings import TaskOptions
 from accel_train.data.batch import Batch
 from accel_train.data.corpus import Corpus
 from accel_train.data.examples import WholeRecords
 from accel_train.data.hashing import Ints
-from accel_train.data.labels import Label, class_key, count_labels, find_classes, saved_numbers
+from accel_train.data.labels import Label, class_key, count_labels, find_classes, saved_numbers, with_unseen
 from accel_train.data.mixing import stacked
 from accel_train.data.ragged import Ragged
+from accel_train.data.reading.records import saved_class_names
 from accel_train.data.schema import BadRecord, Column, Record, Schema, Value
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.data.tokens.encoding import Frame
@@ -70,7 +72,7 @@ class Classification(Task[ClassificationOptions, WholeRecords]):
         if corpus is None:
             return
         self.refuse_unread_text(corpus)
-        labels, self.config.takes_text_pairs = _survey(corpus)
+        labels, self.config.takes_text_pairs = _survey(corpus, self.data)
         self.set_classes(self._listed or find_classes(labels, skip_gaps=self.data.on_bad_record == "skip"))
         self.config.problem_type = "single_label_classification"
         if (numbers := saved_numbers(labels)) or hasattr(self.config, "label_numbers"):
@@ -78,7 +80,7 @@ class Classification(Task[ClassificationOptions, WholeRecords]):
 
     def describe(self, corpus: Corpus) -> dict[str, str]:
         counts, spellings = dict.fromkeys(self.config.id2label.values(), 0), defaultdict[str, list[str]](list)
-        for label in _survey(corpus)[0]:
+        for label in _survey(corpus, self.data)[0]:
             if (name := self._class_of(label.value, label.saved_name)) in counts:
                 counts[name] += label.trained
                 spellings[name] += [label.name] if label.name != name else []
@@ -224,7 +226,7 @@ class Classification(Task[ClassificationOptions, WholeRecords]):
         return {class_key(name): name for name in self.config.label2id if keys[class_key(name)] == 1}
 
 
-def _survey(corpus: Corpus) -> tuple[list[Label], bool]:
+def _survey(corpus: Corpus, settings: ReadingSettings) -> tuple[list[Label], bool]:
     """Returns the labels of `data.train`, and whether any of its texts has a pair."""
 
     def find() -> tuple[list[Label], bool]:
@@ -236,7 +238,8 @@ def _survey(corpus: Corpus) -> tuple[list[Label], bool]:
                 has_pairs |= bool(record.values.get("text_pair"))
                 yield record
 
-        return count_labels(noting_pairs(corpus.training_and_held_out()), corpus.count("train")), has_pairs
+        labels = count_labels(noting_pairs(corpus.training_and_held_out()), corpus.count("train"))
+        return with_unseen(labels, saved_class_names(corpus.sources("train")[0], corpus.schema, settings)), has_pairs
 
     labels, has_pairs = corpus.remembered("classes", find)
     return [Label(*each) for each in labels], has_pairs

@@ -80,6 +80,10 @@ def test_the_spellings_of_a_number_are_one_class():
     assert classes([0, 1, 1, "1.00", "+1"]) == ["0", "1"]
 
 
+def test_the_spellings_of_a_name_are_one_class():
+    assert classes(["café", "café", "cafe\u0301", "Café.", "\uff43afé", ".", "..."]) == [".", "...", "café"]
+
+
 def test_a_head_s_order_holds_only_for_as_many_classes():
     assert in_order_of(["b", "A", "a"], ["A", "a", "B"]) == ["B", "A", "a"]
     assert in_order_of(["LABEL_0", "LABEL_1"], ["b", "a"]) == ["b", "a"]

@@ -127,6 +127,13 @@ def test_saved_names_are_used_in_their_order_and_in_other_files(job):
     for test in (numbers, saved("b.parquet", ["arts", "sport"], [1, 0])):
         cli("eval", run.folder, f"data.test={test}", "--predictions", f"{test}.out.jsonl")
         assert [row["reference"] for row in json_lines(Path(f"{test}.out.jsonl").read_text())] == ["sport", "arts"]
+    gap = job("labels") | {"data.train": saved("c.parquet", ["sport", "arts", "news"], [2, 0])}
+    assert classes(gap) == ("sport (1), arts (0), news (1)", [2, 0])
+
+
+def test_the_words_of_a_label_are_not_offered_as_a_second_text(job):
+    rows = [{"text": "a", "label": label, "label_text": f"It is number {label} of two"} for label in (0, 1)]
+    assert classes(job("labels") | {"data.train": write_lines("a.jsonl", rows)}) == ("0 (1), 1 (1)", [0, 1])
 
 
 def test_a_trained_head_keeps_the_rows_of_its_classes(job, tiny):

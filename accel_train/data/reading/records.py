@@ -1,7 +1,7 @@
 """The records of a source, as a task's schema asks for them."""
 
 import reprlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from accel_train.config.reading import ReadingSettings
 from accel_train.data.reading.fields import Fields
@@ -37,6 +37,13 @@ def read_records(
     if record is None:
         why = f"All were skipped, the first at {first_problem}" if first_problem else "Check that it was saved whole."
         raise UserError(f"{source.name} holds no records. {why}")
+
+
+def saved_class_names(source: Source, schema: Schema, settings: ReadingSettings) -> Sequence[str]:
+    """All that its first file lists, whether or not a record has them."""
+    fields = Fields(schema, settings)
+    next(read_rows(source.files[0], fields, settings), None)
+    return fields.label_names
 
 
 def _is_blank(row: dict[str, object]) -> bool:
