@@ -14,7 +14,7 @@ from accel_train.config.identity import changed_values
 from accel_train.config.keys import FAMILIES
 from accel_train.config.privacy import DATA_KEYS, LOCAL_KEYS, is_public_name, published, with_folders_marked
 from accel_train.config.settings import Settings
-from accel_train.console import counted
+from accel_train.console import counted, figure
 from accel_train.errors import UserError
 from accel_train.models.kinds import ModelKind
 from accel_train.storage.integrity import CARD_FILE
@@ -107,7 +107,7 @@ def _data(settings: Settings, *, validated: bool) -> str:
 
 
 def _metrics(metrics: Mapping[str, float]) -> str:
-    scores = {_plain(key): f"{value:.4g}" for key, value in metrics.items() if value is not None}
+    scores = {_plain(key): figure(value) for key, value in metrics.items() if value is not None}
     return _table("Metrics", ("metric", "value"), scores) if scores else ""
 
 

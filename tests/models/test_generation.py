@@ -68,7 +68,8 @@ def base(tiny):
 def test_what_was_kept_and_typed_lasts_through_a_resume_and_an_export(job, base, rank):
     own = {"model.name": base, "generation.repetition_penalty": 1, "checkpoint.every": 1, "checkpoint.keep": 1}
     train("run", job("llama") | own | {"train.stop_after": 1} | ({"model.lora.rank": rank} if rank else {}))
-    (base / "tokenizer.model").unlink()
+    if not rank:  # only LoRA reads its base again
+        shutil.rmtree(base)
     run = train("run", {"recipe": "run/config.yaml", "train.stop_after": None})
     cli("export", "run", "out", "--checkpoint", "last")
     for folder in (run.model, Path("out"), *([run.folder / "adapter"] if rank else [])):
