@@ -1,7 +1,7 @@
 """All of a run's model but its weights: the tokenizer, the config and the task."""
 
 import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from inspect import signature
 from itertools import islice
@@ -179,12 +179,16 @@ class Blueprint:
 
     def _note_untrained(self, model: PreTrainedModel, base: LoraBase | None, tokens: TaskTokens) -> LoraBase | None:
         """Lists the tokens whose rows are trained even in a frozen matrix, where a checkpoint will keep the list."""
-        if base and claims_false_tie(model):  # PEFT would put a marker's embedding in place of its output row
-            tokens = replace(tokens, markers=[])
         if markers := prepare_untrained(model, tokens, self.config.vocab_size):
             names = self.tokenizer.convert_ids_to_tokens(markers)
             listed = ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
-            say(f"{self.settings.model.name} has not learned the tokens {listed}, so this run trains their rows.")
+            fact = f"{self.settings.model.name} has not learned the tokens {listed}"
+            if base and claims_false_tie(model):  # PEFT would put a marker's embedding in place of its output row
+                raise UserError(
+                    f"{fact}, and LoRA cannot train their rows, as PEFT takes this model's output layer for tied. "
+                    "Add model.lora.rank=null, with model.freeze to train fewer weights, or do without those tokens."
+                )
+            say(f"{fact}, so this run trains their rows.")
         if base:
             return base.model_copy(update={"added_tokens": markers + tokens.added})
         if self.settings.model.freeze and (markers or tokens.added):

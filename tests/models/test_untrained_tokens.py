@@ -14,6 +14,7 @@ from support import (
     load,
     mean_loss,
     preview,
+    refusal,
     roughened,
     train,
     write_lines,
@@ -80,6 +81,18 @@ def test_a_lone_marker_at_the_mean_of_rows_that_lie_far_from_zero_is_trained(cha
     rows[601] = rows[:601].mean(0)
     model.save_pretrained("base")
     assert changed_rows(train("run", settings | LORA)) == [[601]] * 2
+
+
+def test_lora_is_refused_where_peft_would_tie_a_blank_marker_s_two_rows(job):
+    settings = job("spans") | {"model.name": job("flan")["model.name"]}
+    model, tokenizer = load(settings["model.name"]), tf.AutoTokenizer.from_pretrained(settings["model.name"])
+    assert train("sound", settings | LORA).facts["status"] == "finished"
+    model.lm_head.weight.data[marker := tokenizer.convert_tokens_to_ids("<extra_id_0>")] = 0
+    model.save_pretrained("base")
+    tokenizer.save_pretrained("base")
+    assert "<extra_id_0>, and LoRA cannot train" in refusal("train", **settings | LORA | {"model.name": "base"})
+    trained = load(train("run", settings | {"model.name": "base", "model.freeze": "shared,lm_head"}).model)
+    assert (trained.lm_head.weight != model.lm_head.weight).any(1).nonzero().tolist() == [[marker]]
 
 
 def test_a_blank_token_that_the_data_holds_is_trained(chats):
