@@ -57,7 +57,8 @@ def is_bidirectional(config: PreTrainedConfig) -> bool:
 def follow_tokenizer(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, settings: ModelSettings) -> None:
     """Gives a model with random weights its tokenizer's size and special ids, and checks any other's size."""
     if settings.pretrained:
-        needed = tokenizer.vocab_size  # added tokens get new embeddings
+        # Added tokens get new embeddings. In Transformers 5.17, mBART-50's `vocab_size` is one too many.
+        needed = min(tokenizer.vocab_size, len(tokenizer))
     else:
         needed = len(tokenizer)
         start = getattr(config, "decoder_start_token_id", None)

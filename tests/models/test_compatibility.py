@@ -66,6 +66,7 @@ def folder(tiny):
 def test_a_config_has_its_old_names_and_means_the_same_under_the_new(folder, kind, fields, old):
     tf.AutoConfig.for_model(kind, **fields).save_pretrained(folder)
     before = tf.AutoConfig.from_pretrained(folder).to_dict()
+    before.pop("partial_rotary_factor", None)  # an idle default in Transformers 5.17, which reads `rope_parameters`
     make_compatible(folder)
     saved, after = read_json(folder / "config.json"), tf.AutoConfig.from_pretrained(folder).to_dict()
     assert {key: saved.get(key) for key in old} == old
