@@ -164,7 +164,8 @@ def test_a_model_of_several_labels_gives_all_that_apply(tiny):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
 def test_a_second_column_of_text_is_read_or_waved_off_by_name(job, name):
-    rows = [{"id": "7f-1", "title": "Where is the room?", "text": "the", "label": label} for label in (0, 1)]
+    about = {"id": "7f-1", "date": "Monday, the first of May"}
+    rows = [about | {"title": "Where is the room?", "text": "the", "label": label} for label in (0, 1)]
     datasets.Dataset.from_list(rows).to_parquet(name) if "parquet" in name else write_lines(name, rows)
     settings = job("labels") | {"data.train": name}
     said = refusal("prepare", **settings)

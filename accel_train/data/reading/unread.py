@@ -23,6 +23,7 @@ _WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{2}|(?<!\S)\p{P
 _PARTS_OF_A_PROMPT = {"question", "query", "instruction", "prompt", "context", "passage", "premise", "hypothesis"}
 _LISTS_IN_A_PROMPT = {"contexts", "passages", "choices", "options"}
 _PARTS_IF_PROSE = {"instructions", "problem", "paragraph", "document", "article", "story", "background"}
+_ABOUT_THE_RECORD = regex.compile(r"label|^(date|time|timestamp|createdat|licen[cs]e)$")
 
 
 class UnreadText(NamedTuple):
@@ -73,7 +74,7 @@ def _in_file(file: File, schema: Schema, settings: ReadingSettings, any_prose: b
     read = list(inputs.values())
     for key in (key for key in keys if read and key not in read and not fields.ignores(key)):
         is_part = spelling(key) in _PARTS_OF_A_PROMPT | _LISTS_IN_A_PROMPT
-        may_be_part = (any_prose and "label" not in spelling(key)) or spelling(key) in _PARTS_IF_PROSE  # not label_text
+        may_be_part = (any_prose and not _ABOUT_THE_RECORD.search(spelling(key))) or spelling(key) in _PARTS_IF_PROSE
         if (is_part or (may_be_part and _is_prose([row.get(key) for row in rows]))) and _adds_text(key, read, rows):
             column = max(inputs, key=lambda each: bool(each.instead_of))  # else the first
             return UnreadText(file.name, key, inputs[column], keys.index(key) < keys.index(inputs[column]), column.name)
