@@ -227,7 +227,7 @@ def test_a_models_plugins_are_imported_only_when_typed(job, forget_plugins):
     for folder in (run.folder, run.model):
         (word,) = shlex.split(refusal("generate", folder).rpartition(" add ")[2])
     saved.rename(run.model / "parent.yaml")
-    saved.write_text("extends: parent.yaml")
+    saved.write_text("extends: parent.yaml\nsaved_in_stage: main")
     assert word in refusal("generate", run.model)
     assert not Path("imported").exists()
     assert cli("generate", run.model, word, "generation.max_new_tokens=2").stdout
