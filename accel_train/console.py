@@ -9,7 +9,7 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from accel_train.errors import DISK_FULL
 from accel_train.urls import redacted
 
 T = TypeVar("T")
@@ -37,7 +38,7 @@ class _Messages(Console):
         except OSError as error:
             if error.errno == errno.EIO:
                 discard_messages()
-            elif error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            elif error.errno in DISK_FULL:
                 self._buffer.clear()
                 _drop_unwritten()
             else:
@@ -78,6 +79,11 @@ def counted(count: float, noun: str, plural: str = "") -> str:
     """A fraction is given to three figures."""
     number = f"{count:,.0f}" if count >= 100 else f"{count:.3g}"
     return f"{number} {noun if number == '1' else plural or noun + 's'}"
+
+
+def abridged(names: Sequence[str], most: int) -> str:
+    """The first `most` names, and how many others there are."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def figure(value: float) -> str:

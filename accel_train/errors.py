@@ -1,6 +1,7 @@
 """The two failures that are reported as a message, without a traceback."""
 
 import difflib
+import errno
 import shlex
 import traceback
 from collections.abc import Iterable, Iterator
@@ -9,6 +10,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from accel_train.urls import redacted
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+"""The errors of a write for which there is no room: on the disk, in a quota, or under a limit on a file's size."""
 
 
 class UserError(Exception):

@@ -1,6 +1,5 @@
 """Writes that a kill cannot leave half done, and the files that ship with the package."""
 
-import errno
 import hashlib
 import json
 import os
@@ -15,8 +14,6 @@ from filelock import FileLock
 
 from accel_train.errors import UserError
 
-DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-"""The errors of a write for which there is no room: on the disk, in a quota, or under a limit on a file's size."""
 _PACKAGE = Path(__file__).parent
 
 

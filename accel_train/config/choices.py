@@ -14,12 +14,12 @@ def with_choices_marked(settings: Settings, merged: Layer) -> Settings:
 
     A file that lists every option, as `accel-train config` and a run write them, chooses those that it changes.
     """
-    values, ours = settings.generation.model_dump(), {str(path) for path in shipped("recipes").values()}
-    files = {name: given.place.rpartition(":")[0] for name in values if (given := merged.get(f"generation.{name}"))}
-    chosen = {name for name, file in files.items() if file not in ours}
+    values = settings.generation.model_dump()
+    given = {name: each for name in values if (each := merged.get(f"generation.{name}"))}
+    chosen = {name for name, each in given.items() if not each.is_shipped}
     if chosen == values.keys():
         usual = _usual_for(settings.task.name, demo=settings.demo)
-        chosen = {name for name in chosen if not files[name] or values[name] != usual[name]}
+        chosen = {name for name in chosen if not given[name].place or values[name] != usual[name]}
     return settings.model_copy(update={"generation": GenerationSettings.model_construct(chosen, **values)})
 
 

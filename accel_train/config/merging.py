@@ -1,13 +1,11 @@
 """Lays one source of settings over another, with the rules for keys that displace each other."""
 
 from decimal import Decimal
-from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
 from accel_train.config.keys import FAMILIES, family_member
 from accel_train.config.recipes import Given, Layer, Recipe, value_of
-from accel_train.files import shipped
 
 RIVALS = [("train.steps", "train.epochs"), ("model.name", "model.type")]
 _HIGHEST_LORA_RATE = Decimal("1e-3")
@@ -46,7 +44,7 @@ def _layered(recipe: Recipe, typed: Layer, demo_by_default: bool) -> Layer:
 def _unchosen_lora_rate(merged: Layer) -> Decimal | None:
     """Under LoRA, a shipped recipe's rate or the optimizer's default. Those are for training all the weights."""
     rate = merged.get("optimizer.lr")
-    is_ours = rate is None or Path(rate.place.rpartition(":")[0]) in shipped("recipes").values()
+    is_ours = rate is None or rate.is_shipped
     optimizer = family_member("optimizer", value_of(merged, "optimizer.name"))
     if value_of(merged, "model.lora.rank") in (None, "0") or not is_ours or optimizer is None:
         return None

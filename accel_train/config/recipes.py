@@ -22,6 +22,11 @@ class Given(NamedTuple):
     place: str = ""
     """`file:line`; empty for the command line."""
 
+    @property
+    def is_shipped(self) -> bool:
+        """Whether a shipped recipe gave it, as against the user or a plugin."""
+        return Path(self.place.rpartition(":")[0]) in shipped("recipes").values()
+
 
 Layer = dict[str, Given]
 

@@ -93,7 +93,8 @@ class EvalSettings(Section):
     max_examples: PositiveCount | None = 2000
     """The loss is taken over a fixed sample of this many validation examples; null takes all."""
     generate_examples: Count = 200
-    """Outputs are generated for this many; 0 leaves out the metrics that need them."""
+    """Outputs are generated for this many; 0 leaves out the metrics that need them. A classifier's metrics take all
+    of `max_examples`."""
     metrics: list[str] = Field(default=[])
     """More metrics of the outputs: registered ones, or `evaluate` names or paths."""
 

@@ -76,7 +76,7 @@ class Evaluator:
         ]
         metrics = self._metrics(dataset, most, [predictions[at] for at in np.searchsorted(chosen, scored)])
         if self._scorers and (for_loss is None or not np.array_equal(for_loss, scored)):
-            examples = sum(len(sample(len(part.examples), most, _KEY)) for part in dataset.parts)
+            examples = sum(min(len(part.examples), most or len(part.examples)) for part in dataset.parts)
             metrics |= {f"{_prefix(dataset)}/examples": examples, f"{_prefix(dataset)}/generated_examples": len(scored)}
         return Evaluation(metrics, predictions)
 

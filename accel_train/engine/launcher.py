@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from accel_train.files import DISK_FULL
+from accel_train.errors import DISK_FULL
 
 _PRECISION = "ACCELERATE_MIXED_PRECISION"
 """Every launch sets it, if only to `no`."""

@@ -10,6 +10,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME, GENERATION_CONFIG_NAME
 from accel_train.config.model import ModelSettings
 from accel_train.console import say
 from accel_train.errors import UserError, suggest
+from accel_train.models.end_tokens import as_list, end_ids
 from accel_train.models.kinds import ModelKind
 from accel_train.models.multimodal import is_multimodal, text_config
 from accel_train.models.origin import Origin
@@ -118,14 +119,10 @@ def _text_model(config: PreTrainedConfig, label: str) -> PreTrainedConfig:
 
 def _keep_end_tokens(config: PreTrainedConfig, origin: Origin) -> None:
     """A chat model often lists its end of turn in `generation_config.json` alone."""
-    listed = _listed(origin.json(GENERATION_CONFIG_NAME).get("eos_token_id"))
-    own = _listed(getattr(config, "eos_token_id", None))
+    listed = as_list(origin.json(GENERATION_CONFIG_NAME).get("eos_token_id"))
+    own = end_ids(config)
     if more := [each for each in listed if each not in own]:
         config.eos_token_id = own + more
-
-
-def _listed(ids: int | list[int] | None) -> list[int]:
-    return [ids] if isinstance(ids, int) else list(ids or ())
 
 
 def _is_of_kind(config: PreTrainedConfig, kind: ModelKind) -> bool:

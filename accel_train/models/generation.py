@@ -7,6 +7,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from accel_train.config.settings import Settings
+from accel_train.models.end_tokens import as_list
 
 _IDS_IN_CONFIG = ("bos_token_id", "pad_token_id", "decoder_start_token_id", "forced_eos_token_id")
 
@@ -34,7 +35,7 @@ def _token_ids(config: PreTrainedConfig, own: dict[str, Any]) -> dict[str, Any]:
 def _end_ids(config: PreTrainedConfig, of_base: int | list[int] | None) -> int | list[int] | None:
     """The run's end tokens and the base's, unless a decoder's task has replaced all of those in its config."""
     of_run = getattr(config, "eos_token_id", None)
-    ours, theirs = ([ids] if isinstance(ids, int) else list(ids or ()) for ids in (of_run, of_base))
+    ours, theirs = as_list(of_run), as_list(of_base)
     more = [each for each in theirs if each not in ours]
     are_replaced = bool(ours) and more == theirs and not config.is_encoder_decoder
     return ours + more if more and not are_replaced else of_run

@@ -10,7 +10,7 @@ import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from accel_train.console import say
+from accel_train.console import abridged, say
 from accel_train.errors import UserError
 from accel_train.models.configs import read_config
 from accel_train.models.kinds import ModelKind
@@ -144,4 +144,4 @@ def _is_in_body(name: str, model: PreTrainedModel, *, among_others: bool = False
 
 def _modules(parameters: Iterable[str]) -> str:
     names = sorted({name.rpartition(".")[0] or name for name in parameters})
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+    return abridged(names, 4)

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from accel_train.config.settings import Settings
-from accel_train.console import say
+from accel_train.console import abridged, say
 from accel_train.data.corpus import Corpus
 from accel_train.data.reading.unread import find_absent_field
 from accel_train.data.tokens.cutting import passages
@@ -181,8 +181,7 @@ class Blueprint:
         """Lists the tokens whose rows are trained even in a frozen matrix, where a checkpoint will keep the list."""
         if markers := prepare_untrained(model, tokens, self.config.vocab_size):
             names = self.tokenizer.convert_ids_to_tokens(markers)
-            listed = ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
-            fact = f"{self.settings.model.name} has not learned the tokens {listed}"
+            fact = f"{self.settings.model.name} has not learned the tokens {abridged(names, 6)}"
             if base and claims_false_tie(model):  # PEFT would put a marker's embedding in place of its output row
                 raise UserError(
                     f"{fact}, and LoRA cannot train their rows, as PEFT takes this model's output layer for tied. "

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from accel_train.console import counted, warn
-from accel_train.errors import UserError
-from accel_train.files import DISK_FULL, write_text
+from accel_train.errors import DISK_FULL, UserError
+from accel_train.files import write_text
 
 
 class Journal:

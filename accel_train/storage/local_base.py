@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import fsspec
-
 from accel_train.config.identity import DIGEST, Identity
 from accel_train.config.settings import Settings
 from accel_train.data.reading.digests import digest
 from accel_train.data.reading.sources import Source
-from accel_train.data.reading.stores import File
+from accel_train.data.reading.stores import LOCAL, File
 from accel_train.files import expanded, fingerprint
 from accel_train.storage.run_folder import RunFolder
 
@@ -45,5 +43,5 @@ def _files(name: str | None, patterns: Sequence[str]) -> list[Path]:
 
 def _digest(key: str, paths: list[Path], cache: Path) -> str:
     """As the data's, it reads a file again only once that has changed."""
-    source = Source(key, tuple(File(fsspec.filesystem("file"), str(path)) for path in paths))
+    source = Source(key, tuple(File(LOCAL, str(path)) for path in paths))
     return fingerprint([[path.name for path in paths], digest(source, cache)])

@@ -90,7 +90,7 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
 
     def markers(self) -> list[int]:
         """The special tokens that the task itself writes into examples. Any that the base never trained is trained."""
-        return [int(token) for gap in self.encoder.frame().gaps for token in gap]
+        return sorted(self.encoder.frame().markers)
 
     def positions(self) -> dict[str, int]:
         """How many of the model's positions each length setting takes."""

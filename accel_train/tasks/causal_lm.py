@@ -18,10 +18,11 @@ from accel_train.data.schema import Column, Record
 from accel_train.data.tokens.boundary import PromptTokens, encode_prompt
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.errors import UserError
+from accel_train.models.end_tokens import end_ids
 from accel_train.models.kinds import ModelKind
 from accel_train.registry import TASKS
 from accel_train.tasks.base import Task
-from accel_train.tasks.decoders import as_prompt, end_ids
+from accel_train.tasks.decoders import as_prompt
 
 if TYPE_CHECKING:
     from accel_train.inference.predictor import Predictor

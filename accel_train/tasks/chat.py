@@ -25,10 +25,11 @@ from accel_train.data.ragged import Ragged
 from accel_train.data.schema import BadRecord, Record, Schema
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.files import expanded
+from accel_train.models.end_tokens import end_ids
 from accel_train.models.kinds import ModelKind
 from accel_train.registry import TASKS
 from accel_train.tasks.base import Task
-from accel_train.tasks.decoders import as_prompt, end_ids
+from accel_train.tasks.decoders import as_prompt
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase

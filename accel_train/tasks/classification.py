@@ -14,6 +14,7 @@ from pydantic import Field, field_validator
 from accel_train.config.reading import ReadingSettings
 from accel_train.config.section import WHOLE_RUN
 from accel_train.config.settings import TaskOptions
+from accel_train.console import abridged
 from accel_train.data.batch import Batch
 from accel_train.data.corpus import Corpus
 from accel_train.data.examples import WholeRecords
@@ -85,8 +86,7 @@ class Classification(Task[ClassificationOptions, WholeRecords]):
                 counts[name] += label.trained
                 spellings[name] += [label.name] if label.name != name else []
         shown = [f"{' = '.join([name, *spellings[name]])} ({count:,})" for name, count in counts.items()]
-        more = f" and {len(shown) - _CLASSES_SHOWN:,} more" if len(shown) > _CLASSES_SHOWN else ""
-        return {"classes": ", ".join(shown[:_CLASSES_SHOWN]) + more}
+        return {"classes": abridged(shown, _CLASSES_SHOWN)}
 
     def encoding_options(self) -> list[object]:
         return [self.config.label2id, getattr(self.config, "label_numbers", None), self._texts]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import chain
 from typing import TYPE_CHECKING, Annotated
 
 from accel_train.config.section import WHOLE_RUN
@@ -65,7 +64,7 @@ class Seq2Seq(Task[Seq2SeqOptions, WholeRecords]):
             raise UserError("This tokenizer marks no languages. Remove task.source_lang and task.target_lang.")
 
     def markers(self) -> list[int]:
-        return [*super().markers(), *chain.from_iterable(self._target_frame.gaps)]
+        return sorted(self._frame.markers | self._target_frame.markers)
 
     def positions(self) -> dict[str, int]:
         return {"data.max_length": self.data.max_length, "data.max_target_length": self.data.max_target_length}
@@ -74,7 +73,7 @@ class Seq2Seq(Task[Seq2SeqOptions, WholeRecords]):
         return self.options.prefix
 
     def encode(self, records: Sequence[Record]) -> dict[str, Ragged]:
-        targets = self.encoder.column(records, "target", markers=self._target_frame.markers | self._frame.markers)
+        targets = self.encoder.column(records, "target", markers=self.markers())
         return {"source": self._sources(records), "target": targets}
 
     def examples(self, cache: TokenCache) -> WholeRecords:

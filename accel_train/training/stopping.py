@@ -12,7 +12,7 @@ from accel_train.config.settings import TrainSettings
 from accel_train.console import discard_messages, terminal
 from accel_train.engine import launcher
 from accel_train.engine.watchdog import holding_back
-from accel_train.files import DISK_FULL
+from accel_train.errors import DISK_FULL
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 

@@ -16,7 +16,7 @@ from typing import Self
 import fsspec
 from fsspec import AbstractFileSystem
 
-from accel_train.console import say
+from accel_train.console import abridged, say
 from accel_train.data.reading import hub, selection
 from accel_train.data.reading.selection import Reason
 from accel_train.data.reading.stores import LOCAL, File, Info, info_of, name_of, reading, retried, uncompressed
@@ -52,8 +52,7 @@ class Source:
         listed = ""
         for reason in dict.fromkeys(self.left_out.values()):
             names = [name for name, each in self.left_out.items() if each is reason]
-            more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
-            listed += f"\n  {reason}: {', '.join(names[:NAMES_SHOWN])}{more}"
+            listed += f"\n  {reason}: {abridged(names, NAMES_SHOWN)}"
         if not self.files:
             raise UserError(f"{key}={self.name} has no file to read. Give other data. These are left out:{listed}")
         if listed:
