@@ -3,7 +3,7 @@
 import sys
 
 from accel_train.cli.main import main
-from accel_train.engine.launcher import bypass_relay
+from accel_train.distributed.launcher import bypass_relay
 
 if __name__ == "__main__":
     bypass_relay()

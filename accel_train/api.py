@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+from accel_train.config.recipes import read_mapping
 from accel_train.config.resolving import Request, resolve_layer
-from accel_train.config.values import read_mapping
 from accel_train.console import say
 from accel_train.data.corpus import find_corpus
 from accel_train.errors import UserError
 from accel_train.files import expanded
-from accel_train.garbage import rarely_collected
-from accel_train.storage.run_folder import RunFolder
+from accel_train.gc_tuning import rarely_collected
+from accel_train.runs.folder import RunFolder
 from accel_train.training.stopping import Stopper
 
 _ONE_AT_A_TIME = threading.Lock()
@@ -85,6 +85,6 @@ def carry_out(request: Request) -> RunFolder:
         say(f"This is a demo: a short run on {', '.join(corpus.names('train'))}")
     with rarely_collected():
         from accel_train.models.transformers_log import warnings_relayed
-        from accel_train.training import train
+        from accel_train.training import trainer
     with warnings_relayed():
-        return train.train(request, corpus, stopper)
+        return trainer.train(request, corpus, stopper)

@@ -3,22 +3,21 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from accel_train.config.section import INCIDENTAL, WHOLE_RUN
-from accel_train.config.settings import TaskOptions
+from accel_train.config.settings import INCIDENTAL, WHOLE_RUN, TaskOptions
 from accel_train.data.batch import Batch
 from accel_train.data.corpus import Corpus
 from accel_train.data.examples import Blocks, WholeRecords
 from accel_train.data.ragged import Ragged
-from accel_train.data.schema import BadRecord, Column, Record
+from accel_train.data.records import BadRecord, Column, Record
 from accel_train.data.tokens.cache import TokenCache
-from accel_train.inference.prompt import Prompt
+from accel_train.generation.prompt import Prompt
 from accel_train.metrics.loading import LOWER_IS_BETTER
 from accel_train.models.kinds import ModelKind
 from accel_train.optim.optimizers import OptimizerChoice
 from accel_train.optim.schedules import Schedule
 from accel_train.registry import CALLBACKS, METRICS, OPTIMIZERS, RECIPES, SCHEDULES, TASKS
 from accel_train.tasks.base import Task
-from accel_train.tracking.callback import Callback, RunInfo
+from accel_train.tracking.callbacks import Callback, RunInfo
 
 __all__ = [
     "CALLBACKS",
@@ -53,11 +52,11 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from accel_train.inference.predictor import Predictor
+    from accel_train.generation.predictor import Predictor
     from accel_train.models.networks.base import Inputs, Network
 else:
     _NEED_TORCH = {
-        "Predictor": "inference.predictor",
+        "Predictor": "generation.predictor",
         "Inputs": "models.networks.base",
         "Network": "models.networks.base",
     }

@@ -6,9 +6,9 @@ import torch
 from common import workload
 
 from accel_train.bench.workloads import DEFAULT_RECIPES
-from accel_train.data.dealing import Capacity, deal
-from accel_train.engine.cluster import Cluster
-from accel_train.models.choosing import build_network, choose_network
+from accel_train.data.sampler import Capacity, deal
+from accel_train.distributed.world import Cluster
+from accel_train.models.fast_path import build_network, choose_network
 from accel_train.models.transformers_log import relay_warnings
 
 BATCH_SIZES = {"bert_mlm": 256, "gpt2_tweets": 32, "gpt_summarization": 64, "t5_denoising": 32}

@@ -6,16 +6,14 @@ from pathlib import Path
 import torch
 from common import describe, seconds, workload
 
-from accel_train.engine.backends.replicated import Replicated
-from accel_train.engine.cluster import Cluster
-from accel_train.engine.engine import Engine
-from accel_train.engine.hardware import Hardware
-from accel_train.engine.tuning import tune_process
+from accel_train.distributed.ddp import Replicated
+from accel_train.distributed.hardware import Hardware, tune_process
+from accel_train.distributed.world import Cluster
 from accel_train.files import sync
 from accel_train.models.transformers_log import relay_warnings
-from accel_train.storage.checkpoints import Checkpoints, damage
-from accel_train.storage.state import State
+from accel_train.runs.checkpoints import Checkpoints, State, damage
 from accel_train.training.checkpointing import CheckpointWriter
+from accel_train.training.engine import Engine
 from accel_train.training.loop import Loop
 from accel_train.training.meter import Meter
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from accel_train.bench.job import Job, Pace
-from accel_train.engine.hardware import Hardware
+from accel_train.distributed.hardware import Hardware
 
 
 def workload(recipe: str, *words: str, steps: int = 1) -> Job:

@@ -28,9 +28,9 @@ from accel_train.data.corpus import find_corpus
 from accel_train.data.reading.digests import SETTLING_SECONDS
 from accel_train.data.sample import sample_folder
 from accel_train.models.transformers_log import relay_warnings
-from accel_train.planning.blueprint import Blueprint
-from accel_train.planning.curriculum import Curriculum
-from accel_train.storage.naming import identity_of
+from accel_train.plan.model import Blueprint
+from accel_train.plan.plan import Curriculum
+from accel_train.runs.naming import identity_of
 
 MB = 10**6
 BATCH_LINES = 2000

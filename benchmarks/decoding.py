@@ -7,13 +7,12 @@ import torch
 from common import describe, seconds, workload
 
 from accel_train.data.corpus import find_corpus
-from accel_train.engine.backends.replicated import Replicated
-from accel_train.engine.cluster import Cluster
-from accel_train.engine.engine import Engine
-from accel_train.engine.hardware import Hardware
-from accel_train.engine.prediction import predict
-from accel_train.engine.tuning import tune_process
+from accel_train.distributed.ddp import Replicated
+from accel_train.distributed.hardware import Hardware, tune_process
+from accel_train.distributed.world import Cluster
 from accel_train.models.transformers_log import relay_warnings
+from accel_train.training.engine import Engine
+from accel_train.training.evaluation import predict
 
 ARTICLES, NEW_TOKENS = 16, 110
 

@@ -17,7 +17,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-import accel_train.training.train  # noqa: F401
+import accel_train.training.trainer  # noqa: F401
 from accel_train.cli.main import main as accel_train_command
 
 SETTINGS = [

@@ -11,13 +11,12 @@ from transformers import GPT2Config
 from transformers.activations import NewGELUActivation
 from transformers.models.t5.modeling_t5 import T5LayerNorm
 
-from accel_train.engine.cluster import Cluster
-from accel_train.engine.hardware import Hardware
-from accel_train.engine.tuning import tune_process
+from accel_train.distributed.hardware import Hardware, tune_process
+from accel_train.distributed.world import Cluster
 from accel_train.kernels.attention import Pattern, attend
 from accel_train.kernels.cross_entropy import linear_cross_entropy
 from accel_train.kernels.layout import plan_layout
-from accel_train.models.leaves import swap_leaves
+from accel_train.models.fused_modules import swap_leaves
 
 HARDWARE = Hardware.choose(Cluster().device, workload("causal_lm").settings, GPT2Config())
 COPIES = 8 if HARDWARE.device.type == "cuda" else 1

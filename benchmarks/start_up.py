@@ -10,9 +10,9 @@ import click
 from common import seconds, workload
 
 from accel_train.bench.workloads import DEFAULT_RECIPES
-from accel_train.engine.cluster import Cluster
+from accel_train.distributed.world import Cluster
 from accel_train.models.transformers_log import relay_warnings
-from accel_train.storage.journal import Journal
+from accel_train.runs.folder import Journal
 
 LOADING = """
 import os, sys, torch, transformers

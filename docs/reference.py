@@ -8,10 +8,9 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from accel_train.config.checking import STAGE_KEYS
 from accel_train.config.keys import FAMILIES, family_member
-from accel_train.config.section import INCIDENTAL, WHOLE_RUN, Section
-from accel_train.config.settings import Settings, Stage
+from accel_train.config.settings import INCIDENTAL, WHOLE_RUN, Section, Settings, Stage
+from accel_train.config.validation import STAGE_KEYS
 
 OPENING = """\
 # Settings reference

@@ -10,9 +10,9 @@ from accel_train.cli.main import main
 
 if __name__ == "__main__":
     gc.set_threshold(100_000)  # this and the cache save time, as they do in the tests' own process
-    from accel_train.kernels import products
+    from accel_train.kernels import matmul
 
-    products.peak_flops = functools.cache(products.peak_flops)
+    matmul.peak_flops = functools.cache(matmul.peak_flops)
     for words in json.loads(Path(sys.argv[1]).read_text()):
         if status := main(["train", *words], standalone_mode=False):
             sys.exit(status)

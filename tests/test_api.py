@@ -11,8 +11,8 @@ from support import Run, assert_same_run, load, train
 
 import accel_train
 from accel_train import plugin
+from accel_train.config.recipes import read_mapping
 from accel_train.config.resolving import resolve, resolve_layer
-from accel_train.config.values import read_mapping
 
 DOCS = Path(__file__).parents[1] / "docs"
 

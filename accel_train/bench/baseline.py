@@ -13,14 +13,13 @@ import torch
 from torch import Tensor
 from transformers import PrinterCallback, TrainerCallback, TrainingArguments
 
-from accel_train.bench.job import Job
-from accel_train.bench.timing import Stopwatch
-from accel_train.engine.cluster import Cluster
-from accel_train.engine.hardware import Hardware
+from accel_train.bench.job import Job, Stopwatch
+from accel_train.distributed.hardware import Hardware
+from accel_train.distributed.world import Cluster
+from accel_train.models.kinds import NO_LABEL, stock_example
 from accel_train.models.loading import first_position
-from accel_train.models.stock import NO_LABEL, stock_example
-from accel_train.planning.blueprint import Blueprint
-from accel_train.planning.curriculum import Curriculum
+from accel_train.plan.model import Blueprint
+from accel_train.plan.plan import Curriculum
 
 with redirect_stdout(io.StringIO()):  # under WANDB_MODE=offline it prints a line, among our results
     from transformers import Trainer

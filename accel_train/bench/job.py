@@ -1,24 +1,25 @@
-"""What every contestant is given: one recipe's settings, and how its steps are timed."""
+"""A job is what every worker is given: one recipe's settings, and how its steps are timed."""
 
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import torch
 
-from accel_train.bench.synthetic import synthetic_data
-from accel_train.bench.workloads import WORKLOADS, Workload
+from accel_train.bench.workloads import WORKLOADS, Workload, synthetic_data
 from accel_train.config.recipes import read_words
 from accel_train.config.resolving import resolve
 from accel_train.config.settings import Settings
 from accel_train.data.corpus import find_corpus
 from accel_train.data.sample import sample_folder
-from accel_train.engine.cluster import Cluster
+from accel_train.distributed.hardware import Hardware
+from accel_train.distributed.world import Cluster
 from accel_train.errors import UserError
 from accel_train.models.configs import starting_config
-from accel_train.planning.blueprint import Blueprint
-from accel_train.planning.curriculum import Curriculum
+from accel_train.plan.model import Blueprint
+from accel_train.plan.plan import Curriculum
 from accel_train.registry import TASKS
 
 _IDLE = (
@@ -105,3 +106,30 @@ def _data_words(workload: Workload, settings: Settings, pace: Pace, has_data: bo
     if settings.model.name or settings.tokenizer.name:
         return [*sample, "tokenizer.vocab_size=null"]
     return [*sample, f"tokenizer.vocab_size={entries}", full_size]
+
+
+class Lap(NamedTuple):
+    seconds: float
+    tokens: float
+    """Real ones: padding is never counted."""
+    waited: float
+    """Seconds in which the next batch was not ready."""
+    peak_memory_mb: float
+
+
+class Stopwatch:
+    def __init__(self, pace: Pace, hand_over: Callable[[Lap], None]) -> None:
+        """`hand_over` gets each lap, the warm-up first, and returns when the next may begin."""
+        self._pace, self._hand_over = pace, hand_over
+        self._steps, self._started = 0, time.perf_counter()
+
+    def step_done(self, hardware: Hardware, since_last: Callable[[], tuple[float, float]]) -> None:
+        """`since_last` gives a lap's tokens and waiting time. It is asked only at a lap's end, so it may stall."""
+        self._steps += 1
+        laps, rest = divmod(self._steps - self._pace.warm_up, self._pace.lap_steps)
+        if laps < 0 or rest:
+            return
+        if hardware.device.type == "cuda":
+            torch.cuda.synchronize()
+        self._hand_over(Lap(time.perf_counter() - self._started, *since_last(), hardware.peak_memory_mb()))
+        self._started = time.perf_counter()

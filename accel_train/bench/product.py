@@ -6,16 +6,14 @@ from enum import Enum
 
 import numpy as np
 
-from accel_train.bench.job import Job
-from accel_train.bench.timing import Stopwatch
+from accel_train.bench.job import Job, Stopwatch
 from accel_train.data.batch import Batch
-from accel_train.engine.backends.choosing import launched_backend
-from accel_train.engine.cluster import Cluster
-from accel_train.engine.engine import Engine
-from accel_train.engine.hardware import Hardware
-from accel_train.engine.tuning import keep_freed_memory, use_all_cores
-from accel_train.models.leaves import swap_leaves
-from accel_train.storage.state import State, Tally
+from accel_train.distributed.backend import launched_backend
+from accel_train.distributed.hardware import Hardware, keep_freed_memory, use_all_cores
+from accel_train.distributed.world import Cluster
+from accel_train.models.fused_modules import swap_leaves
+from accel_train.runs.checkpoints import State, Tally
+from accel_train.training.engine import Engine
 from accel_train.training.loop import Loop
 from accel_train.training.meter import Meter
 

@@ -7,7 +7,7 @@ from typing import Self
 from rich.table import Column, Table
 from rich.text import Text
 
-from accel_train.bench.timing import Lap
+from accel_train.bench.job import Lap
 from accel_train.console import abbreviated, counted, plain_console, printable
 
 

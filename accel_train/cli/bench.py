@@ -31,7 +31,7 @@ def bench(
     if file:
         refuse_overwriting("--json", file, typed, {"recipe": recipes})
     import_transformers()
-    from accel_train.bench.running import Options, run_benchmarks
+    from accel_train.bench.benchmark import Options, run_benchmarks
 
     run_benchmarks(recipes, typed, Options(quick, laps, ablate, compiled, file))
 

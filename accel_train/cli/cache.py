@@ -9,11 +9,10 @@ import click
 from rich.filesize import decimal
 
 from accel_train.cli.common import command_with_settings
-from accel_train.config.data import DataSettings
 from accel_train.config.merging import merge
 from accel_train.config.recipes import Given, read_recipe, read_words, value_of
 from accel_train.config.resolving import import_plugins
-from accel_train.config.section import local_folder
+from accel_train.config.settings import DataSettings, local_folder
 from accel_train.console import counted, printable, say
 from accel_train.data.cache_folder import Entry, entries
 from accel_train.errors import UserError, explained

@@ -14,8 +14,8 @@ from accel_train.config.keys import read_value
 from accel_train.config.recipes import read_words
 from accel_train.errors import UserError, explained
 from accel_train.files import expanded, is_stream
-from accel_train.garbage import rarely_collected
-from accel_train.storage.run_folder import RunFolder
+from accel_train.gc_tuning import rarely_collected
+from accel_train.runs.folder import RunFolder
 
 _DATA = ("data.train", "data.validation", "data.test")
 _MODELS = ("RUN", "model.name", "tokenizer.name")

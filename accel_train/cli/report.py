@@ -8,12 +8,12 @@ import yaml
 
 from accel_train.api import Run
 from accel_train.cli.common import output_option
-from accel_train.config.log import LogSettings
 from accel_train.config.privacy import shown_settings
+from accel_train.config.settings import LogSettings
 from accel_train.console import printable
 from accel_train.errors import UserError
 from accel_train.files import expanded, write_output
-from accel_train.storage.run_folder import RunFolder
+from accel_train.runs.folder import RunFolder
 from accel_train.tracking.report.history import History
 
 

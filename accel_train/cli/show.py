@@ -12,11 +12,11 @@ from accel_train.config.recipes import read_recipe, read_words
 from accel_train.config.resolving import import_plugins, resolve
 from accel_train.console import printable, warn
 from accel_train.data.corpus import find_corpus
-from accel_train.engine.backends.connecting import require_library
+from accel_train.distributed.launcher import require_library
 from accel_train.errors import UserError, suggest
 from accel_train.files import shipped
 from accel_train.registry import RECIPES
-from accel_train.storage.run_folder import RunFolder
+from accel_train.runs.folder import RunFolder
 
 
 @command_with_settings
@@ -57,7 +57,7 @@ def preview(words: tuple[str, ...], count: int, as_json: bool) -> None:
     request = resolve(words)
     corpus = find_corpus(request.settings)
     import_transformers()
-    from accel_train.training.preview import Preview
+    from accel_train.plan.preview import Preview
 
     shown = Preview(request, corpus)
     if as_json:

@@ -9,7 +9,7 @@ from accel_train.config.resolving import resolve
 from accel_train.console import quote, say
 from accel_train.data.corpus import find_corpus
 from accel_train.files import expanded
-from accel_train.storage.run_folder import RunFolder
+from accel_train.runs.folder import RunFolder
 
 _KEPT_AFTER_DEMO = ("recipe=", "plugins=", "callbacks=")
 
@@ -29,9 +29,9 @@ def prepare(words: tuple[str, ...]) -> None:
     request = resolve(words)
     corpus = find_corpus(request.settings)
     import_transformers()
-    from accel_train.planning.blueprint import Blueprint
-    from accel_train.planning.curriculum import Curriculum
-    from accel_train.planning.describing import describe_plan
+    from accel_train.plan.model import Blueprint
+    from accel_train.plan.plan import Curriculum
+    from accel_train.plan.summary import describe_plan
 
     blueprint = Blueprint.new(request.settings, corpus)
     curriculum = Curriculum(blueprint, corpus)

@@ -10,8 +10,10 @@ from accel_train.config.privacy import DATA_KEYS, lost_secrets
 from accel_train.console import printable, say, warn
 from accel_train.errors import require_extra
 from accel_train.files import write_output
-from accel_train.using import exporting, generating, scoring
-from accel_train.using.trained import Trained, find_trained
+from accel_train.inference.evaluate import evaluate
+from accel_train.inference.export import export_model
+from accel_train.inference.generate import find_generator, generate_outputs
+from accel_train.inference.saved_model import Trained, find_trained
 
 checkpoint_option = click.option("--checkpoint", metavar="best|last|STEP", help="Other weights than the final ones.")
 
@@ -30,7 +32,7 @@ def eval(run: str, words: tuple[str, ...], checkpoint: str | None, predictions: 
     if predictions:
         inputs = {"RUN": str(trained.folder or run), **trained.settings.model_dump(mode="json")}
         refuse_overwriting("--predictions", predictions, words, inputs)
-    evaluation = scoring.evaluate(trained, predict_all=predictions is not None)
+    evaluation = evaluate(trained, predict_all=predictions is not None)
     print_json(evaluation.metrics)
     if predictions:
         rows = [each._asdict() for each in evaluation.predictions]
@@ -48,7 +50,7 @@ def generate(
     run: str, words: tuple[str, ...], checkpoint: str | None, prompts: tuple[str, ...], file: str | None, as_json: bool
 ) -> None:
     """Run the task on new inputs. RUN may also be a Hub id, with recipe=NAME."""
-    results = generating.generate(_noting_secrets(generating.find_generator(run, words, checkpoint)), prompts, file)
+    results = generate_outputs(_noting_secrets(find_generator(run, words, checkpoint)), prompts, file)
     parted = len(results) > 1 and any("\n" in output for _, output in results)
     for number, (given, output) in enumerate(results, 1):
         if as_json:
@@ -86,7 +88,7 @@ def serve(
     from accel_train.serving import server
 
     address = server.checked_address(host, api_key, allow_anonymous=allow_anonymous)
-    server.serve(_noting_secrets(generating.find_generator(run, words, checkpoint)), address, port, api_key, max_tokens)
+    server.serve(_noting_secrets(find_generator(run, words, checkpoint)), address, port, api_key, max_tokens)
 
 
 @command_with_settings
@@ -96,7 +98,7 @@ def serve(
 @click.option("--public", is_flag=True, help="Make the Hub repository public, or a folder fit to be published.")
 def export(run: str, dest: str, words: tuple[str, ...], checkpoint: str | None, public: bool) -> None:
     """Write a model with its card to DEST: a new folder, s3://bucket/prefix or hf://user/name."""
-    print(printable(exporting.export(run, dest, words, checkpoint, public=public)))
+    print(printable(export_model(run, dest, words, checkpoint, public=public)))
 
 
 def _noting_secrets(trained: Trained) -> Trained:

@@ -9,8 +9,7 @@ from pydantic_core import to_jsonable_python
 
 from accel_train.config.keys import FAMILIES
 from accel_train.config.privacy import with_folders_marked, without_secrets
-from accel_train.config.section import INCIDENTAL, Section
-from accel_train.config.settings import Settings
+from accel_train.config.settings import INCIDENTAL, Section, Settings
 from accel_train.files import fingerprint
 from accel_train.registry import TASKS
 from accel_train.urls import bare, is_redacted, is_url, lasting_query

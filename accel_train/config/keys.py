@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from types import NoneType
 from typing import Any, get_args, get_origin
 
-from accel_train.config.section import Section
-from accel_train.config.settings import Settings
+from accel_train.config.settings import Section, Settings
 from accel_train.registry import OPTIMIZERS, SCHEDULES, TASKS
 
 FAMILIES = {"task": TASKS, "optimizer": OPTIMIZERS, "schedule": SCHEDULES}

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from accel_train.config.checking import Checker
-from accel_train.config.choices import with_choices_marked
-from accel_train.config.merging import merge, unraised_rate
+from accel_train.config.merging import merge, unraised_rate, with_choices_marked
 from accel_train.config.plugins import import_installed, import_listed, locate_plugins
 from accel_train.config.recipes import Given, Layer, Recipe, read_recipe, read_words
 from accel_train.config.settings import Settings
+from accel_train.config.validation import Checker
 from accel_train.console import warn
 from accel_train.errors import UserError
 from accel_train.registry import RECIPES

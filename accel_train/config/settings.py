@@ -1,21 +1,306 @@
-"""The settings of a run. Each is typed and documented where it is declared."""
+"""These are the settings of a run. Each is typed and documented where it is declared."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, SerializeAsAny
+import webencodings
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    SerializeAsAny,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
-from accel_train.config.data import DataSettings
-from accel_train.config.generation import GenerationSettings
-from accel_train.config.log import LogSettings
-from accel_train.config.model import ModelSettings
-from accel_train.config.section import INCIDENTAL, Count, Folder, PositiveCount, Section, Share
 from accel_train.files import expanded
 
+INCIDENTAL = object()
+"""In a setting's `Annotated` type: it leaves the trained model as it is, so a run may resume with another value."""
+WHOLE_RUN = object()
+"""In the `Annotated` type of a task's or optimizer's option: it shapes what is saved, so no stage or branch sets it."""
+Format = Literal["text", "paragraph", "file", "tsv", "csv", "jsonl", "json"]
+ALL_LINEAR = "all-linear"
+_OF_SAMPLING = {"temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"}
+_OF_BEAMS = {"length_penalty", "early_stopping", "num_return_sequences", "num_beam_groups", "diversity_penalty"}
+_OF_STRATEGY = {"do_sample", "num_beams", *_OF_SAMPLING, *_OF_BEAMS}
+
+
+class Section(BaseModel):
+    """A typed, frozen group of settings. The string under a field is its documentation."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @classmethod
+    def whole_run_keys(cls, group: str) -> list[str]:
+        return [f"{group}.{name}" for name, field in cls.model_fields.items() if WHOLE_RUN in field.metadata]
+
+
+def _scientific(value: Any) -> Any:
+    """Lets `1e6` be a whole number."""
+    return float(value) if isinstance(value, str) and "e" in value.lower() and value[0].isdigit() else value
+
+
+def local_folder(folder: str) -> str:
+    if "://" in folder:
+        raise ValueError("it should be a folder on a disk. Mount the store; `accel-train export` uploads a model")
+    return folder
+
+
+Folder = Annotated[str, AfterValidator(local_folder)]
+Count = Annotated[int, Field(ge=0), BeforeValidator(_scientific)]
+PositiveCount = Annotated[int, Field(gt=0), BeforeValidator(_scientific)]
+Share = Annotated[float, Field(ge=0, le=1)]
 Switch = Literal["auto"] | bool
 Interval = Count | Literal["epoch"]
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
+
+
+class ReadingSettings(Section):
+    format: Literal["auto"] | Format = "auto"
+    """`text` is a record a line, as against a `paragraph` or a `file`. `tsv` has no quoting; `csv` has."""
+    encoding: str = "utf-8"
+    """The encoding of files that have no byte-order mark, such as `shift_jis` or `windows-1252`."""
+    header: bool | None = None
+    """Whether CSV and TSV files name their columns; by default, if the names are the expected ones."""
+    on_bad_record: Literal["stop", "skip"] = "stop"
+    """`skip` leaves out each record that cannot be read or that the task cannot use, and counts it."""
+    text_field: str | None = None
+    """The column of the text: a name, a path such as `tweet.full_text`, or with no header a number from 1. Of `a,b`,
+    each file uses the first that it has. The same goes for the settings below."""
+    text_pair_field: str | None = None
+    """The column of the second text, where pairs are classified."""
+    source_field: str | None = None
+    """The column of the input."""
+    target_field: str | None = None
+    """The column of the output."""
+    messages_field: str | None = None
+    """The column of a chat's messages."""
+    label_field: str | None = None
+    """The column of the label."""
+    group_field: str | None = None
+    """Records that agree in this column (a patient, say) fall on the same side of the validation split."""
+    ignore_columns: list[str] = Field(default=[])
+    """Columns that are left unread, although the task would use them or stop at them."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, label: str) -> str:
+        encoding = webencodings.lookup(label)
+        if encoding is None:
+            raise ValueError("use a name that browsers know, such as utf-8, utf-16le, windows-1252, shift_jis or gbk")
+        return encoding.name
+
+
+class DataSettings(ReadingSettings):
+    train: list[str] = Field(default=[])
+    """Files, folders, globs, URLs or Hub data sets, concatenated unless there are `weights`."""
+    weights: list[NonNegativeFloat] = Field(default=[])
+    """One share for each of `train`, in examples: they are mixed in these proportions."""
+    validation: list[str] = Field(default=[])
+    """Sources for validation. Each of several also gets its own loss."""
+    test: Annotated[list[str], INCIDENTAL] = Field(default=[])
+    """The same, scored once and whole at the end."""
+    validation_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.02
+    """With no `validation`, this share of the records is held out, 10,000 at most."""
+    max_records: PositiveCount | None = None
+    """Trains on a seeded sample of this many records."""
+    max_length: PositiveCount = 512
+    """Most tokens in an example, or in its source side, special ones included."""
+    max_target_length: PositiveCount = 128
+    """Most tokens in a target, special ones included."""
+    on_too_long: Literal["truncate", "skip", "stop"] = "truncate"
+    """What happens to a record that does not fit. Each one is counted."""
+    shuffle: bool = True
+    """A fresh order each epoch; false keeps the order of the files."""
+    cache_dir: Annotated[Folder | None, INCIDENTAL] = None
+    """Where tokens are cached; by default `$XDG_CACHE_HOME/accel-train` or `~/.cache/accel-train`."""
+
+    @field_validator("weights")
+    @classmethod
+    def _one_for_each_source(cls, weights: list[float], given: ValidationInfo) -> list[float]:
+        if weights and "train" in given.data and len(weights) != (sources := len(given.data["train"])):
+            raise ValueError(f"give one for each source of data.train, which has {sources}; a folder or a glob is one")
+        if weights and not any(weights):
+            raise ValueError("nothing would be trained on. Make one of them more than 0")
+        return weights
+
+    @property
+    def cache(self) -> Path:
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "accel-train")
+        return expanded(self.cache_dir or default)
+
+
+class LoraSettings(Section):
+    rank: Count | None = None
+    """Turns LoRA on: the model is frozen, and each linear layer learns an update of this rank."""
+    alpha: PositiveFloat | None = None
+    """The update is multiplied by alpha / rank. By default twice the rank."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """On each adapter's input."""
+    target_modules: list[str] = Field(default=[ALL_LINEAR], min_length=1)
+    """Patterns of the linear layers that get an adapter, such as `q_proj,v_proj`. The output layer gets none."""
+    use_rslora: bool = False
+    """Multiplies the update by alpha / √rank instead."""
+
+    @model_validator(mode="after")
+    def _nothing_ignored(self) -> Self:
+        if not self.rank and (given := self.model_dump(exclude={"rank"}, exclude_defaults=True)):
+            key, value = given.popitem()
+            raise ValueError(f"model.lora.{key}={value} has no effect without a rank; add model.lora.rank=16")
+        return self
+
+
+class ModelSettings(Section):
+    name: str | None = None
+    """A Hub id, a model folder or a run folder. Giving it loads those weights and that tokenizer."""
+    type: str | None = None
+    """In place of `name`: a Transformers model type such as `bert`, built from its defaults with no download."""
+    pretrained: bool = True
+    """False takes only the architecture, and starts from random weights."""
+    strict: bool = True
+    """False lets weights of the model's body be missing from the checkpoint, or left over, as when layers are cut."""
+    revision: str | None = None
+    """A branch, tag or commit on the Hub."""
+    trust_remote_code: Annotated[bool, INCIDENTAL] = False
+    """Lets the model's repository run its own code."""
+    config: dict[str, Any] = Field(default={})
+    """Overrides fields of the Transformers config."""
+    freeze: list[str] = Field(default=[])
+    """Patterns of the parameters that are not trained, such as `embeddings` or `layer.[0-5]`."""
+    lora: LoraSettings = LoraSettings()
+
+    @model_validator(mode="after")
+    def _lora_has_a_base(self) -> Self:
+        if self.lora.rank and not self.pretrained:
+            raise ValueError(
+                f"model.lora.rank={self.lora.rank} adapts pretrained weights, and this run's are random "
+                "(model.pretrained=false); give model.name, or remove model.lora.rank"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _strict_has_weights(self) -> Self:
+        if not (self.strict or self.pretrained):
+            raise ValueError("model.strict=false has no effect on random weights (model.pretrained=false); remove it")
+        return self
+
+
+class GenerationSettings(Section):
+    """Greedy by default. `do_sample` is a switch between two sets of options, so that a recipe can hold both."""
+
+    max_new_tokens: PositiveCount = 64
+    """Most tokens in an output, the end token included. It stops sooner where a table of positions ends."""
+    min_new_tokens: Count = 0
+    """The end token is not allowed until there are this many others."""
+    no_repeat_ngram_size: Count = 0
+    """No run of this many tokens occurs twice in an output, though it may copy the input; 0 allows any."""
+    repetition_penalty: PositiveFloat = 1.0
+    """Above 1, makes the tokens so far less likely. For a decoder-only model that includes the prompt's."""
+    do_sample: bool = False
+    """False searches, by `num_beams` and `length_penalty`. True draws one output instead, by the last three options."""
+    num_beams: PositiveCount = 1
+    """When searching, how many drafts are kept; 1 is greedy."""
+    length_penalty: float = 1.0
+    """When searching with beams, an output's log-probability is divided by its length to this power."""
+    temperature: PositiveFloat = 1.0
+    """When sampling, divides the logits: below 1 is more predictable."""
+    top_k: Count = 50
+    """When sampling, only this many of the likeliest tokens can be drawn; 0 allows all."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """When sampling, only the likeliest tokens that together have this probability can be drawn."""
+
+    @model_validator(mode="after")
+    def _minimum_fits(self) -> Self:
+        if self.min_new_tokens > self.max_new_tokens:
+            raise ValueError(
+                f"generation.min_new_tokens={self.min_new_tokens} is more than "
+                f"generation.max_new_tokens={self.max_new_tokens}; lower the first or raise the second"
+            )
+        return self
+
+    @property
+    def beams(self) -> int:
+        """How many drafts are really kept for each input."""
+        return 1 if self.do_sample else self.num_beams
+
+    def in_effect(self) -> dict[str, Any]:
+        """The options that apply. Transformers will not save a `GenerationConfig` that holds others."""
+        return self.model_dump(exclude=_idle(self.model_dump()))
+
+    def laid_over(self, base: Mapping[str, Any], *, is_encoder_decoder: bool) -> dict[str, Any]:
+        """The options of a saved generation config: the base model's, under those that the user chose.
+
+        A recipe's way to decode is saved only where the base has none of its own.
+        """
+        chosen, in_effect = self.model_dump(exclude_unset=True), self.in_effect()
+        options = self.with_limit(base, is_encoder_decoder=is_encoder_decoder)
+        if not base.keys() & _OF_STRATEGY:
+            options = self.model_dump(exclude_defaults=True, include=in_effect.keys() - {"max_new_tokens"}) | options
+        if chosen.keys() & in_effect.keys() & _OF_STRATEGY:  # it would be idle in another strategy than the run's
+            options["do_sample"] = self.do_sample
+            options |= {"num_beams": self.beams} if self.beams > 1 else {}
+            options = _without(options, _idle(options | chosen))
+        options |= _without(chosen, _idle(options | chosen))
+        if not is_encoder_decoder and options.get("no_repeat_ngram_size") == self.no_repeat_ngram_size:
+            del options["no_repeat_ngram_size"]  # there it would also ban the prompt's n-grams
+        return _without(options, {f"{end}_length" for end in ("min", "max") if f"{end}_new_tokens" in chosen})
+
+    def with_limit(self, saved: Mapping[str, Any], *, is_encoder_decoder: bool) -> dict[str, Any]:
+        """Returns saved options without a `max_new_tokens` that nobody chose, since vLLM takes that for a cap."""
+        # Release 0.1 saved it unasked, and always beside `min_new_tokens`.
+        is_old = saved.get("min_new_tokens") == 0 and saved.get("max_new_tokens") == self.max_new_tokens
+        options = _without(saved, {"max_new_tokens"} - self.model_fields_set if is_old else set())
+        if is_encoder_decoder and "max_new_tokens" not in options:  # or Transformers would stop at 20 tokens
+            options.setdefault("max_length", self.max_new_tokens + 1)
+        return options
+
+
+def _idle(options: Mapping[str, Any]) -> set[str]:
+    """The options that do not apply, given `do_sample` and `num_beams` among these."""
+    if options.get("do_sample"):
+        return {"num_beams", *_OF_BEAMS}
+    return _OF_SAMPLING | (_OF_BEAMS if options.get("num_beams", 1) == 1 else set())
+
+
+def _without(options: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in names}
+
+
+class LogSettings(Section):
+    every: PositiveCount = 10
+    """Steps between lines of `metrics.jsonl`."""
+    trackers: list[str] = Field(default=["auto"])
+    """Out of `wandb` and `tensorboard`. `auto` is W&B where `WANDB_PROJECT` or `WANDB_MODE` is set, or in a sweep."""
+    project: str | None = Field(default=None, pattern=r"^[^/\\#?%:]{1,128}$")
+    """The W&B project; by default `WANDB_PROJECT`, or else `accel-train`."""
+    samples: bool = False
+    """Uploads a few validation inputs, outputs and references to W&B. Otherwise no text of the data is sent."""
+    model: bool = False
+    """Uploads the final model to W&B, as an artifact."""
+
+    @property
+    def active_trackers(self) -> list[str]:
+        """`trackers`, with `auto` settled."""
+        asked = any(os.environ.get(f"WANDB_{name}") for name in ("PROJECT", "MODE", "SWEEP_ID"))
+        implied = ["wandb"] if "auto" in self.trackers and asked and os.environ.get("WANDB_MODE") != "disabled" else []
+        return [name for name in dict.fromkeys(self.trackers + implied) if name != "auto"]
+
+    @property
+    def wandb_project(self) -> str:
+        return self.project or os.environ.get("WANDB_PROJECT") or "accel-train"
+
+
+def sweep_trial() -> str | None:
+    """The id of the run that a W&B sweep's agent started this process for."""
+    return os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
 
 
 class TaskOptions(Section):

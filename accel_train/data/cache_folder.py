@@ -1,19 +1,23 @@
-"""The cache folder: entries that are built once, found by key, listed and cleared."""
+"""The cache folder holds entries that are built once, found by key, checked, listed and cleared."""
 
+import hashlib
+import inspect
 import json
 import os
 import re
 import shutil
+import sys
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, Self, get_args
 
 from filelock import FileLock, Timeout
 
 from accel_train.console import say
-from accel_train.data.checksums import Checksum
 from accel_train.files import Unwritable, built_once, fingerprint, read_json, write_json
 from accel_train.urls import redacted
 
@@ -24,6 +28,7 @@ _FORMAT = 2
 _LABEL = "entry.json"
 _NAME = re.compile(r"[0-9a-f]{32}|\.([0-9a-f]{32})\.draft")
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError)
+SAMPLES, SAMPLE_BYTES = 32, 1 << 14
 
 
 def stored(cache: Path, kind: Kind, key: object, origin: str, build: Callable[[Path], object]) -> Path:
@@ -141,3 +146,68 @@ def remembered(cache: Path, key: object, origin: str, find: Callable[[], object]
     except Unwritable:
         return json.loads(json.dumps(find()))
     return read_json(folder / "facts.json")
+
+
+class Checksum(NamedTuple):
+    size: int
+    mtime_ns: int
+    sampled: int
+    """The CRC of a few blocks, read at every use. It finds what a crash or a file system zeroes, unseen by mtime."""
+    whole: int
+    """The CRC of it all, read only once the file has another mtime, as a copy has too."""
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        """Dates the file back to a whole second: a write within the same tick then shows, and `tar` keeps the time."""
+        second = int(path.stat().st_mtime) - 2
+        with suppress(OSError):  # some mounts have no times to set
+            os.utime(path, (second, second))
+        stat = path.stat()
+        return cls(stat.st_size, stat.st_mtime_ns, _sampled_crc(path, stat.st_size), _crc(path))
+
+    def confirmed(self, path: Path, *, in_full: bool) -> Self | None:
+        """This checksum with the file's present mtime, or None if the file differs."""
+        stat = path.stat()
+        if stat.st_size != self.size or _sampled_crc(path, self.size) != self.sampled:
+            return None
+        if stat.st_mtime_ns == self.mtime_ns or not in_full:
+            return self
+        return self._replace(mtime_ns=stat.st_mtime_ns) if _crc(path) == self.whole else None
+
+
+def _sampled_crc(path: Path, size: int) -> int:
+    """Of evenly spread blocks, the first and the last among them. They cover all of a small file."""
+    last = max(0, size - SAMPLE_BYTES)
+    starts = sorted({last * number // (SAMPLES - 1) for number in range(SAMPLES)})
+    with path.open("rb") as file:
+        return zlib.crc32(b"".join(os.pread(file.fileno(), SAMPLE_BYTES, start) for start in starts))
+
+
+def _crc(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        for block in iter(partial(file.read, 1 << 20), b""):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def code_key(thing: object) -> object:
+    """For the keys of caches: a class's or a function's name, and the files outside this package that define it."""
+    if isinstance(thing, partial):
+        keywords = {name: code_key(value) for name, value in thing.keywords.items()}
+        return [*map(code_key, (thing.func, *thing.args)), keywords]
+    if not callable(thing):
+        return repr(thing)
+    if not hasattr(thing, "__qualname__"):  # an object that can be called
+        return [code_key(type(thing)), repr(getattr(thing, "__dict__", thing))]
+    return [thing.__qualname__, *filter(None, map(_source_digest, getattr(thing, "__mro__", [thing])))]
+
+
+def _source_digest(thing: type) -> str | None:
+    module = getattr(thing, "__module__", None) or "builtins"
+    if module.partition(".")[0] in {"accel_train", *sys.stdlib_module_names}:
+        return None
+    with suppress(OSError, TypeError):  # a notebook keeps the source of its functions, but not of its classes
+        file = getattr(sys.modules.get(module), "__file__", None)
+        return hashlib.sha256(Path(file).read_bytes() if file else inspect.getsource(thing).encode()).hexdigest()
+    return None

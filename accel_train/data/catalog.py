@@ -4,14 +4,14 @@ import os
 from functools import cached_property
 from typing import Literal
 
-from accel_train.config.data import DataSettings
+from accel_train.config.settings import DataSettings
 from accel_train.data.reading.digests import Digest, combined, file_digests, first_changed
 from accel_train.data.reading.fields import Fields
 from accel_train.data.reading.formats.parallel import paired
 from accel_train.data.reading.selection import Reason
 from accel_train.data.reading.sources import Source, search
 from accel_train.data.reading.stores import LOCAL, File, uncompressed
-from accel_train.data.schema import Schema
+from accel_train.data.records import Schema
 from accel_train.errors import UserError
 
 Split = Literal["train", "validation", "test"]

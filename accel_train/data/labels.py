@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from accel_train.data.schema import Record
+from accel_train.data.records import Record
 from accel_train.errors import UserError
 
 MOST_CLASSES = 5000

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from accel_train.data.chunks import chunks
 from accel_train.data.hashing import Bits, Ints
-from accel_train.data.schema import Record
+from accel_train.data.records import Record, chunks
 from accel_train.data.tokens.cache import SKIPS_SHOWN, KeptRecords, RecordWriter
 from accel_train.files import read_json, write_json
 

@@ -1,1 +1,1 @@
-"""Getting outputs from a model."""
+"""Uses a trained model, for `generate`, `eval` and `export`."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel_train.kernels.products import product
+from accel_train.kernels.matmul import product
 
 _CHUNK_ON_CPU, _CHUNK_ON_GPU = 2**26, 2**28
 """Logits held at once. Each chunk makes a pass over the weight's gradient, so chunks are large."""

@@ -1,25 +1,42 @@
-"""Transformers configs: the one that the settings describe, and fitting it to a tokenizer."""
+"""Reads a model's config and generation config, and fits them to the settings and the tokenizer."""
 
+import copy
 from pathlib import Path
+from typing import Any
 
 import transformers
 from huggingface_hub.errors import StrictDataclassError
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.utils import ADAPTER_CONFIG_NAME, GENERATION_CONFIG_NAME
 
-from accel_train.config.model import ModelSettings
+from accel_train.config.settings import ModelSettings, Settings
 from accel_train.console import say
 from accel_train.errors import UserError, suggest
-from accel_train.models.end_tokens import as_list, end_ids
-from accel_train.models.kinds import ModelKind
-from accel_train.models.multimodal import is_multimodal, text_config
-from accel_train.models.origin import Origin
+from accel_train.models.kinds import ModelKind, as_list, end_ids
 from accel_train.models.overrides import with_overrides
-from accel_train.models.quantization import forget_quantization, require_reversible
+from accel_train.models.source import Origin
 from accel_train.models.transformers_log import muted
-from accel_train.storage.integrity import require_whole
+from accel_train.runs.integrity import require_whole
 
 _SPECIAL_IDS = ("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id", "mask_token_id")
+TEXT_WEIGHTS = {
+    r"^(?:model\.)?language_model\.lm_head\.": "lm_head.",
+    r"^(?:model\.)?(?:language_model|text_model)\.(?:model\.)?": "model.",
+}
+"""From the names that such checkpoints give its weights to those that it gives them on its own."""
+
+_SAME_ON_TEXT = {"qwen2_vl_text": "qwen2", "qwen2_5_vl_text": "qwen2", "qwen3_vl_text": "qwen3"}
+"""Their positions have three axes, which on text all hold the same number."""
+_REVERSIBLE = ("fp8", "mxfp4")
+"""The methods that Transformers can undo on a CPU, with no other library."""
+_IDS_IN_CONFIG = ("bos_token_id", "pad_token_id", "decoder_start_token_id", "forced_eos_token_id")
 
 
 def model_origin(settings: ModelSettings) -> Origin | None:
@@ -135,3 +152,80 @@ def _is_of_kind(config: PreTrainedConfig, kind: ModelKind) -> bool:
 def _is_offered(config: PreTrainedConfig, kind: ModelKind) -> bool:
     remote = getattr(config, "auto_map", {})
     return kind.auto_class in remote or type(config) in getattr(transformers, kind.auto_class)._model_mapping
+
+
+def is_multimodal(config: PreTrainedConfig) -> bool:
+    """Only of Transformers' own classes: remote code may lay its weights out in any way."""
+    has_text_model = isinstance(getattr(config, "text_config", None), PreTrainedConfig)
+    return has_text_model and not config.is_encoder_decoder and type(config).__module__.startswith("transformers.")
+
+
+def text_config(config: PreTrainedConfig) -> PreTrainedConfig | None:
+    """The config of the text model on its own, if Transformers has that as a decoder."""
+    text = copy.deepcopy(config.text_config)
+    if plain := _SAME_ON_TEXT.get(text.model_type):
+        values = {key: value for key, value in text.to_dict().items() if key != "model_type"}
+        values["rope_parameters"] = {key: value for key, value in text.rope_parameters.items() if "mrope" not in key}
+        text = AutoConfig.for_model(plain, **values)
+    if type(text) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return None
+    # The head belongs to the whole model, and so does the word on its tie.
+    for key in ("tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id", "id2label", "label2id"):
+        if (value := getattr(config, key, None)) is not None:
+            setattr(text, key, list(value) if isinstance(value, tuple) else value)
+    return text
+
+
+def require_reversible(config: PreTrainedConfig, origin: Origin) -> None:
+    """Given a method that it does not know, Transformers would read the quantized numbers as plain weights."""
+    if (quantization := _quantization(config)) and (method := quantization.get("quant_method")) not in _REVERSIBLE:
+        raise UserError(
+            f"{origin.key}={origin.name} is quantized (its quantization_config has the method {method}), and only "
+            f"{' and '.join(_REVERSIBLE)} can be undone. Give the model that it was made from."
+        )
+
+
+def dequantizing(config: PreTrainedConfig) -> dict[str, Any]:
+    """The fields under which the weights of a checkpoint with this config are loaded as plain ones."""
+    quantization = _quantization(config)
+    is_reversible = quantization.get("quant_method") in _REVERSIBLE
+    return {"quantization_config": {**quantization, "dequantize": True}} if is_reversible else {}
+
+
+def forget_quantization(config: PreTrainedConfig) -> None:
+    """Or a reader of the trained model would take its plain weights for quantized ones."""
+    vars(config).pop("quantization_config", None)
+
+
+def _quantization(config: PreTrainedConfig) -> dict[str, Any]:
+    parts = (config, getattr(config, "text_config", None))
+    return next(filter(None, (getattr(each, "quantization_config", None) for each in parts)), {})
+
+
+def generation_config(model: PreTrainedModel, settings: Settings, checkpoint: Path | None = None) -> GenerationConfig:
+    """Returns the model's own generation config, with the run's token ids and the options that the user chose.
+
+    Under LoRA `model` is the base, so what the run has saved so far is read from its `checkpoint`.
+    """
+    is_saved = checkpoint is not None and (checkpoint / GENERATION_CONFIG_NAME).is_file()
+    own = (GenerationConfig.from_pretrained(checkpoint) if is_saved else model.generation_config).to_diff_dict()
+    own.pop("_from_model_config", None)  # with which Transformers 4 would make it anew from the model's config
+    options = settings.generation.laid_over(own, is_encoder_decoder=model.config.is_encoder_decoder)
+    return GenerationConfig(**options | _token_ids(model.config, own))
+
+
+def _token_ids(config: PreTrainedConfig, own: dict[str, Any]) -> dict[str, Any]:
+    """The config's ids win, since training used them."""
+    ids = {key: getattr(config, key, None) for key in _IDS_IN_CONFIG}
+    ids["forced_bos_token_id"] = getattr(config, "target_lang_id", None)
+    ids["eos_token_id"] = _end_ids(config, own.get("eos_token_id"))
+    return {key: value for key, value in ids.items() if value is not None}
+
+
+def _end_ids(config: PreTrainedConfig, of_base: int | list[int] | None) -> int | list[int] | None:
+    """The run's end tokens and the base's, unless a decoder's task has replaced all of those in its config."""
+    of_run = getattr(config, "eos_token_id", None)
+    ours, theirs = as_list(of_run), as_list(of_base)
+    more = [each for each in theirs if each not in ours]
+    are_replaced = bool(ours) and more == theirs and not config.is_encoder_decoder
+    return ours + more if more and not are_replaced else of_run

@@ -1,12 +1,25 @@
-"""Choosing a model's parts by patterns of their names, and `model.freeze`."""
+"""Freezes a model's parts by patterns of their names, for `model.freeze`.
 
-from collections.abc import Collection, Sequence
+The rows of untrained tokens in a frozen matrix become a parameter of their own, so that no backend or optimizer has to
+know of them. They are folded into the matrix wherever the model is saved. Under LoRA, PEFT does the same.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from difflib import SequenceMatcher
 from fnmatch import fnmatchcase
+from functools import cache
+from typing import Any, cast
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from accel_train.errors import UserError
+
+TOKENS_FIELD = "untrained_token_ids"
+"""The field of the config that lists them, and so brings them to a resumed run."""
+_ROWS = "weight_rows"
 
 
 def matching(key: str, patterns: Sequence[str], names: Collection[str], what: str) -> list[str]:
@@ -57,3 +70,87 @@ def _nearest(pattern: str, names: Collection[str]) -> list[str]:
         return max(SequenceMatcher(None, wanted, ".".join(parts[at : at + size])).ratio() for at in range(len(parts)))
 
     return sorted(names, key=likeness, reverse=True)[:3]
+
+
+class TokenRows(nn.Module):
+    """Stands before the stock class among the bases of an embedding or output layer."""
+
+    weight: nn.Parameter
+    weight_rows: nn.Parameter  # [tokens, width]
+    row_ids: Tensor
+
+    def forward(self, *arguments: Any, **options: Any) -> Tensor:
+        frozen = self.weight
+        self._parameters["weight"] = cast(nn.Parameter, weight_of(self))
+        try:
+            return super().forward(*arguments, **options)
+        finally:
+            self._parameters["weight"] = frozen
+
+
+def weight_of(layer: nn.Module) -> Tensor:
+    """A layer's matrix, with the rows that are trained apart from it."""
+    if isinstance(layer, TokenRows):
+        return layer.weight.index_copy(0, layer.row_ids, layer.weight_rows)
+    return cast(Tensor, layer.weight)
+
+
+def train_token_rows(model: PreTrainedModel) -> None:
+    """Of the tokens that its config lists, in the embeddings and the output layer, where those are frozen."""
+    tokens = getattr(model.config, TOKENS_FIELD, None)
+    ends = filter(None, [model.get_input_embeddings(), model.get_output_embeddings()]) if tokens else []
+    for matrix in dict.fromkeys(each.weight for each in ends if not each.weight.requires_grad):
+        rows = nn.Parameter(matrix.detach()[tokens])
+        for layer in model.modules():
+            if layer._parameters.get("weight") is matrix:
+                layer.__class__ = _with_rows(cast(type, type(layer)))
+                layer.register_parameter(_ROWS, rows)
+                layer.register_buffer("row_ids", torch.tensor(tokens), persistent=False)
+
+
+@contextmanager
+def rows_folded(model: nn.Module) -> Iterator[None]:
+    """Makes a model whose weights are whole the stock one meanwhile."""
+    layers = {each: (type(each), each.weight_rows) for each in model.modules() if isinstance(each, TokenRows)}
+    for layer, (cls, rows) in layers.items():
+        layer.weight.detach()[layer.row_ids] = rows.detach()
+        del layer.weight_rows
+        layer.__class__ = cls.__bases__[1]
+    try:
+        yield
+    finally:
+        for layer, (cls, rows) in layers.items():
+            layer.__class__ = cls
+            layer.register_parameter(_ROWS, rows)
+
+
+def folded(model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """The stock model's tensors, from this model's. A layer's rows come after its matrix."""
+    split, waiting = _split_matrices(model), {}
+    for name, tensor in tensors:
+        if name in split:
+            waiting[f"{name}_rows"] = name, tensor
+        elif name in waiting:
+            whole, matrix = waiting.pop(name)
+            yield whole, matrix.index_copy(0, split[whole].to(matrix.device), tensor.to(matrix))
+        else:
+            yield name, tensor
+
+
+def unfolded(model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """This model's tensors, from the stock model's."""
+    split = _split_matrices(model)
+    for name, tensor in tensors:
+        yield name, tensor
+        if name in split:
+            yield f"{name}_rows", tensor[split[name].to(tensor.device)]
+
+
+def _split_matrices(model: nn.Module) -> dict[str, Tensor]:
+    """The ids of the rows, by the name of their matrix."""
+    return {f"{name}.weight": each.row_ids for name, each in model.named_modules() if isinstance(each, TokenRows)}
+
+
+@cache
+def _with_rows(stock: type) -> type:
+    return type(stock.__name__, (TokenRows, stock), {})

@@ -1,6 +1,13 @@
-"""The kinds of model that tasks train."""
+"""What a task knows of a model without torch is its kind, its end tokens, and the form of its examples."""
 
 from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from accel_train.data.batch import Batch
+
+NO_LABEL = -100
 
 
 class ModelKind(Enum):
@@ -19,3 +26,27 @@ class ModelKind(Enum):
     def has_labels(self) -> bool:
         """Whether the classes that it predicts are the config's labels, rather than tokens."""
         return self in (ModelKind.CLASSIFIER, ModelKind.TAGGER)
+
+
+def end_ids(config: object) -> list[int]:
+    return as_list(getattr(config, "eos_token_id", None))
+
+
+def as_list(ids: int | list[int] | None) -> list[int]:
+    return [ids] if isinstance(ids, int) else list(ids or ())
+
+
+def stock_example(batch: Batch, kind: ModelKind, first_position: int) -> dict[str, Any]:
+    """The one example that `batch` holds, in lists and unpadded."""
+    tokens = batch.tokens
+    labels = np.full(len(tokens.values), NO_LABEL)
+    labels[batch.rows + (kind is ModelKind.CAUSAL)] = batch.targets  # the stock model shifts them back
+    example = {
+        "input_ids": (batch.source or tokens).values,
+        "labels": batch.targets[0] if kind is ModelKind.CLASSIFIER else labels,
+    }
+    if batch.positions is not None or len(tokens.lengths) > 1:
+        example["position_ids"] = batch.position_ids + first_position
+    if batch.token_types is not None:
+        example["token_type_ids"] = batch.token_types
+    return {key: value.tolist() for key, value in example.items()}

@@ -8,7 +8,7 @@ from typing import Any
 from huggingface_hub.errors import StrictDataclassError
 from transformers import PreTrainedConfig
 
-from accel_train.config.model import ModelSettings
+from accel_train.config.settings import ModelSettings
 from accel_train.errors import UserError, suggest
 from accel_train.models.transformers_log import muted, token_ids_unchecked
 

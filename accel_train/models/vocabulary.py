@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 from accel_train.console import warn
 from accel_train.files import expanded
-from accel_train.storage.run_folder import RunFolder
+from accel_train.runs.folder import RunFolder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

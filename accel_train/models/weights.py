@@ -12,12 +12,10 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from accel_train.console import abridged, say
 from accel_train.errors import UserError
-from accel_train.models.configs import read_config
+from accel_train.models.configs import TEXT_WEIGHTS, dequantizing, forget_quantization, is_multimodal, read_config
 from accel_train.models.kinds import ModelKind
 from accel_train.models.loading import claims_false_tie
-from accel_train.models.multimodal import TEXT_WEIGHTS, is_multimodal
-from accel_train.models.origin import Origin
-from accel_train.models.quantization import dequantizing, forget_quantization
+from accel_train.models.source import Origin
 
 BASE_FILE = "base.json"
 """Marks a LoRA checkpoint, and names the model that it adapts."""

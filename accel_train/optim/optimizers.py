@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import Field, NegativeFloat, NonNegativeFloat, PositiveFloat, model_validator
 
-from accel_train.config.section import WHOLE_RUN
-from accel_train.config.settings import OptimizerSettings, Settings
+from accel_train.config.settings import WHOLE_RUN, OptimizerSettings, Settings
 from accel_train.registry import OPTIMIZERS
 
 if TYPE_CHECKING:

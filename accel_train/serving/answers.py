@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from accel_train.config.generation import GenerationSettings
+from accel_train.config.settings import GenerationSettings
 from accel_train.data.hashing import key_of
-from accel_train.data.schema import Record
-from accel_train.engine.engine import Engine
-from accel_train.inference.search import Search
+from accel_train.data.records import Record
+from accel_train.generation.decoding import Search
+from accel_train.inference.dry_run import Size, StandIn
 from accel_train.serving.bodies import ApiError, Body
 from accel_train.tasks.base import Task
-from accel_train.using.stand_in import Size, StandIn
+from accel_train.training.engine import Engine
 
 
 class Piece(NamedTuple):

@@ -9,15 +9,15 @@ from threading import Thread
 from typing import Any
 
 from accel_train.console import warn
-from accel_train.engine.engine import Engine
 from accel_train.errors import UserError
-from accel_train.inference.decoding import decoding_steps
-from accel_train.inference.predictor import Predictor
-from accel_train.inference.prompt import Prompt
+from accel_train.generation.decoding import decoding_steps
+from accel_train.generation.predictor import Predictor
+from accel_train.generation.prompt import Prompt
 from accel_train.models.loading import position_limit
 from accel_train.serving.answers import Answer, PendingRequest
 from accel_train.serving.bodies import ApiError
 from accel_train.tasks.base import Task
+from accel_train.training.engine import Engine
 
 MOST_WAITING = 1024
 _BATCH_INPUTS, _BATCH_TOKENS = 32, 2**15

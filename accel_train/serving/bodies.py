@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
-from accel_train.config.generation import GenerationSettings
-from accel_train.data.schema import Record
+from accel_train.config.settings import GenerationSettings
+from accel_train.data.records import Record
 from accel_train.tasks.base import Task
 
 MOST_CHOICES = 128

@@ -15,8 +15,8 @@ import uvicorn
 
 from accel_train.console import say
 from accel_train.errors import UserError
-from accel_train.garbage import rarely_collected
-from accel_train.using.trained import Trained, name_of
+from accel_train.gc_tuning import rarely_collected
+from accel_train.inference.saved_model import Trained, name_of
 
 if TYPE_CHECKING:
     from accel_train.serving.batcher import Batcher
@@ -96,9 +96,9 @@ def listen(host: str, port: int) -> socket.socket:
 def model_server(trained: Trained, api_key: str | None, most_tokens: int | None) -> Iterator[Server]:
     """A server that is ready to run, with the model's thread behind it."""
     with rarely_collected():
+        from accel_train.inference.loading import load_engine
         from accel_train.serving.batcher import Batcher
         from accel_train.serving.routes import Api
-        from accel_train.using.loading import load_engine
 
     settings, engine = trained.settings, load_engine(trained)
     most_tokens = most_tokens or max(_USUAL_MOST_TOKENS, settings.data.max_length, settings.generation.max_new_tokens)

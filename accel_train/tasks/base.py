@@ -21,7 +21,7 @@ from accel_train.data.hashing import Ints
 from accel_train.data.labels import MOST_CLASSES, in_order_of, refuse_unfit
 from accel_train.data.ragged import Ragged
 from accel_train.data.reading.unread import UnreadText, find_unread_text
-from accel_train.data.schema import BadRecord, Column, Record, Schema
+from accel_train.data.records import BadRecord, Column, Record, Schema
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.data.tokens.encoding import Encoder
 from accel_train.errors import UserError
@@ -32,7 +32,7 @@ if TYPE_CHECKING:  # settings are checked against the tasks, and that must not w
     from torch import Tensor
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-    from accel_train.inference.predictor import Predictor
+    from accel_train.generation.predictor import Predictor
     from accel_train.models.networks.base import Inputs, Network
 
 Counts = Mapping[str, Any]

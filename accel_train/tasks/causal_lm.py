@@ -7,25 +7,23 @@ from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 
-from accel_train.config.section import WHOLE_RUN, PositiveCount
-from accel_train.config.settings import TaskOptions
+from accel_train.config.settings import WHOLE_RUN, PositiveCount, TaskOptions
 from accel_train.data.batch import Batch
 from accel_train.data.corpus import Corpus
 from accel_train.data.examples import Blocks
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
-from accel_train.data.schema import Column, Record
+from accel_train.data.records import Column, Record
 from accel_train.data.tokens.boundary import PromptTokens, encode_prompt
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.errors import UserError
-from accel_train.models.end_tokens import end_ids
-from accel_train.models.kinds import ModelKind
+from accel_train.generation.prompt import as_prompt
+from accel_train.models.kinds import ModelKind, end_ids
 from accel_train.registry import TASKS
 from accel_train.tasks.base import Task
-from accel_train.tasks.decoders import as_prompt
 
 if TYPE_CHECKING:
-    from accel_train.inference.predictor import Predictor
+    from accel_train.generation.predictor import Predictor
 
 _QUESTION_TOKENS, _ANSWER_TOKENS = 4, 60
 

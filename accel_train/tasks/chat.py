@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import numpy as np
 from pydantic import Field, field_validator
 
-from accel_train.config.section import WHOLE_RUN
-from accel_train.config.settings import Settings, TaskOptions
+from accel_train.config.settings import WHOLE_RUN, Settings, TaskOptions
 from accel_train.console import say, warn
 from accel_train.data.batch import Batch
 from accel_train.data.chat.columns import CHATS, OPEN_CHATS
@@ -22,19 +21,18 @@ from accel_train.data.corpus import Corpus
 from accel_train.data.examples import SplitRecords, WholeRecords
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
-from accel_train.data.schema import BadRecord, Record, Schema
+from accel_train.data.records import BadRecord, Record, Schema
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.files import expanded
-from accel_train.models.end_tokens import end_ids
-from accel_train.models.kinds import ModelKind
+from accel_train.generation.prompt import as_prompt
+from accel_train.models.kinds import ModelKind, end_ids
 from accel_train.registry import TASKS
 from accel_train.tasks.base import Task
-from accel_train.tasks.decoders import as_prompt
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-    from accel_train.inference.predictor import Predictor
+    from accel_train.generation.predictor import Predictor
 
 _CHATS_AT_ONCE = 500  # the tokenizer's objects take some 100 bytes a token
 

@@ -11,19 +11,17 @@ from typing import TYPE_CHECKING, Annotated
 import numpy as np
 from pydantic import Field, field_validator
 
-from accel_train.config.reading import ReadingSettings
-from accel_train.config.section import WHOLE_RUN
-from accel_train.config.settings import TaskOptions
+from accel_train.config.settings import WHOLE_RUN, ReadingSettings, TaskOptions
 from accel_train.console import abridged
 from accel_train.data.batch import Batch
 from accel_train.data.corpus import Corpus
 from accel_train.data.examples import WholeRecords
 from accel_train.data.hashing import Ints
 from accel_train.data.labels import Label, class_key, count_labels, find_classes, saved_numbers, with_unseen
-from accel_train.data.mixing import stacked
+from accel_train.data.mixture import stacked
 from accel_train.data.ragged import Ragged
 from accel_train.data.reading.records import saved_class_names
-from accel_train.data.schema import BadRecord, Column, Record, Schema, Value
+from accel_train.data.records import BadRecord, Column, Record, Schema, Value
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.data.tokens.encoding import Frame
 from accel_train.errors import UserError
@@ -35,7 +33,7 @@ from accel_train.tasks.base import Counts, Task
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from accel_train.inference.predictor import Predictor
+    from accel_train.generation.predictor import Predictor
     from accel_train.models.networks.base import Inputs
 
 _CLASSES_SHOWN = 30

@@ -17,7 +17,7 @@ from accel_train.data.corpus import Corpus
 from accel_train.data.examples import Blocks
 from accel_train.data.hashing import Bits, Ints, below, hashed
 from accel_train.data.ragged import Ragged
-from accel_train.data.schema import BadRecord, Record
+from accel_train.data.records import BadRecord, Record
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.errors import UserError
 from accel_train.models.kinds import ModelKind
@@ -25,7 +25,7 @@ from accel_train.registry import TASKS
 from accel_train.tasks.base import TEXT, Task
 
 if TYPE_CHECKING:
-    from accel_train.inference.predictor import Predictor
+    from accel_train.generation.predictor import Predictor
 
 MASK = "[MASK]"
 """In a prompt it stands for the mask token of any tokenizer."""

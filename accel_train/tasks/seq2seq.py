@@ -6,19 +6,18 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated
 
-from accel_train.config.section import WHOLE_RUN
-from accel_train.config.settings import Settings, TaskOptions
+from accel_train.config.settings import WHOLE_RUN, Settings, TaskOptions
 from accel_train.data.batch import Batch
 from accel_train.data.corpus import Corpus
 from accel_train.data.examples import WholeRecords
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
-from accel_train.data.schema import Column, Record
+from accel_train.data.records import Column, Record
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.data.tokens.encoding import Frame
 from accel_train.data.tokens.spelling import refuse_spelled_setting
 from accel_train.errors import UserError, suggest
-from accel_train.inference.prompt import Prompt
+from accel_train.generation.prompt import Prompt
 from accel_train.metrics.loading import Scorer, load_metric
 from accel_train.models.kinds import ModelKind
 from accel_train.registry import TASKS
@@ -27,7 +26,7 @@ from accel_train.tasks.base import Task
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-    from accel_train.inference.predictor import Predictor
+    from accel_train.generation.predictor import Predictor
 
 
 class Seq2SeqOptions(TaskOptions):

@@ -17,10 +17,10 @@ from accel_train.data.corpus import Corpus
 from accel_train.data.examples import Blocks
 from accel_train.data.hashing import Bits, Ints, hashed
 from accel_train.data.ragged import Ragged, counting
-from accel_train.data.schema import BadRecord, Record
+from accel_train.data.records import BadRecord, Record
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.errors import UserError
-from accel_train.inference.prompt import Prompt
+from accel_train.generation.prompt import Prompt
 from accel_train.models.kinds import ModelKind
 from accel_train.registry import TASKS
 from accel_train.tasks.base import TEXT, Task
@@ -28,7 +28,7 @@ from accel_train.tasks.base import TEXT, Task
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-    from accel_train.inference.predictor import Predictor
+    from accel_train.generation.predictor import Predictor
 
 _SENTINELS_TO_ADD = 100
 _GAP = re.compile(r"\[MASK\]|<extra_id_\d+>")

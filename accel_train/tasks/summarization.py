@@ -7,23 +7,22 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from accel_train.config.section import PositiveCount
-from accel_train.config.settings import TaskOptions
+from accel_train.config.settings import PositiveCount, TaskOptions
 from accel_train.data.batch import Batch
 from accel_train.data.corpus import Corpus
 from accel_train.data.examples import WholeRecords
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
-from accel_train.data.schema import Column, Record
+from accel_train.data.records import Column, Record
 from accel_train.data.tokens.cache import TokenCache
-from accel_train.inference.prompt import Prompt
+from accel_train.generation.prompt import Prompt
 from accel_train.metrics.loading import Scorer, load_metric
 from accel_train.models.kinds import ModelKind
 from accel_train.registry import TASKS
 from accel_train.tasks.base import Task
 
 if TYPE_CHECKING:
-    from accel_train.inference.predictor import Predictor
+    from accel_train.generation.predictor import Predictor
 
 START, DELIMITER, END, ARTICLE, SUMMARY = TOKENS = ("_start_", "_delimiter_", "_classify_", "_article_", "_summary_")
 

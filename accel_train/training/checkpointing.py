@@ -12,13 +12,12 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from accel_train.engine.backends.base import Tensors
-from accel_train.engine.engine import Engine
-from accel_train.engine.host_memory import host_memory
+from accel_train.distributed.backend import Tensors
+from accel_train.distributed.hardware import host_memory
 from accel_train.files import write_json
 from accel_train.optim.optimizers import optimizer_of
-from accel_train.storage.checkpoints import Checkpoints, synced_digest
-from accel_train.storage.state import State
+from accel_train.runs.checkpoints import Checkpoints, State, synced_digest
+from accel_train.training.engine import Engine
 from accel_train.training.saving import reporting_failure, save_description
 
 _FILE_BYTES = 2**31

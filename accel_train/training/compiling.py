@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from accel_train.console import say, warn
-from accel_train.engine import launcher
-from accel_train.engine.engine import Engine
+from accel_train.distributed import launcher
 from accel_train.errors import UserError
 from accel_train.models.networks.base import Forward
-from accel_train.planning.curriculum import Curriculum
+from accel_train.plan.plan import Curriculum
+from accel_train.training.engine import Engine
 
 _FLOPS_THAT_REPAY = 2e17
 """On one GPU: some ten minutes of an H100, and more of any other. Compiling takes about one."""

@@ -3,12 +3,11 @@
 from contextlib import nullcontext
 
 from accel_train.console import say
-from accel_train.engine.evaluation import Evaluator
 from accel_train.errors import RunError
-from accel_train.storage.checkpoints import require_best, saved_state
-from accel_train.storage.state import State
+from accel_train.runs.checkpoints import State, require_best, saved_state
 from accel_train.tracking.progress import describe_metrics
 from accel_train.training.checkpointing import read_tensors
+from accel_train.training.evaluation import Evaluator
 from accel_train.training.hooks import Saver
 from accel_train.training.run import ActiveRun
 from accel_train.training.saving import write_adapter, write_model

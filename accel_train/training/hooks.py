@@ -6,14 +6,13 @@ from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
 
 from accel_train.console import say, warn
-from accel_train.engine import launcher
-from accel_train.engine.evaluation import SAMPLES_KEPT, Evaluator
-from accel_train.engine.prediction import Interrupted
-from accel_train.kernels.products import peak_flops
+from accel_train.distributed import launcher
+from accel_train.kernels.matmul import peak_flops
 from accel_train.metrics.loading import LOWER_IS_BETTER
-from accel_train.storage.state import Best, State, Tally
+from accel_train.runs.checkpoints import Best, State, Tally
 from accel_train.tracking.progress import ProgressDisplay, describe_metrics
 from accel_train.training.checkpointing import CheckpointWriter
+from accel_train.training.evaluation import SAMPLES_KEPT, Evaluator, Interrupted
 from accel_train.training.loop import Moment
 from accel_train.training.run import ActiveRun
 from accel_train.training.stopping import Stopper

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from accel_train.config.settings import Interval
 from accel_train.data.hashing import key_of
-from accel_train.data.order import Step
-from accel_train.engine.backends.base import MicroBatch
-from accel_train.engine.engine import Engine, out_of_memory
+from accel_train.data.sampler import Step
+from accel_train.distributed.backend import MicroBatch
 from accel_train.models.networks.base import Inputs
 from accel_train.optim.schedules import Schedule
-from accel_train.planning.curriculum import Curriculum, PreparedStage
-from accel_train.storage.state import State
+from accel_train.plan.plan import Curriculum, PreparedStage
+from accel_train.runs.checkpoints import State
 from accel_train.training.compiling import compile_if_wanted
+from accel_train.training.engine import Engine, out_of_memory
 from accel_train.training.meter import Meter, Outcome
 
 _PAGES_AHEAD = 4

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from accel_train.engine.cluster import Cluster
+from accel_train.distributed.world import Cluster
 from accel_train.errors import RunError
-from accel_train.storage.state import State
+from accel_train.runs.checkpoints import State
 
 _MOST_SKIPPED_IN_A_ROW = 40
 """Each one halves the loss scale, which starts at 2**16, so by now the scale is not the cause."""

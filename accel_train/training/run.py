@@ -9,15 +9,14 @@ from accel_train.config.identity import as_recipe
 from accel_train.config.settings import Settings
 from accel_train.console import say
 from accel_train.data.corpus import SPLITS, Corpus
-from accel_train.engine.engine import Engine
-from accel_train.engine.hardware import library_versions
+from accel_train.distributed.hardware import library_versions
 from accel_train.files import write_text
-from accel_train.planning.curriculum import Curriculum
-from accel_train.storage.naming import new_id
-from accel_train.storage.run_folder import RunFolder
-from accel_train.storage.state import State
-from accel_train.tracking.callback import RunInfo
-from accel_train.tracking.callback_list import CallbackList
+from accel_train.plan.plan import Curriculum
+from accel_train.runs.checkpoints import State
+from accel_train.runs.folder import RunFolder
+from accel_train.runs.naming import new_id
+from accel_train.tracking.callbacks import CallbackList, RunInfo
+from accel_train.training.engine import Engine
 from accel_train.training.meter import Meter
 
 

@@ -12,16 +12,16 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from accel_train.config.identity import as_recipe
-from accel_train.engine.engine import Engine
 from accel_train.errors import RunError
 from accel_train.files import new_folder, unused
 from accel_train.models.compatibility import make_compatible
 from accel_train.models.lora import PeftModel, add_adapters, merged, set_trained
 from accel_train.models.vocabulary import save_vocabulary
-from accel_train.storage.integrity import CARD_FILE, write_digests
-from accel_train.storage.run_folder import SETTINGS_FILE
-from accel_train.storage.state import State
-from accel_train.training.card import model_card
+from accel_train.runs.checkpoints import State
+from accel_train.runs.folder import SETTINGS_FILE
+from accel_train.runs.integrity import CARD_FILE, write_digests
+from accel_train.training.engine import Engine
+from accel_train.training.model_card import model_card
 
 
 def write_model(folder: Path, engine: Engine, name: str, state: State, metrics: Mapping[str, float]) -> None:

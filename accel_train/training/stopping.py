@@ -10,8 +10,8 @@ from types import FrameType
 
 from accel_train.config.settings import TrainSettings
 from accel_train.console import discard_messages, terminal
-from accel_train.engine import launcher
-from accel_train.engine.watchdog import holding_back
+from accel_train.distributed import launcher
+from accel_train.distributed.watchdog import holding_back
 from accel_train.errors import DISK_FULL
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)

@@ -8,15 +8,14 @@ import torch
 from support import cli, launch, refusal, words
 
 from accel_train.bench import baseline
-from accel_train.bench.contest import Contest
-from accel_train.bench.contestant import Contestant
-from accel_train.bench.job import Job, Pace
+from accel_train.bench.benchmark import Contest
+from accel_train.bench.job import Job, Lap, Pace, Stopwatch
 from accel_train.bench.product import Technique, run_product
 from accel_train.bench.results import Result, Row
-from accel_train.bench.timing import Lap, Stopwatch
+from accel_train.bench.worker import Contestant
 from accel_train.bench.workloads import WORKLOADS
-from accel_train.engine.cluster import Cluster
-from accel_train.engine.hardware import Hardware
+from accel_train.distributed.hardware import Hardware
+from accel_train.distributed.world import Cluster
 from accel_train.training.meter import Meter
 
 SMALL = {

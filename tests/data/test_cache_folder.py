@@ -10,7 +10,7 @@ import pytest
 from support import PATIENCE, cli, refusal, write_lines
 
 from accel_train import files
-from accel_train.data import cache_folder, checksums, chunks
+from accel_train.data import cache_folder, records
 from accel_train.data.reading import digests
 from accel_train.data.sample import sample_folder
 
@@ -19,7 +19,9 @@ HERE = {"data.cache_dir": "cache"}
 BUILDER = """
 import sys
 from pathlib import Path
-from accel_train.data import cache_folder, chunks, ragged, schema
+from accel_train.data import cache_folder, ragged
+from accel_train.data import records
+from accel_train.data import records
 from accel_train.data.tokens import building, cache
 
 def records():
@@ -27,12 +29,12 @@ def records():
         if number == 50:
             print("halfway", flush=True)
             sys.stdin.readline()
-        yield schema.Record({"text": [number]}, "")
+        yield records.Record({"text": [number]}, "")
 
 def encode(chunk):
     return {"text": ragged.Ragged.of([each.values["text"] for each in chunk])}
 
-chunks.RECORDS = 4
+records.RECORDS = 4
 print("started", flush=True)
 build = lambda draft: building.write_cache(draft, records(), encode, 100, keep_records=False)
 print(cache.TokenCache(cache_folder.stored(Path("cache"), "tokens", "key", "numbers", build))["text"].stream.tolist())
@@ -115,9 +117,9 @@ def test_a_damaged_entry_is_built_again_once(damage):
 
 
 def test_an_entry_is_read_in_full_only_once_after_it_was_copied(monkeypatch):
-    builds, reads, crc = [], [], checksums._crc
+    builds, reads, crc = [], [], cache_folder._crc
     folder = entry(builds)
-    monkeypatch.setattr(checksums, "_crc", lambda path: reads.append(path) or crc(path))
+    monkeypatch.setattr(cache_folder, "_crc", lambda path: reads.append(path) or crc(path))
     entry(builds)
     assert reads == []
     (folder / "values").write_bytes(CONTENT)
@@ -206,7 +208,7 @@ def test_a_file_in_the_way_of_the_cache_is_named(job):
 
 def test_a_build_that_would_not_fit_is_refused_at_its_start(job, monkeypatch):
     settings, usage = job("bert", lines=600) | HERE, shutil.disk_usage(".")
-    monkeypatch.setattr(chunks, "CHARACTERS", 20_000)
+    monkeypatch.setattr(records, "CHARACTERS", 20_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
     assert "has 1.0 kB free. Give another data.cache_dir" in cli("prepare", status=1, **settings).stderr
     assert "tokens" not in kinds()

@@ -9,9 +9,9 @@ import pytest
 from support import cli, train, write_lines
 
 from accel_train.config.settings import DataSettings
-from accel_train.data import chunks, survey
+from accel_train.data import records, survey
 from accel_train.data.corpus import Corpus
-from accel_train.data.schema import Column
+from accel_train.data.records import Column
 from accel_train.errors import UserError
 
 LINES = [f"record {number}" for number in range(2000)]
@@ -76,7 +76,7 @@ def test_what_is_held_out_is_capped(monkeypatch):
 
 def test_the_split_and_its_cap_are_the_same_however_the_records_are_divided_into_sources(monkeypatch):
     monkeypatch.setattr(survey, "MOST_HELD_OUT", 50)
-    monkeypatch.setattr(chunks, "RECORDS", 64)
+    monkeypatch.setattr(records, "RECORDS", 64)
     divided = corpus(train=[write_lines("a.txt", LINES[:1500]), write_lines("b.txt", LINES[1500:])])
     assert texts(divided, "validation") == texts(corpus(), "validation")
     assert texts(divided, "train") == texts(corpus(), "train")

@@ -3,7 +3,7 @@ import pytest
 
 from accel_train.data import examples
 from accel_train.data.ragged import Ragged
-from accel_train.data.schema import Record
+from accel_train.data.records import Record
 from accel_train.data.tokens import cache
 from accel_train.data.tokens.building import write_cache
 

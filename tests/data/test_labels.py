@@ -1,7 +1,7 @@
 import pytest
 
 from accel_train.data.labels import count_labels, find_classes, in_order_of, refuse_unfit
-from accel_train.data.schema import Record
+from accel_train.data.records import Record
 from accel_train.errors import UserError
 
 pytestmark = pytest.mark.quick

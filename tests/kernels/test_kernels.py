@@ -3,12 +3,12 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from accel_train.kernels import banded, cross_entropy, products
+from accel_train.kernels import banded, cross_entropy, matmul
 from accel_train.kernels.attention import Pattern, attend
 from accel_train.kernels.cross_entropy import linear_cross_entropy
 from accel_train.kernels.dropout import dropout
 from accel_train.kernels.layout import plan_layout
-from accel_train.models.check import check_flash_attention
+from accel_train.models.fast_path import check_flash_attention
 
 pytestmark = pytest.mark.quick
 
@@ -111,7 +111,7 @@ def head_case(labels, device="cpu", biased=True):
 def test_linear_cross_entropy_in_chunks_equals_the_plain_one(device, biased, labels, monkeypatch):
     for name, logits in [("_CHUNK_ON_CPU", 1000), ("_CHUNK_ON_GPU", 1000), ("_PIECE_ON_CPU", 300)]:
         monkeypatch.setattr(cross_entropy, name, logits)
-    monkeypatch.setattr(products, "_COLUMNS_FOR_MKL", 12)
+    monkeypatch.setattr(matmul, "_COLUMNS_FOR_MKL", 12)
     leaves, targets, weights, expected = head_case(labels, device, biased)
     loss, _ = linear_cross_entropy(*leaves, targets, weights)
     torch.testing.assert_close(with_gradients(loss, *leaves), with_gradients(expected, *leaves))
@@ -133,10 +133,10 @@ def test_linear_cross_entropy_in_half_precision(device, dtype, tolerance):
 
 @pytest.mark.parametrize("transposed", [False, True])
 def test_onednn_gives_the_same_linear_layer(transposed, monkeypatch):
-    monkeypatch.setattr(products, "_use_onednn", True)
+    monkeypatch.setattr(matmul, "_use_onednn", True)
     x, stored, bias = (torch.randn(*shape).div_(8).requires_grad_() for shape in [(1, 301, 256), (256, 256), (256,)])
     weight = stored.T if transposed else stored
     with torch.profiler.profile() as profile:
-        got = with_gradients(products.linear(x, weight, bias), x, stored, bias)
+        got = with_gradients(matmul.linear(x, weight, bias), x, stored, bias)
     assert [event.name for event in profile.events()].count("mkldnn::_linear_pointwise") == 3
     torch.testing.assert_close(got, with_gradients(F.linear(x, weight, bias), x, stored, bias))

@@ -4,7 +4,7 @@ import pytest
 import transformers as tf
 from support import cli, refusal, train
 
-from accel_train.config.model import ModelSettings
+from accel_train.config.settings import ModelSettings
 from accel_train.errors import UserError
 from accel_train.models.auxiliary_losses import refuse_auxiliary_losses
 from accel_train.models.configs import starting_config

@@ -17,15 +17,15 @@ from torch.utils.flop_counter import FlopCounterMode
 from accel_train.config.resolving import resolve
 from accel_train.data.batch import Batch
 from accel_train.data.ragged import Ragged
-from accel_train.engine.hardware import Hardware
-from accel_train.engine.sizing import Shares, estimated_bytes
-from accel_train.models.check import Mismatch, check_network
+from accel_train.distributed.hardware import Hardware, Shares
+from accel_train.inference.loading import load_engine
+from accel_train.inference.saved_model import find_trained
+from accel_train.models.fast_path import Mismatch, check_network
 from accel_train.models.networks.flat import Flat
-from accel_train.planning.blueprint import Blueprint
-from accel_train.storage.state import State
+from accel_train.plan.memory import estimated_bytes
+from accel_train.plan.model import Blueprint
+from accel_train.runs.checkpoints import State
 from accel_train.training.saving import write_model
-from accel_train.using.loading import load_engine
-from accel_train.using.trained import find_trained
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

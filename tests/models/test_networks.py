@@ -13,9 +13,9 @@ from accel_train.data.batch import Batch
 from accel_train.data.ragged import Ragged
 from accel_train.errors import UserError
 from accel_train.kernels import attention
-from accel_train.models.choosing import build_network, choose_network
+from accel_train.models.fast_path import build_network, choose_network
+from accel_train.models.fused_modules import FusedRMSNorm, swap_leaves
 from accel_train.models.kinds import ModelKind
-from accel_train.models.leaves import FusedRMSNorm, swap_leaves
 from accel_train.models.loading import grow_embeddings, random_model
 from accel_train.models.networks import flat
 from accel_train.models.networks.padded import Padded

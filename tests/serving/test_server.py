@@ -22,11 +22,11 @@ from support import PATIENCE, cli, json_lines, load, refusal
 from transformers import AutoTokenizer
 
 from accel_train.errors import UserError
+from accel_train.inference.generate import find_generator
+from accel_train.runs.integrity import DIGESTS_FILE
 from accel_train.serving import batcher
 from accel_train.serving.routes import MOST_BODY_BYTES
 from accel_train.serving.server import checked_address, listen, model_server
-from accel_train.storage.integrity import DIGESTS_FILE
-from accel_train.using.generating import find_generator
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # how openai marks completions
 

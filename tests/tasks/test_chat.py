@@ -25,9 +25,9 @@ from support import (
 from accel_train.config.resolving import resolve
 from accel_train.data.chat.messages import Chat
 from accel_train.data.chat.tokens import ChatTokenizer
-from accel_train.data.schema import Record
+from accel_train.data.records import Record
 from accel_train.errors import UserError
-from accel_train.planning.blueprint import Blueprint
+from accel_train.plan.model import Blueprint
 
 CUE = "{{ '<|open|>assistant\\n' if add_generation_prompt }}"
 PLAIN = "{% for m in messages %}<|open|>{{ m.role }}\n{{ m.content }}<|close|>\n{% endfor %}" + CUE

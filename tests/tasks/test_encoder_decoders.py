@@ -6,7 +6,7 @@ from support import cli, json_lines, one_epoch, refusal, train, words, write_lin
 from transformers import AutoTokenizer
 
 from accel_train.config.resolving import resolve
-from accel_train.planning.blueprint import Blueprint
+from accel_train.plan.model import Blueprint
 
 
 @pytest.mark.quick

@@ -10,7 +10,7 @@ import pytest
 import yaml
 from support import cli, refusal, train, write_lines
 
-from accel_train.storage.run_folder import RunFolder
+from accel_train.runs.folder import RunFolder
 from accel_train.tracking.progress import describe_metrics
 from accel_train.tracking.report.history import History
 

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 from support import Run, assert_same_run, cli, launch, refusal, train, write_lines
 
-from accel_train.storage.run_folder import RunFolder
+from accel_train.runs.folder import RunFolder
 
 
 @pytest.fixture

@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load_file
 from support import Run, assert_same_run, cli, contents, launch, refusal, train, write_lines
 
-from accel_train.engine.evaluation import Evaluator
 from accel_train.training import finishing
+from accel_train.training.evaluation import Evaluator
 
 FAILING = """
-from accel_train.engine.engine import Engine
+from accel_train.training.engine import Engine
 
 score = Engine.score
 

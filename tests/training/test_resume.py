@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import assert_same_run, cli, load, refusal, train
 
-from accel_train.inference import predictor
+from accel_train.generation import predictor
 from accel_train.training import checkpointing
 
 

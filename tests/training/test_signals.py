@@ -23,9 +23,9 @@ from support import (
 )
 
 from accel_train.config.settings import TrainSettings
-from accel_train.engine import launcher
-from accel_train.storage.run_folder import RunFolder
-from accel_train.tracking.callback_list import CallbackList
+from accel_train.distributed import launcher
+from accel_train.runs.folder import RunFolder
+from accel_train.tracking.callbacks import CallbackList
 from accel_train.training.stopping import Stopper
 
 LISTENER = """

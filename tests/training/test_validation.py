@@ -18,8 +18,8 @@ from support import (
     write_lines,
 )
 
-from accel_train.inference import predictor
-from accel_train.inference.decoding import decode
+from accel_train.generation import predictor
+from accel_train.generation.decoding import decode
 
 
 def test_validation_and_test_score_the_saved_model_without_dropout(job):

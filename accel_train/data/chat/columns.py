@@ -20,7 +20,7 @@ from accel_train.data.chat.messages import (
     read_messages,
     read_objects,
 )
-from accel_train.data.schema import BadRecord, Column, Value
+from accel_train.data.records import BadRecord, Column, Value
 
 Values = Mapping[str, Value]
 Read = Callable[[Any, Values], Value | None]

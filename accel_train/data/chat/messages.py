@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from pydantic_core import from_json
 
-from accel_train.data.schema import BadRecord, Record, Value
+from accel_train.data.records import BadRecord, Record, Value
 
 Message = dict[str, Any]
 

@@ -19,7 +19,7 @@ from accel_train.data.chat.messages import (
     with_arguments,
 )
 from accel_train.data.chat.tokens import ChatTokenizer
-from accel_train.data.schema import BadRecord
+from accel_train.data.records import BadRecord
 from accel_train.data.tokens.spelling import any_of
 from accel_train.errors import UserError
 

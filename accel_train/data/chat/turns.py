@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from accel_train.data.chat.messages import REASONING_KEYS, Chat, Message, functions_called
 from accel_train.data.chat.template import OTHER_TEMPLATE, ChatTemplate
-from accel_train.data.schema import BadRecord
+from accel_train.data.records import BadRecord
 from accel_train.data.tokens.cutting import passages
 
 _THINK, _THOUGHT_END = "<think>", "</think>"

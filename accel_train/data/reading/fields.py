@@ -9,8 +9,8 @@ from itertools import chain, islice
 from math import isfinite
 from typing import Any
 
-from accel_train.config.reading import ReadingSettings
-from accel_train.data.schema import BadRecord, Column, Record, Row, Schema, Value
+from accel_train.config.settings import ReadingSettings
+from accel_train.data.records import BadRecord, Column, Record, Row, Schema, Value
 
 _GROUP = Column("group", kind="label")
 _WHOLE_NUMBER = re.compile(r"(0|-?[1-9][0-9]{0,17})(?:\.0)?")

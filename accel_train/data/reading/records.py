@@ -3,11 +3,11 @@
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
 
-from accel_train.config.reading import ReadingSettings
+from accel_train.config.settings import ReadingSettings
 from accel_train.data.reading.fields import Fields
 from accel_train.data.reading.formats.detect import read_rows
 from accel_train.data.reading.sources import Source
-from accel_train.data.schema import BadRecord, Record, Schema
+from accel_train.data.records import BadRecord, Record, Schema
 from accel_train.errors import UserError
 
 

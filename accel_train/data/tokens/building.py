@@ -12,9 +12,8 @@ from typing import TypeVar
 import numpy as np
 from rich.filesize import decimal
 
-from accel_train.data.chunks import CHARACTERS, Chunk, chunks
 from accel_train.data.ragged import Ragged
-from accel_train.data.schema import BadRecord, Record
+from accel_train.data.records import CHARACTERS, BadRecord, Chunk, Record, chunks
 from accel_train.data.tokens.cache import SKIPS_SHOWN, ColumnWriter, RecordWriter
 from accel_train.data.tokens.turns import taking
 from accel_train.errors import RunError

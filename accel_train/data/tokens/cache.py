@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged, holds, spans
-from accel_train.data.schema import Record
+from accel_train.data.records import Record
 from accel_train.errors import UserError
 from accel_train.files import read_json
 

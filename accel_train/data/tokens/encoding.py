@@ -13,7 +13,7 @@ from tokenizers import Encoding, Tokenizer
 from tokenizers.models import Unigram
 
 from accel_train.data.ragged import Ragged
-from accel_train.data.schema import BadRecord, Record, Value
+from accel_train.data.records import BadRecord, Record, Value
 from accel_train.data.tokens import cutting
 from accel_train.data.tokens.boundary import unspaced_ids
 from accel_train.data.tokens.turns import giving_way

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from accel_train.data.corpus import SPLITS, Corpus
-from accel_train.data.schema import Record
+from accel_train.data.records import Record
 from accel_train.data.tokens.cutting import passages
 from accel_train.data.tokens.encoding import Encoder
 from accel_train.errors import UserError

@@ -17,8 +17,8 @@ from accel_train.data.batch import Batch
 from accel_train.data.hashing import Ints
 from accel_train.kernels.cross_entropy import linear_cross_entropy
 from accel_train.kernels.layout import to_device
+from accel_train.models.freezing import rows_folded, weight_of
 from accel_train.models.loading import first_position
-from accel_train.models.token_rows import rows_folded, weight_of
 
 Forward = Callable[..., Any]
 

@@ -1,19 +1,21 @@
-"""The fast path for most models: the stock forward pass on `[1, tokens]`, with our attention and a narrowed head."""
+"""The fast path for most models is the stock forward pass on `[1, tokens]`, with our attention and a narrowed head."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from accel_train.data.batch import Batch
 from accel_train.kernels.attention import Pattern, attend
 from accel_train.kernels.layout import Layout, plan_layout, to_device
 from accel_train.models.networks.base import Forward, Inputs, Network
-from accel_train.models.networks.narrowing import run_narrowed
+from accel_train.models.networks.padded import padded_arguments
 
 _ATTENTION = "accel_train_flat"
 _FEW_ROWS = 0.75
@@ -127,3 +129,67 @@ def _flat_attention(
 
 
 AttentionInterface.register(_ATTENTION, _flat_attention)
+
+
+class FlatClassifier(Flat):
+    """Heads take the first token, the last, or a mean, each finding it in its own way."""
+
+    def arguments(self, batch: Batch, device: torch.device) -> dict[str, Any]:
+        places = batch.tokens.like(np.arange(len(batch.tokens.values))).padded(0)  # [examples, longest]
+        return {
+            "flat": super().arguments(batch, device),
+            "padded": padded_arguments(batch.tokens, self.model.config, device),
+            "places": to_device(places, device),
+        }
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        given, backbone = inputs.arguments, self.model.base_model
+
+        def padded(hidden: Tensor) -> Tensor:  # [1, tokens, width] to [examples, longest, width]
+            return nn.functional.embedding(given["places"], hidden.squeeze(0))
+
+        def pad_output(_module: nn.Module, _arguments: Any, output: Any) -> None:
+            output["last_hidden_state"] = padded(output["last_hidden_state"])
+
+        with ExitStack() as hooks:
+            hooks.enter_context(backbone.register_forward_pre_hook(lambda *_: ((), given["flat"]), with_kwargs=True))
+            hooks.enter_context(backbone.register_forward_hook(pad_output))
+            if pooler := getattr(backbone, "pooler", None):  # BERT's head begins inside its backbone
+                hooks.enter_context(pooler.register_forward_pre_hook(lambda _, arguments: padded(*arguments)))
+            return self.model(**given["padded"]).logits
+
+
+def run_narrowed(
+    block: nn.Module, forward: Forward, *arguments: Any, flat_rows: Tensor | None = None, **options: Any
+) -> Any:
+    """Runs a stock block, whose output is then right only at `flat_rows`.
+
+    Once its attention has returned, its products are made for those rows, and are zero elsewhere. So no shape changes,
+    and the block's own code need not be known.
+    """
+    if flat_rows is None:
+        return forward(*arguments, **options)
+    attended, tokens = list[bool](), options["flat_layout"].queries.tokens
+
+    def narrowed(whole: Forward, x: Tensor) -> Tensor:
+        if not attended or x.shape[:-1] != (1, tokens):  # an expert of a mixture has only some of the tokens
+            return whole(x)
+        some = whole(x.index_select(1, flat_rows))
+        return some.new_zeros(1, tokens, some.shape[-1]).index_copy_(1, flat_rows, some)
+
+    with ExitStack() as changes:
+        for module in block.modules():
+            if hasattr(module, "is_causal"):
+                changes.enter_context(module.register_forward_hook(lambda *_: attended.append(True)))
+            elif isinstance(module, nn.Linear | Conv1D):
+                changes.enter_context(_run_through(narrowed, module))
+        return forward(*arguments, **options)
+
+
+@contextmanager
+def _run_through(wrapper: Callable[[Forward, Tensor], Tensor], layer: nn.Module) -> Iterator[None]:
+    layer.forward = partial(wrapper, layer.forward)
+    try:
+        yield
+    finally:
+        del layer.forward

@@ -10,8 +10,8 @@ from accel_train.config.settings import Settings
 from accel_train.console import printable
 from accel_train.errors import require_extra
 from accel_train.registry import CALLBACKS
-from accel_train.storage.run_folder import RunFolder
-from accel_train.tracking.callback import Callback, RunInfo
+from accel_train.runs.folder import RunFolder
+from accel_train.tracking.callbacks import Callback, RunInfo
 
 _FOLDER = "tensorboard"
 

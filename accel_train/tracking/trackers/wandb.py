@@ -12,15 +12,14 @@ from typing import Any
 
 import yaml
 
-from accel_train.config.log import LogSettings, sweep_trial
 from accel_train.config.privacy import published_recipe, shown_settings, without_secrets
-from accel_train.config.settings import Settings
+from accel_train.config.settings import LogSettings, Settings, sweep_trial
 from accel_train.console import say
 from accel_train.errors import RunError, UserError
 from accel_train.registry import CALLBACKS
-from accel_train.storage.integrity import require_whole, write_digests
-from accel_train.storage.run_folder import SETTINGS_FILE, RunFolder
-from accel_train.tracking.callback import Callback, RunInfo
+from accel_train.runs.folder import SETTINGS_FILE, RunFolder
+from accel_train.runs.integrity import require_whole, write_digests
+from accel_train.tracking.callbacks import Callback, RunInfo
 from accel_train.tracking.wandb_files import history
 
 AXIS, SAMPLES = "step", "samples"

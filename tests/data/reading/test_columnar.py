@@ -4,10 +4,10 @@ import pytest
 from pyarrow import parquet
 from support import write_lines
 
-from accel_train.config.reading import ReadingSettings
+from accel_train.config.settings import ReadingSettings
 from accel_train.data.reading.records import read_records
 from accel_train.data.reading.sources import find_source
-from accel_train.data.schema import Column
+from accel_train.data.records import Column
 
 ROWS = [{"calls": [{"arguments": {"room": "hall"}}]}, {"calls": [{"id": 1, "arguments": {"degrees": [180]}}]}]
 

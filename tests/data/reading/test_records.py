@@ -17,11 +17,11 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 from xopen import xopen
 
-from accel_train.config.reading import ReadingSettings
+from accel_train.config.settings import ReadingSettings
 from accel_train.data.reading.formats import stream
 from accel_train.data.reading.records import read_records
 from accel_train.data.reading.sources import find_source
-from accel_train.data.schema import Column
+from accel_train.data.records import Column
 from accel_train.errors import UserError
 
 TEXT = (Column("text", ("content", "tweet", "full_text")),)
@@ -435,11 +435,11 @@ def test_text_formats_need_no_heavy_library():
     Path("a.csv").write_text("text\na\n")
     script = """
 import sys
-from accel_train.config.reading import ReadingSettings
-from accel_train.data import schema
+from accel_train.config.settings import ReadingSettings
+from accel_train.data import records
 from accel_train.data.reading import records, sources
 source = sources.find_source("a.csv", "data.train")
-list(records.read_records(source, (schema.Column("text"),), ReadingSettings(), print))
+list(records.read_records(source, (records.Column("text"),), ReadingSettings(), print))
 print({"torch", "datasets", "pyarrow"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

@@ -11,10 +11,10 @@ import pytest
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
-from accel_train.config.data import DataSettings
+from accel_train.config.settings import DataSettings
 from accel_train.data.corpus import Corpus
 from accel_train.data.reading import stores
-from accel_train.data.schema import Column
+from accel_train.data.records import Column
 from accel_train.errors import UserError
 
 COMMIT = "c" * 40

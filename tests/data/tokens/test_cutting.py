@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from accel_train.data.schema import Record
+from accel_train.data.records import Record
 from accel_train.data.tokens import cutting
 from accel_train.data.tokens.encoding import Encoder
 from accel_train.errors import UserError

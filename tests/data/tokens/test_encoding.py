@@ -2,7 +2,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from accel_train.data.ragged import Ragged
-from accel_train.data.schema import Record
+from accel_train.data.records import Record
 from accel_train.data.tokens.encoding import Encoder
 from accel_train.errors import UserError
 

@@ -8,7 +8,7 @@ from itertools import chain, islice
 
 from accel_train.data.reading.fields import Fields
 from accel_train.data.reading.formats.stream import MAX_RECORD_CHARACTERS, Line, Text
-from accel_train.data.schema import BadRecord
+from accel_train.data.records import BadRecord
 from accel_train.errors import UserError
 
 SAMPLE_LINES = 200

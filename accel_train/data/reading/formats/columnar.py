@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from accel_train.data.reading.fields import Fields
 from accel_train.data.reading.sources import File
-from accel_train.data.schema import Row
+from accel_train.data.records import Row
 
 if TYPE_CHECKING:
     from pyarrow import DataType, Schema

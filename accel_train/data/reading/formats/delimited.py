@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from accel_train.config.reading import ReadingSettings
+from accel_train.config.settings import ReadingSettings
 from accel_train.console import say
 from accel_train.data.reading.fields import Fields
 from accel_train.data.reading.formats.cells import read_cells
 from accel_train.data.reading.formats.headers import Header, Repeats, find_header
 from accel_train.data.reading.formats.stream import Text
-from accel_train.data.schema import BadRecord, Row
+from accel_train.data.records import BadRecord, Row
 from accel_train.errors import UserError
 
 HEADER_WITHIN = 20

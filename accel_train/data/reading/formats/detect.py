@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Literal
 
-from accel_train.config.reading import Format, ReadingSettings
+from accel_train.config.settings import Format, ReadingSettings
 from accel_train.data.reading.fields import Fields
 from accel_train.data.reading.formats import columnar, delimited, fasttext, objects, parallel, plain
 from accel_train.data.reading.formats.headers import is_numbered
 from accel_train.data.reading.formats.stream import Text, read_bytes
 from accel_train.data.reading.stores import File
-from accel_train.data.schema import Row
+from accel_train.data.records import Row
 from accel_train.errors import UserError
 
 _PLAIN = {"text": plain.read_lines, "paragraph": plain.read_paragraphs, "file": plain.read_file}

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from accel_train.data.reading.fields import Fields
 from accel_train.data.reading.formats.plain import read_lines
 from accel_train.data.reading.formats.stream import Text
-from accel_train.data.schema import BadRecord, Row
+from accel_train.data.records import BadRecord, Row
 
 _PREFIX = "__label__"
 _LABEL = re.compile(rf"(?<!\S){_PREFIX}(\S+)\s*")

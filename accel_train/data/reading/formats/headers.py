@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from accel_train.config.reading import ReadingSettings
+from accel_train.config.settings import ReadingSettings
 from accel_train.console import say
 from accel_train.data.reading.fields import Fields, spelling
 from accel_train.data.reading.formats.stream import Text

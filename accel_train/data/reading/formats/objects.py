@@ -8,7 +8,7 @@ from xml.sax.saxutils import unescape
 from pydantic_core import from_json
 
 from accel_train.data.reading.formats.stream import Text
-from accel_train.data.schema import BadRecord, Row
+from accel_train.data.records import BadRecord, Row
 from accel_train.errors import UserError
 
 ARCHIVE = re.compile(r"\s*window\.YTD\.[\w.]+\s*=")

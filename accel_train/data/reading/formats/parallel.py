@@ -12,7 +12,7 @@ from accel_train.data.reading.formats.stream import Text
 from accel_train.data.reading.selection import Reason
 from accel_train.data.reading.sources import Source
 from accel_train.data.reading.stores import File, info_of, reading, uncompressed
-from accel_train.data.schema import Row
+from accel_train.data.records import Row
 from accel_train.errors import UserError
 
 _SAID_BY_EXTENSION = (("source", "target"), ("src", "tgt"), ("src", "trg"))

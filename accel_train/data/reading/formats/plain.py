@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from accel_train.data.reading.formats.stream import Line, Text
-from accel_train.data.schema import Row
+from accel_train.data.records import Row
 
 
 def read_lines(text: Text) -> Iterator[Row]:

@@ -1,0 +1,197 @@
+"""Runs each recipe's benchmark. Its workers take their laps in turn, so that a busy spell of the machine hits all."""
+
+import json
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from accel_train.bench.baseline import run_script, run_tuned
+from accel_train.bench.job import Job, Lap, Pace, Stopwatch
+from accel_train.bench.product import Technique, run_product
+from accel_train.bench.results import Result, Row
+from accel_train.bench.worker import Contestant, Runner
+from accel_train.bench.workloads import DEFAULT_RECIPES
+from accel_train.console import say, track
+from accel_train.distributed.backend import launched_backend
+from accel_train.distributed.hardware import Hardware, Shares, library_versions, use_all_cores
+from accel_train.distributed.world import Cluster
+from accel_train.errors import RunError, UserError
+from accel_train.files import write_output
+from accel_train.kernels.matmul import peak_flops
+from accel_train.models.fast_path import choose_network
+from accel_train.models.kinds import ModelKind
+from accel_train.plan.memory import USABLE, estimated_bytes
+from accel_train.tracking.trackers import wandb
+
+_SCRIPT_LAPS = 2
+"""It is slow, and all its steps have one shape."""
+
+
+class Options(NamedTuple):
+    """The flags of `accel-train bench`."""
+
+    quick: bool
+    laps: int | None
+    ablate: bool
+    compiled: bool | None
+    file: Path | None
+
+
+def run_benchmarks(recipes: Sequence[str], typed: Sequence[str], options: Options) -> None:
+    with Cluster() as cluster:
+        recipes = recipes or DEFAULT_RECIPES[: 1 if options.quick or cluster.size > 1 else None]
+        if cluster.size > 1 and (options.ablate or options.compiled):
+            raise UserError("--ablate and --compile measure one process. Run `accel-train bench` with no launcher.")
+        if cluster.size > 1 and len(recipes) > 1:
+            raise UserError("A launch measures one recipe, since its processes keep their memory. Launch each in turn.")
+        pace = Pace.on(cluster.device, options.laps, quick=options.quick)
+        jobs = [Job.plan(recipe, typed, pace, cluster.size / (4 if options.quick else 1)) for recipe in recipes]
+        log = jobs[0].settings.log
+        if others := [name for name in log.active_trackers if name != "wandb"]:
+            raise UserError(f"log.trackers={others[0]}: a benchmark is logged only to wandb. Remove it, or add --json.")
+        tracked, results = cluster.on_main(lambda: wandb.is_ready(log)), []
+        for recipe, job in zip(recipes, jobs, strict=True):
+            results.append(_measure(recipe, job, cluster, options))
+            if cluster.is_main:
+                results[-1].show()
+                if options.file:  # after each recipe, so that an interruption loses only one
+                    write_output(options.file, json.dumps([asdict(each) for each in results], indent=2) + "\n")
+        if tracked and cluster.is_main:
+            wandb.log_table(log, "bench", [line for result in results for line in result.lines()])
+
+
+def _measure(recipe: str, job: Job, cluster: Cluster, options: Options) -> Result:
+    say(f"Measuring {recipe}")
+    contest = Contest(recipe, job, cluster)
+    if cluster.size > 1:
+        contest.against_one_process()
+    else:
+        on_gpu = cluster.device.type == "cuda"
+        contest.against_trainer(also_compiled=on_gpu if options.compiled is None else options.compiled)
+    if options.ablate:
+        contest.ablate()
+    return contest.result
+
+
+class Contest:
+    def __init__(self, recipe: str, job: Job, cluster: Cluster) -> None:
+        use_all_cores(cluster.device)
+        blueprint, curriculum = job.prepare(cluster)
+        settings, self._cluster = blueprint.settings, cluster
+        self._hardware = hardware = Hardware.choose(cluster.device, settings, blueprint.config)
+        self._job = job.changed(f"train.precision={hardware.precision}")
+        onednn = hardware.prefers_onednn(settings.data.cache)
+        hardware.choose_kernels(onednn=onednn)
+
+        dataset, steps = curriculum.stages[0].train, curriculum.order.steps(after=job.pace.warm_up)
+        batches = [dataset.collate(step.indices, step.key) for step in steps]
+        tokens = sum(batch.token_count for batch in batches)
+        self._flops_per_token = sum(map(blueprint.costs.flops, batches)) / tokens
+        network = choose_network(
+            blueprint.skeleton, blueprint.kind, settings.train.fast_path, hardware.device, hardware.dtype
+        )
+        self._techniques = {
+            Technique.PRECISION: hardware.is_half,
+            Technique.MEMORY: hardware.device.type == "cpu",
+            Technique.LEAVES: settings.train.fast_path is not False,
+            Technique.ONEDNN: onednn,
+            Technique.FLAT: not network.pads,
+            Technique.ROWS: not network.pads and blueprint.kind not in (ModelKind.CLASSIFIER, ModelKind.SEQ2SEQ),
+        }
+        self._state_bytes, per_token = estimated_bytes(blueprint, settings, hardware, Shares(), padded=True)
+        self._step_bytes = per_token * tokens // len(batches)
+        self.result = Result(
+            recipe=recipe,
+            model=type(blueprint.skeleton).__name__,
+            parameters=blueprint.costs.parameters,
+            batch_size=settings.train.batch_size,
+            tokens_per_step=tokens / len(batches),
+            device=hardware.describe(),
+            precision=hardware.precision,
+            processes=cluster.size,
+            timed_steps=len(batches),
+            versions=library_versions(),
+        )
+
+    def against_trainer(self, *, also_compiled: bool) -> None:
+        def entries(name: str, runner: Runner) -> list[Contestant]:
+            jobs = {name: self._job, f"{name}, compiled": self._job.changed("train.compile=true")}
+            return [self._enter(each, runner, job) for each, job in jobs.items() if also_compiled or each == name]
+
+        pace = self._job.pace
+        brief = replace(self._job, pace=pace._replace(laps=min(pace.laps, _SCRIPT_LAPS)))
+        script = self._enter("Trainer, as scripts run it", run_script, brief.changed("train.compile=false"))
+        sides = {"ours": entries("accel-train", run_product), "tuned": entries("Trainer, tuned", run_tuned)}
+        for heat in self._heats([*sides["ours"], *sides["tuned"], script]):
+            self._race(heat)
+        # Its time does not depend on which examples its few laps happened to hold.
+        script.laps = [lap._replace(tokens=self.result.tokens_per_step * pace.lap_steps) for lap in script.laps]
+
+        rows = {side: self._rows(members) for side, members in {**sides, "script": [script]}.items()}
+        best = {side: max(own, key=lambda row: row.tokens_per_second) for side, own in rows.items() if own}
+        if "ours" not in best:
+            raise RunError(f"The benchmark of {self.result.recipe} failed: {sides['ours'][0].failure}")
+        self.result.rows = [row for own in rows.values() for row in own]
+        for side in (side for side in ("script", "tuned") if side in best):
+            self.result.compare(best["ours"], side, best[side])
+
+    def ablate(self) -> None:
+        """Adds a technique at a time to the stock model. Each runs alone, since they are many."""
+        techniques, rungs = [each for each, applies in self._techniques.items() if applies], []
+        for count, name in enumerate(["the stock model in our loop", *(f"+ {each.value}" for each in techniques)]):
+            rungs.append(self._enter(name, partial(run_product, without=techniques[count:]), self._job))
+            self._race(rungs[-1:])
+        self.result.ablation = self._rows(rungs)
+
+    def against_one_process(self) -> None:
+        """The launch's processes together, in turn with one that has one process's share of the batch."""
+        cluster, laps = self._cluster, list[Lap]()
+        cluster.on_main(lambda: launched_backend().check(self._job.settings))
+        share = self._job.changed(f"train.batch_size={max(1, self.result.batch_size // cluster.size)}")
+        alone = self._enter("1 process", run_product, share)
+
+        def hand_over(lap: Lap) -> None:
+            laps.append(lap)
+            cluster.on_main(lambda: self._take_laps([alone]))
+
+        with ExitStack() as processes:
+            cluster.on_main(lambda: bool(processes.enter_context(alone)))
+            run_product(self._job, Stopwatch(self._job.pace, hand_over), cluster)
+        if cluster.is_main:
+            together = Row.of(f"{cluster.size} processes", laps[1:], cluster.size * self._peak_tokens_per_second)
+            self.result.rows = [together, *self._rows([alone])]
+            for row in self.result.rows[1:]:
+                self.result.compare(together, "one_process", row)
+
+    def _enter(self, name: str, runner: Runner, job: Job) -> Contestant:
+        return Contestant(name, runner, job, self._hardware.device)
+
+    def _heats(self, contestants: list[Contestant]) -> list[list[Contestant]]:
+        """While one takes a step the others hold their state, and ours its last step's memory too."""
+        if len(contestants) * self._state_bytes + 2 * self._step_bytes < USABLE * self._hardware.memory():
+            return [contestants]
+        say("They would not fit in memory together, so each runs alone, and a busy spell may hit only one.")
+        return [[each] for each in contestants]
+
+    def _race(self, contestants: Sequence[Contestant]) -> None:
+        with ExitStack() as processes:
+            for contestant in track(contestants, "Warming up", len(contestants)):
+                processes.enter_context(contestant)
+            for _ in track(range(self._job.pace.laps), "Timing laps", self._job.pace.laps):
+                self._take_laps(contestants)
+
+    def _take_laps(self, contestants: Sequence[Contestant]) -> None:
+        self.result.peak_flops = max(self.result.peak_flops, peak_flops(self._hardware.device, self._hardware.dtype))
+        for contestant in contestants:
+            contestant.take_lap()
+
+    @property
+    def _peak_tokens_per_second(self) -> float:
+        return self.result.peak_flops / self._flops_per_token
+
+    def _rows(self, contestants: Sequence[Contestant]) -> list[Row]:
+        self.result.failures |= {each.name: each.failure for each in contestants if each.failure}
+        return [Row.of(each.name, each.laps, self._peak_tokens_per_second) for each in contestants if not each.failure]

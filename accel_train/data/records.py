@@ -1,0 +1,118 @@
+"""A task asks for columns, and a reader hands back records, which a pass takes a chunk at a time."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from accel_train.data.cache_folder import code_key
+from accel_train.data.hashing import Bits
+from accel_train.errors import UserError
+from accel_train.gc_tuning import rarely_collected
+
+Value = str | int | list[Any]
+CHARACTERS = 1 << 20  # enough to keep the tokenizer's threads busy, at some 100 MB of its objects
+RECORDS = 8192
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    """The key in `Record.values`. The setting `data.<name>_field` names the column in the user's files."""
+    aliases: tuple[str, ...] = ()
+    """Other names that it usually has, in order of preference. `name` comes first, unless it is among them."""
+    kind: Literal["text", "label"] | Callable[[Any], Value] = "text"
+    """Text is a string, or a list of token ids. A label is a whole number, or else a string.
+
+    Anything else is a function from what the file holds to the value, which raises `BadRecord` if there is none.
+    """
+    required: bool = True
+    instead_of: tuple[str, ...] = ()
+    """For one optional column of a schema: those that are neither needed nor read in a record that has it."""
+    read: Callable[[Any, Mapping[str, Value]], Value | None] | None = None
+    """Reads the value in place of `kind`, given those of the columns before it. None leaves an optional column out.
+
+    The reason of a `BadRecord` that it raises is told after the column's name.
+    """
+    unless: Callable[[Any], bool] | None = None
+    """For an optional column: whether a value shows that it means something else, so that its file leaves it unread."""
+
+    @property
+    def key(self) -> list[object]:
+        """For the keys of caches."""
+        code = [code_key(each) for each in (self.read or self.kind, self.unless) if each]
+        return [self.name, self.aliases, *code, self.required, *self.instead_of]
+
+
+Schema = tuple[Column, ...]
+
+
+class Record(NamedTuple):
+    values: dict[str, Value]
+    """By column name; an optional column that the record lacks is absent."""
+    place: str
+    """`file:line`, for messages."""
+    group: str | None = None
+    """The value of `data.group_field`."""
+    label_name: str | None = None
+    """The name that the file gives to the number in the column `label`."""
+
+
+class BadRecord(UserError):
+    """Why one record cannot be used, where the others still can."""
+
+    def __init__(self, reason: str, remedy: str = "Correct it", place: str = "") -> None:
+        """`place` is for where no record can be skipped: whoever can skip one knows which it is."""
+        super().__init__(f"{place}: {reason}. {remedy}.".removeprefix(": "))
+        self.reason = reason
+        self.remedy = remedy
+
+    def unskipped(self, place: str) -> UserError:
+        return UserError(f"{place}: {self.reason}. {self.remedy}, or skip it with data.on_bad_record=skip.")
+
+
+Row = tuple[int, object]
+"""What a format finds at a line: a dict of columns, a bare text, or the `BadRecord` that stands in its place."""
+
+
+class Chunk(NamedTuple):
+    records: list[Record]
+    characters: int
+
+    def hashes(self, *, by_group: bool = False) -> Bits:
+        """Of each record's content or, `by_group`, of its group if it has one."""
+        texts = (
+            each.group if by_group and each.group is not None else "\0".join(map(_spelled, each.values.values()))
+            for each in self.records
+        )
+        digests = [hashlib.sha256(text.encode("utf-8", "surrogatepass")).digest() for text in texts]
+        return np.frombuffer(b"".join(digests), ">u8")[::4].astype(np.uint64)
+
+
+def chunks(records: Iterable[Record]) -> Iterator[Chunk]:
+    """A record that fills a chunk has it to itself."""
+    with rarely_collected():  # which halves the time to read
+        yield from _chunks(records)
+
+
+def _chunks(records: Iterable[Record]) -> Iterator[Chunk]:
+    held: list[Record] = []
+    total = 0
+    for record in records:
+        size = 0
+        for value in record.values.values():
+            size += len(value if type(value) is str else _spelled(value))
+        if held and (total + size > CHARACTERS or len(held) == RECORDS):
+            yield Chunk(held, total)
+            held, total = [], 0
+        held.append(record)
+        total += size
+    if held:
+        yield Chunk(held, total)
+
+
+def _spelled(value: Value) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,179 @@
+"""Decides which examples each step trains on, and in which micro-batch of which rank.
+
+Both are pure functions of the step, so resuming is a seek, and no rank has to ask another.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from accel_train.config.settings import Settings
+from accel_train.data.hashing import Ints, key_of, permute
+from accel_train.data.mixture import Blend
+
+
+class StageShape(NamedTuple):
+    share: float | None
+    examples: int
+    batch_size: int
+    sources: Sequence[int] = ()
+    """The examples of each source. Several are mixed."""
+    weights: Sequence[float] = ()
+    """Their shares; by default their sizes."""
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int
+    """From 1."""
+    stage: int
+    indices: Ints
+    key: int
+    """Seeds the random parts of these examples; the same throughout an epoch."""
+    epochs: float
+    """How many are done after this step."""
+    ends_epoch: bool
+    ends_stage: bool
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """A stage's part of the endless sequence of epochs, counted in its own examples."""
+
+    size: int
+    batch_size: int
+    start: int
+    end: int
+
+    @property
+    def steps(self) -> int:
+        if self.end <= self.start:
+            return 0
+        epoch, last = divmod(self.end - 1, self.size)
+        if epoch == self.start // self.size:
+            return math.ceil((self.end - self.start) / self.batch_size)
+        whole_epochs = epoch - self.start // self.size - 1
+        return self._first_epoch_steps + whole_epochs * self._epoch_steps + last // self.batch_size + 1
+
+    def position(self, steps: int) -> int:
+        """Where the stage stands after this many steps. A batch never crosses the end of an epoch."""
+        if steps < self._first_epoch_steps:
+            return self.start + steps * self.batch_size
+        epochs, rest = divmod(steps - self._first_epoch_steps, self._epoch_steps)
+        return (self.start // self.size + 1 + epochs) * self.size + rest * self.batch_size
+
+    @property
+    def _epoch_steps(self) -> int:
+        return math.ceil(self.size / self.batch_size)
+
+    @property
+    def _first_epoch_steps(self) -> int:
+        return math.ceil((self.size - self.start % self.size) / self.batch_size)
+
+
+class Order:
+    """A stage takes up the data where the last one left it, so stages with the same examples share their epochs."""
+
+    def __init__(self, settings: Settings, stages: Sequence[StageShape]) -> None:
+        self._seed, self._shuffle = settings.seed, settings.data.shuffle
+        self.stretches: list[Stretch] = []
+        self._blends: list[Blend | None] = []
+        epochs, done = Fraction(0), Fraction(0)
+        passes = [Fraction(0)] * len(stages[0].sources)
+        for number, stage in enumerate(stages, 1):
+            done = Fraction(1) if number == len(stages) else min(Fraction(1), done + Fraction(str(stage.share)))
+            weights = [Fraction(str(weight)) for weight in stage.weights or stage.sources]
+            blend = Blend(stage.sources, weights, passes) if len(stage.sources) > 1 else None
+            size = blend.epoch if blend else stage.examples
+            start = round(epochs * size)
+            if settings.train.steps is None:
+                end = math.ceil(done * Fraction(str(settings.train.epochs)) * size)
+            else:
+                unbounded = Stretch(size, stage.batch_size, start, start)
+                end = unbounded.position(round(done * settings.train.steps) - self.total_steps)
+            self.stretches.append(Stretch(size, stage.batch_size, start, end))
+            self._blends.append(blend)
+            epochs = Fraction(end, size)
+            passes = blend.passes(max(0, end - start)) if blend else [epochs]
+        self.epochs = float(epochs)
+        self.passes = [float(each) for each in passes]
+        """Over each source of a mixture, or else over all as one."""
+
+    @property
+    def total_steps(self) -> int:
+        return sum(stretch.steps for stretch in self.stretches)
+
+    @property
+    def stage_ends(self) -> list[int]:
+        return list(accumulate(stretch.steps for stretch in self.stretches))
+
+    def steps(self, after: int = 0) -> Iterator[Step]:
+        before = 0
+        for stage, stretch in enumerate(self.stretches):
+            for done in range(max(0, after - before), stretch.steps):
+                start, end = stretch.position(done), min(stretch.position(done + 1), stretch.end)
+                indices, key = self._draw(stage, start, end)
+                yield Step(
+                    number=before + done + 1,
+                    stage=stage,
+                    indices=indices,
+                    key=key,
+                    epochs=end / stretch.size,
+                    ends_epoch=end % stretch.size == 0,
+                    ends_stage=end == stretch.end,
+                )
+            before += stretch.steps
+
+    def _draw(self, stage: int, start: int, end: int) -> tuple[Ints, int]:
+        stretch, blend = self.stretches[stage], self._blends[stage]
+        if blend:  # its indices tell one pass from the next, so the key need not
+            drawn = blend.indices(start - stretch.start, end - stretch.start, self._seed, shuffle=self._shuffle)
+            return drawn, key_of(self._seed)
+        epoch, first = divmod(start, stretch.size)
+        indices, key = np.arange(first, first + end - start), key_of(self._seed, epoch)
+        return permute(indices, stretch.size, key) if self._shuffle else indices, key
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What one forward pass may hold. A single example is always allowed."""
+
+    examples: int | None = None
+    tokens: int | None = None
+    padded: bool = False
+    """Whether each example costs as many tokens as the longest."""
+    apart_above: int | None = None
+    """Examples with more tokens share no pass with the others."""
+
+
+def deal(lengths: Ints, ranks: int, capacity: Capacity) -> list[list[Ints]]:
+    """For each rank, its micro-batches, as places in `lengths`.
+
+    Ranks get about as many tokens, and exactly as many micro-batches, so the last ones may be empty. Within each,
+    examples go from long to short, which keeps padding and attention's groups small.
+    """
+    by_length = np.argsort(-lengths, kind="stable")
+    lap, seat = np.divmod(np.arange(len(lengths)), ranks)
+    seat = np.where(lap % 2, ranks - 1 - seat, seat)  # back and forth, so that no rank always gets the longer one
+    hands = [_fill(by_length[seat == rank], lengths, capacity) for rank in range(ranks)]
+    count = max(map(len, hands))
+    return [hand + [by_length[:0]] * (count - len(hand)) for hand in hands]
+
+
+def _fill(places: Ints, lengths: Ints, capacity: Capacity) -> list[Ints]:
+    batches = []
+    while len(places):
+        size = min(len(places), capacity.examples or len(places))
+        if capacity.apart_above and lengths[places[0]] > capacity.apart_above:
+            size = int((lengths[places[:size]] > capacity.apart_above).sum())
+        if capacity.tokens:
+            costs = np.full(size, lengths[places[0]]) if capacity.padded else lengths[places[:size]]
+            size = max(1, int(np.searchsorted(np.cumsum(costs), capacity.tokens, "right")))
+        batches.append(places[:size])
+        places = places[size:]
+    return batches

@@ -1,0 +1,149 @@
+"""The hardware decides the precision, the libraries, the threads and the memory, and nothing else of a run."""
+
+import ctypes
+import os
+import platform
+import resource
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import psutil
+import torch
+from transformers import PreTrainedConfig
+
+from accel_train import __version__
+from accel_train.config.settings import Precision, Settings
+from accel_train.console import counted, say
+from accel_train.data.cache_folder import remembered
+from accel_train.distributed import launcher
+from accel_train.errors import UserError
+from accel_train.kernels import matmul
+
+_DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5", "gemma3_text")
+"""Their forward pass overflows, where loss scaling cannot help."""
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: Precision
+
+    @classmethod
+    def choose(cls, device: torch.device, settings: Settings, config: PreTrainedConfig) -> Self:
+        precision, asked = settings.train.precision, launcher.precision()
+        if precision == "tf32" and not (device.type == "cuda" and _has_bf16(device)):  # the two came together
+            raise UserError("train.precision=tf32 needs an NVIDIA GPU from Ampere on. Give fp32, or leave it at auto.")
+        if precision != "auto":
+            return cls(device, precision)
+        if asked not in ("no", "bf16", "fp16"):
+            raise UserError(f"The launcher's --mixed_precision={asked} is not supported. Give bf16 or fp16.")
+        fp16_is_safe = config.model_type not in _OVERFLOW_IN_FP16
+        if asked == "fp16" and fp16_is_safe:
+            return cls(device, "fp16")
+        if asked == "fp16":
+            say(f"The launcher's fp16 is set aside, since {config.model_type} overflows in it.")
+        if asked == "bf16" or _has_bf16(device):
+            return cls(device, "bf16")
+        return cls(device, "fp16" if device.type == "cuda" and fp16_is_safe else "fp32")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.precision]
+
+    @property
+    def is_half(self) -> bool:
+        return self.dtype != torch.float32
+
+    def autocast(self, *, cache_weights: bool = True) -> torch.autocast:
+        dtype = self.dtype if self.is_half else None
+        return torch.autocast(self.device.type, dtype, enabled=self.is_half, cache_enabled=cache_weights)
+
+    def choose_kernels(self, *, onednn: bool) -> None:
+        """For this whole process."""
+        matmul.use_onednn(onednn)
+        if self.device.type == "cuda":
+            torch.set_float32_matmul_precision("high" if self.precision == "tf32" else "highest")
+            torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length
+
+    def describe(self) -> str:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        return f"CPU, {counted(torch.get_num_threads(), 'thread')}"
+
+    def prefers_onednn(self, cache: Path) -> bool:
+        """Measured once for each machine: the two libraries round differently, and noise must not pick."""
+        if self.device.type != "cpu" or self.precision != "fp32":
+            return False
+        machine = [platform.node(), torch.backends.cpu.get_cpu_capability(), torch.__version__, torch.get_num_threads()]
+        return remembered(cache, machine, "the faster library for products here", matmul.onednn_is_faster)
+
+    def peak_memory_mb(self) -> float:
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device) / 2**20
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if psutil.MACOS else 2**10)
+
+    def memory(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_properties(self.device).total_memory
+        return host_memory().total // launcher.processes_on_node()
+
+
+def library_versions() -> dict[str, str]:
+    libraries = ("torch", "transformers", "accelerate", "tokenizers")
+    return {"accel-train": __version__} | {name: version(name) for name in libraries}
+
+
+def _has_bf16(device: torch.device) -> bool:
+    """In hardware: emulated, it is many times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+class Shares(NamedTuple):
+    """The part of each that one device holds."""
+
+    weights: float = 1
+    gradients: float = 1
+    optimizer: float = 1
+
+
+class HostMemory(NamedTuple):
+    total: int
+    available: int
+
+
+def host_memory(groups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> HostMemory:
+    machine = psutil.virtual_memory()
+    total, available = machine.total, machine.available
+    own = Path(membership.read_text().rpartition("0::/")[2].strip() if membership.exists() else "")
+    for group in (groups / each for each in (own, *own.parents)):
+        with suppress(OSError, ValueError):  # no such group, or no limit on it
+            limit = int((group / "memory.max").read_text())
+            used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())["anon"]
+            total, available = min(total, limit), min(available, limit - int(used))
+    return HostMemory(total, available)
+
+
+def tune_process(device: torch.device) -> None:
+    use_all_cores(device)
+    keep_freed_memory(device)
+
+
+def use_all_cores(device: torch.device) -> None:
+    if device.type == "cpu" and launcher.chose_one_thread():
+        cores = min(psutil.cpu_count(logical=False) or 1, len(os.sched_getaffinity(0)) if psutil.LINUX else 2**16)
+        torch.set_num_threads(max(1, cores // launcher.processes_on_node()))
+
+
+def keep_freed_memory(device: torch.device) -> None:
+    """glibc hands each large tensor back to the kernel, and then faults it in again."""
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, -1)

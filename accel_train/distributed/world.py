@@ -1,0 +1,163 @@
+"""The processes of a launch, and the messages between them."""
+
+import atexit
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, PartialState
+from accelerate.state import AcceleratorState
+from torch import Tensor
+
+from accel_train.console import plain_console, printable
+from accel_train.distributed import launcher
+from accel_train.distributed.launcher import ready_to_connect
+from accel_train.errors import RunError, UserError
+from accel_train.urls import redacted
+
+T = TypeVar("T")
+
+
+def device_type() -> str:
+    return "cuda" if torch.cuda.is_available() and not launcher.asks("ACCELERATE_USE_CPU") else "cpu"
+
+
+class Cluster:
+    """Messages go over a gloo group of their own, which drains no GPU's queue and outwaits any data preparation."""
+
+    def __init__(self) -> None:
+        on_cpu = device_type() == "cpu"
+        options = ready_to_connect(on_cpu=on_cpu)
+        self._cpu_flag, state = options["cpu"], PartialState(**options)
+        self.rank, self.size = state.process_index, state.num_processes
+        self.device = torch.device("cpu") if on_cpu else state.device
+        if self.size != (expected := launcher.processes()):
+            raise RunError(f"The launcher started {expected} processes, and only {self.size} found each other.")
+        self._group = dist.new_group(backend="gloo", timeout=timedelta(days=30)) if self.size > 1 else None
+        self._shares_errors = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        # A rank that fails stays connected until it has exited, so its error is printed before the others notice.
+        if error is None and dist.is_initialized():
+            self.sum([0])
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        AcceleratorState._reset_state(reset_partial_state=True)  # for the next run in this process
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def accelerator(self, **options: Any) -> Accelerator:
+        """Precision and compiling are applied inside the model, the same way under every backend."""
+        return Accelerator(cpu=self._cpu_flag, mixed_precision="no", dynamo_backend="no", **options)
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float64)
+        with self._meeting():
+            dist.all_reduce(tensor, group=self._group)
+        return tensor.tolist()
+
+    def any(self, flag: bool) -> bool:
+        return self.sum([flag])[0] > 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, by rank."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            with self._meeting():
+                dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Does `work` on the first rank, and gives every rank its result or its refusal."""
+        outcome: list[Any] = [None]
+        if self.is_main:
+            try:
+                outcome = [work()]
+            except (UserError, RunError) as error:
+                outcome = [error]
+        if self.size > 1:
+            with self._meeting():
+                dist.broadcast_object_list(outcome, 0, group=self._group)
+        if isinstance(outcome[0], UserError | RunError):
+            raise outcome[0]
+        return outcome[0]
+
+    def spread(self, read: Callable[[], Iterable[tuple[str, Tensor]]]) -> Iterator[tuple[str, Tensor]]:
+        """The named CPU tensors that the first rank reads, on every rank, one at a time."""
+        tensors = iter(read() if self.is_main else ())
+        while True:
+            name, tensor = next(tensors, (None, torch.empty(0)))
+            name, shape, dtype = self.gather((name, tensor.shape, tensor.dtype))[0]
+            if name is None:
+                return
+            if self.size > 1:
+                tensor = tensor.contiguous() if self.is_main else torch.empty(shape, dtype=dtype)
+                with _peers_alive():
+                    dist.broadcast(tensor, 0, group=self._group)
+            yield name, tensor
+
+    @contextmanager
+    def on_failure(self, recover: Callable[[Exception], object], patience: timedelta | None = None) -> Iterator[None]:
+        """If the block raises on any rank, it raises on all, and they first call `recover` together.
+
+        The others learn of it at their next message. A rank that has failed waits `patience` for that, since they may
+        be stuck in a backend's collective, and then raises alone.
+        """
+        self._shares_errors = self.size > 1
+        try:
+            yield
+            with self._meeting():
+                pass
+        except Exception as error:
+            in_step = not self._shares_errors
+            if not in_step:
+                with suppress(RuntimeError):
+                    in_step = bool(self._exchange_errors(error, patience))
+            if in_step:
+                recover(error)
+            elif not self.is_main:  # its connections are closed, so the launcher may end it before it has said why
+                plain_console(stderr=True).print(printable(self._describe(error)), style="red")
+            raise
+        finally:
+            self._shares_errors = False
+
+    @contextmanager
+    def _meeting(self) -> Iterator[None]:
+        """Surrounds each message. Under `on_failure`, it first asks whether a rank has failed."""
+        with _peers_alive():
+            if self._shares_errors and (errors := self._exchange_errors(None)):
+                raise RunError(errors[0])
+            yield
+
+    def _exchange_errors(self, own: Exception | None, patience: timedelta | None = None) -> list[str]:
+        count = torch.tensor([int(own is not None)])
+        options = dist.AllreduceOptions()
+        if patience:  # on the operation, not on the wait: one that is left pending would keep the process from exiting
+            options.timeout = patience
+        assert self._group is not None
+        self._group.allreduce([count], options).wait()
+        if not count:
+            return []
+        self._shares_errors = False
+        said = self.gather(own and self._describe(own))
+        return [each for each in said if each]
+
+    def _describe(self, error: Exception) -> str:
+        return redacted(f"Process {self.rank} failed. {type(error).__name__}: {error}")
+
+
+@contextmanager
+def _peers_alive() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RunError("Another process of this run has ended. Its own error says why.") from error

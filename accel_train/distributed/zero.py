@@ -1,0 +1,175 @@
+"""DeepSpeed ZeRO, at any stage.
+
+DeepSpeed is run in fp32, with autocast inside the model and our loss scale, as the other backends are. Its own half
+precision would round the weights before it takes their master copy.
+"""
+
+import logging
+import math
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import deepspeed
+import torch
+from accelerate import DeepSpeedPlugin
+from deepspeed import utils as fragments
+from torch import Tensor
+from torch.nn import functional as F
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from accel_train.config.settings import Settings
+from accel_train.console import say
+from accel_train.distributed.backend import Backend, MicroBatch, Setup, Tensors
+from accel_train.distributed.hardware import Shares
+from accel_train.errors import UserError
+from accel_train.models.spec import saved_tensors
+from accel_train.optim.optimizers import set_rate
+from accel_train.tasks.base import Task
+
+_OURS = {
+    "train_batch_size": "train.batch_size",
+    "train_micro_batch_size_per_gpu": "train.micro_batch_size",
+    "gradient_clipping": "optimizer.max_grad_norm",
+    "optimizer": "optimizer.*",
+    "scheduler": "schedule.*",
+    **dict.fromkeys(["fp16", "bf16", "amp", "torch_autocast"], "train.precision"),
+}
+"""The keys of a DeepSpeed config that the recipe decides, and the settings that do."""
+
+
+class ZeRO(Backend):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        # It warns that our optimizer is not its own, and at every step PyTorch warns of the names that it calls.
+        deepspeed.utils.logger.setLevel(logging.ERROR)
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+        plugin = DeepSpeedPlugin(zero3_init_flag=False)
+        config, self._stage = plugin.deepspeed_config, plugin.zero_stage
+        self.name, self._shards_weights = f"zero{self._stage}", self._stage == 3
+        self._offloads_weights, self._offloads_optimizer = (
+            config["zero_optimization"].get(key, {}).get("device", "none") != "none"
+            for key in ("offload_param", "offload_optimizer")
+        )
+        for key in _OURS:
+            config.pop(key, None)
+        config |= {
+            "train_batch_size": setup.cluster.size,  # it only has to add up: each step says where it ends
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_accumulation_steps": 1,
+            "gradient_clipping": self._choice.global_clip,  # 1.0 if absent
+            "zero_force_ds_cpu_optimizer": False,  # or offloading would swap in its own Adam
+        }
+        optimizer = self._new_optimizer()  # while the parameters have their shapes
+        if self._stage == 3:
+            self._partition()
+        self._objective.config = setup.network.model.config  # for a config's `auto` bucket sizes
+        self._accelerator = setup.cluster.accelerator(deepspeed_plugin=plugin)
+        unset_hf_deepspeed_config()  # or Transformers would shard every model that is built from here on
+        self._objective, _ = self._accelerator.prepare(self._objective, optimizer)
+        self._zero: Any = self._objective.optimizer
+        self._tensors = dict(saved_tensors(setup.network.model))
+
+    @classmethod
+    def check(cls, settings: Settings) -> None:
+        super().check(settings)
+        plugin = DeepSpeedPlugin(zero3_init_flag=False)
+        config = plugin.deepspeed_config
+        if plugin.zero_stage not in (1, 2, 3):
+            raise UserError(f"ZeRO stage {plugin.zero_stage} shards nothing. Give 1, 2 or 3, or use the ddp config.")
+        if (steps := config["gradient_accumulation_steps"]) not in (1, "auto"):
+            raise UserError(
+                f"The launcher's gradient_accumulation_steps={steps} would change the batch. Remove it: "
+                "train.batch_size is the whole step, and train.micro_batch_size sets what one pass holds."
+            )
+        for key, setting in _OURS.items():
+            value = config.get(key, "auto")
+            if (value.get("enabled", True) if isinstance(value, dict) else value) not in ("auto", False):
+                say(f"The DeepSpeed config's {key} is set aside: {setting} holds.")
+
+    @property
+    def shares(self) -> Shares:
+        shard = 1 / self._setup.cluster.size
+        on_gpu = self._setup.hardware.device.type == "cuda"
+        return Shares(
+            weights=1 if self._stage < 3 else 0 if self._offloads_weights and on_gpu else shard,
+            gradients=1 if self._stage < 2 else shard,
+            optimizer=0 if self._offloads_optimizer and on_gpu else 1.5 * shard,  # with its master copy of the weights
+        )
+
+    def step(
+        self, task: Task, batches: Iterable[MicroBatch], total_weight: float, rate: float, loss_scale: float | None
+    ) -> tuple[Tensor, Tensor]:
+        set_rate(self._zero.optimizer, rate)  # it steps inside the last backward pass
+        if loss_scale:
+            self._zero.override_loss_scale(loss_scale)
+        losses = []
+        for inputs, last in batches:
+            self._accelerator.sync_gradients = last
+            loss, _ = self._objective(task, inputs)
+            self._accelerator.backward(loss * (self._setup.cluster.size / total_weight))
+            losses.append(loss.detach())
+        norm = math.inf if self._zero.overflow else self._accelerator.deepspeed_engine_wrapped.get_global_grad_norm()
+        return torch.stack(losses).sum(), torch.tensor(norm)
+
+    def optimizer_state(self) -> Tensors:
+        self._link_state()
+        state: dict[str, Tensor] = next(iter(self._zero.optimizer.state.values()), {})
+        for name, parameter in self._trained.items():
+            for key, flat in state.items():
+                yield f"{name}/{key}", fragments.safe_get_full_optimizer_state(parameter, key) if flat.ndim else flat
+
+    def set_optimizer_state(self, tensors: Tensors) -> None:
+        self._link_state()
+        parameters = self._trained
+        for label, whole in tensors:
+            name, _, key = label.rpartition("/")
+            if whole.ndim == 0:  # a count of steps, which a flat shard has once for all its parameters
+                for state in self._zero.optimizer.state.values():
+                    state[key].copy_(whole)
+            elif self._stage == 3:
+                fragments.safe_set_local_optimizer_state(parameters[name], self._own_part(parameters[name], whole), key)
+            else:
+                fragments.safe_set_full_optimizer_state(parameters[name], whole, key)
+
+    def _link_state(self) -> None:
+        """ZeRO-1 and -2 link each parameter to its state just once, when only the first group has taken a step."""
+        if self._stage < 3:
+            for members, flat in zip(self._zero.bit16_groups, self._zero.single_partition_of_fp32_groups, strict=True):
+                fragments.lazy_init_hp_params_optimizer_state(members, flat, self._zero.optimizer.state)
+
+    def _partition(self) -> None:
+        """Sends each parameter out from the first rank and shards it, before the next one goes to the device."""
+        home = "cpu" if self._offloads_weights else None
+        deepspeed.zero.Init(self._objective, remote_device=home, dtype=torch.float32)
+        for buffer in self._objective.buffers():  # DeepSpeed moves nothing of a model that is sharded already
+            buffer.data = buffer.data.to(self._setup.hardware.device)
+        # The loss reads the head's weights without calling it, and so does a PEFT wrapper those of the layer inside.
+        model = self._setup.network.model
+        ends = filter(None, [model.get_input_embeddings(), model.get_output_embeddings()])
+        wrappers = [each for each in ends if list(each.children())]
+        for layer in filter(None, [self._setup.network.head, *wrappers]):
+            for parameter in layer.parameters():
+                deepspeed.zero.register_external_parameter(self._objective, parameter)
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        if self._stage < 3:
+            return tensor
+        if tensor.requires_grad:
+            return fragments.safe_get_full_fp32_param(tensor)
+        with deepspeed.zero.GatheredParameters(tensor):  # a frozen one has no master copy
+            return tensor.detach().clone()
+
+    def _overwrite(self, tensor: Any, whole: Tensor) -> None:
+        """DeepSpeed's setters change only the master copy."""
+        if tensor.requires_grad and self._stage == 3:
+            fragments.safe_set_local_fp32_param(tensor, self._own_part(tensor, whole))
+        elif tensor.requires_grad:
+            fragments.safe_set_full_fp32_param(tensor, whole)
+        with deepspeed.zero.GatheredParameters(tensor, modifier_rank=0):  # which does nothing to one that is whole
+            tensor.copy_(whole)
+
+    def _own_part(self, parameter: Any, whole: Tensor) -> Tensor:
+        """With its padding, which ZeRO-3's setter of whole tensors forgets."""
+        cluster, size = self._setup.cluster, parameter.ds_tensor.numel()
+        return F.pad(whole.flatten(), (0, size * cluster.size - whole.numel())).view(cluster.size, size)[cluster.rank]

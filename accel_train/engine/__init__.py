@@ -1,1 +1,0 @@
-"""A model on its devices: the processes, the backends, memory, and scoring."""

@@ -1,0 +1,34 @@
+"""A prompt is what a task hands to decoding. Making one needs no torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from accel_train.data.tokens.boundary import PromptTokens
+from accel_train.data.tokens.encoding import Encoder
+
+
+@dataclass
+class Prompt:
+    """The tokens that a decoder continues, or that an encoder reads."""
+
+    ids: Sequence[int]
+    positions: Sequence[int] | None = None
+    """One for each id, by default 0, 1, 2, …. New tokens count on from the last. Only for decoder-only models."""
+    token_types: Sequence[int] | None = None
+    """One for each id. New tokens repeat the last. Only for decoder-only models."""
+    banned_first: Sequence[int] = ()
+    """Tokens that the output may not begin with."""
+
+    def __post_init__(self) -> None:
+        for name, values in (("positions", self.positions), ("token_types", self.token_types)):
+            if values is not None and len(values) != len(self.ids):
+                raise ValueError(f"A prompt of {len(self.ids)} ids has {len(values)} {name}.")
+
+    @property
+    def position_ids(self) -> Sequence[int]:
+        return range(len(self.ids)) if self.positions is None else self.positions
+
+
+def as_prompt(tokens: PromptTokens, encoder: Encoder) -> Prompt:
+    """A space that was left off the prompt has to begin the output."""
+    return Prompt(tokens.ids, banned_first=encoder.unspaced_ids if tokens.owes_space else ())

@@ -1,0 +1,78 @@
+"""Rotary positions that depend on a sequence's length, which Transformers takes to be the longest of its batch."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from accel_train.generation.prompt import Prompt
+from accel_train.generation.steppers import DecoderStepper
+
+
+class RopeSwitch(NamedTuple):
+    """Where a model changes its frequencies."""
+
+    length: int
+    """The most tokens for which it keeps the first ones."""
+    dynamic: bool
+    """Whether they go on changing with each token, as against LongRoPE's single change."""
+
+
+def rope_switch(config: PreTrainedConfig) -> RopeSwitch | None:
+    parameters = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [each for each in parameters.values() if isinstance(each, dict)]
+    for rope in by_layer_type or [parameters]:
+        if rope.get("rope_type") == "longrope":
+            return RopeSwitch(rope["original_max_position_embeddings"], dynamic=False)
+        if rope.get("rope_type") == "dynamic":
+            return RopeSwitch(config.max_position_embeddings, dynamic=True)
+    return None
+
+
+class UnbatchedStepper:
+    """Runs each prompt alone, so that none is given the frequencies of a longer one."""
+
+    def __init__(self, model: PreTrainedModel, prompts: Sequence[Prompt], switch: RopeSwitch) -> None:
+        cls = _DynamicStepper if switch.dynamic else _LongRopeStepper
+        self._steppers = [cls(model, prompt, switch.length) for prompt in prompts]
+        self._drafts = 1
+
+    def start(self) -> Tensor:
+        return torch.cat([each.start() for each in self._steppers])
+
+    def advance(self, parents: Tensor, tokens: Tensor) -> Tensor:
+        self._steppers = [self._steppers[index] for index in (parents[:, 0] // self._drafts).tolist()]
+        moves = zip(self._steppers, (parents % self._drafts).split(1), tokens.split(1), strict=True)
+        self._drafts = tokens.shape[1]
+        return torch.cat([stepper.advance(rows, own) for stepper, rows, own in moves])
+
+
+class _LongRopeStepper(DecoderStepper):
+    """Reads the whole text again as it passes the switch, since the cached keys have the old frequencies."""
+
+    def __init__(self, model: PreTrainedModel, prompt: Prompt, switch: int) -> None:
+        super().__init__(model, [prompt])
+        self._switch = switch
+        self._text = {name: each for name, each in self._inputs.items() if name != "attention_mask"}
+
+    def _extend(self, parents: Tensor, tokens: Tensor) -> None:
+        super()._extend(parents, tokens)
+        rows = parents.flatten()
+        self._text = {name: torch.cat([each[rows], self._inputs[name]], 1) for name, each in self._text.items()}
+        if self._inputs["position_ids"][0, -1] == self._switch:
+            self._inputs, self._cache = self._inputs | self._text, None
+
+
+class _DynamicStepper(DecoderStepper):
+    """The model keeps the frequencies of the longest text that it has read, until it reads a short one."""
+
+    def __init__(self, model: PreTrainedModel, prompt: Prompt, switch: int) -> None:
+        super().__init__(model, [prompt])
+        self._switch = switch
+
+    def _forward(self) -> Tensor:
+        if self._inputs["position_ids"].max() + 1 >= self._switch:
+            self._model.base_model(input_ids=self._inputs["input_ids"][:1, :1], use_cache=False)
+        return super()._forward()

@@ -1,0 +1,61 @@
+"""A stand-in for the model, on which a task's `predict` is run to learn what the task does not say.
+
+With no tokens, that shows whether an input is sound and how long it is; with the tokens so far, the text so far.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+from accel_train.data.batch import Batch
+from accel_train.data.hashing import Ints
+from accel_train.data.ragged import Ragged
+from accel_train.data.records import Record
+from accel_train.generation.predictor import Predictor
+from accel_train.generation.prompt import Prompt
+from accel_train.tasks.base import Task
+
+
+@dataclass
+class Size:
+    """In tokens."""
+
+    read: int = 0
+    cut_off: int = 0
+    positions: int = 0
+    written: int = 0
+
+
+class _NeedsModel(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class StandIn(Predictor):
+    """Measures one input, and gives the outputs that it was handed. When it has none, the task goes no further."""
+
+    outputs: list[list[int]] = field(default_factory=list)
+    size: Size = field(default_factory=Size)
+
+    def run(self, task: Task, record: Record) -> str | None:
+        """The task's output, or None if that needs more of the model. Raises what the task would, given this input."""
+        with suppress(_NeedsModel):
+            return task.predict(self, [record])[0]
+        return None
+
+    def cut(self, inputs: Ragged, most: Ints | int) -> Ragged:
+        kept = super().cut(inputs, most)
+        self.size.cut_off += len(inputs.values) - len(kept.values)
+        return kept
+
+    def _loaded(self, batch: Batch) -> NoReturn:
+        self.size.read, self.size.written = len(batch.tokens.values), len(batch.rows)
+        self.size.positions = int(batch.position_ids.max(initial=0)) + 1
+        raise _NeedsModel
+
+    def generate(self, prompts: Sequence[Prompt], end_ids: Sequence[int], banned_ids: Sequence[int]) -> list[list[int]]:
+        if self.outputs:
+            return [self.outputs.pop()]
+        self.size.read, self.size.positions = len(prompts[0].ids), max(prompts[0].position_ids, default=0) + 1
+        raise _NeedsModel

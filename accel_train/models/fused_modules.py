@@ -1,0 +1,76 @@
+"""Faster equivalents of a model's slow leaf modules. They keep the parameters, under the same names."""
+
+from functools import cache
+from inspect import signature
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.nn import functional as F
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+from accel_train.kernels.dropout import dropout
+from accel_train.kernels.matmul import linear
+
+
+class FastDropout(nn.Dropout):
+    def forward(self, x: Tensor) -> Tensor:
+        return dropout(x, self.p) if self.training else x
+
+
+class FastLinear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+class FastConv1D(Conv1D):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight.T, self.bias)
+
+
+class FusedRMSNorm(nn.Module):
+    """Stands before the stock class among the bases of its replacement."""
+
+    weight: nn.Parameter
+    variance_epsilon: float
+
+    def forward(self, x: Tensor) -> Tensor:
+        dtype = torch.promote_types(x.dtype, self.weight.dtype)  # the fused kernel takes only one
+        return F.rms_norm(x.to(dtype), self.weight.shape, self.weight.to(dtype), self.variance_epsilon)
+
+
+_SUBCLASSES = {nn.Dropout: FastDropout, nn.Linear: FastLinear, Conv1D: FastConv1D}
+
+
+def swap_leaves(model: nn.Module) -> None:
+    """Only exact types are swapped: a subclass may compute something else."""
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if type(child) in _SUBCLASSES:
+                child.__class__ = _SUBCLASSES[type(child)]
+            elif type(child) is NewGELUActivation:  # the same formula, in one operation instead of eight
+                setattr(parent, name, nn.GELU(approximate="tanh"))
+            elif _is_plain_rms_norm(child):
+                child.__class__ = _fused_norm(cast(type, type(child)))
+
+
+def _is_plain_rms_norm(module: nn.Module) -> bool:
+    """It is tried, since each architecture has its own, and some add 1 to the weight, have none or take a gate."""
+    epsilon = getattr(module, "variance_epsilon", None)
+    if epsilon is None or isinstance(module, FusedRMSNorm) or len(signature(module.forward).parameters) != 1:
+        return False
+    tensors = module.state_dict(keep_vars=True)
+    if list(tensors) != ["weight"] or tensors["weight"].ndim != 1:
+        return False
+    with unset_fake_temporarily(), torch.device("cpu"), torch.no_grad():
+        x = torch.linspace(-1, 2, 2 * len(tensors["weight"])).view(2, -1) * epsilon**0.5  # so that epsilon shows
+        weight = torch.linspace(0.5, 2, x.shape[1])
+        wanted = F.rms_norm(x, weight.shape, weight, epsilon)
+        return torch.allclose(torch.func.functional_call(module, {"weight": weight}, (x,)), wanted, atol=1e-6)
+
+
+@cache
+def _fused_norm(stock: type) -> type:
+    return type(stock.__name__, (FusedRMSNorm, stock), {})

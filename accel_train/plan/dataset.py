@@ -1,0 +1,129 @@
+"""A split's records, tokenised and ready to be collated."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from accel_train.config.settings import Settings
+from accel_train.console import track
+from accel_train.data.batch import Batch
+from accel_train.data.cache_folder import code_key, stored
+from accel_train.data.corpus import Corpus, Split
+from accel_train.data.examples import Examples, Kept
+from accel_train.data.hashing import Ints, key_of
+from accel_train.data.mixture import Mixed, stacked
+from accel_train.data.reading.names import short_names
+from accel_train.data.tokens import cache
+from accel_train.data.tokens.building import write_cache
+from accel_train.errors import UserError
+from accel_train.plan.model import Blueprint
+from accel_train.tasks.base import Task
+
+SKIPPED_ALL = "See why the records are skipped with data.on_bad_record=stop"
+
+
+class Part(NamedTuple):
+    """One of a split's sources or, with no `source`, all of them as one."""
+
+    source: int | None
+    name: str
+    cache: cache.TokenCache
+    examples: Examples
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """One split, as one stage's task sees it. The task sees one part at a time."""
+
+    split: Split
+    task: Task
+    parts: tuple[Part, ...]
+
+    @cached_property
+    def examples(self) -> Examples:
+        return Mixed([part.examples for part in self.parts]) if len(self.parts) > 1 else self.parts[0].examples
+
+    @property
+    def cache(self) -> cache.TokenCache:
+        """Of a dataset with one part."""
+        [part] = self.parts
+        return part.cache
+
+    @property
+    def skipped(self) -> int:
+        """Records that could be read, and that the task found bad."""
+        return sum(len(part.cache.skipped) for part in self.parts)
+
+    def apart(self) -> list[Self]:
+        """A dataset for each part."""
+        return [replace(self, parts=(part,)) for part in self.parts]
+
+    def collate(self, indices: Ints, key: int) -> Batch:
+        if not isinstance(self.examples, Mixed):
+            return self.task.collate(self.examples, indices, key)
+        return stacked(
+            [
+                self.task.collate(self.parts[source].examples, own, key_of(key, source, number))
+                for source, number, _, own in self.examples.groups(indices)
+            ]
+        )
+
+    def prefetch(self, indices: Ints) -> None:
+        """Asks the kernel to fetch the pages that `collate` will read, since the cache may be on a network disk."""
+        if isinstance(self.examples, Mixed):
+            wanted = [(self.parts[source].examples, own) for source, _, _, own in self.examples.groups(indices)]
+        else:
+            wanted = [(self.examples, indices)]
+        for examples, own in wanted:
+            if prefetch := getattr(examples, "prefetch", None):  # a plugin's own examples need not have it
+                prefetch(own)
+
+
+def build_dataset(
+    blueprint: Blueprint, settings: Settings, corpus: Corpus, split: Split, *, mixed: bool = False
+) -> Dataset | None:
+    """Tokenises the split unless it is cached. None if it has no records.
+
+    Sources that are scored are kept apart, as are training sources that are `mixed`.
+    """
+    if not corpus.count(split):
+        return None
+    if split == "test" and settings.data.on_too_long == "skip":  # a test set is scored whole
+        settings = settings.replacing(data={"on_too_long": "truncate"})
+    task, entries = blueprint.task(settings, scoring=split != "train"), corpus.names(split)
+    apart = len(entries) > 1 and (mixed or split != "train")
+    names: dict[int | None, str] = dict(enumerate(short_names(entries))) if apart else {None: split}
+    parts = [_part(task, corpus, split, source, name) for source, name in names.items() if corpus.count(split, source)]
+    dataset = Dataset(split, task, tuple(parts))
+    if not len(dataset.examples):
+        remedy = SKIPPED_ALL if dataset.skipped else "Give it more text"
+        if dataset.examples.overflows:
+            remedy = "Raise data.max_length and data.max_target_length"
+        raise UserError(f"The {corpus.count(split):,} {split} records make no example. {remedy}.")
+    return dataset
+
+
+def _part(task: Task, corpus: Corpus, split: Split, source: int | None, name: str) -> Part:
+    def tokenise(folder: Path) -> None:
+        records = track(corpus.records(split, source), f"Tokenising the {name} records", corpus.count(split, source))
+        characters, skip = corpus.characters(split, source), task.data.on_bad_record == "skip"
+        write_cache(folder, records, task.encode, task.encoder.vocab_size, split != "train", characters, skip)
+
+    key = [cache.VERSION, corpus.key(split, source), task.encoder.key, task.options.name, task.encoding_options()]
+    key += [code_key(type(task))]
+    origin = f"{', '.join(corpus.names(split, source))} ({split}, for {task.options.name})"
+    tokens = cache.TokenCache(stored(task.data.cache, "tokens", key, origin, tokenise))
+    examples = task.examples(tokens)
+    if examples.overflows and task.data.on_too_long == "stop":
+        overflow = min(examples.overflows, key=lambda each: each.first)
+        [number] = Kept(corpus.count(split, source), tokens.skipped)[np.array([overflow.first])]
+        record = next(islice(corpus.records(split, source), number, None))
+        raise UserError(
+            f"{record.place}: this record is longer than {overflow.setting}={overflow.limit} tokens, as are "
+            f"{overflow.records - 1:,} more. Raise that, or set data.on_too_long to truncate or skip."
+        )
+    return Part(source, name, tokens, examples)

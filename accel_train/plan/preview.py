@@ -1,0 +1,106 @@
+"""The first examples of a run, and the figures that say whether its settings suit its data."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from rich.text import Text
+
+from accel_train.config.resolving import Request
+from accel_train.console import plain_console, printable
+from accel_train.data.corpus import Corpus
+from accel_train.data.duplicates import count_copies
+from accel_train.data.examples import WholeRecords
+from accel_train.data.hashing import sample
+from accel_train.distributed.hardware import Hardware, Shares
+from accel_train.distributed.world import device_type
+from accel_train.models.kinds import NO_LABEL, ModelKind, stock_example
+from accel_train.models.loading import first_position
+from accel_train.plan.memory import capacity_for, estimated_bytes
+from accel_train.plan.model import Blueprint
+from accel_train.plan.plan import Curriculum, PreparedStage
+from accel_train.plan.summary import describe_plan, text_columns, tokenizer_changes, unknown_rate
+
+_LABELLED = "bold green"
+
+
+class Preview:
+    def __init__(self, request: Request, corpus: Corpus) -> None:
+        self._request, self._corpus = request, corpus
+        self._blueprint = Blueprint.new(request.settings, corpus)
+        self._curriculum = Curriculum(self._blueprint, corpus)
+        self._first_position = first_position(self._blueprint.skeleton)
+
+    def examples(self, count: int) -> Iterator[dict[str, Any]]:
+        """In training order, with the keys that the stock model takes."""
+        stages, steps = self._curriculum.stages, self._curriculum.order.steps()
+        batches = (stages[step.stage].train.collate(one, step.key) for step in steps for one in step.indices[:, None])
+        return (stock_example(batch, self._blueprint.kind, self._first_position) for batch in islice(batches, count))
+
+    def show(self, count: int) -> None:
+        console = plain_console(stderr=False)
+        for number, example in enumerate(self.examples(count), 1):
+            console.print(f"Example {number}, {len(example['input_ids'])} tokens", style="bold")
+            console.print(self._coloured(example), end="\n\n")
+        describe_plan(self._request, self._blueprint, self._corpus, self._curriculum, console)
+        for stage in self._curriculum.stages:
+            console.print(self._statistics(stage))
+        if self._request.settings.stages:
+            console.print("All stages")
+        for line in self._text_statistics():
+            console.print(printable(line))
+
+    def _coloured(self, example: dict[str, Any]) -> Text:
+        kind, ids, labels = self._blueprint.kind, example["input_ids"], example["labels"]
+
+        def spelled(token: int) -> str:
+            return printable(self._blueprint.tokenizer.convert_ids_to_tokens(token))
+
+        def named(label: int) -> str:
+            return printable(self._blueprint.config.id2label[label]) if kind.has_labels else spelled(label)
+
+        def marked(token: int, label: int) -> Text:
+            if label == NO_LABEL:
+                return Text(spelled(token))
+            return Text(spelled(token) + (f"→{named(label)}" if kind.has_labels or label != token else ""), _LABELLED)
+
+        if kind not in (ModelKind.CLASSIFIER, ModelKind.SEQ2SEQ):
+            return Text(" ").join(map(marked, ids, labels))
+        answer = " ".join(map(named, labels if isinstance(labels, list) else [labels]))
+        return Text.assemble(" ".join(map(spelled, ids)), "\n→ ", (answer, _LABELLED))
+
+    def _text_statistics(self) -> Iterator[str]:
+        corpus, dataset = self._corpus, self._curriculum.stages[0].train
+        yield f"  unknown     {unknown_rate(dataset, corpus):.2%} of the tokens"
+        if (changes := tokenizer_changes(dataset.task, corpus, text_columns(dataset.task))).texts:
+            details = f", {changes.garbled} in more than case and spacing: {changes.example}" if changes.changed else ""
+            yield f"  changed     {changes.changed} of the first {changes.texts} texts, by the tokenizer{details}"
+        copies, total = count_copies(corpus), corpus.count("train")
+        about = "about " if copies.estimated else ""
+        yield f"  duplicates  {about}{copies.duplicates:,} of {total:,} train records repeat an earlier one"
+        for split, count in copies.leaks.items():
+            yield f"  leaked      {count:,} of {corpus.count(split):,} {split} records also occur in training"
+
+    def _statistics(self, stage: PreparedStage) -> str:
+        blueprint, settings, examples = self._blueprint, stage.settings, stage.train.examples
+        lengths = examples.lengths(sample(len(examples), 100_000, 0))
+        median, most = np.quantile(lengths, [0.5, 0.99], method="higher")
+        over = [max((each.records for each in part.examples.overflows), default=0) for part in stage.train.parts]
+        cut = sum(over) / self._corpus.count("train")
+        can_be_cut = cut or isinstance(stage.train.parts[0].examples, WholeRecords)
+
+        hardware = Hardware.choose(torch.device(device_type()), settings, blueprint.config)
+        padded = settings.train.fast_path is False
+        fixed, per_token = estimated_bytes(blueprint, settings, hardware, Shares(), padded=padded)
+        capacity = capacity_for(settings, hardware, fixed, per_token, padded=padded)
+        tokens = min(capacity.examples or np.inf, settings.train.batch_size) * lengths.max()
+        tokens = min(tokens, max(capacity.tokens or tokens, lengths.max()))
+        return (
+            (f"Stage {stage.name}\n" if settings.stages else "")
+            + f"  lengths     {lengths.min()} to {lengths.max()} tokens; median {median}, 99% within {most}\n"
+            + (f"  too long    {cut:.1%} of the records\n" if can_be_cut else "")
+            + f"  memory      about {(fixed + tokens * per_token) / 2**20:,.0f} MiB of tensors a process "
+            f"in {hardware.precision}, at {tokens:,.0f} tokens a micro-batch"
+        )

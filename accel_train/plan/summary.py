@@ -1,0 +1,206 @@
+"""Says what a run will do, and warns of what its author may not have meant."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+from rich.console import Console
+
+from accel_train.config.resolving import Request
+from accel_train.console import abbreviated, counted, printable, say, terminal, warn
+from accel_train.data.corpus import SPLITS, Corpus
+from accel_train.data.hashing import sample
+from accel_train.data.tokens.cutting import passages
+from accel_train.models.loading import position_limit
+from accel_train.plan.dataset import Dataset
+from accel_train.plan.model import Blueprint
+from accel_train.plan.plan import Curriculum, PreparedStage
+from accel_train.tasks.base import Task
+
+_MANY_PASSES = 100
+_MANY_CUT, _MANY_UNKNOWN, _MANY_CHANGED = 0.05, 0.01, 0.01
+_RECORDS, _TEXTS_A_RECORD, _CHARACTERS = 500, 6, 2000
+
+
+def describe_plan(
+    request: Request, blueprint: Blueprint, corpus: Corpus, curriculum: Curriculum, console: Console = terminal
+) -> None:
+    def describe(label: str, text: str) -> None:
+        console.print(printable(f"  {label:<11} {text}"))
+
+    settings, order = blueprint.settings, curriculum.order
+    start = settings.model.name if settings.model.pretrained else "random weights"
+    size = f"{abbreviated(blueprint.costs.parameters)} parameters, {len(blueprint.tokenizer):,} tokens"
+    describe("model", f"{type(blueprint.skeleton).__name__} from {start}, {size}")
+    if (trained := blueprint.costs.trained) < blueprint.costs.parameters:
+        how = f"by LoRA of rank {settings.model.lora.rank}" if blueprint.base else "the rest frozen"
+        describe("trained", f"{trained:,} parameters, {how}")
+    counts = {split: corpus.count(split) - curriculum.skipped(split) for split in SPLITS}
+    describe("records", ", ".join(f"{count:,} {split}" for split, count in counts.items() if count))
+    for heading, text in curriculum.stages[0].train.task.describe(corpus).items():
+        describe(heading, text)
+    for stage, stretch in zip(curriculum.stages, order.stretches, strict=True):
+        batches = f"{counted(stretch.steps, 'step')} of {stretch.batch_size:,}"
+        examples = f"{counted(len(stage.train.examples), 'example')} of up to {stage.settings.data.max_length:,} tokens"
+        describe(f"stage {stage.name}" if settings.stages else "examples", f"{examples}; {batches}")
+    mixed = len(order.passes) > 1
+    for source, name in enumerate(corpus.names("train") if mixed else []):
+        shares = ", then ".join(f"{_share(stage, source):.1%}" for stage in curriculum.stages)
+        records = counted(corpus.count("train", source), "record")
+        describe(
+            "source", f"{name}: {records}; {shares} of the examples; {counted(order.passes[source], 'pass', 'passes')}"
+        )
+    passes = f"{counted(order.epochs, 'pass', 'passes')} over the data"
+    epochs = f"{counted(order.epochs, 'epoch')} of the mixture"
+    describe("in all", f"{counted(order.total_steps, 'step')}, {epochs if mixed else passes}")
+
+    corpus.report_skips(SPLITS)
+    datasets = curriculum.datasets()
+    for dataset in {(each.split, each.cache.folder): each for each in datasets}.values():
+        report_skips(dataset)
+    if settings.data.train:  # how the built-in sample fits a demo is nothing for its user to mend
+        distinct = {(each.split, each.parts[0].source, *each.examples.overflows): each for each in datasets}
+        for dataset in distinct.values():
+            report_overflows(dataset, corpus, blueprint)
+        _warn_of_tokenizer(curriculum.stages[0], corpus)
+    _warn_of_settings(request, corpus, curriculum)
+
+
+def report_skips(dataset: Dataset) -> None:
+    for part in dataset.parts:
+        if count := len(part.cache.skipped):
+            listed = "".join(f"\n  {message}" for message in part.cache.first_skips)
+            warn(f"Bad {dataset.split} records skipped as they were tokenised: {count:,}, starting with{listed}")
+
+
+def report_overflows(dataset: Dataset, corpus: Corpus, blueprint: Blueprint) -> None:
+    limit = position_limit(blueprint.skeleton)
+    fate = "skipped" if dataset.task.data.on_too_long == "skip" else "truncated"
+    for part in dataset.parts:
+        total = corpus.count(dataset.split, part.source)
+        records = f"{dataset.split} records" + ("" if part.source is None else f" of {part.name}")
+        for overflow in part.examples.overflows:
+            text = f"{overflow.records:,} of {total:,} {records} are {fate} at {overflow.setting}={overflow.limit}"
+            if overflow.records > _MANY_CUT * total:
+                needed = dataset.task.positions().get(overflow.setting, 0) + overflow.fits_most - overflow.limit
+                but = f", but the model has only {limit} positions" if limit and needed > limit else ""
+                warn(f"{text}. {overflow.setting}={overflow.fits_most} would fit 99% of them{but}.")
+            else:
+                say(f"{text}.")
+
+
+def _share(stage: PreparedStage, source: int) -> float:
+    weights = stage.shape.weights or stage.shape.sources
+    return weights[source] / sum(weights)
+
+
+def _warn_of_tokenizer(stage: PreparedStage, corpus: Corpus) -> None:
+    task, remedy = stage.train.task, "Choose a model whose tokenizer suits this text, or train one with random weights."
+    if (rate := unknown_rate(stage.train, corpus)) > _MANY_UNKNOWN:
+        unknown = task.tokenizer.unk_token
+        warn(f"{rate:.1%} of the training tokens are {unknown}. {remedy} Ignore this if the text says {unknown}.")
+    if not any(column.name == task.reference and column.kind == "text" for column in task.schema):
+        return
+    changes = tokenizer_changes(task, corpus, [str(task.reference)])
+    if changes.changed > _MANY_CHANGED * changes.texts:
+        warn(
+            f"The tokenizer cannot give back {changes.changed} of the first {changes.texts} targets, so the model "
+            f"cannot write them: {changes.example}. "
+            + (remedy if changes.garbled else "Only letter case and spacing differ.")
+        )
+
+
+def _warn_of_settings(request: Request, corpus: Corpus, curriculum: Curriculum) -> None:
+    settings, stages = request.settings, curriculum.stages
+    mixed = len(curriculum.order.passes) > 1
+    for name, passes in zip(corpus.names("train") if mixed else ["the data"], curriculum.order.passes, strict=True):
+        if passes > _MANY_PASSES and not settings.demo:
+            remedy = "Lower its share in data.weights, or give" if mixed else "Give train.epochs,"
+            warn(
+                f"The run makes {passes:,.0f} passes over {name}, and will probably memorise it. "
+                f"{remedy} a lower train.steps, or more data."
+            )
+    if settings.data.validation_fraction and not corpus.count("validation"):
+        warn(
+            f"data.validation_fraction={settings.data.validation_fraction} holds out none of these records, so "
+            "nothing is validated. Raise it, or give data.validation."
+        )
+    for split in SPLITS[1:]:
+        if shared := corpus.also_trained_on(split):
+            warn(f"{shared[0]} is in data.{split} and in data.train, so its scores will flatter the model.")
+    if (group := settings.data.group_field) and (settings.data.validation or not settings.data.validation_fraction):
+        reason = "data.validation is given" if settings.data.validation else "data.validation_fraction=0"
+        warn(f"data.group_field={group} has no effect: {reason}, so no record is held out.")
+    if "tokenizer.max_records" in request.typed and not settings.tokenizer.vocab_size:
+        warn("tokenizer.max_records has no effect: without tokenizer.vocab_size, no tokenizer is trained.")
+    if "model.revision" in request.typed and not settings.model.name:
+        warn("model.revision has no effect without model.name.")
+    if (warmup := settings.schedule.warmup) > (steps := curriculum.order.total_steps):
+        warn(f"schedule.warmup={warmup:.0f} outlasts the run's {counted(steps, 'step')}, so the rate never peaks.")
+    rest = 1 - sum(stage.share or 0 for stage in stages[:-1])
+    if (share := stages[-1].share) and abs(share - rest) > 1e-9:
+        say(f"The last stage, {stages[-1].name}, takes the rest: a share of {rest:.3g}, not {share}.")
+    if settings.model.pretrained and request.for_pretrained:
+        say(f"This recipe's settings suit random weights. For a pretrained model, see recipe={request.for_pretrained}.")
+
+
+class Changes(NamedTuple):
+    """Of the first texts of each source, those that do not come back from their tokens as they were."""
+
+    texts: int
+    changed: int
+    garbled: int
+    """Changed in more than letter case and spacing."""
+    example: str
+
+
+def text_columns(task: Task) -> list[str]:
+    labels = task.reference if task.kind.has_labels else None
+    return [column.name for column in task.schema if column.kind != "label" and column.name != labels]
+
+
+def unknown_rate(dataset: Dataset, corpus: Corpus) -> float:
+    """The share of the training text's tokens that are the unknown token, in a sample of them."""
+    task, unknown = dataset.task, dataset.task.tokenizer.unk_token_id
+    if unknown in (None, task.tokenizer.eos_token_id):
+        return 0.0
+
+    def in_first_texts() -> float:
+        ids = [token for text in _first_texts(corpus, text_columns(task)) for token in task.encoder.ids(text)]
+        return ids.count(unknown) / max(1, len(ids))
+
+    names = text_columns(task)
+    streams = [part.cache[name].stream for part in dataset.parts for name in names if name in part.cache.columns]
+    if not streams:  # the task's own columns need not hold ids
+        return corpus.remembered(["unknown", task.encoder.key, names], in_first_texts)
+    counts = (len(each) * np.mean(each[sample(len(each), 5000, 0)] == unknown) for each in streams if len(each))
+    return float(sum(counts)) / max(1, sum(map(len, streams)))
+
+
+def tokenizer_changes(task: Task, corpus: Corpus, columns: list[str]) -> Changes:
+    def find() -> Changes:
+        texts = list(_first_texts(corpus, columns))
+        pairs = [(text, task.encoder.text(task.encoder.ids(text))) for text in texts]
+        changed = [(text, back) for text, back in pairs if _words(text) != _words(back)]
+        garbled = [(text, back) for text, back in changed if _letters(text) != _letters(back)]
+        text, back = min(garbled or changed, key=lambda pair: len(pair[0]), default=("", ""))
+        return Changes(len(texts), len(changed), len(garbled), f"{text[:200]!r} comes back as {back[:200]!r}")
+
+    return Changes(*corpus.remembered(["changes", task.encoder.key, columns], find))
+
+
+def _first_texts(corpus: Corpus, columns: list[str]) -> Iterator[str]:
+    sources = range(len(corpus.names("train")))
+    for source in sources:
+        for record in islice(corpus.records("train", source), -(-_RECORDS // len(sources))):
+            texts = passages([record.values.get(name) for name in columns])
+            yield from (text[:_CHARACTERS] for text in islice(texts, _TEXTS_A_RECORD))
+
+
+def _words(text: str) -> list[str]:
+    return [word for word in text.strip().split(" ") if word]
+
+
+def _letters(text: str) -> str:
+    return text.lower().replace(" ", "")

@@ -1,1 +1,0 @@
-"""What a run keeps on disk, and how it is found again. No torch."""

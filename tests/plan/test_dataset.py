@@ -1,0 +1,72 @@
+"""What a run reads from its cache, and when."""
+
+import mmap
+
+import numpy as np
+import pytest
+from support import cli, train
+
+from accel_train.config.resolving import resolve
+from accel_train.data.corpus import find_corpus
+from accel_train.data.reading import digests, stores
+from accel_train.data.tokens import cache
+from accel_train.plan.model import Blueprint
+from accel_train.plan.plan import Curriculum
+
+
+def curriculum_of(settings):
+    resolved = resolve([f"{key}={value}" for key, value in settings.items()]).settings
+    corpus = find_corpus(resolved)
+    return Curriculum(Blueprint.new(resolved, corpus), corpus)
+
+
+def test_clearing_takes_nothing_from_a_run_that_has_started(job):
+    validation = (
+        curriculum_of(job("t5") | {"data.cache_dir": "cache", "data.validation_fraction": 0.3}).stages[0].validation
+    )
+    cli("cache", "clear", "data.cache_dir=cache")
+    source = validation.cache.records()[0].values["source"]
+    assert validation.cache["source"].rows(np.arange(1), 999).tolist() == [validation.task.encoder.ids(source)]
+
+
+@pytest.mark.parametrize("name", ["bert", "t5", "labels"])
+def test_a_warm_start_opens_no_source(job, name, monkeypatch):
+    monkeypatch.setattr(digests, "SETTLING_SECONDS", -1)
+    settings = job(name) | {"data.cache_dir": "cache", "data.validation_fraction": 0.3}
+    cold = cli("preview", **settings).stdout
+    monkeypatch.setattr(stores.File, "open", lambda file: pytest.fail(f"{file.name} was opened"))
+    assert cli("preview", **settings).stdout == cold
+
+
+def test_a_validation_parses_only_the_records_that_it_generates_for(job, monkeypatch):
+    parsed, original = [], cache.KeptRecords.__getitem__
+    settings = job("t5") | {"data.validation_fraction": 0.5, "eval.every": 0, "checkpoint.best": None}
+    cli("prepare", **settings)
+    monkeypatch.setattr(cache.KeptRecords, "__getitem__", lambda *given: parsed.append(1) or original(*given))
+    assert train("run", settings).values("eval/loss")
+    assert not parsed
+
+
+@pytest.mark.parametrize("name", ["bert", "t5"])
+def test_prefetching_asks_for_all_that_collating_reads(job, name, monkeypatch):
+    asked, read = {}, {}
+
+    class Watched(mmap.mmap):
+        def madvise(self, advice, start, size):
+            asked.setdefault(id(self), set()).update(range(start, start + size))
+            super().madvise(advice, start, size)
+
+    def cut(column, starts, lengths, original=cache.TokenColumn.cut):
+        read.setdefault(id(column._ids), set()).update(2 * cache.spans(starts, lengths) + 1)
+        return original(column, starts, lengths)
+
+    monkeypatch.setattr(mmap, "mmap", Watched)
+    monkeypatch.setattr(cache.TokenColumn, "cut", cut)
+    settings = job(name, lines=300)
+    settings |= {"data.train": f"{settings['data.train']},{job(name)['data.train']}", "data.weights": "1,1"}
+    curriculum = curriculum_of(settings)
+    step, dataset = next(curriculum.order.steps()), curriculum.stages[0].train
+    dataset.prefetch(step.indices)
+    dataset.collate(step.indices, step.key)
+    assert len(read) >= 2
+    assert all(places <= asked[file] for file, places in read.items())
