@@ -12,7 +12,7 @@ from accel_train.console import say
 from accel_train.data.corpus import find_corpus
 from accel_train.errors import UserError
 from accel_train.files import expanded
-from accel_train.gc_tuning import rarely_collected
+from accel_train.gc_tuning import reduced_gc
 from accel_train.runs.folder import RunFolder
 from accel_train.training.stopping import Stopper
 
@@ -75,15 +75,15 @@ def train(recipe: str | os.PathLike[str], settings: Mapping[str, Any] | None = N
     the data are wrong, and `RunError` if the run cannot go on for a known reason.
     """
     with _ONE_AT_A_TIME:
-        return Run(carry_out(resolve_layer(os.fspath(recipe), *read_mapping(settings or {}))).path)
+        return Run(run_training(resolve_layer(os.fspath(recipe), *read_mapping(settings or {}))).path)
 
 
-def carry_out(request: Request) -> RunFolder:
+def run_training(request: Request) -> RunFolder:
     """Imports torch only once the data has been found, since that takes seconds."""
     stopper, corpus = Stopper(request.settings.train), find_corpus(request.settings)
     if request.settings.demo:
         say(f"This is a demo: a short run on {', '.join(corpus.names('train'))}")
-    with rarely_collected():
+    with reduced_gc():
         from accel_train.models.transformers_log import warnings_relayed
         from accel_train.training import trainer
     with warnings_relayed():

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def rarely_collected() -> Iterator[None]:
+def reduced_gc() -> Iterator[None]:
     """Only meanwhile: in training, a cycle that waits for the collector may hold a device's memory."""
     gc.freeze()  # or each collection walks all of torch's objects again
     thresholds = gc.get_threshold()

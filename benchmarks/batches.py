@@ -6,8 +6,8 @@ import torch
 from common import workload
 
 from accel_train.bench.workloads import DEFAULT_RECIPES
-from accel_train.data.sampler import Capacity, deal
-from accel_train.distributed.world import Cluster
+from accel_train.data.sampler import MicroBatchLimit, split_step
+from accel_train.distributed.world import World
 from accel_train.models.fast_path import build_network, choose_network
 from accel_train.models.transformers_log import relay_warnings
 
@@ -16,14 +16,14 @@ BATCH_SIZES = {"bert_mlm": 256, "gpt2_tweets": 32, "gpt_summarization": 64, "t5_
 CPU = torch.device("cpu")
 
 
-def tokens_per_second(recipe: str, cluster: Cluster) -> float:
-    blueprint, curriculum = workload(recipe, f"train.batch_size={BATCH_SIZES[recipe]}", steps=300).prepare(cluster)
+def tokens_per_second(recipe: str, world: World) -> float:
+    blueprint, plan = workload(recipe, f"train.batch_size={BATCH_SIZES[recipe]}", steps=300).prepare(world)
     chosen = choose_network(blueprint.skeleton, blueprint.kind, True, CPU, torch.float32)
-    network, dataset = build_network(chosen, blueprint.skeleton, True), curriculum.stages[0].train
+    network, dataset = build_network(chosen, blueprint.skeleton, True), plan.stages[0].train
     tokens, started = 0, time.perf_counter()
-    for step in curriculum.order.steps():
+    for step in plan.sampler.steps():
         dataset.prefetch(step.indices)
-        for places in deal(dataset.examples.lengths(step.indices), 1, Capacity(tokens=65_536))[0]:
+        for places in split_step(dataset.examples.lengths(step.indices), 1, MicroBatchLimit(tokens=65_536))[0]:
             batch = dataset.collate(step.indices[places], step.key)
             network.load(batch, CPU)
             blueprint.costs.flops(batch)
@@ -34,6 +34,6 @@ def tokens_per_second(recipe: str, cluster: Cluster) -> float:
 if __name__ == "__main__":
     relay_warnings()
     torch.set_num_threads(1)
-    with Cluster() as cluster:
+    with World() as world:
         for recipe in DEFAULT_RECIPES:
-            print(f"{recipe:<20} {tokens_per_second(recipe, cluster) / 1e6:5.1f} million tokens/s")
+            print(f"{recipe:<20} {tokens_per_second(recipe, world) / 1e6:5.1f} million tokens/s")

@@ -6,12 +6,12 @@ from pathlib import Path
 import torch
 from common import describe, seconds, workload
 
-from accel_train.distributed.ddp import Replicated
+from accel_train.distributed.ddp import DDP
 from accel_train.distributed.hardware import Hardware, tune_process
-from accel_train.distributed.world import Cluster
+from accel_train.distributed.world import World
 from accel_train.files import sync
 from accel_train.models.transformers_log import relay_warnings
-from accel_train.runs.checkpoints import Checkpoints, State, damage
+from accel_train.runs.checkpoints import Checkpoints, TrainState, damage
 from accel_train.training.checkpointing import CheckpointWriter
 from accel_train.training.engine import Engine
 from accel_train.training.loop import Loop
@@ -19,17 +19,17 @@ from accel_train.training.meter import Meter
 
 
 def main(scratch: Path) -> None:
-    cluster, state = Cluster(), State(identity={})
-    blueprint, curriculum = workload("bert_mlm", "train.batch_size=1").prepare(cluster)
-    hardware = Hardware.choose(cluster.device, blueprint.settings, blueprint.config)
-    tune_process(cluster.device)
+    world, state = World(), TrainState(identity={})
+    blueprint, plan = workload("bert_mlm", "train.batch_size=1").prepare(world)
+    hardware = Hardware.choose(world.device, blueprint.settings, blueprint.config)
+    tune_process(world.device)
     describe(hardware)
-    engine = Engine(blueprint, hardware, cluster, Replicated)
-    Loop(engine, curriculum, state, Meter(state, cluster)).run([])
+    engine = Engine(blueprint, hardware, world, DDP)
+    Loop(engine, plan, state, Meter(state, world)).run([])
     checkpoints = Checkpoints(scratch / "ours")
     writer = CheckpointWriter(checkpoints, engine)
 
-    accelerator, model = cluster.accelerator(), blueprint.model()
+    accelerator, model = world.accelerator(), blueprint.model()
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
     for parameter in model.parameters():
         parameter.grad = torch.ones_like(parameter)

@@ -29,7 +29,7 @@ from accel_train.data.reading.digests import SETTLING_SECONDS
 from accel_train.data.sample import sample_folder
 from accel_train.models.transformers_log import relay_warnings
 from accel_train.plan.model import Blueprint
-from accel_train.plan.plan import Curriculum
+from accel_train.plan.plan import Plan
 from accel_train.runs.naming import identity_of
 
 MB = 10**6
@@ -65,7 +65,7 @@ def prepare(words: list[str]) -> int:
     settings = resolve(words).settings
     corpus = find_corpus(settings)
     identity_of(settings, corpus)
-    datasets = Curriculum(Blueprint.new(settings, corpus), corpus).datasets()
+    datasets = Plan(Blueprint.new(settings, corpus), corpus).datasets()
     return sum(len(each.cache["text"].stream) for each in datasets)
 
 

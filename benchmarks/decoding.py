@@ -7,9 +7,9 @@ import torch
 from common import describe, seconds, workload
 
 from accel_train.data.corpus import find_corpus
-from accel_train.distributed.ddp import Replicated
+from accel_train.distributed.ddp import DDP
 from accel_train.distributed.hardware import Hardware, tune_process
-from accel_train.distributed.world import Cluster
+from accel_train.distributed.world import World
 from accel_train.models.transformers_log import relay_warnings
 from accel_train.training.engine import Engine
 from accel_train.training.evaluation import predict
@@ -21,12 +21,12 @@ ARTICLES, NEW_TOKENS = 16, 110
 @click.option("--stock-articles", default=1, help="How many Transformers gets. On a CPU each takes minutes.")
 def main(stock_articles: int) -> None:
     relay_warnings()
-    cluster, job = Cluster(), workload("gpt_summarization").changed(f"generation.min_new_tokens={NEW_TOKENS}")
-    blueprint, curriculum = job.prepare(cluster)
-    hardware, task = Hardware.choose(cluster.device, job.settings, blueprint.config), curriculum.stages[0].train.task
-    tune_process(cluster.device)
+    world, job = World(), workload("gpt_summarization").changed(f"generation.min_new_tokens={NEW_TOKENS}")
+    blueprint, plan = job.prepare(world)
+    hardware, task = Hardware.choose(world.device, job.settings, blueprint.config), plan.stages[0].train.task
+    tune_process(world.device)
     describe(hardware)
-    engine = Engine(blueprint, hardware, cluster, Replicated)
+    engine = Engine(blueprint, hardware, world, DDP)
     inputs = [task.question(each)[0] for each in islice(find_corpus(job.settings).records("train"), ARTICLES)]
     # Articles of the mean length, which spares it the padding.
     length = round(task.encoder.column(inputs, "source").lengths.mean()) + 2

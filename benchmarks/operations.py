@@ -12,13 +12,13 @@ from transformers.activations import NewGELUActivation
 from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 from accel_train.distributed.hardware import Hardware, tune_process
-from accel_train.distributed.world import Cluster
+from accel_train.distributed.world import World
 from accel_train.kernels.attention import Pattern, attend
 from accel_train.kernels.cross_entropy import linear_cross_entropy
 from accel_train.kernels.layout import plan_layout
-from accel_train.models.fused_modules import swap_leaves
+from accel_train.models.fused_modules import fuse_modules
 
-HARDWARE = Hardware.choose(Cluster().device, workload("causal_lm").settings, GPT2Config())
+HARDWARE = Hardware.choose(World().device, workload("causal_lm").settings, GPT2Config())
 COPIES = 8 if HARDWARE.device.type == "cuda" else 1
 WIDTH, HEADS, VOCABULARY, DROPOUT = 768, 12, 50257, 0.1
 
@@ -57,7 +57,7 @@ def cross_entropy() -> None:
 
 def leaf(name: str, make: Callable[[], nn.Module], width: int) -> None:
     (ours, stock), x = (nn.Sequential(make()).to(HARDWARE.device) for _ in range(2)), random(2048 * COPIES, width)
-    swap_leaves(ours)
+    fuse_modules(ours)
     compare(name, both_ways(ours, x), both_ways(stock, x), rounds=10)
 
 

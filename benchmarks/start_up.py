@@ -10,9 +10,9 @@ import click
 from common import seconds, workload
 
 from accel_train.bench.workloads import DEFAULT_RECIPES
-from accel_train.distributed.world import Cluster
+from accel_train.distributed.world import World
 from accel_train.models.transformers_log import relay_warnings
-from accel_train.runs.folder import Journal
+from accel_train.runs.folder import JsonLinesLog
 
 LOADING = """
 import os, sys, torch, transformers
@@ -23,7 +23,7 @@ os._exit(0)
 
 def until_first_step(words: list[str]) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        metrics, started = Journal(Path(folder, "metrics.jsonl")), time.perf_counter()
+        metrics, started = JsonLinesLog(Path(folder, "metrics.jsonl")), time.perf_counter()
         command = [sys.executable, "-m", "accel_train", *words, f"output_dir={folder}"]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
             while not (rows := metrics.rows()):
@@ -35,9 +35,9 @@ def until_first_step(words: list[str]) -> float:
         return waited - rows[0]["perf/step_seconds"]
 
 
-def measure(recipe: str, cluster: Cluster, model: str) -> None:
+def measure(recipe: str, world: World, model: str) -> None:
     job = workload(recipe)
-    blueprint, _ = job.prepare(cluster)
+    blueprint, _ = job.prepare(world)
     blueprint.model().save_pretrained(model)
     blueprint.tokenizer.save_pretrained(model)
     data = [f"data.train={job.settings.data.train[0]}", "data.validation_fraction=0.02"]
@@ -55,10 +55,10 @@ def measure(recipe: str, cluster: Cluster, model: str) -> None:
 @click.argument("recipes", nargs=-1)
 def main(recipes: tuple[str, ...]) -> None:
     relay_warnings()
-    with Cluster() as cluster:
+    with World() as world:
         for recipe in recipes or DEFAULT_RECIPES:
             with tempfile.TemporaryDirectory() as model:
-                measure(recipe, cluster, model)
+                measure(recipe, world, model)
 
 
 if __name__ == "__main__":

@@ -15,11 +15,11 @@ from transformers import PrinterCallback, TrainerCallback, TrainingArguments
 
 from accel_train.bench.job import Job, Stopwatch
 from accel_train.distributed.hardware import Hardware
-from accel_train.distributed.world import Cluster
+from accel_train.distributed.world import World
 from accel_train.models.kinds import NO_LABEL, stock_example
 from accel_train.models.loading import first_position
 from accel_train.plan.model import Blueprint
-from accel_train.plan.plan import Curriculum
+from accel_train.plan.plan import Plan
 
 with redirect_stdout(io.StringIO()):  # under WANDB_MODE=offline it prints a line, among our results
     from transformers import Trainer
@@ -30,25 +30,25 @@ _OPTIMIZERS = {"adafactor": "adafactor", "sgd": "sgd"}
 """Any other is met with fused AdamW."""
 
 
-def run_script(job: Job, stopwatch: Stopwatch, cluster: Cluster) -> None:
+def run_script(job: Job, stopwatch: Stopwatch, world: World) -> None:
     """In fp32, with every example padded to the longest that the settings allow."""
-    blueprint, curriculum = job.changed("train.precision=fp32").prepare(cluster)
-    lengths = curriculum.stages[0].train.task.positions()
+    blueprint, plan = job.changed("train.precision=fp32").prepare(world)
+    lengths = plan.stages[0].train.task.positions()
     widths = dict.fromkeys(["input_ids", "labels"], sum(lengths.values()))
     if blueprint.config.is_encoder_decoder:
         widths = {"input_ids": lengths["data.max_length"], "labels": lengths.get("data.max_target_length", 0)}
-    _train(blueprint, _batches(blueprint, curriculum), partial(pad, widths=widths), stopwatch, cluster.device)
+    _train(blueprint, _batches(blueprint, plan), partial(pad, widths=widths), stopwatch, world.device)
 
 
-def run_tuned(job: Job, stopwatch: Stopwatch, cluster: Cluster) -> None:
+def run_tuned(job: Job, stopwatch: Stopwatch, world: World) -> None:
     """In our precision, with the timed examples sorted by length, so that padding all but vanishes."""
-    blueprint, curriculum = job.prepare(cluster)
-    batches, warm_up = _batches(blueprint, curriculum), job.pace.warm_up
+    blueprint, plan = job.prepare(world)
+    batches, warm_up = _batches(blueprint, plan), job.pace.warm_up
     timed = iter(sorted((each for batch in batches[warm_up:] for each in batch), key=lambda x: len(x["input_ids"])))
     batches[warm_up:] = [list(islice(timed, len(batch))) for batch in batches[warm_up:]]
     if len({len(each["input_ids"]) for batch in batches for each in batch}) > 1:
         torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length
-    _train(blueprint, batches, partial(pad, widths={}), stopwatch, cluster.device)
+    _train(blueprint, batches, partial(pad, widths={}), stopwatch, world.device)
 
 
 def pad(examples: Examples, widths: dict[str, int]) -> dict[str, Tensor]:
@@ -68,11 +68,11 @@ def pad(examples: Examples, widths: dict[str, int]) -> dict[str, Tensor]:
     return {key: column(key, rows) for key, rows in columns.items()}
 
 
-def _batches(blueprint: Blueprint, curriculum: Curriculum) -> list[Examples]:
-    dataset, first = curriculum.stages[0].train, first_position(blueprint.skeleton)
+def _batches(blueprint: Blueprint, plan: Plan) -> list[Examples]:
+    dataset, first = plan.stages[0].train, first_position(blueprint.skeleton)
     return [
         [stock_example(dataset.collate(one, step.key), blueprint.kind, first) for one in step.indices[:, None]]
-        for step in curriculum.order.steps()
+        for step in plan.sampler.steps()
     ]
 
 

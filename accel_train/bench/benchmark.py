@@ -12,12 +12,12 @@ from accel_train.bench.baseline import run_script, run_tuned
 from accel_train.bench.job import Job, Lap, Pace, Stopwatch
 from accel_train.bench.product import Technique, run_product
 from accel_train.bench.results import Result, Row
-from accel_train.bench.worker import Contestant, Runner
+from accel_train.bench.worker import Runner, Worker
 from accel_train.bench.workloads import DEFAULT_RECIPES
 from accel_train.console import say, track
 from accel_train.distributed.backend import launched_backend
-from accel_train.distributed.hardware import Hardware, Shares, library_versions, use_all_cores
-from accel_train.distributed.world import Cluster
+from accel_train.distributed.hardware import Hardware, ShardFractions, library_versions, use_all_cores
+from accel_train.distributed.world import World
 from accel_train.errors import RunError, UserError
 from accel_train.files import write_output
 from accel_train.kernels.matmul import peak_flops
@@ -41,52 +41,52 @@ class Options(NamedTuple):
 
 
 def run_benchmarks(recipes: Sequence[str], typed: Sequence[str], options: Options) -> None:
-    with Cluster() as cluster:
-        recipes = recipes or DEFAULT_RECIPES[: 1 if options.quick or cluster.size > 1 else None]
-        if cluster.size > 1 and (options.ablate or options.compiled):
+    with World() as world:
+        recipes = recipes or DEFAULT_RECIPES[: 1 if options.quick or world.size > 1 else None]
+        if world.size > 1 and (options.ablate or options.compiled):
             raise UserError("--ablate and --compile measure one process. Run `accel-train bench` with no launcher.")
-        if cluster.size > 1 and len(recipes) > 1:
+        if world.size > 1 and len(recipes) > 1:
             raise UserError("A launch measures one recipe, since its processes keep their memory. Launch each in turn.")
-        pace = Pace.on(cluster.device, options.laps, quick=options.quick)
-        jobs = [Job.plan(recipe, typed, pace, cluster.size / (4 if options.quick else 1)) for recipe in recipes]
+        pace = Pace.on(world.device, options.laps, quick=options.quick)
+        jobs = [Job.plan(recipe, typed, pace, world.size / (4 if options.quick else 1)) for recipe in recipes]
         log = jobs[0].settings.log
         if others := [name for name in log.active_trackers if name != "wandb"]:
             raise UserError(f"log.trackers={others[0]}: a benchmark is logged only to wandb. Remove it, or add --json.")
-        tracked, results = cluster.on_main(lambda: wandb.is_ready(log)), []
+        tracked, results = world.on_main(lambda: wandb.is_ready(log)), []
         for recipe, job in zip(recipes, jobs, strict=True):
-            results.append(_measure(recipe, job, cluster, options))
-            if cluster.is_main:
+            results.append(_measure(recipe, job, world, options))
+            if world.is_main:
                 results[-1].show()
                 if options.file:  # after each recipe, so that an interruption loses only one
                     write_output(options.file, json.dumps([asdict(each) for each in results], indent=2) + "\n")
-        if tracked and cluster.is_main:
+        if tracked and world.is_main:
             wandb.log_table(log, "bench", [line for result in results for line in result.lines()])
 
 
-def _measure(recipe: str, job: Job, cluster: Cluster, options: Options) -> Result:
+def _measure(recipe: str, job: Job, world: World, options: Options) -> Result:
     say(f"Measuring {recipe}")
-    contest = Contest(recipe, job, cluster)
-    if cluster.size > 1:
-        contest.against_one_process()
+    benchmark = Benchmark(recipe, job, world)
+    if world.size > 1:
+        benchmark.against_one_process()
     else:
-        on_gpu = cluster.device.type == "cuda"
-        contest.against_trainer(also_compiled=on_gpu if options.compiled is None else options.compiled)
+        on_gpu = world.device.type == "cuda"
+        benchmark.against_trainer(also_compiled=on_gpu if options.compiled is None else options.compiled)
     if options.ablate:
-        contest.ablate()
-    return contest.result
+        benchmark.ablate()
+    return benchmark.result
 
 
-class Contest:
-    def __init__(self, recipe: str, job: Job, cluster: Cluster) -> None:
-        use_all_cores(cluster.device)
-        blueprint, curriculum = job.prepare(cluster)
-        settings, self._cluster = blueprint.settings, cluster
-        self._hardware = hardware = Hardware.choose(cluster.device, settings, blueprint.config)
+class Benchmark:
+    def __init__(self, recipe: str, job: Job, world: World) -> None:
+        use_all_cores(world.device)
+        blueprint, plan = job.prepare(world)
+        settings, self._world = blueprint.settings, world
+        self._hardware = hardware = Hardware.choose(world.device, settings, blueprint.config)
         self._job = job.changed(f"train.precision={hardware.precision}")
         onednn = hardware.prefers_onednn(settings.data.cache)
         hardware.choose_kernels(onednn=onednn)
 
-        dataset, steps = curriculum.stages[0].train, curriculum.order.steps(after=job.pace.warm_up)
+        dataset, steps = plan.stages[0].train, plan.sampler.steps(after=job.pace.warm_up)
         batches = [dataset.collate(step.indices, step.key) for step in steps]
         tokens = sum(batch.token_count for batch in batches)
         self._flops_per_token = sum(map(blueprint.costs.flops, batches)) / tokens
@@ -101,7 +101,7 @@ class Contest:
             Technique.FLAT: not network.pads,
             Technique.ROWS: not network.pads and blueprint.kind not in (ModelKind.CLASSIFIER, ModelKind.SEQ2SEQ),
         }
-        self._state_bytes, per_token = estimated_bytes(blueprint, settings, hardware, Shares(), padded=True)
+        self._state_bytes, per_token = estimated_bytes(blueprint, settings, hardware, ShardFractions(), padded=True)
         self._step_bytes = per_token * tokens // len(batches)
         self.result = Result(
             recipe=recipe,
@@ -111,13 +111,13 @@ class Contest:
             tokens_per_step=tokens / len(batches),
             device=hardware.describe(),
             precision=hardware.precision,
-            processes=cluster.size,
+            processes=world.size,
             timed_steps=len(batches),
             versions=library_versions(),
         )
 
     def against_trainer(self, *, also_compiled: bool) -> None:
-        def entries(name: str, runner: Runner) -> list[Contestant]:
+        def entries(name: str, runner: Runner) -> list[Worker]:
             jobs = {name: self._job, f"{name}, compiled": self._job.changed("train.compile=true")}
             return [self._enter(each, runner, job) for each, job in jobs.items() if also_compiled or each == name]
 
@@ -148,50 +148,50 @@ class Contest:
 
     def against_one_process(self) -> None:
         """The launch's processes together, in turn with one that has one process's share of the batch."""
-        cluster, laps = self._cluster, list[Lap]()
-        cluster.on_main(lambda: launched_backend().check(self._job.settings))
-        share = self._job.changed(f"train.batch_size={max(1, self.result.batch_size // cluster.size)}")
+        world, laps = self._world, list[Lap]()
+        world.on_main(lambda: launched_backend().check(self._job.settings))
+        share = self._job.changed(f"train.batch_size={max(1, self.result.batch_size // world.size)}")
         alone = self._enter("1 process", run_product, share)
 
         def hand_over(lap: Lap) -> None:
             laps.append(lap)
-            cluster.on_main(lambda: self._take_laps([alone]))
+            world.on_main(lambda: self._take_laps([alone]))
 
         with ExitStack() as processes:
-            cluster.on_main(lambda: bool(processes.enter_context(alone)))
-            run_product(self._job, Stopwatch(self._job.pace, hand_over), cluster)
-        if cluster.is_main:
-            together = Row.of(f"{cluster.size} processes", laps[1:], cluster.size * self._peak_tokens_per_second)
+            world.on_main(lambda: bool(processes.enter_context(alone)))
+            run_product(self._job, Stopwatch(self._job.pace, hand_over), world)
+        if world.is_main:
+            together = Row.of(f"{world.size} processes", laps[1:], world.size * self._peak_tokens_per_second)
             self.result.rows = [together, *self._rows([alone])]
             for row in self.result.rows[1:]:
                 self.result.compare(together, "one_process", row)
 
-    def _enter(self, name: str, runner: Runner, job: Job) -> Contestant:
-        return Contestant(name, runner, job, self._hardware.device)
+    def _enter(self, name: str, runner: Runner, job: Job) -> Worker:
+        return Worker(name, runner, job, self._hardware.device)
 
-    def _heats(self, contestants: list[Contestant]) -> list[list[Contestant]]:
+    def _heats(self, workers: list[Worker]) -> list[list[Worker]]:
         """While one takes a step the others hold their state, and ours its last step's memory too."""
-        if len(contestants) * self._state_bytes + 2 * self._step_bytes < USABLE * self._hardware.memory():
-            return [contestants]
+        if len(workers) * self._state_bytes + 2 * self._step_bytes < USABLE * self._hardware.memory():
+            return [workers]
         say("They would not fit in memory together, so each runs alone, and a busy spell may hit only one.")
-        return [[each] for each in contestants]
+        return [[each] for each in workers]
 
-    def _race(self, contestants: Sequence[Contestant]) -> None:
+    def _race(self, workers: Sequence[Worker]) -> None:
         with ExitStack() as processes:
-            for contestant in track(contestants, "Warming up", len(contestants)):
-                processes.enter_context(contestant)
+            for worker in track(workers, "Warming up", len(workers)):
+                processes.enter_context(worker)
             for _ in track(range(self._job.pace.laps), "Timing laps", self._job.pace.laps):
-                self._take_laps(contestants)
+                self._take_laps(workers)
 
-    def _take_laps(self, contestants: Sequence[Contestant]) -> None:
+    def _take_laps(self, workers: Sequence[Worker]) -> None:
         self.result.peak_flops = max(self.result.peak_flops, peak_flops(self._hardware.device, self._hardware.dtype))
-        for contestant in contestants:
-            contestant.take_lap()
+        for worker in workers:
+            worker.take_lap()
 
     @property
     def _peak_tokens_per_second(self) -> float:
         return self.result.peak_flops / self._flops_per_token
 
-    def _rows(self, contestants: Sequence[Contestant]) -> list[Row]:
-        self.result.failures |= {each.name: each.failure for each in contestants if each.failure}
-        return [Row.of(each.name, each.laps, self._peak_tokens_per_second) for each in contestants if not each.failure]
+    def _rows(self, workers: Sequence[Worker]) -> list[Row]:
+        self.result.failures |= {each.name: each.failure for each in workers if each.failure}
+        return [Row.of(each.name, each.laps, self._peak_tokens_per_second) for each in workers if not each.failure]

@@ -15,11 +15,11 @@ from accel_train.config.settings import Settings
 from accel_train.data.corpus import find_corpus
 from accel_train.data.sample import sample_folder
 from accel_train.distributed.hardware import Hardware
-from accel_train.distributed.world import Cluster
+from accel_train.distributed.world import World
 from accel_train.errors import UserError
 from accel_train.models.configs import starting_config
 from accel_train.plan.model import Blueprint
-from accel_train.plan.plan import Curriculum
+from accel_train.plan.plan import Plan
 from accel_train.registry import TASKS
 
 _IDLE = (
@@ -83,11 +83,11 @@ class Job:
     def settings(self) -> Settings:
         return resolve([*self.words, f"train.steps={self.pace.steps}"]).settings
 
-    def prepare(self, cluster: Cluster) -> tuple[Blueprint, Curriculum]:
+    def prepare(self, world: World) -> tuple[Blueprint, Plan]:
         settings = self.settings
         corpus = find_corpus(settings)
-        blueprint = cluster.on_main(lambda: Blueprint.new(settings, corpus))
-        return blueprint, Curriculum(blueprint, corpus)
+        blueprint = world.on_main(lambda: Blueprint.new(settings, corpus))
+        return blueprint, Plan(blueprint, corpus)
 
 
 def _data_words(workload: Workload, settings: Settings, pace: Pace, has_data: bool) -> list[str]:

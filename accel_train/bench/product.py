@@ -10,9 +10,9 @@ from accel_train.bench.job import Job, Stopwatch
 from accel_train.data.batch import Batch
 from accel_train.distributed.backend import launched_backend
 from accel_train.distributed.hardware import Hardware, keep_freed_memory, use_all_cores
-from accel_train.distributed.world import Cluster
-from accel_train.models.fused_modules import swap_leaves
-from accel_train.runs.checkpoints import State, Tally
+from accel_train.distributed.world import World
+from accel_train.models.fused_modules import fuse_modules
+from accel_train.runs.checkpoints import Totals, TrainState
 from accel_train.training.engine import Engine
 from accel_train.training.loop import Loop
 from accel_train.training.meter import Meter
@@ -29,31 +29,31 @@ class Technique(Enum):
     ROWS = "labelled rows only"
 
 
-def run_product(job: Job, stopwatch: Stopwatch, cluster: Cluster, without: Collection[Technique] = ()) -> None:
+def run_product(job: Job, stopwatch: Stopwatch, world: World, without: Collection[Technique] = ()) -> None:
     switches = {Technique.PRECISION: "train.precision=fp32"}
     switches |= dict.fromkeys([Technique.LEAVES, Technique.FLAT], "train.fast_path=false")
-    blueprint, curriculum = job.changed(*(word for each, word in switches.items() if each in without)).prepare(cluster)
-    hardware = Hardware.choose(cluster.device, blueprint.settings, blueprint.config)
-    use_all_cores(cluster.device)
+    blueprint, plan = job.changed(*(word for each, word in switches.items() if each in without)).prepare(world)
+    hardware = Hardware.choose(world.device, blueprint.settings, blueprint.config)
+    use_all_cores(world.device)
     if Technique.MEMORY not in without:
-        keep_freed_memory(cluster.device)
+        keep_freed_memory(world.device)
     onednn = Technique.ONEDNN not in without and hardware.prefers_onednn(blueprint.settings.data.cache)
     hardware.choose_kernels(onednn=onednn)
 
-    engine, state = Engine(blueprint, hardware, cluster, launched_backend()), State(identity={})
+    engine, state = Engine(blueprint, hardware, world, launched_backend()), TrainState(identity={})
     if Technique.FLAT in without and Technique.LEAVES not in without:
-        swap_leaves(engine.network.model)
+        fuse_modules(engine.network.model)
     if Technique.ROWS in without and Technique.FLAT not in without:
         load = engine.network.load
         engine.network.load = lambda batch, device: load(_with_every_row(batch), device)  # type: ignore[method-assign]
-    meter = Meter(state, cluster)
+    meter = Meter(state, world)
 
     def since_last() -> tuple[float, float]:
         meter.settle()
-        tally, state.unlogged = state.unlogged, Tally()
+        tally, state.unlogged = state.unlogged, Totals()
         return tally.tokens, tally.waited
 
-    Loop(engine, curriculum, state, meter).run([lambda _: stopwatch.step_done(hardware, since_last)])
+    Loop(engine, plan, state, meter).run([lambda _: stopwatch.step_done(hardware, since_last)])
 
 
 def _with_every_row(batch: Batch) -> Batch:

@@ -13,13 +13,13 @@ import torch
 from accel_train.bench.job import Job, Lap, Stopwatch
 from accel_train.console import terminal
 from accel_train.distributed import launcher
-from accel_train.distributed.world import Cluster
+from accel_train.distributed.world import World
 from accel_train.models.transformers_log import relay_warnings
 
-Runner = Callable[[Job, Stopwatch, Cluster], None]
+Runner = Callable[[Job, Stopwatch, World], None]
 
 
-class Contestant:
+class Worker:
     def __init__(self, name: str, runner: Runner, job: Job, device: torch.device) -> None:
         self.name, self.job = name, job
         self.laps: list[Lap] = []
@@ -80,6 +80,6 @@ def _compete(runner: Runner, job: Job, device: torch.device, threads: int, pipe:
     torch.set_num_threads(threads)
     with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):  # the benchmark has been given up
         try:
-            runner(job, Stopwatch(job.pace, hand_over), Cluster())
+            runner(job, Stopwatch(job.pace, hand_over), World())
         except Exception as error:  # one that fails, as a baseline may on a large batch, does not end the others
             pipe.send(traceback.format_exception_only(error)[-1].strip().partition("\n")[0])

@@ -14,7 +14,7 @@ from accel_train.config.keys import read_value
 from accel_train.config.recipes import read_words
 from accel_train.errors import UserError, explained
 from accel_train.files import expanded, is_stream
-from accel_train.gc_tuning import rarely_collected
+from accel_train.gc_tuning import reduced_gc
 from accel_train.runs.folder import RunFolder
 
 _DATA = ("data.train", "data.validation", "data.test")
@@ -97,6 +97,6 @@ def print_json(value: Any) -> None:
 
 def import_transformers() -> None:
     """Commands call this only once their settings are checked, since it takes seconds."""
-    with rarely_collected():
+    with reduced_gc():
         from accel_train.models.transformers_log import relay_warnings
     relay_warnings()

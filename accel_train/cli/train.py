@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from accel_train.api import carry_out
+from accel_train.api import run_training
 from accel_train.cli.common import command_with_settings, import_transformers
 from accel_train.config.resolving import resolve
 from accel_train.console import quote, say
@@ -18,7 +18,7 @@ _KEPT_AFTER_DEMO = ("recipe=", "plugins=", "callbacks=")
 def train(words: tuple[str, ...]) -> None:
     """Train in one process. The same command resumes."""
     request = resolve(words)
-    folder = carry_out(request)
+    folder = run_training(request)
     if request.settings.demo and not request.settings.branches_from and folder.facts().get("status") == "finished":
         _close_demo(folder, words)
 
@@ -30,18 +30,18 @@ def prepare(words: tuple[str, ...]) -> None:
     corpus = find_corpus(request.settings)
     import_transformers()
     from accel_train.plan.model import Blueprint
-    from accel_train.plan.plan import Curriculum
+    from accel_train.plan.plan import Plan
     from accel_train.plan.summary import describe_plan
 
     blueprint = Blueprint.new(request.settings, corpus)
-    curriculum = Curriculum(blueprint, corpus)
-    describe_plan(request, blueprint, corpus, curriculum)
+    plan = Plan(blueprint, corpus)
+    describe_plan(request, blueprint, corpus, plan)
     if blueprint.weights:
         blueprint.model()
     if name := request.settings.model.name:
         print(f"model: {_local_copy(name, request.settings.model.revision)}")
     print(f"tokenizer: {_local_copy(blueprint.tokenizer.name_or_path, None)}")
-    for split, folder in dict.fromkeys((each.split, each.cache.folder) for each in curriculum.datasets()):
+    for split, folder in dict.fromkeys((each.split, each.cache.folder) for each in plan.datasets()):
         print(f"{split} tokens: {folder}")
 
 

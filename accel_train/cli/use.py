@@ -13,7 +13,7 @@ from accel_train.files import write_output
 from accel_train.inference.evaluate import evaluate
 from accel_train.inference.export import export_model
 from accel_train.inference.generate import find_generator, generate_outputs
-from accel_train.inference.saved_model import Trained, find_trained
+from accel_train.inference.saved_model import SavedModel, find_saved_model
 
 checkpoint_option = click.option("--checkpoint", metavar="best|last|STEP", help="Other weights than the final ones.")
 
@@ -28,7 +28,7 @@ checkpoint_option = click.option("--checkpoint", metavar="best|last|STEP", help=
 )
 def eval(run: str, words: tuple[str, ...], checkpoint: str | None, predictions: Path | None) -> None:
     """Print a model's validation metrics as JSON or, with data.test=FILE, its test metrics."""
-    trained = _noting_secrets(find_trained(run, words, checkpoint))
+    trained = _noting_secrets(find_saved_model(run, words, checkpoint))
     if predictions:
         inputs = {"RUN": str(trained.folder or run), **trained.settings.model_dump(mode="json")}
         refuse_overwriting("--predictions", predictions, words, inputs)
@@ -101,7 +101,7 @@ def export(run: str, dest: str, words: tuple[str, ...], checkpoint: str | None, 
     print(printable(export_model(run, dest, words, checkpoint, public=public)))
 
 
-def _noting_secrets(trained: Trained) -> Trained:
+def _noting_secrets(trained: SavedModel) -> SavedModel:
     """Only the task knows whether it needs one outside training. Data that has lost its secret is refused when read."""
     for key in sorted(lost_secrets(trained.settings).keys() - set(DATA_KEYS)):
         warn(f"{key} was saved without its secret. If the model needs that, add {key}=…")

@@ -9,7 +9,7 @@ from accel_train.config.merging import merge, unraised_rate, with_choices_marked
 from accel_train.config.plugins import import_installed, import_listed, locate_plugins
 from accel_train.config.recipes import Given, Layer, Recipe, read_recipe, read_words
 from accel_train.config.settings import Settings
-from accel_train.config.validation import Checker
+from accel_train.config.validation import SettingsValidator
 from accel_train.console import warn
 from accel_train.errors import UserError
 from accel_train.registry import RECIPES
@@ -46,7 +46,7 @@ def resolve_layer(name: str | None, typed: Layer, problems: list[str], *, demo_b
         raise UserError(*problems, *error.problems) from error.__cause__
 
     merged = merge(recipe, typed, demo_by_default=demo_by_default)
-    checker = Checker(merged, _plugin_advice(recipe, merged))
+    checker = SettingsValidator(merged, _plugin_advice(recipe, merged))
     settings = checker.settings()
     if problems or checker.problems:
         raise UserError(*problems, *checker.problems)

@@ -34,7 +34,7 @@ _FROM_TRAINER = {
 """Names from Transformers' `Trainer`, which no match by spelling would find."""
 
 
-class Checker:
+class SettingsValidator:
     """A wrong key is noted and left out, so that the others are still checked."""
 
     def __init__(self, layer: Layer, plugin_advice: str) -> None:

@@ -14,7 +14,7 @@ HASHES_KEPT = 1 << 22
 """With more distinct records, their number is estimated from the lowest hashes, to about 0.05%."""
 
 
-class Copies(NamedTuple):
+class Duplicates(NamedTuple):
     duplicates: int
     """Training records that repeat an earlier one."""
     estimated: bool
@@ -22,12 +22,12 @@ class Copies(NamedTuple):
     """For validation and test, the records that are also training records."""
 
 
-def count_copies(corpus: Corpus) -> Copies:
+def count_duplicates(corpus: Corpus) -> Duplicates:
     scored = [split for split in SPLITS[1:] if corpus.count(split)]
-    return Copies(*corpus.remembered(["copies", *map(corpus.key, SPLITS[1:])], lambda: _count(corpus, scored)))
+    return Duplicates(*corpus.remembered(["copies", *map(corpus.key, SPLITS[1:])], lambda: _count(corpus, scored)))
 
 
-def _count(corpus: Corpus, scored: list[Split]) -> Copies:
+def _count(corpus: Corpus, scored: list[Split]) -> Duplicates:
     theirs = {split: np.unique(_hashes(corpus.records(split)), return_counts=True) for split in scored}
     leaked = {split: np.zeros(len(distinct), bool) for split, (distinct, _) in theirs.items()}
     lowest, total = _Lowest(), corpus.count("train")
@@ -40,7 +40,7 @@ def _count(corpus: Corpus, scored: list[Split]) -> Copies:
     kept = lowest.settled()
     estimated = len(kept) == HASHES_KEPT
     count = round((len(kept) - 1) * 2**64 / int(kept[-1])) if estimated else len(kept)
-    return Copies(max(0, total - count), estimated, leaks)
+    return Duplicates(max(0, total - count), estimated, leaks)
 
 
 def _hashes(records: Iterable[Record]) -> Bits:

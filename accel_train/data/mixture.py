@@ -14,7 +14,7 @@ from accel_train.data.hashing import Ints, key_of, permute
 from accel_train.data.ragged import Ragged
 
 
-class Mixed:
+class ConcatExamples:
     """The sources' examples end to end, again and again: an index says which example, and in which pass over it."""
 
     def __init__(self, sources: Sequence[Examples]) -> None:
@@ -44,8 +44,8 @@ class Mixed:
 
 
 @dataclass(frozen=True)
-class Blend:
-    """How one stage draws from a `Mixed`. Each source runs through its own passes, at its own pace."""
+class Mixture:
+    """How one stage draws from a `ConcatExamples`. Each source runs through its own passes, at its own pace."""
 
     sizes: Sequence[int]
     weights: Sequence[Fraction]
@@ -92,7 +92,7 @@ def apportion(count: int, weights: Sequence[Fraction]) -> list[int]:
     return apportion(share, left) + apportion(count - share, right)
 
 
-def stacked(batches: Sequence[Batch]) -> Batch:
+def concatenate(batches: Sequence[Batch]) -> Batch:
     """One batch with the examples of all these, which one task made."""
     if len(batches) == 1:
         return batches[0]

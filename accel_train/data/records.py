@@ -11,7 +11,7 @@ import numpy as np
 from accel_train.data.cache_folder import code_key
 from accel_train.data.hashing import Bits
 from accel_train.errors import UserError
-from accel_train.gc_tuning import rarely_collected
+from accel_train.gc_tuning import reduced_gc
 
 Value = str | int | list[Any]
 CHARACTERS = 1 << 20  # enough to keep the tokenizer's threads busy, at some 100 MB of its objects
@@ -94,7 +94,7 @@ class Chunk(NamedTuple):
 
 def chunks(records: Iterable[Record]) -> Iterator[Chunk]:
     """A record that fills a chunk has it to itself."""
-    with rarely_collected():  # which halves the time to read
+    with reduced_gc():  # which halves the time to read
         yield from _chunks(records)
 
 

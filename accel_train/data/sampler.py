@@ -14,7 +14,7 @@ import numpy as np
 
 from accel_train.config.settings import Settings
 from accel_train.data.hashing import Ints, key_of, permute
-from accel_train.data.mixture import Blend
+from accel_train.data.mixture import Mixture
 
 
 class StageShape(NamedTuple):
@@ -42,7 +42,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class StageSpan:
     """A stage's part of the endless sequence of epochs, counted in its own examples."""
 
     size: int
@@ -76,71 +76,71 @@ class Stretch:
         return math.ceil((self.size - self.start % self.size) / self.batch_size)
 
 
-class Order:
+class Sampler:
     """A stage takes up the data where the last one left it, so stages with the same examples share their epochs."""
 
     def __init__(self, settings: Settings, stages: Sequence[StageShape]) -> None:
         self._seed, self._shuffle = settings.seed, settings.data.shuffle
-        self.stretches: list[Stretch] = []
-        self._blends: list[Blend | None] = []
+        self.spans: list[StageSpan] = []
+        self._mixtures: list[Mixture | None] = []
         epochs, done = Fraction(0), Fraction(0)
         passes = [Fraction(0)] * len(stages[0].sources)
         for number, stage in enumerate(stages, 1):
             done = Fraction(1) if number == len(stages) else min(Fraction(1), done + Fraction(str(stage.share)))
             weights = [Fraction(str(weight)) for weight in stage.weights or stage.sources]
-            blend = Blend(stage.sources, weights, passes) if len(stage.sources) > 1 else None
-            size = blend.epoch if blend else stage.examples
+            mixture = Mixture(stage.sources, weights, passes) if len(stage.sources) > 1 else None
+            size = mixture.epoch if mixture else stage.examples
             start = round(epochs * size)
             if settings.train.steps is None:
                 end = math.ceil(done * Fraction(str(settings.train.epochs)) * size)
             else:
-                unbounded = Stretch(size, stage.batch_size, start, start)
+                unbounded = StageSpan(size, stage.batch_size, start, start)
                 end = unbounded.position(round(done * settings.train.steps) - self.total_steps)
-            self.stretches.append(Stretch(size, stage.batch_size, start, end))
-            self._blends.append(blend)
+            self.spans.append(StageSpan(size, stage.batch_size, start, end))
+            self._mixtures.append(mixture)
             epochs = Fraction(end, size)
-            passes = blend.passes(max(0, end - start)) if blend else [epochs]
+            passes = mixture.passes(max(0, end - start)) if mixture else [epochs]
         self.epochs = float(epochs)
         self.passes = [float(each) for each in passes]
         """Over each source of a mixture, or else over all as one."""
 
     @property
     def total_steps(self) -> int:
-        return sum(stretch.steps for stretch in self.stretches)
+        return sum(span.steps for span in self.spans)
 
     @property
     def stage_ends(self) -> list[int]:
-        return list(accumulate(stretch.steps for stretch in self.stretches))
+        return list(accumulate(span.steps for span in self.spans))
 
     def steps(self, after: int = 0) -> Iterator[Step]:
         before = 0
-        for stage, stretch in enumerate(self.stretches):
-            for done in range(max(0, after - before), stretch.steps):
-                start, end = stretch.position(done), min(stretch.position(done + 1), stretch.end)
+        for stage, span in enumerate(self.spans):
+            for done in range(max(0, after - before), span.steps):
+                start, end = span.position(done), min(span.position(done + 1), span.end)
                 indices, key = self._draw(stage, start, end)
                 yield Step(
                     number=before + done + 1,
                     stage=stage,
                     indices=indices,
                     key=key,
-                    epochs=end / stretch.size,
-                    ends_epoch=end % stretch.size == 0,
-                    ends_stage=end == stretch.end,
+                    epochs=end / span.size,
+                    ends_epoch=end % span.size == 0,
+                    ends_stage=end == span.end,
                 )
-            before += stretch.steps
+            before += span.steps
 
     def _draw(self, stage: int, start: int, end: int) -> tuple[Ints, int]:
-        stretch, blend = self.stretches[stage], self._blends[stage]
-        if blend:  # its indices tell one pass from the next, so the key need not
-            drawn = blend.indices(start - stretch.start, end - stretch.start, self._seed, shuffle=self._shuffle)
+        span, mixture = self.spans[stage], self._mixtures[stage]
+        if mixture:  # its indices tell one pass from the next, so the key need not
+            drawn = mixture.indices(start - span.start, end - span.start, self._seed, shuffle=self._shuffle)
             return drawn, key_of(self._seed)
-        epoch, first = divmod(start, stretch.size)
+        epoch, first = divmod(start, span.size)
         indices, key = np.arange(first, first + end - start), key_of(self._seed, epoch)
-        return permute(indices, stretch.size, key) if self._shuffle else indices, key
+        return permute(indices, span.size, key) if self._shuffle else indices, key
 
 
 @dataclass(frozen=True)
-class Capacity:
+class MicroBatchLimit:
     """What one forward pass may hold. A single example is always allowed."""
 
     examples: int | None = None
@@ -151,7 +151,7 @@ class Capacity:
     """Examples with more tokens share no pass with the others."""
 
 
-def deal(lengths: Ints, ranks: int, capacity: Capacity) -> list[list[Ints]]:
+def split_step(lengths: Ints, ranks: int, capacity: MicroBatchLimit) -> list[list[Ints]]:
     """For each rank, its micro-batches, as places in `lengths`.
 
     Ranks get about as many tokens, and exactly as many micro-batches, so the last ones may be empty. Within each,
@@ -165,7 +165,7 @@ def deal(lengths: Ints, ranks: int, capacity: Capacity) -> list[list[Ints]]:
     return [hand + [by_length[:0]] * (count - len(hand)) for hand in hands]
 
 
-def _fill(places: Ints, lengths: Ints, capacity: Capacity) -> list[Ints]:
+def _fill(places: Ints, lengths: Ints, capacity: MicroBatchLimit) -> list[Ints]:
     batches = []
     while len(places):
         size = min(len(places), capacity.examples or len(places))

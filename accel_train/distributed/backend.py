@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from accel_train.config.settings import Settings
 from accel_train.distributed import launcher
-from accel_train.distributed.hardware import Hardware, Shares
-from accel_train.distributed.world import Cluster
+from accel_train.distributed.hardware import Hardware, ShardFractions
+from accel_train.distributed.world import World
 from accel_train.errors import UserError
 from accel_train.models.fast_path import build_network
 from accel_train.models.networks.base import Inputs, Network
-from accel_train.models.spec import Outline, saved_tensors
+from accel_train.models.spec import ModelSpec, saved_tensors
 from accel_train.optim.optimizers import build_optimizer, optimizer_of, set_rate
 from accel_train.tasks.base import Counts, Task
 
@@ -41,9 +41,9 @@ class Setup:
     """What a backend is made from. The network is on the CPU, and has real weights only on the first rank."""
 
     network: Network
-    outline: Outline
+    outline: ModelSpec
     settings: Settings
-    cluster: Cluster
+    world: World
     hardware: Hardware
 
 
@@ -76,7 +76,7 @@ class Backend(ABC):
 
     @property
     @abstractmethod
-    def shares(self) -> Shares: ...
+    def shares(self) -> ShardFractions: ...
 
     @abstractmethod
     def step(
@@ -155,7 +155,7 @@ class SteppingBackend(Backend):
     def step(
         self, task: Task, batches: Iterable[MicroBatch], total_weight: float, rate: float, loss_scale: float | None
     ) -> tuple[Tensor, Tensor]:
-        factor = self._setup.cluster.size * (loss_scale or 1) / total_weight
+        factor = self._setup.world.size * (loss_scale or 1) / total_weight
         losses = [self._accumulate(task, inputs, factor, last).detach() for inputs, last in batches]
 
         parameters = [each for each in self._trained.values() if each.grad is not None]
@@ -197,6 +197,6 @@ def launched_backend() -> type[Backend]:
         from accel_train.distributed.fsdp import FSDP2
 
         return FSDP2
-    from accel_train.distributed.ddp import Replicated
+    from accel_train.distributed.ddp import DDP
 
-    return Replicated
+    return DDP

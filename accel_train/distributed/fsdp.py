@@ -12,7 +12,7 @@ from accel_train.config.settings import Settings
 from accel_train.console import say
 from accel_train.distributed import launcher
 from accel_train.distributed.backend import Setup, SteppingBackend
-from accel_train.distributed.hardware import Shares
+from accel_train.distributed.hardware import ShardFractions
 from accel_train.errors import UserError
 from accel_train.models.networks.base import Inputs
 from accel_train.models.spec import saved_tensors
@@ -26,7 +26,7 @@ class FSDP2(SteppingBackend):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         loaded = {name: tensor.detach() for name, tensor in self._tensors.items()}
-        mesh = init_device_mesh(setup.hardware.device.type, (setup.cluster.size,))
+        mesh = init_device_mesh(setup.hardware.device.type, (setup.world.size,))
         # Gradients are summed in fp32, and a batch's weights are not rounded.
         policy = MixedPrecisionPolicy(setup.hardware.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         reshard = os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "true").lower() != "false"
@@ -35,7 +35,7 @@ class FSDP2(SteppingBackend):
         fully_shard(self._objective, mesh=mesh, mp_policy=policy)  # what is left: the embeddings and the head
 
         self._tensors = dict(saved_tensors(setup.network.model))
-        self.set_weights(setup.cluster.spread(loaded.items))
+        self.set_weights(setup.world.spread(loaded.items))
         self._optimizer = self._new_optimizer()
 
     @classmethod
@@ -51,8 +51,8 @@ class FSDP2(SteppingBackend):
             say("The launcher's config asks for the first FSDP. The run uses FSDP2, and shards each layer.")
 
     @property
-    def shares(self) -> Shares:
-        return Shares(*[1 / self._setup.cluster.size] * 3)
+    def shares(self) -> ShardFractions:
+        return ShardFractions(*[1 / self._setup.world.size] * 3)
 
     def score(self, task: Task, inputs: Inputs) -> tuple[Tensor, Counts]:
         result = super().score(task, inputs)

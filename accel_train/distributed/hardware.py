@@ -104,7 +104,7 @@ def _has_bf16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
-class Shares(NamedTuple):
+class ShardFractions(NamedTuple):
     """The part of each that one device holds."""
 
     weights: float = 1

@@ -25,7 +25,7 @@ def device_type() -> str:
     return "cuda" if torch.cuda.is_available() and not launcher.asks("ACCELERATE_USE_CPU") else "cpu"
 
 
-class Cluster:
+class World:
     """Messages go over a gloo group of their own, which drains no GPU's queue and outwaits any data preparation."""
 
     def __init__(self) -> None:

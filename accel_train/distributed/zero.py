@@ -21,7 +21,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from accel_train.config.settings import Settings
 from accel_train.console import say
 from accel_train.distributed.backend import Backend, MicroBatch, Setup, Tensors
-from accel_train.distributed.hardware import Shares
+from accel_train.distributed.hardware import ShardFractions
 from accel_train.errors import UserError
 from accel_train.models.spec import saved_tensors
 from accel_train.optim.optimizers import set_rate
@@ -54,7 +54,7 @@ class ZeRO(Backend):
         for key in _OURS:
             config.pop(key, None)
         config |= {
-            "train_batch_size": setup.cluster.size,  # it only has to add up: each step says where it ends
+            "train_batch_size": setup.world.size,  # it only has to add up: each step says where it ends
             "train_micro_batch_size_per_gpu": 1,
             "gradient_accumulation_steps": 1,
             "gradient_clipping": self._choice.global_clip,  # 1.0 if absent
@@ -64,7 +64,7 @@ class ZeRO(Backend):
         if self._stage == 3:
             self._partition()
         self._objective.config = setup.network.model.config  # for a config's `auto` bucket sizes
-        self._accelerator = setup.cluster.accelerator(deepspeed_plugin=plugin)
+        self._accelerator = setup.world.accelerator(deepspeed_plugin=plugin)
         unset_hf_deepspeed_config()  # or Transformers would shard every model that is built from here on
         self._objective, _ = self._accelerator.prepare(self._objective, optimizer)
         self._zero: Any = self._objective.optimizer
@@ -88,10 +88,10 @@ class ZeRO(Backend):
                 say(f"The DeepSpeed config's {key} is set aside: {setting} holds.")
 
     @property
-    def shares(self) -> Shares:
-        shard = 1 / self._setup.cluster.size
+    def shares(self) -> ShardFractions:
+        shard = 1 / self._setup.world.size
         on_gpu = self._setup.hardware.device.type == "cuda"
-        return Shares(
+        return ShardFractions(
             weights=1 if self._stage < 3 else 0 if self._offloads_weights and on_gpu else shard,
             gradients=1 if self._stage < 2 else shard,
             optimizer=0 if self._offloads_optimizer and on_gpu else 1.5 * shard,  # with its master copy of the weights
@@ -107,7 +107,7 @@ class ZeRO(Backend):
         for inputs, last in batches:
             self._accelerator.sync_gradients = last
             loss, _ = self._objective(task, inputs)
-            self._accelerator.backward(loss * (self._setup.cluster.size / total_weight))
+            self._accelerator.backward(loss * (self._setup.world.size / total_weight))
             losses.append(loss.detach())
         norm = math.inf if self._zero.overflow else self._accelerator.deepspeed_engine_wrapped.get_global_grad_norm()
         return torch.stack(losses).sum(), torch.tensor(norm)
@@ -171,5 +171,5 @@ class ZeRO(Backend):
 
     def _own_part(self, parameter: Any, whole: Tensor) -> Tensor:
         """With its padding, which ZeRO-3's setter of whole tensors forgets."""
-        cluster, size = self._setup.cluster, parameter.ds_tensor.numel()
-        return F.pad(whole.flatten(), (0, size * cluster.size - whole.numel())).view(cluster.size, size)[cluster.rank]
+        world, size = self._setup.world, parameter.ds_tensor.numel()
+        return F.pad(whole.flatten(), (0, size * world.size - whole.numel())).view(world.size, size)[world.rank]

@@ -32,7 +32,7 @@ class _NeedsModel(Exception):
 
 
 @dataclass(frozen=True)
-class StandIn(Predictor):
+class DryRunPredictor(Predictor):
     """Measures one input, and gives the outputs that it was handed. When it has none, the task goes no further."""
 
     outputs: list[list[int]] = field(default_factory=list)

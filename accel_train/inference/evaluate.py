@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from accel_train.config.privacy import WITHHELD, require_secrets
 from accel_train.data.corpus import SPLITS, Corpus, Split, find_held_out
 from accel_train.errors import UserError
-from accel_train.gc_tuning import rarely_collected
-from accel_train.inference.saved_model import Trained
+from accel_train.gc_tuning import reduced_gc
+from accel_train.inference.saved_model import SavedModel
 from accel_train.registry import TASKS
 
 if TYPE_CHECKING:
@@ -17,13 +17,13 @@ if TYPE_CHECKING:
 _GIVE_DATA = "Give data.validation=FILE or data.test=FILE."
 
 
-def evaluate(trained: Trained, *, predict_all: bool) -> Evaluation:
+def evaluate(trained: SavedModel, *, predict_all: bool) -> Evaluation:
     """On the test set if one was typed, and else on the validation set."""
     split: Split = "test" if "data.test" in trained.request.typed else "validation"
     if split == "test":
         trained.warn_of(("data.validation", "eval.max_examples"), "on a test set, which is scored alone and whole")
     corpus = _corpus_with(split, trained)
-    with rarely_collected():
+    with reduced_gc():
         from accel_train.inference.loading import load_engine
         from accel_train.plan.dataset import build_dataset
         from accel_train.plan.summary import report_overflows, report_skips
@@ -39,7 +39,7 @@ def evaluate(trained: Trained, *, predict_all: bool) -> Evaluation:
     return Evaluator(engine, dataset.task).evaluate(dataset, predict_all=predict_all)
 
 
-def _corpus_with(split: Split, trained: Trained) -> Corpus:
+def _corpus_with(split: Split, trained: SavedModel) -> Corpus:
     """Looks for no data that the split does not need, since a model outlives its training files."""
     settings = trained.settings
     given = getattr(settings.data, split)

@@ -14,9 +14,9 @@ from accel_train.config.settings import Settings
 from accel_train.console import warn
 from accel_train.errors import UserError
 from accel_train.files import expanded, read_json, write_json, write_text
-from accel_train.gc_tuning import rarely_collected
+from accel_train.gc_tuning import reduced_gc
 from accel_train.inference.destinations import find_destination
-from accel_train.inference.saved_model import Trained, find_trained, name_of, run_of
+from accel_train.inference.saved_model import SavedModel, find_saved_model, name_of, run_of
 from accel_train.models.compatibility import make_compatible
 from accel_train.runs.checkpoints import MANIFEST, saved_state
 from accel_train.runs.folder import SETTINGS_FILE, RunFolder
@@ -29,7 +29,7 @@ def export_model(run: str, address: str, words: Sequence[str], checkpoint: str |
     """Returns where the model now is."""
     if idle := sorted(read_words(words)[0].keys() - _FOR_LOADING):
         raise UserError(*(f"{key} has no effect on an export, which keeps the run's settings." for key in idle))
-    trained = find_trained(run, words, checkpoint)
+    trained = find_saved_model(run, words, checkpoint)
     source = trained.folder
     assert source is not None  # only `recipe=` finds a model with no folder
     destination, saved = find_destination(address, public=public, inputs=_inputs(run, source)), _saved_settings(source)
@@ -50,12 +50,12 @@ def export_model(run: str, address: str, words: Sequence[str], checkpoint: str |
         return destination.deliver(staged)
 
 
-def _write_checkpoint(trained: Trained, checkpoint: Path, folder: Path) -> None:
+def _write_checkpoint(trained: SavedModel, checkpoint: Path, folder: Path) -> None:
     """Through the model, since a checkpoint need not hold all of it."""
     for family in FAMILIES:  # or the card would name the default in its place
         if (name := _saved_settings(checkpoint)[family]["name"]) != getattr(trained.settings, family).name:
             raise UserError(f"{family}.name={name} is from a plugin. Add the plugins= that the run had.")
-    with rarely_collected():
+    with reduced_gc():
         from accel_train.inference.loading import load_engine
         from accel_train.training.saving import write_model
 
@@ -95,5 +95,5 @@ def _inputs(run: str, source: Path) -> list[Path]:
 
 
 def _saved_settings(folder: Path) -> dict[str, Any]:
-    """As the run wrote them, before `find_trained` set aside what it has no use for."""
+    """As the run wrote them, before `find_saved_model` set aside what it has no use for."""
     return yaml.safe_load((folder / SETTINGS_FILE).read_bytes())

@@ -9,9 +9,9 @@ from accel_train.console import say, warn
 from accel_train.data.reading.sources import Source, find_source
 from accel_train.data.records import BadRecord, Record
 from accel_train.errors import UserError, explained
-from accel_train.gc_tuning import rarely_collected
+from accel_train.gc_tuning import reduced_gc
 from accel_train.inference.inputs import read_inputs
-from accel_train.inference.saved_model import Trained, find_trained
+from accel_train.inference.saved_model import SavedModel, find_saved_model
 from accel_train.registry import TASKS
 
 if TYPE_CHECKING:
@@ -21,14 +21,14 @@ if TYPE_CHECKING:
 _FOR_SCORING = ("eval.", "data.train", "data.validation", "data.test", "data.weights", "data.max_records")
 
 
-def find_generator(run: str, words: Sequence[str], checkpoint: str | None) -> Trained:
+def find_generator(run: str, words: Sequence[str], checkpoint: str | None) -> SavedModel:
     """In fp32 by default, so that no output depends on its batch."""
-    trained = find_trained(run, words, checkpoint, defaults=["train.precision=fp32"])
+    trained = find_saved_model(run, words, checkpoint, defaults=["train.precision=fp32"])
     trained.warn_of(_FOR_SCORING, "here: only `eval` reads a run's data, and `generate` takes --input FILE")
     return trained
 
 
-def generate_outputs(trained: Trained, prompts: Sequence[str], file: str | None) -> list[tuple[str, str]]:
+def generate_outputs(trained: SavedModel, prompts: Sequence[str], file: str | None) -> list[tuple[str, str]]:
     """Each input as text, with its output."""
     for number, text in enumerate(prompts, 1):
         with explained(f"--prompt {number} is not UTF-8 text", "Convert it, or give --input FILE and data.encoding."):
@@ -38,7 +38,7 @@ def generate_outputs(trained: Trained, prompts: Sequence[str], file: str | None)
         if TASKS[trained.settings.task.name].reference:
             raise UserError("There is no input. Give --prompt TEXT or --input FILE.")
         prompts = [""]
-    with rarely_collected():
+    with reduced_gc():
         from accel_train.inference.loading import load_engine
         from accel_train.training.evaluation import input_text, predict
 
@@ -57,11 +57,13 @@ def generate_outputs(trained: Trained, prompts: Sequence[str], file: str | None)
 
 def _usable_inputs(source: Source, engine: Engine, task: Task, typed: frozenset[str]) -> Iterator[Record]:
     """Each is tried alone, so that a bad one is found before the model has run on any."""
-    from accel_train.inference.dry_run import StandIn
+    from accel_train.inference.dry_run import DryRunPredictor
 
     for record in read_inputs(source, task, typed):
         try:
-            StandIn(engine.network, engine.hardware.device, engine.blueprint.settings.generation, [0]).run(task, record)
+            DryRunPredictor(engine.network, engine.hardware.device, engine.blueprint.settings.generation, [0]).run(
+                task, record
+            )
         except BadRecord as bad:
             if "data.on_bad_record" not in typed or task.data.on_bad_record == "stop":
                 raise bad.unskipped(record.place) from None

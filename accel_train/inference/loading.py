@@ -1,28 +1,28 @@
 """Puts a trained model on this process's device."""
 
-from accel_train.distributed.ddp import Replicated
+from accel_train.distributed.ddp import DDP
 from accel_train.distributed.hardware import Hardware, tune_process
-from accel_train.distributed.world import Cluster
+from accel_train.distributed.world import World
 from accel_train.errors import UserError
-from accel_train.inference.saved_model import Trained
+from accel_train.inference.saved_model import SavedModel
 from accel_train.models.transformers_log import relay_warnings
 from accel_train.plan.model import Blueprint
 from accel_train.registry import TASKS
 from accel_train.training.engine import Engine
 
 
-def load_engine(trained: Trained) -> Engine:
+def load_engine(trained: SavedModel) -> Engine:
     relay_warnings()
-    settings, cluster = trained.settings, Cluster()
+    settings, world = trained.settings, World()
     if trained.folder:
         blueprint = Blueprint.saved(settings, trained.folder)
         _apply_typed_options(blueprint, trained.request.typed)
     else:
         blueprint = Blueprint.new(settings, None)
-    hardware = Hardware.choose(cluster.device, settings, blueprint.config)
-    tune_process(cluster.device)
+    hardware = Hardware.choose(world.device, settings, blueprint.config)
+    tune_process(world.device)
     hardware.choose_kernels(onednn=hardware.prefers_onednn(settings.data.cache))
-    return Engine(blueprint, hardware, cluster, Replicated)
+    return Engine(blueprint, hardware, world, DDP)
 
 
 def _apply_typed_options(blueprint: Blueprint, typed: frozenset[str]) -> None:

@@ -27,7 +27,7 @@ _ONLY_IN_TRAINING = ("task.name", "model.name", "eval.every", "data.shuffle")
 
 
 @dataclass(frozen=True)
-class Trained:
+class SavedModel:
     request: Request
     folder: Path | None
     """None for a model that was trained elsewhere, which `model.name` names."""
@@ -43,7 +43,9 @@ class Trained:
             warn(f"{key} has no effect {where}.")
 
 
-def find_trained(run: str, words: Sequence[str], checkpoint: str | None, defaults: Sequence[str] = ()) -> Trained:
+def find_saved_model(
+    run: str, words: Sequence[str], checkpoint: str | None, defaults: Sequence[str] = ()
+) -> SavedModel:
     """`run` is a run folder, a model that a run wrote or, with `recipe=` among the words, any model."""
     path, typed = expanded(run), read_words(words)[0]
     folder = RunFolder(path)
@@ -53,7 +55,7 @@ def find_trained(run: str, words: Sequence[str], checkpoint: str | None, default
         raise UserError(f"--checkpoint {checkpoint} needs a run folder, and {run} is not one.")
     elif "recipe" in typed:
         _refuse_idle(typed, (*_STILL_MATTER, "recipe", "model.", "tokenizer."))
-        return Trained(resolve([f"model.name={run}", *defaults, *words], demo_by_default=False), None)
+        return SavedModel(resolve([f"model.name={run}", *defaults, *words], demo_by_default=False), None)
     else:
         require_whole(path)
     if not (path / SETTINGS_FILE).is_file():
@@ -63,7 +65,7 @@ def find_trained(run: str, words: Sequence[str], checkpoint: str | None, default
     request = replace(resolve([*saved, *defaults, *words]), typed=frozenset(typed))  # nobody typed the saved words
     if left_out:
         say(f"The saved eval.metrics that need other code are left out. If you trust that code, add {left_out}")
-    return Trained(request, path)
+    return SavedModel(request, path)
 
 
 def _saved_settings(file: Path, typed: Layer) -> tuple[list[str], str | None]:
@@ -126,7 +128,7 @@ def run_of(checkpoint: Path) -> RunFolder:
     return RunFolder(checkpoint.resolve().parent.parent)
 
 
-def name_of(trained: Trained) -> str:
+def name_of(trained: SavedModel) -> str:
     if trained.folder is None:
         name = str(trained.settings.model.name)
         return Path(name).resolve().name if Path(name).is_dir() else name

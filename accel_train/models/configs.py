@@ -21,7 +21,7 @@ from accel_train.console import say
 from accel_train.errors import UserError, suggest
 from accel_train.models.kinds import ModelKind, as_list, end_ids
 from accel_train.models.overrides import with_overrides
-from accel_train.models.source import Origin
+from accel_train.models.source import ModelSource
 from accel_train.models.transformers_log import muted
 from accel_train.runs.integrity import require_whole
 
@@ -39,12 +39,12 @@ _REVERSIBLE = ("fp8", "mxfp4")
 _IDS_IN_CONFIG = ("bos_token_id", "pad_token_id", "decoder_start_token_id", "forced_eos_token_id")
 
 
-def model_origin(settings: ModelSettings) -> Origin | None:
+def model_origin(settings: ModelSettings) -> ModelSource | None:
     name = settings.name
-    return None if name is None else Origin("model.name", name, settings.revision, settings.trust_remote_code)
+    return None if name is None else ModelSource("model.name", name, settings.revision, settings.trust_remote_code)
 
 
-def read_config(origin: Origin) -> PreTrainedConfig:
+def read_config(origin: ModelSource) -> PreTrainedConfig:
     with origin.opened() as arguments:
         return AutoConfig.from_pretrained(**arguments)
 
@@ -94,14 +94,14 @@ def follow_tokenizer(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBas
         )
 
 
-def _set_id(config: PreTrainedConfig, key: str, value: int | None, stand_in: int | None) -> None:
+def _set_id(config: PreTrainedConfig, key: str, value: int | None, dry_run: int | None) -> None:
     try:
         setattr(config, key, value)
     except StrictDataclassError:  # some configs insist on a token that the tokenizer has no use for
-        setattr(config, key, stand_in or 0)
+        setattr(config, key, dry_run or 0)
 
 
-def _named_config(origin: Origin, settings: ModelSettings) -> PreTrainedConfig:
+def _named_config(origin: ModelSource, settings: ModelSettings) -> PreTrainedConfig:
     if not settings.pretrained:
         return read_config(origin)
     require_whole(Path(origin.location()))
@@ -134,7 +134,7 @@ def _text_model(config: PreTrainedConfig, label: str) -> PreTrainedConfig:
     return text
 
 
-def _keep_end_tokens(config: PreTrainedConfig, origin: Origin) -> None:
+def _keep_end_tokens(config: PreTrainedConfig, origin: ModelSource) -> None:
     """A chat model often lists its end of turn in `generation_config.json` alone."""
     listed = as_list(origin.json(GENERATION_CONFIG_NAME).get("eos_token_id"))
     own = end_ids(config)
@@ -176,7 +176,7 @@ def text_config(config: PreTrainedConfig) -> PreTrainedConfig | None:
     return text
 
 
-def require_reversible(config: PreTrainedConfig, origin: Origin) -> None:
+def require_reversible(config: PreTrainedConfig, origin: ModelSource) -> None:
     """Given a method that it does not know, Transformers would read the quantized numbers as plain weights."""
     if (quantization := _quantization(config)) and (method := quantization.get("quant_method")) not in _REVERSIBLE:
         raise UserError(

@@ -12,7 +12,7 @@ from accel_train.models.networks.base import blocks_of
 
 
 @dataclass(frozen=True)
-class Costs:
+class ModelCosts:
     parameters: int
     trained: int
     """How many of the parameters."""

@@ -18,7 +18,7 @@ from accel_train.data.ragged import Ragged, counting
 from accel_train.errors import UserError
 from accel_train.kernels.attention import Pattern, flash_attention, grouped_attention, suits_flash
 from accel_train.kernels.layout import plan_layout
-from accel_train.models.fused_modules import swap_leaves
+from accel_train.models.fused_modules import fuse_modules
 from accel_train.models.kinds import ModelKind
 from accel_train.models.lora import adapt_alike
 from accel_train.models.networks.base import Network
@@ -80,7 +80,7 @@ def choose_network(
 
 def build_network(network: type[Network], model: PreTrainedModel, fast_path: Switch) -> Network:
     if fast_path is not False:
-        swap_leaves(model)
+        fuse_modules(model)
     if network is Padded and model.config.model_type == "openai-gpt":
         widen_causal_mask(model)
     return network(model)
@@ -95,7 +95,7 @@ def check_network(network: type[Network], model: PreTrainedModel, kind: ModelKin
     """Raises unless `network` matches a small copy of `model` run one example at a time, in fp32 without dropout."""
     stock = _small_copy(model)
     fast = copy.deepcopy(stock)
-    swap_leaves(fast)
+    fuse_modules(fast)
     examples = np.arange(len(_LENGTHS))
     got = _gradients(network(fast), [_batch(kind, examples)])
     wanted = _gradients(Padded(stock), [_batch(kind, example) for example in examples[:, None]])

@@ -44,7 +44,7 @@ class FusedRMSNorm(nn.Module):
 _SUBCLASSES = {nn.Dropout: FastDropout, nn.Linear: FastLinear, Conv1D: FastConv1D}
 
 
-def swap_leaves(model: nn.Module) -> None:
+def fuse_modules(model: nn.Module) -> None:
     """Only exact types are swapped: a subclass may compute something else."""
     for parent in list(model.modules()):
         for name, child in parent.named_children():

@@ -21,7 +21,7 @@ from accel_train.errors import UserError, require_extra
 from accel_train.files import expanded, fingerprint, read_json, write_json
 from accel_train.models.freezing import freeze, matching, named_by, train_token_rows
 from accel_train.models.kinds import ModelKind
-from accel_train.models.source import Origin
+from accel_train.models.source import ModelSource
 from accel_train.models.weights import BASE_FILE, load_weights, report_fresh
 
 PeftModel = Any
@@ -48,7 +48,7 @@ class LoraBase(BaseModel, frozen=True):
     digest: str | None = None
 
     @classmethod
-    def at(cls, origin: Origin, vocab_size: int, added_tokens: Collection[int]) -> Self:
+    def at(cls, origin: ModelSource, vocab_size: int, added_tokens: Collection[int]) -> Self:
         """Its config must have been read, which puts a Hub model's commit in the cache."""
         name, revision = origin.location(), origin.revision
         if Path(name).exists():
@@ -69,7 +69,7 @@ class LoraBase(BaseModel, frozen=True):
         """The model in fp32, and what is now known of it. After the first time, it has to be the same."""
         config = copy.deepcopy(config)
         config.vocab_size = self.vocab_size
-        origin = Origin("model.name", self._place(settings), self.revision, settings.trust_remote_code)
+        origin = ModelSource("model.name", self._place(settings), self.revision, settings.trust_remote_code)
         try:
             model, fresh = load_weights(kind, config, origin, strict=settings.strict and self.digest is None)
         except UserError as error:
@@ -89,7 +89,7 @@ class LoraBase(BaseModel, frozen=True):
         typed = expanded(settings.name or self.name)  # a relative path follows a project that was moved
         if not typed.exists():
             raise UserError(self._lost("is gone"))
-        return str(Path(Origin("model.name", str(typed)).location()).resolve())
+        return str(Path(ModelSource("model.name", str(typed)).location()).resolve())
 
     def _lost(self, how: str) -> str:
         return (

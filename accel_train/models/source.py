@@ -15,7 +15,7 @@ from accel_train.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)
-class Origin:
+class ModelSource:
     key: str
     """The setting that names it, for messages."""
     name: str

@@ -16,7 +16,7 @@ from accel_train.models.lora import LoraBase, choose_trained, halve_base
 
 
 @dataclass(frozen=True)
-class Outline:
+class ModelSpec:
     kind: ModelKind
     config: PreTrainedConfig
     generation_config: GenerationConfig | None

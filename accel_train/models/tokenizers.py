@@ -22,7 +22,7 @@ from accel_train.data.tokens.cutting import passages
 from accel_train.errors import UserError
 from accel_train.models.configs import is_bidirectional, model_origin
 from accel_train.models.kinds import ModelKind
-from accel_train.models.source import Origin
+from accel_train.models.source import ModelSource
 from accel_train.models.transformers_log import muted
 from accel_train.models.vocabulary import remember_vocabulary
 
@@ -33,7 +33,7 @@ _ENCODER_TOKENS = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SE
 _DECODER_TOKENS = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
 
 
-def read_tokenizer(origin: Origin, config: PreTrainedConfig | None = None) -> PreTrainedTokenizerBase:
+def read_tokenizer(origin: ModelSource, config: PreTrainedConfig | None = None) -> PreTrainedTokenizerBase:
     """With a `config`, as it would be read from beside that."""
     with origin.opened() as arguments:
         tokenizer = AutoTokenizer.from_pretrained(**arguments, config=config)
@@ -50,7 +50,7 @@ def starting_tokenizer(
     """The tokenizer that the settings name or, with `tokenizer.vocab_size`, one like it for this corpus."""
     origin = model_origin(settings.model)
     if settings.tokenizer.name:
-        origin = Origin("tokenizer.name", settings.tokenizer.name, None, settings.model.trust_remote_code)
+        origin = ModelSource("tokenizer.name", settings.tokenizer.name, None, settings.model.trust_remote_code)
     named = read_tokenizer(origin) if origin else None
     size, most = settings.tokenizer.vocab_size, settings.tokenizer.max_records
     if size is None:
@@ -76,7 +76,7 @@ def starting_tokenizer(
     sampling = (most, settings.seed) if corpus.count("train") > most else None
     key = [template.backend_tokenizer.to_str(), size, corpus.key("train"), sampling]
     folder = stored(settings.data.cache, "tokenizers", key, f"{', '.join(corpus.names('train'))} ({size:,})", train)
-    cached = Origin("data.cache_dir", str(folder))
+    cached = ModelSource("data.cache_dir", str(folder))
     tokenizer = _as_saved_with(config, read_tokenizer(cached), cached)
     if len(tokenizer) != size and "vocab_size" not in settings.model.config:  # or the model keeps its size anyway
         reason = "holds no more distinct words" if len(tokenizer) < size else "needs that many for its characters"
@@ -85,7 +85,7 @@ def starting_tokenizer(
 
 
 def _as_saved_with(
-    config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, origin: Origin
+    config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, origin: ModelSource
 ) -> PreTrainedTokenizerBase:
     """Beside some configs, such as Qwen2's, Transformers reads any vocabulary into the architecture's own class.
 

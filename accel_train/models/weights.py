@@ -15,7 +15,7 @@ from accel_train.errors import UserError
 from accel_train.models.configs import TEXT_WEIGHTS, dequantizing, forget_quantization, is_multimodal, read_config
 from accel_train.models.kinds import ModelKind
 from accel_train.models.loading import claims_false_tie
-from accel_train.models.source import Origin
+from accel_train.models.source import ModelSource
 
 BASE_FILE = "base.json"
 """Marks a LoRA checkpoint, and names the model that it adapts."""
@@ -33,14 +33,14 @@ _CONSTANT = re.compile(
 """The tensors that older releases of Transformers saved, and that a model makes for itself."""
 
 
-def saved_model(kind: ModelKind, config: PreTrainedConfig, origin: Origin, *, strict: bool) -> PreTrainedModel:
+def saved_model(kind: ModelKind, config: PreTrainedConfig, origin: ModelSource, *, strict: bool) -> PreTrainedModel:
     model, fresh = load_weights(kind, config, origin, strict=strict)
     report_fresh(origin, fresh)
     return model
 
 
 def load_weights(
-    kind: ModelKind, config: PreTrainedConfig, origin: Origin, *, strict: bool
+    kind: ModelKind, config: PreTrainedConfig, origin: ModelSource, *, strict: bool
 ) -> tuple[PreTrainedModel, list[str]]:
     """The model in fp32, and the names of the parameters that were drawn at random instead."""
     if Path(origin.location(), BASE_FILE).is_file():
@@ -74,13 +74,13 @@ def load_weights(
     return model, sorted([*report["missing_keys"], *reshaped])
 
 
-def report_fresh(origin: Origin, fresh: list[str]) -> None:
+def report_fresh(origin: ModelSource, fresh: list[str]) -> None:
     if fresh:
         say(f"These start from random weights, as {origin.name} has none that fit: {_modules(fresh)}.")
 
 
 def _from_pretrained(
-    kind: ModelKind, config: PreTrainedConfig, origin: Origin, renames: Mapping[str, str]
+    kind: ModelKind, config: PreTrainedConfig, origin: ModelSource, renames: Mapping[str, str]
 ) -> tuple[PreTrainedModel, dict[str, Any]]:
     try:
         with origin.opened() as arguments:
@@ -104,7 +104,7 @@ def _from_pretrained(
     return model.float(), report  # some quantizations are undone into bf16
 
 
-def _refuse_mismatch(model: PreTrainedModel, origin: Origin, lacking: list[str], left_over: list[str]) -> None:
+def _refuse_mismatch(model: PreTrainedModel, origin: ModelSource, lacking: list[str], left_over: list[str]) -> None:
     faults = [f"has no weights for {_modules(lacking)}"] if lacking else []
     faults += [f"has weights that the model has no place for ({_modules(left_over)})"] if left_over else []
     if not faults:

@@ -15,7 +15,7 @@ from accel_train.data.cache_folder import code_key, stored
 from accel_train.data.corpus import Corpus, Split
 from accel_train.data.examples import Examples, Kept
 from accel_train.data.hashing import Ints, key_of
-from accel_train.data.mixture import Mixed, stacked
+from accel_train.data.mixture import ConcatExamples, concatenate
 from accel_train.data.reading.names import short_names
 from accel_train.data.tokens import cache
 from accel_train.data.tokens.building import write_cache
@@ -45,7 +45,7 @@ class Dataset:
 
     @cached_property
     def examples(self) -> Examples:
-        return Mixed([part.examples for part in self.parts]) if len(self.parts) > 1 else self.parts[0].examples
+        return ConcatExamples([part.examples for part in self.parts]) if len(self.parts) > 1 else self.parts[0].examples
 
     @property
     def cache(self) -> cache.TokenCache:
@@ -63,9 +63,9 @@ class Dataset:
         return [replace(self, parts=(part,)) for part in self.parts]
 
     def collate(self, indices: Ints, key: int) -> Batch:
-        if not isinstance(self.examples, Mixed):
+        if not isinstance(self.examples, ConcatExamples):
             return self.task.collate(self.examples, indices, key)
-        return stacked(
+        return concatenate(
             [
                 self.task.collate(self.parts[source].examples, own, key_of(key, source, number))
                 for source, number, _, own in self.examples.groups(indices)
@@ -74,7 +74,7 @@ class Dataset:
 
     def prefetch(self, indices: Ints) -> None:
         """Asks the kernel to fetch the pages that `collate` will read, since the cache may be on a network disk."""
-        if isinstance(self.examples, Mixed):
+        if isinstance(self.examples, ConcatExamples):
             wanted = [(self.parts[source].examples, own) for source, _, _, own in self.examples.groups(indices)]
         else:
             wanted = [(self.examples, indices)]

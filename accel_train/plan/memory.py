@@ -25,8 +25,8 @@ from accel_train.console import say
 from accel_train.data.batch import Batch
 from accel_train.data.cache_folder import remembered
 from accel_train.data.hashing import sample
-from accel_train.data.sampler import Capacity
-from accel_train.distributed.hardware import Hardware, Shares
+from accel_train.data.sampler import MicroBatchLimit
+from accel_train.distributed.hardware import Hardware, ShardFractions
 from accel_train.generation.rope import rope_switch
 from accel_train.models.fast_path import build_network
 from accel_train.models.networks.base import Network
@@ -49,7 +49,7 @@ def weight_bytes(blueprint: Blueprint, hardware: Hardware) -> int:
 
 
 def estimated_bytes(
-    blueprint: Blueprint, settings: Settings, hardware: Hardware, shares: Shares, *, padded: bool
+    blueprint: Blueprint, settings: Settings, hardware: Hardware, shares: ShardFractions, *, padded: bool
 ) -> tuple[int, int]:
     """From the model's shapes: for its state on one device, and for each token of a micro-batch."""
     costs, checkpointing = blueprint.costs, settings.train.gradient_checkpointing
@@ -65,25 +65,29 @@ def estimated_bytes(
     return int(state), per_token
 
 
-def capacity_for(settings: Settings, hardware: Hardware, state: int, per_token: int, *, padded: bool) -> Capacity:
+def capacity_for(
+    settings: Settings, hardware: Hardware, state: int, per_token: int, *, padded: bool
+) -> MicroBatchLimit:
     if settings.train.micro_batch_size != "auto":
-        return Capacity(examples=settings.train.micro_batch_size)
+        return MicroBatchLimit(examples=settings.train.micro_batch_size)
     most = _TOKENS_ON_GPU if hardware.device.type == "cuda" else _TOKENS_ON_CPU
-    return Capacity(tokens=max(1, min(most, int(USABLE * hardware.memory() - state) // per_token)), padded=padded)
+    return MicroBatchLimit(
+        tokens=max(1, min(most, int(USABLE * hardware.memory() - state) // per_token)), padded=padded
+    )
 
 
 def fitting_capacity(
     blueprint: Blueprint,
     settings: Settings,
     hardware: Hardware,
-    shares: Shares,
+    shares: ShardFractions,
     network: Network,
     dataset: Dataset,
-) -> Capacity:
+) -> MicroBatchLimit:
     state, estimate = estimated_bytes(blueprint, settings, hardware, shares, padded=network.pads)
     switch = rope_switch(blueprint.config)
 
-    def capacity(per_token: int) -> Capacity:
+    def capacity(per_token: int) -> MicroBatchLimit:
         fitting = capacity_for(settings, hardware, state, per_token, padded=network.pads)
         return replace(fitting, apart_above=switch.length if switch else None)
 

@@ -21,14 +21,14 @@ from accel_train.data.tokens.spelling import any_of, refuse_spelled_tokens
 from accel_train.errors import UserError
 from accel_train.models.auxiliary_losses import refuse_auxiliary_losses
 from accel_train.models.configs import follow_tokenizer, generation_config, model_origin, read_config, starting_config
-from accel_train.models.costs import Costs
+from accel_train.models.costs import ModelCosts
 from accel_train.models.freezing import TOKENS_FIELD, frozen_by_a_tie
 from accel_train.models.kinds import ModelKind
 from accel_train.models.loading import claims_false_tie, grow_embeddings, position_limit, random_model
 from accel_train.models.lora import LoraBase, choose_trained, halve_base, set_trained
 from accel_train.models.overrides import misconfigured
-from accel_train.models.source import Origin
-from accel_train.models.spec import Outline
+from accel_train.models.source import ModelSource
+from accel_train.models.spec import ModelSpec
 from accel_train.models.tokenizers import read_tokenizer, starting_tokenizer
 from accel_train.models.untrained_tokens import TaskTokens, prepare_untrained
 from accel_train.models.weights import saved_model
@@ -43,7 +43,7 @@ class Blueprint:
     settings: Settings
     tokenizer: PreTrainedTokenizerBase
     config: PreTrainedConfig
-    weights: Origin | None
+    weights: ModelSource | None
     """None for random ones."""
     base: LoraBase | None = None
     """Under LoRA. Once it has a digest, `weights` is a checkpoint of its adapters."""
@@ -80,7 +80,7 @@ class Blueprint:
     @classmethod
     def saved(cls, settings: Settings, folder: Path) -> Self:
         """From a checkpoint or a final model."""
-        origin = Origin("model", str(folder), None, settings.model.trust_remote_code)
+        origin = ModelSource("model", str(folder), None, settings.model.trust_remote_code)
         return cls(settings, read_tokenizer(origin), read_config(origin), origin, LoraBase.read(folder))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -103,8 +103,8 @@ class Blueprint:
             raise misconfigured(self.settings.model.config, error) from error
 
     @cached_property
-    def costs(self) -> Costs:
-        return Costs.of(self.skeleton_as_trained)
+    def costs(self) -> ModelCosts:
+        return ModelCosts.of(self.skeleton_as_trained)
 
     @cached_property
     def skeleton_as_trained(self) -> PreTrainedModel:
@@ -140,12 +140,12 @@ class Blueprint:
         """The stock model in fp32; under LoRA, the base."""
         return self._stock()[0]
 
-    def load(self, dtype: torch.dtype) -> tuple[PreTrainedModel, Outline]:
+    def load(self, dtype: torch.dtype) -> tuple[PreTrainedModel, ModelSpec]:
         """The model as it is trained in `dtype`, and what another rank needs to build it."""
         model, base = self._stock()
         if self.tokens:
             base = self._note_untrained(model, base, self.tokens)
-        outline = Outline.of(model, self.kind, self.settings.model, base, halved=self.halves_base(dtype))
+        outline = ModelSpec.of(model, self.kind, self.settings.model, base, halved=self.halves_base(dtype))
         choose_trained(model, self.kind, self.settings.model, base)
         if self._adapters:
             files = self._adapters.glob("model*.safetensors")

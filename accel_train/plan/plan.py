@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from accel_train.config.settings import Settings
 from accel_train.data.corpus import Corpus, Split
-from accel_train.data.sampler import Order, StageShape
+from accel_train.data.sampler import Sampler, StageShape
 from accel_train.errors import UserError
 from accel_train.plan.dataset import SKIPPED_ALL, Dataset, build_dataset
 from accel_train.plan.model import Blueprint
@@ -24,7 +24,7 @@ class PreparedStage:
         return StageShape(self.share, sum(sizes), self.settings.train.batch_size, sizes, self.settings.data.weights)
 
 
-class Curriculum:
+class Plan:
     def __init__(self, blueprint: Blueprint, corpus: Corpus) -> None:
         planned = blueprint.settings.active_stages
         staged = {name: blueprint.settings.in_stage(stage) for name, stage in planned.items()}
@@ -44,8 +44,8 @@ class Curriculum:
                 _check_mixture(train, corpus)
             validation = build_dataset(blueprint, settings, corpus, "validation")
             self.stages.append(PreparedStage(name, planned[name].share, settings, train, validation))
-        self.order = Order(blueprint.settings, [stage.shape for stage in self.stages])
-        last = max(number for number, stretch in enumerate(self.order.stretches) if stretch.steps)
+        self.sampler = Sampler(blueprint.settings, [stage.shape for stage in self.stages])
+        last = max(number for number, span in enumerate(self.sampler.spans) if span.steps)
         self.test = build_dataset(blueprint, self.stages[last].settings, corpus, "test")
 
     def skipped(self, split: Split) -> int:

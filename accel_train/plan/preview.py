@@ -11,16 +11,16 @@ from rich.text import Text
 from accel_train.config.resolving import Request
 from accel_train.console import plain_console, printable
 from accel_train.data.corpus import Corpus
-from accel_train.data.duplicates import count_copies
+from accel_train.data.duplicates import count_duplicates
 from accel_train.data.examples import WholeRecords
 from accel_train.data.hashing import sample
-from accel_train.distributed.hardware import Hardware, Shares
+from accel_train.distributed.hardware import Hardware, ShardFractions
 from accel_train.distributed.world import device_type
 from accel_train.models.kinds import NO_LABEL, ModelKind, stock_example
 from accel_train.models.loading import first_position
 from accel_train.plan.memory import capacity_for, estimated_bytes
 from accel_train.plan.model import Blueprint
-from accel_train.plan.plan import Curriculum, PreparedStage
+from accel_train.plan.plan import Plan, PreparedStage
 from accel_train.plan.summary import describe_plan, text_columns, tokenizer_changes, unknown_rate
 
 _LABELLED = "bold green"
@@ -30,12 +30,12 @@ class Preview:
     def __init__(self, request: Request, corpus: Corpus) -> None:
         self._request, self._corpus = request, corpus
         self._blueprint = Blueprint.new(request.settings, corpus)
-        self._curriculum = Curriculum(self._blueprint, corpus)
+        self._plan = Plan(self._blueprint, corpus)
         self._first_position = first_position(self._blueprint.skeleton)
 
     def examples(self, count: int) -> Iterator[dict[str, Any]]:
         """In training order, with the keys that the stock model takes."""
-        stages, steps = self._curriculum.stages, self._curriculum.order.steps()
+        stages, steps = self._plan.stages, self._plan.sampler.steps()
         batches = (stages[step.stage].train.collate(one, step.key) for step in steps for one in step.indices[:, None])
         return (stock_example(batch, self._blueprint.kind, self._first_position) for batch in islice(batches, count))
 
@@ -44,8 +44,8 @@ class Preview:
         for number, example in enumerate(self.examples(count), 1):
             console.print(f"Example {number}, {len(example['input_ids'])} tokens", style="bold")
             console.print(self._coloured(example), end="\n\n")
-        describe_plan(self._request, self._blueprint, self._corpus, self._curriculum, console)
-        for stage in self._curriculum.stages:
+        describe_plan(self._request, self._blueprint, self._corpus, self._plan, console)
+        for stage in self._plan.stages:
             console.print(self._statistics(stage))
         if self._request.settings.stages:
             console.print("All stages")
@@ -72,12 +72,12 @@ class Preview:
         return Text.assemble(" ".join(map(spelled, ids)), "\n→ ", (answer, _LABELLED))
 
     def _text_statistics(self) -> Iterator[str]:
-        corpus, dataset = self._corpus, self._curriculum.stages[0].train
+        corpus, dataset = self._corpus, self._plan.stages[0].train
         yield f"  unknown     {unknown_rate(dataset, corpus):.2%} of the tokens"
         if (changes := tokenizer_changes(dataset.task, corpus, text_columns(dataset.task))).texts:
             details = f", {changes.garbled} in more than case and spacing: {changes.example}" if changes.changed else ""
             yield f"  changed     {changes.changed} of the first {changes.texts} texts, by the tokenizer{details}"
-        copies, total = count_copies(corpus), corpus.count("train")
+        copies, total = count_duplicates(corpus), corpus.count("train")
         about = "about " if copies.estimated else ""
         yield f"  duplicates  {about}{copies.duplicates:,} of {total:,} train records repeat an earlier one"
         for split, count in copies.leaks.items():
@@ -93,7 +93,7 @@ class Preview:
 
         hardware = Hardware.choose(torch.device(device_type()), settings, blueprint.config)
         padded = settings.train.fast_path is False
-        fixed, per_token = estimated_bytes(blueprint, settings, hardware, Shares(), padded=padded)
+        fixed, per_token = estimated_bytes(blueprint, settings, hardware, ShardFractions(), padded=padded)
         capacity = capacity_for(settings, hardware, fixed, per_token, padded=padded)
         tokens = min(capacity.examples or np.inf, settings.train.batch_size) * lengths.max()
         tokens = min(tokens, max(capacity.tokens or tokens, lengths.max()))

@@ -15,7 +15,7 @@ from accel_train.data.tokens.cutting import passages
 from accel_train.models.loading import position_limit
 from accel_train.plan.dataset import Dataset
 from accel_train.plan.model import Blueprint
-from accel_train.plan.plan import Curriculum, PreparedStage
+from accel_train.plan.plan import Plan, PreparedStage
 from accel_train.tasks.base import Task
 
 _MANY_PASSES = 100
@@ -24,29 +24,29 @@ _RECORDS, _TEXTS_A_RECORD, _CHARACTERS = 500, 6, 2000
 
 
 def describe_plan(
-    request: Request, blueprint: Blueprint, corpus: Corpus, curriculum: Curriculum, console: Console = terminal
+    request: Request, blueprint: Blueprint, corpus: Corpus, plan: Plan, console: Console = terminal
 ) -> None:
     def describe(label: str, text: str) -> None:
         console.print(printable(f"  {label:<11} {text}"))
 
-    settings, order = blueprint.settings, curriculum.order
+    settings, order = blueprint.settings, plan.sampler
     start = settings.model.name if settings.model.pretrained else "random weights"
     size = f"{abbreviated(blueprint.costs.parameters)} parameters, {len(blueprint.tokenizer):,} tokens"
     describe("model", f"{type(blueprint.skeleton).__name__} from {start}, {size}")
     if (trained := blueprint.costs.trained) < blueprint.costs.parameters:
         how = f"by LoRA of rank {settings.model.lora.rank}" if blueprint.base else "the rest frozen"
         describe("trained", f"{trained:,} parameters, {how}")
-    counts = {split: corpus.count(split) - curriculum.skipped(split) for split in SPLITS}
+    counts = {split: corpus.count(split) - plan.skipped(split) for split in SPLITS}
     describe("records", ", ".join(f"{count:,} {split}" for split, count in counts.items() if count))
-    for heading, text in curriculum.stages[0].train.task.describe(corpus).items():
+    for heading, text in plan.stages[0].train.task.describe(corpus).items():
         describe(heading, text)
-    for stage, stretch in zip(curriculum.stages, order.stretches, strict=True):
-        batches = f"{counted(stretch.steps, 'step')} of {stretch.batch_size:,}"
+    for stage, span in zip(plan.stages, order.spans, strict=True):
+        batches = f"{counted(span.steps, 'step')} of {span.batch_size:,}"
         examples = f"{counted(len(stage.train.examples), 'example')} of up to {stage.settings.data.max_length:,} tokens"
         describe(f"stage {stage.name}" if settings.stages else "examples", f"{examples}; {batches}")
     mixed = len(order.passes) > 1
     for source, name in enumerate(corpus.names("train") if mixed else []):
-        shares = ", then ".join(f"{_share(stage, source):.1%}" for stage in curriculum.stages)
+        shares = ", then ".join(f"{_share(stage, source):.1%}" for stage in plan.stages)
         records = counted(corpus.count("train", source), "record")
         describe(
             "source", f"{name}: {records}; {shares} of the examples; {counted(order.passes[source], 'pass', 'passes')}"
@@ -56,15 +56,15 @@ def describe_plan(
     describe("in all", f"{counted(order.total_steps, 'step')}, {epochs if mixed else passes}")
 
     corpus.report_skips(SPLITS)
-    datasets = curriculum.datasets()
+    datasets = plan.datasets()
     for dataset in {(each.split, each.cache.folder): each for each in datasets}.values():
         report_skips(dataset)
     if settings.data.train:  # how the built-in sample fits a demo is nothing for its user to mend
         distinct = {(each.split, each.parts[0].source, *each.examples.overflows): each for each in datasets}
         for dataset in distinct.values():
             report_overflows(dataset, corpus, blueprint)
-        _warn_of_tokenizer(curriculum.stages[0], corpus)
-    _warn_of_settings(request, corpus, curriculum)
+        _warn_of_tokenizer(plan.stages[0], corpus)
+    _warn_of_settings(request, corpus, plan)
 
 
 def report_skips(dataset: Dataset) -> None:
@@ -111,10 +111,10 @@ def _warn_of_tokenizer(stage: PreparedStage, corpus: Corpus) -> None:
         )
 
 
-def _warn_of_settings(request: Request, corpus: Corpus, curriculum: Curriculum) -> None:
-    settings, stages = request.settings, curriculum.stages
-    mixed = len(curriculum.order.passes) > 1
-    for name, passes in zip(corpus.names("train") if mixed else ["the data"], curriculum.order.passes, strict=True):
+def _warn_of_settings(request: Request, corpus: Corpus, plan: Plan) -> None:
+    settings, stages = request.settings, plan.stages
+    mixed = len(plan.sampler.passes) > 1
+    for name, passes in zip(corpus.names("train") if mixed else ["the data"], plan.sampler.passes, strict=True):
         if passes > _MANY_PASSES and not settings.demo:
             remedy = "Lower its share in data.weights, or give" if mixed else "Give train.epochs,"
             warn(
@@ -136,7 +136,7 @@ def _warn_of_settings(request: Request, corpus: Corpus, curriculum: Curriculum) 
         warn("tokenizer.max_records has no effect: without tokenizer.vocab_size, no tokenizer is trained.")
     if "model.revision" in request.typed and not settings.model.name:
         warn("model.revision has no effect without model.name.")
-    if (warmup := settings.schedule.warmup) > (steps := curriculum.order.total_steps):
+    if (warmup := settings.schedule.warmup) > (steps := plan.sampler.total_steps):
         warn(f"schedule.warmup={warmup:.0f} outlasts the run's {counted(steps, 'step')}, so the rate never peaks.")
     rest = 1 - sum(stage.share or 0 for stage in stages[:-1])
     if (share := stages[-1].share) and abs(share - rest) > 1e-9:

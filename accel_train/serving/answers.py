@@ -8,7 +8,7 @@ from accel_train.config.settings import GenerationSettings
 from accel_train.data.hashing import key_of
 from accel_train.data.records import Record
 from accel_train.generation.decoding import Search
-from accel_train.inference.dry_run import Size, StandIn
+from accel_train.inference.dry_run import DryRunPredictor, Size
 from accel_train.serving.bodies import ApiError, Body
 from accel_train.tasks.base import Task
 from accel_train.training.engine import Engine
@@ -95,5 +95,5 @@ class Answer:
 
     def _replay(self, outputs: list[list[int]], size: Size) -> str | None:
         network, device = self._engine.network, self._engine.hardware.device
-        stand_in = StandIn(network, device, self.pending.generation, [self.seed], outputs=outputs, size=size)
-        return stand_in.run(self._task, self.record)
+        dry_run = DryRunPredictor(network, device, self.pending.generation, [self.seed], outputs=outputs, size=size)
+        return dry_run.run(self._task, self.record)

@@ -15,8 +15,8 @@ import uvicorn
 
 from accel_train.console import say
 from accel_train.errors import UserError
-from accel_train.gc_tuning import rarely_collected
-from accel_train.inference.saved_model import Trained, name_of
+from accel_train.gc_tuning import reduced_gc
+from accel_train.inference.saved_model import SavedModel, name_of
 
 if TYPE_CHECKING:
     from accel_train.serving.batcher import Batcher
@@ -50,7 +50,7 @@ class Server(uvicorn.Server):
             connection.transport.abort()
 
 
-def serve(trained: Trained, host: str, port: int, api_key: str | None, most_tokens: int | None) -> None:
+def serve(trained: SavedModel, host: str, port: int, api_key: str | None, most_tokens: int | None) -> None:
     """Until a signal. Requests that are under way then have a few seconds to finish."""
     with listen(host, port) as listener, model_server(trained, api_key, most_tokens) as server:
         address, port = listener.getsockname()[:2]
@@ -93,9 +93,9 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 @contextmanager
-def model_server(trained: Trained, api_key: str | None, most_tokens: int | None) -> Iterator[Server]:
+def model_server(trained: SavedModel, api_key: str | None, most_tokens: int | None) -> Iterator[Server]:
     """A server that is ready to run, with the model's thread behind it."""
-    with rarely_collected():
+    with reduced_gc():
         from accel_train.inference.loading import load_engine
         from accel_train.serving.batcher import Batcher
         from accel_train.serving.routes import Api

@@ -18,7 +18,7 @@ from accel_train.data.corpus import Corpus
 from accel_train.data.examples import WholeRecords
 from accel_train.data.hashing import Ints
 from accel_train.data.labels import Label, class_key, count_labels, find_classes, saved_numbers, with_unseen
-from accel_train.data.mixture import stacked
+from accel_train.data.mixture import concatenate
 from accel_train.data.ragged import Ragged
 from accel_train.data.reading.records import saved_class_names
 from accel_train.data.records import BadRecord, Column, Record, Schema, Value
@@ -184,7 +184,7 @@ class Classification(Task[ClassificationOptions, WholeRecords]):
             return self._framed(texts, labels)
         rows = zip(*(each.tolist() for each in texts), labels[:, None], strict=True)
         examples = (([first, second] if second else [first], label) for first, second, label in rows)
-        return stacked([self._framed([Ragged.of([ids]) for ids in own], label) for own, label in examples])
+        return concatenate([self._framed([Ragged.of([ids]) for ids in own], label) for own, label in examples])
 
     def _framed(self, texts: list[Ragged], labels: Ints) -> Batch:
         frame = self._frames[len(texts)]

@@ -16,7 +16,7 @@ from accel_train.distributed.backend import Tensors
 from accel_train.distributed.hardware import host_memory
 from accel_train.files import write_json
 from accel_train.optim.optimizers import optimizer_of
-from accel_train.runs.checkpoints import Checkpoints, State, synced_digest
+from accel_train.runs.checkpoints import Checkpoints, TrainState, synced_digest
 from accel_train.training.engine import Engine
 from accel_train.training.saving import reporting_failure, save_description
 
@@ -26,7 +26,7 @@ _USUAL_BYTES_PER_SECOND = 5e8
 
 
 class _Unsealed(NamedTuple):
-    state: State
+    state: TrainState
     digests: dict[str, Future[str]]
     """Of this rank's files."""
 
@@ -38,15 +38,15 @@ class CheckpointWriter:
     """
 
     def __init__(self, checkpoints: Checkpoints, engine: Engine) -> None:
-        self._checkpoints, self._engine, self._cluster = checkpoints, engine, engine.cluster
+        self._checkpoints, self._engine, self._world = checkpoints, engine, engine.world
         self._thread = ThreadPoolExecutor(1, "checkpoints")
         self._unsealed: _Unsealed | None = None
         costs, floats = engine.blueprint.costs, optimizer_of(engine.blueprint.settings).state_floats
         self._bytes = 4 * ((costs.trained if engine.outline.base else costs.parameters) + costs.trained * floats)
-        self.seconds = self._bytes / _USUAL_BYTES_PER_SECOND / self._cluster.size
+        self.seconds = self._bytes / _USUAL_BYTES_PER_SECOND / self._world.size
         """How long the last one took on this rank; until there is one, a guess."""
 
-    def begin(self, state: State) -> None:
+    def begin(self, state: TrainState) -> None:
         """Returns once training can go on. The previous checkpoint must have been sealed."""
         started = time.monotonic()
         draft = self._checkpoints.draft(state.step)
@@ -54,7 +54,7 @@ class CheckpointWriter:
         writers = self._ranks_that_see(draft)
         digests = dict[str, Future[str]]()
         # Writing while the steps go on takes a copy of everything. Without the memory for it, they wait.
-        in_background = not self._cluster.any(host_memory().available < 2 * self._bytes)
+        in_background = not self._world.any(host_memory().available < 2 * self._bytes)
         homes: dict[str, str] = {}
         base = self._engine.outline.base
         # Not Transformers' name for adapters, or it would open them as a model with every weight missing.
@@ -73,35 +73,35 @@ class CheckpointWriter:
                 elif "model.safetensors" not in homes.values():
                     write_json(draft / "model.safetensors.index.json", {"metadata": {}, "weight_map": homes})
 
-        self._cluster.on_main(describe)
+        self._world.on_main(describe)
         self._thread.submit(lambda: setattr(self, "seconds", time.monotonic() - started))
         self._unsealed = _Unsealed(state.model_copy(deep=True), digests)
 
-    def seal(self, *, wait: bool) -> State | None:
+    def seal(self, *, wait: bool) -> TrainState | None:
         """Completes the checkpoint that was begun, if every rank has written its part, and returns its state."""
         if self._unsealed is None:
             return None
         state, own = self._unsealed
-        if not wait and self._cluster.any(not all(each.done() for each in own.values())):
+        if not wait and self._world.any(not all(each.done() for each in own.values())):
             return None
         self._unsealed = None
         failure = next((OSError(str(error)) for each in own.values() if (error := each.exception())), None)
-        outcomes = self._cluster.gather(failure or {name: each.result() for name, each in own.items()})
+        outcomes = self._world.gather(failure or {name: each.result() for name, each in own.items()})
 
         def seal() -> None:
             with (
                 reporting_failure(self._checkpoints.path(state.step)),
-                self._checkpoints.sealing(state.step, state.model_dump()) as digests,
+                self._checkpoints.committing(state.step, state.model_dump()) as digests,
             ):
                 for outcome in outcomes:
                     if isinstance(outcome, OSError):
                         raise outcome
                     digests |= outcome
 
-        self._cluster.on_main(seal)
+        self._world.on_main(seal)
         return state
 
-    def restate(self, state: State) -> bool:
+    def restate(self, state: TrainState) -> bool:
         """Brings the checkpoint of this step up to date, and returns whether there is one."""
 
         def restate() -> bool:
@@ -110,7 +110,7 @@ class CheckpointWriter:
                     self._checkpoints.restate(state)
             return exists
 
-        return self._cluster.on_main(restate)
+        return self._world.on_main(restate)
 
     def _ranks_that_see(self, draft: Path) -> list[int]:
         """Nodes may share no disk. Then the first rank's node writes everything."""
@@ -121,9 +121,9 @@ class CheckpointWriter:
                 (draft / (name := f".{uuid.uuid4().hex}")).touch()
             return name
 
-        marker = draft / self._cluster.on_main(mark)
-        seen = self._cluster.gather(marker.exists())
-        if self._cluster.is_main:
+        marker = draft / self._world.on_main(mark)
+        seen = self._world.gather(marker.exists())
+        if self._world.is_main:
             marker.unlink()
         return [rank for rank, sees in enumerate(seen) if sees]
 
@@ -139,7 +139,7 @@ class CheckpointWriter:
             writer = min(writers, key=loads.__getitem__)
             homes[key] = f"{part}{'' if one_file else f'-{writer}-{loads[writer] // _FILE_BYTES}'}.safetensors"
             loads[writer] += tensor.nbytes
-            if writer == self._cluster.rank:
+            if writer == self._world.rank:
                 if content and homes[key] != name:
                     yield name, content
                     content = {}

@@ -9,7 +9,7 @@ from accel_train.console import say, warn
 from accel_train.distributed import launcher
 from accel_train.errors import UserError
 from accel_train.models.networks.base import Forward
-from accel_train.plan.plan import Curriculum
+from accel_train.plan.plan import Plan
 from accel_train.training.engine import Engine
 
 _FLOPS_THAT_REPAY = 2e17
@@ -18,9 +18,9 @@ _MOST_VARIANTS = 32
 """A block is compiled for its first sizes, and once more as each turns out to vary. T5 has four kinds of block."""
 
 
-def compile_if_wanted(engine: Engine, curriculum: Curriculum) -> None:
+def compile_if_wanted(engine: Engine, plan: Plan) -> None:
     setting, options = engine.blueprint.settings.train.compile, launcher.compile_options()
-    if setting is False or (setting == "auto" and "backend" not in options and not _repays(engine, curriculum)):
+    if setting is False or (setting == "auto" and "backend" not in options and not _repays(engine, plan)):
         return
     say("Each layer is compiled, so the first steps are slow.")
     if engine.blueprint.settings.train.gradient_checkpointing:
@@ -28,13 +28,13 @@ def compile_if_wanted(engine: Engine, curriculum: Curriculum) -> None:
     engine.network.compile_blocks(_Compiler(options, required=setting is True))
 
 
-def _repays(engine: Engine, curriculum: Curriculum) -> bool:
+def _repays(engine: Engine, plan: Plan) -> bool:
     """Judged by the whole run's arithmetic rather than by a clock, so that a resumed run decides the same."""
     if engine.hardware.device.type != "cuda" or engine.backend.shares.weights != 1:
         return False
-    step = next(curriculum.order.steps())
-    flops = engine.blueprint.costs.flops(curriculum.stages[step.stage].train.collate(step.indices, step.key))
-    return flops * curriculum.order.total_steps > _FLOPS_THAT_REPAY * engine.cluster.size
+    step = next(plan.sampler.steps())
+    flops = engine.blueprint.costs.flops(plan.stages[step.stage].train.collate(step.indices, step.key))
+    return flops * plan.sampler.total_steps > _FLOPS_THAT_REPAY * engine.world.size
 
 
 @dataclass

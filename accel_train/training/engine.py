@@ -9,15 +9,15 @@ from transformers import PreTrainedModel
 
 from accel_train.data.batch import Batch
 from accel_train.data.hashing import Ints
-from accel_train.data.sampler import Capacity, deal
+from accel_train.data.sampler import MicroBatchLimit, split_step
 from accel_train.distributed.backend import Backend, Setup, Tensors
 from accel_train.distributed.hardware import Hardware
-from accel_train.distributed.world import Cluster
+from accel_train.distributed.world import World
 from accel_train.errors import RunError
 from accel_train.models.fast_path import build_network, choose_network
 from accel_train.models.freezing import folded, unfolded
 from accel_train.models.networks.base import Network
-from accel_train.models.spec import Outline
+from accel_train.models.spec import ModelSpec
 from accel_train.plan.dataset import Dataset
 from accel_train.plan.memory import estimated_bytes, fitting_capacity, weight_bytes
 from accel_train.plan.model import Blueprint
@@ -25,45 +25,43 @@ from accel_train.tasks.base import Counts, Task
 
 
 class Engine:
-    def __init__(self, blueprint: Blueprint, hardware: Hardware, cluster: Cluster, backend: type[Backend]) -> None:
+    def __init__(self, blueprint: Blueprint, hardware: Hardware, world: World, backend: type[Backend]) -> None:
         """Only the first rank reads or draws weights. The others start blank, and the backend fills them."""
-        self.blueprint, self.hardware, self.cluster = blueprint, hardware, cluster
+        self.blueprint, self.hardware, self.world = blueprint, hardware, world
         settings, train = blueprint.settings, blueprint.settings.train
         model: PreTrainedModel | None = None
 
-        def load() -> Outline:
+        def load() -> ModelSpec:
             nonlocal model
             model, outline = blueprint.load(hardware.dtype)
             return outline
 
-        self.outline = cluster.on_main(load)
+        self.outline = world.on_main(load)
         if model is None:
             model = self.outline.blank()
-        verdicts = cluster.gather(
-            choose_network(model, blueprint.kind, train.fast_path, hardware.device, hardware.dtype)
-        )
+        verdicts = world.gather(choose_network(model, blueprint.kind, train.fast_path, hardware.device, hardware.dtype))
         self.network = build_network(max(verdicts, key=lambda each: each.pads), model, train.fast_path).train()
         if train.gradient_checkpointing:
             self.network.checkpoint_blocks()
         with out_of_memory(1):
-            self.backend = backend(Setup(self.network, self.outline, settings, cluster, hardware))
-        self._capacities: dict[tuple[int, int], Capacity] = {}
+            self.backend = backend(Setup(self.network, self.outline, settings, world, hardware))
+        self._capacities: dict[tuple[int, int], MicroBatchLimit] = {}
 
-    def capacity(self, dataset: Dataset) -> Capacity:
+    def capacity(self, dataset: Dataset) -> MicroBatchLimit:
         """The same on every rank, since each works out the whole deal."""
         settings = self.blueprint.settings.model_copy(update={"data": dataset.task.data})
         lengths = settings.data.max_length, settings.data.max_target_length
         if lengths not in self._capacities:
             own = fitting_capacity(self.blueprint, settings, self.hardware, self.backend.shares, self.network, dataset)
-            self._capacities[lengths] = min(self.cluster.gather(own), key=lambda each: each.tokens or 0)
+            self._capacities[lengths] = min(self.world.gather(own), key=lambda each: each.tokens or 0)
         return self._capacities[lengths]
 
     def micro_batches(
-        self, dataset: Dataset, indices: Ints, key: int, capacity: Capacity
+        self, dataset: Dataset, indices: Ints, key: int, capacity: MicroBatchLimit
     ) -> Iterator[tuple[Batch, int]]:
         """This rank's micro-batches, each with how many it holds: 0 if it only keeps the rank in step."""
         lengths = dataset.examples.lengths(indices)
-        for places in deal(lengths, self.cluster.size, capacity)[self.cluster.rank]:
+        for places in split_step(lengths, self.world.size, capacity)[self.world.rank]:
             if len(places):
                 yield dataset.collate(indices[places], key), len(places)
             else:
@@ -87,7 +85,7 @@ class Engine:
             blueprint, blueprint.settings, self.hardware, shares._replace(gradients=0), padded=False
         )
         fits = shares.weights == 1 or state + weight_bytes(blueprint, self.hardware) < self.hardware.memory()
-        return not self.cluster.any(not fits)
+        return not self.world.any(not fits)
 
     @contextmanager
     def predicting(self) -> Iterator[Network]:

@@ -88,14 +88,14 @@ class Evaluator:
             dataset, sample(len(dataset.examples), most, _KEY), _KEY, engine.capacity(dataset)
         )
         for batch, examples in track(batches, "Scoring"):
-            if engine.cluster.any(self._signalled()):
+            if engine.world.any(self._signalled()):
                 raise Interrupted
             with out_of_memory(max(1, examples)):
                 loss, counts = engine.score(dataset.task, batch)
             totals["weight"] += batch.weight
             for name, tensor in {"loss": loss, **counts}.items():
                 totals[name] += tensor.cpu().double().numpy()
-        ranks = engine.cluster.gather(dict(totals))
+        ranks = engine.world.gather(dict(totals))
         return {name: np.sum([each[name] for each in ranks], axis=0) for name in totals}
 
     def _metrics(self, dataset: Dataset, most: int | None, predictions: Sequence[Prediction]) -> dict[str, float]:
@@ -113,7 +113,7 @@ class Evaluator:
                 metrics |= scorer([each.output for each in predictions], [each.reference for each in predictions])
             return metrics
 
-        return {f"{_prefix(dataset)}/{name}": value for name, value in self._engine.cluster.on_main(score).items()}
+        return {f"{_prefix(dataset)}/{name}": value for name, value in self._engine.world.on_main(score).items()}
 
 
 def _prefix(dataset: Dataset) -> str:
@@ -170,10 +170,10 @@ def predict(
     """
     if not inputs:
         return [], 0
-    settings, cluster = engine.blueprint.settings, engine.cluster
+    settings, world = engine.blueprint.settings, engine.world
     size = _INPUTS_PER_BATCH if settings.train.micro_batch_size == "auto" else settings.train.micro_batch_size
     by_length = sorted(range(len(inputs)), key=lambda place: -len(input_text(task, inputs[place])))
-    own, truncated = by_length[cluster.rank :: cluster.size], 0
+    own, truncated = by_length[world.rank :: world.size], 0
     outputs: dict[int, str] = {}
 
     def heed_signal(*_: object) -> None:
@@ -191,7 +191,7 @@ def predict(
             predictor = Predictor(network, engine.hardware.device, settings.generation, seeds)
             outputs |= dict(zip(places, task.predict(predictor, [inputs[place] for place in places]), strict=True))
             truncated += len(predictor.truncated)
-    if cluster.any(signalled()):
+    if world.any(signalled()):
         raise Interrupted
-    gathered = {place: output for each in cluster.gather(outputs) for place, output in each.items()}
-    return [gathered[place] for place in range(len(inputs))], sum(cluster.gather(truncated))
+    gathered = {place: output for each in world.gather(outputs) for place, output in each.items()}
+    return [gathered[place] for place in range(len(inputs))], sum(world.gather(truncated))

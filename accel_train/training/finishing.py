@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 from accel_train.console import say
 from accel_train.errors import RunError
-from accel_train.runs.checkpoints import State, require_best, saved_state
+from accel_train.runs.checkpoints import TrainState, require_best, saved_state
 from accel_train.tracking.progress import describe_metrics
 from accel_train.training.checkpointing import read_tensors
 from accel_train.training.evaluation import Evaluator
@@ -29,10 +29,10 @@ def finish(run: ActiveRun, evaluator: Evaluator | None, saver: Saver) -> dict[st
         return _test_and_write(run, evaluator, chosen)
 
 
-def _test_and_write(run: ActiveRun, evaluator: Evaluator | None, chosen: State) -> dict[str, float]:
+def _test_and_write(run: ActiveRun, evaluator: Evaluator | None, chosen: TrainState) -> dict[str, float]:
     scores = run.folder.scores_at(chosen.step) if run.writes else {}
-    if evaluator and run.curriculum.test:
-        tested = evaluator.evaluate(run.curriculum.test).metrics
+    if evaluator and run.plan.test:
+        tested = evaluator.evaluate(run.plan.test).metrics
         say(f"test: {describe_metrics(tested)}")
         scores |= tested
         run.record_metrics(tested)
@@ -41,13 +41,13 @@ def _test_and_write(run: ActiveRun, evaluator: Evaluator | None, chosen: State) 
     return scores
 
 
-def _take_best(run: ActiveRun, saver: Saver) -> State:
+def _take_best(run: ActiveRun, saver: Saver) -> TrainState:
     """Puts the best weights into the model, and returns the state that went with them."""
-    best, cluster = run.state.best, run.engine.cluster
+    best, world = run.state.best, run.engine.world
     if best is None or best.step == run.state.step:
         return run.state
     with saver.saving_on_failure():
-        path = cluster.on_main(lambda: require_best(run.folder.checkpoints, best.step))
-    run.engine.set_weights(cluster.spread(lambda: read_tensors(path, "model")))
+        path = world.on_main(lambda: require_best(run.folder.checkpoints, best.step))
+    run.engine.set_weights(world.spread(lambda: read_tensors(path, "model")))
     say(f"The final model has the weights of step {best.step}, the best by {run.settings.checkpoint.best}.")
-    return cluster.on_main(lambda: saved_state(path))
+    return world.on_main(lambda: saved_state(path))

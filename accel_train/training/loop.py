@@ -17,8 +17,8 @@ from accel_train.data.sampler import Step
 from accel_train.distributed.backend import MicroBatch
 from accel_train.models.networks.base import Inputs
 from accel_train.optim.schedules import Schedule
-from accel_train.plan.plan import Curriculum, PreparedStage
-from accel_train.runs.checkpoints import State
+from accel_train.plan.plan import Plan, PreparedStage
+from accel_train.runs.checkpoints import TrainState
 from accel_train.training.compiling import compile_if_wanted
 from accel_train.training.engine import Engine, out_of_memory
 from accel_train.training.meter import Meter, Outcome
@@ -28,7 +28,7 @@ _PAGES_AHEAD = 4
 
 
 @dataclass(frozen=True)
-class Moment:
+class StepInfo:
     """Just after a step."""
 
     step: Step
@@ -41,7 +41,7 @@ class Moment:
         return self.step.ends_epoch if interval == "epoch" else interval > 0 and self.step.number % interval == 0
 
 
-Hook = Callable[[Moment], bool | None]
+Hook = Callable[[StepInfo], bool | None]
 """Called on every rank. One that returns true, as it then must on all of them, stops the run."""
 
 
@@ -57,32 +57,32 @@ class _Work(NamedTuple):
 
 
 class Loop:
-    def __init__(self, engine: Engine, curriculum: Curriculum, state: State, meter: Meter) -> None:
-        self._engine, self._curriculum, self._state, self._meter = engine, curriculum, state, meter
+    def __init__(self, engine: Engine, plan: Plan, state: TrainState, meter: Meter) -> None:
+        self._engine, self._plan, self._state, self._meter = engine, plan, state, meter
         self._settings = engine.blueprint.settings
-        self._capacities = [engine.capacity(stage.train) for stage in curriculum.stages]
-        compile_if_wanted(engine, curriculum)
+        self._capacities = [engine.capacity(stage.train) for stage in plan.stages]
+        compile_if_wanted(engine, plan)
 
     def run(self, hooks: Sequence[Hook]) -> None:
         """Trains from the step after `state.step` to the last, unless a hook stops it."""
-        order, schedule = self._curriculum.order, self._settings.schedule
+        order, schedule = self._plan.sampler, self._settings.schedule
         assert isinstance(schedule, Schedule)
         schedule = schedule.with_warmup_horizon(self._state.warmup_horizon or order.total_steps)
         total, clock = order.total_steps, time.perf_counter()
         for work in _one_ahead(self._prepare, self._with_pages_ahead()):
             step = work.step
-            stage = self._curriculum.stages[work.step.stage]
+            stage = self._plan.stages[work.step.stage]
             waited = time.perf_counter() - clock
             rate = schedule.rate(step.number, total, self._settings.optimizer.lr)
-            weight, tokens, flops = self._engine.cluster.sum([work.weight, work.tokens, work.flops])
+            weight, tokens, flops = self._engine.world.sum([work.weight, work.tokens, work.flops])
 
             loss, grad_norm, skipped = self._step(work, stage, weight, rate)
 
             self._state.step, self._state.stage = step.number, stage.name
             seconds = time.perf_counter() - clock
             self._meter.add(Outcome(step.number, loss, grad_norm, skipped, weight, tokens, flops, seconds, waited))
-            moment = Moment(step, stage, rate, seconds, ends_run=step.number == total)
-            if any(hook(moment) for hook in hooks):
+            info = StepInfo(step, stage, rate, seconds, ends_run=step.number == total)
+            if any(hook(info) for hook in hooks):
                 return
             clock = time.perf_counter()
 
@@ -97,19 +97,19 @@ class Loop:
     def _seeded(self, work: _Work) -> Iterator[MicroBatch]:
         """Dropout is a function of where it happens, so that a resumed run repeats it."""
         for number, inputs in enumerate(work.inputs, 1):
-            torch.manual_seed(key_of(self._settings.seed, work.step.number, self._engine.cluster.rank, number))
+            torch.manual_seed(key_of(self._settings.seed, work.step.number, self._engine.world.rank, number))
             yield MicroBatch(inputs, last=number == len(work.inputs))
 
     def _with_pages_ahead(self) -> Iterator[tuple[Step, Step | None]]:
         """Each step that is left, with a later one whose tokens should now be on their way from the disk."""
-        steps, later = tee(self._curriculum.order.steps(after=self._state.step))
+        steps, later = tee(self._plan.sampler.steps(after=self._state.step))
         return zip(steps, chain(islice(later, _PAGES_AHEAD, None), repeat(None)), strict=False)
 
     def _prepare(self, step: Step, later: Step | None) -> _Work:
-        engine, dataset = self._engine, self._curriculum.stages[step.stage].train
+        engine, dataset = self._engine, self._plan.stages[step.stage].train
         batches = list(engine.micro_batches(dataset, step.indices, step.key, self._capacities[step.stage]))
         if later:
-            self._curriculum.stages[later.stage].train.prefetch(later.indices)
+            self._plan.stages[later.stage].train.prefetch(later.indices)
         real = [batch for batch, examples in batches if examples]
         return _Work(
             step,

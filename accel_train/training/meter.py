@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from accel_train.distributed.world import Cluster
+from accel_train.distributed.world import World
 from accel_train.errors import RunError
-from accel_train.runs.checkpoints import State
+from accel_train.runs.checkpoints import TrainState
 
 _MOST_SKIPPED_IN_A_ROW = 40
 """Each one halves the loss scale, which starts at 2**16, so by now the scale is not the cause."""
@@ -35,9 +35,9 @@ class Outcome(NamedTuple):
 
 
 class Meter:
-    def __init__(self, state: State, cluster: Cluster) -> None:
+    def __init__(self, state: TrainState, world: World) -> None:
         self.grad_norm = math.nan
-        self._state, self._cluster = state, cluster
+        self._state, self._world = state, world
         self._pending: list[Outcome] = []
 
     def add(self, outcome: Outcome) -> None:
@@ -49,7 +49,7 @@ class Meter:
             return
         started = time.perf_counter()
         pending, self._pending = self._pending, []
-        losses = self._cluster.sum(torch.stack([each.loss for each in pending]).tolist())
+        losses = self._world.sum(torch.stack([each.loss for each in pending]).tolist())
         norms = torch.stack([each.grad_norm for each in pending]).tolist()
         state, tally = self._state, self._state.unlogged
         tally.seconds += time.perf_counter() - started

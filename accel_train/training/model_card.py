@@ -17,7 +17,7 @@ from accel_train.config.settings import Settings
 from accel_train.console import counted, figure
 from accel_train.errors import UserError
 from accel_train.models.kinds import ModelKind
-from accel_train.runs.checkpoints import State
+from accel_train.runs.checkpoints import TrainState
 from accel_train.runs.folder import SETTINGS_FILE
 from accel_train.runs.integrity import CARD_FILE
 from accel_train.urls import HUB_DATA
@@ -33,7 +33,7 @@ _PIPELINES = {  # Transformers 5 has none for encoder-decoders
 }
 
 
-def model_card(blueprint: Blueprint, name: str, state: State, metrics: Mapping[str, float]) -> str:
+def model_card(blueprint: Blueprint, name: str, state: TrainState, metrics: Mapping[str, float]) -> str:
     settings, step = with_folders_marked(blueprint.settings), state.step
     task = blueprint.task(blueprint.settings.as_saved_in(state.stage))
     pipeline = None if task.model_arguments() else _PIPELINES.get(blueprint.kind)  # it would not pass them

@@ -11,8 +11,8 @@ from accel_train.console import say
 from accel_train.data.corpus import SPLITS, Corpus
 from accel_train.distributed.hardware import library_versions
 from accel_train.files import write_text
-from accel_train.plan.plan import Curriculum
-from accel_train.runs.checkpoints import State
+from accel_train.plan.plan import Plan
+from accel_train.runs.checkpoints import TrainState
 from accel_train.runs.folder import RunFolder
 from accel_train.runs.naming import new_id
 from accel_train.tracking.callbacks import CallbackList, RunInfo
@@ -25,8 +25,8 @@ class ActiveRun:
     name: str
     folder: RunFolder
     engine: Engine
-    curriculum: Curriculum
-    state: State
+    plan: Plan
+    state: TrainState
     meter: Meter
     callbacks: CallbackList = field(default_factory=CallbackList)
 
@@ -36,12 +36,12 @@ class ActiveRun:
 
     @property
     def total_steps(self) -> int:
-        return self.curriculum.order.total_steps
+        return self.plan.sampler.total_steps
 
     @property
     def writes(self) -> bool:
         """Whether this rank writes the folder."""
-        return self.engine.cluster.is_main
+        return self.engine.world.is_main
 
     @property
     def is_past_stop(self) -> bool:
@@ -73,13 +73,13 @@ class ActiveRun:
             step=state.step,
             total_steps=self.total_steps,
             best=state.best and state.best.model_dump(),
-            world_size=engine.cluster.size,
+            world_size=engine.world.size,
             backend=engine.backend.name,
             precision=engine.hardware.precision,
             fast_path=not engine.network.pads,
-            train_records=corpus.count("train") - self.curriculum.skipped("train"),
-            validation_records=corpus.count("validation") - self.curriculum.skipped("validation"),
-            skipped_records=sum(corpus.survey(split).skipped + self.curriculum.skipped(split) for split in SPLITS),
+            train_records=corpus.count("train") - self.plan.skipped("train"),
+            validation_records=corpus.count("validation") - self.plan.skipped("validation"),
+            skipped_records=sum(corpus.survey(split).skipped + self.plan.skipped(split) for split in SPLITS),
             versions=library_versions(),
             identity=state.identity,
             **({"branched_from": str(parent)} if parent else {}),

@@ -17,14 +17,14 @@ from accel_train.files import new_folder, unused
 from accel_train.models.compatibility import make_compatible
 from accel_train.models.lora import PeftModel, add_adapters, merged, set_trained
 from accel_train.models.vocabulary import save_vocabulary
-from accel_train.runs.checkpoints import State
+from accel_train.runs.checkpoints import TrainState
 from accel_train.runs.folder import SETTINGS_FILE
 from accel_train.runs.integrity import CARD_FILE, write_digests
 from accel_train.training.engine import Engine
 from accel_train.training.model_card import model_card
 
 
-def write_model(folder: Path, engine: Engine, name: str, state: State, metrics: Mapping[str, float]) -> None:
+def write_model(folder: Path, engine: Engine, name: str, state: TrainState, metrics: Mapping[str, float]) -> None:
     """A plain Transformers model. Adapters are merged into the base, which is read again for its fp32 weights."""
 
     def write(model: PreTrainedModel) -> None:
@@ -35,16 +35,16 @@ def write_model(folder: Path, engine: Engine, name: str, state: State, metrics: 
 
     if engine.outline.base:
         blueprint, trained = replace(engine.blueprint, base=engine.outline.base), _trained_on_main(engine)
-        engine.cluster.on_main(lambda: write(merged(_adapted(blueprint.model(), engine, trained))))
+        engine.world.on_main(lambda: write(merged(_adapted(blueprint.model(), engine, trained))))
         return
-    with engine.backend.whole_network(torch.device("cpu") if engine.cluster.is_main else None) as network:
+    with engine.backend.whole_network(torch.device("cpu") if engine.world.is_main else None) as network:
 
         def write_whole() -> None:
             assert network is not None
             with network.stock() as model:
                 write(model)
 
-        engine.cluster.on_main(write_whole)
+        engine.world.on_main(write_whole)
 
 
 def write_adapter(folder: Path, engine: Engine) -> None:
@@ -59,12 +59,12 @@ def write_adapter(folder: Path, engine: Engine) -> None:
             wrapper.save_pretrained(draft, save_embedding_layers=False)  # the added tokens' rows are in the adapter
             _save_text_handling(engine, draft)
 
-    engine.cluster.on_main(write)
+    engine.world.on_main(write)
 
 
 def _trained_on_main(engine: Engine) -> dict[str, Tensor]:
     """Every rank takes part in gathering them."""
-    return {name: tensor.cpu() for name, tensor in engine.backend.trained_weights() if engine.cluster.is_main}
+    return {name: tensor.cpu() for name, tensor in engine.backend.trained_weights() if engine.world.is_main}
 
 
 def _adapted(stock: PreTrainedModel, engine: Engine, trained: Mapping[str, Tensor]) -> PeftModel:

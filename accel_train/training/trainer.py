@@ -14,11 +14,11 @@ from accel_train.console import say, warn
 from accel_train.data.corpus import Corpus
 from accel_train.distributed.backend import MicroBatch, launched_backend
 from accel_train.distributed.hardware import Hardware, tune_process
-from accel_train.distributed.world import Cluster
+from accel_train.distributed.world import World
 from accel_train.errors import UserError, suggest
 from accel_train.plan.dataset import Dataset
 from accel_train.plan.model import Blueprint
-from accel_train.plan.plan import Curriculum
+from accel_train.plan.plan import Plan
 from accel_train.plan.summary import describe_plan
 from accel_train.runs.checkpoints import require_best
 from accel_train.runs.folder import RunFolder
@@ -40,32 +40,32 @@ from accel_train.training.stopping import Stopper
 
 
 def train(request: Request, corpus: Corpus, stopper: Stopper) -> RunFolder:
-    with Cluster() as cluster, ExitStack() as claims:
-        if (rate := cluster.on_main(lambda: begun_rate(request, corpus))) is not None:
+    with World() as world, ExitStack() as claims:
+        if (rate := world.on_main(lambda: begun_rate(request, corpus))) is not None:
             request = replace(request, settings=request.settings.replacing(optimizer={"lr": rate}))
         settings = request.settings
-        cluster.on_main(lambda: launched_backend().check(settings))
-        cluster.on_main(lambda: check_callbacks(settings))
-        tune_process(cluster.device)
-        if cluster.on_main(lambda: began_in_0_1(request, corpus)):
+        world.on_main(lambda: launched_backend().check(settings))
+        world.on_main(lambda: check_callbacks(settings))
+        tune_process(world.device)
+        if world.on_main(lambda: began_in_0_1(request, corpus)):
             corpus = corpus.as_in_0_1
-        identity, *others = cluster.gather(identity_of(settings, corpus))
+        identity, *others = world.gather(identity_of(settings, corpus))
         if changed := [each for other in others for each in differences(identity, other)]:
             raise UserError(f"The nodes disagree: on one, {changed[0]}. Give each the same command and the same data.")
-        identity |= cluster.on_main(lambda: base_digests(settings))
-        name = cluster.on_main(lambda: name_of_run(request, identity))
+        identity |= world.on_main(lambda: base_digests(settings))
+        name = world.on_main(lambda: name_of_run(request, identity))
         folder = RunFolder(path := folder_of(settings, name))
-        cluster.on_main(lambda: claims.enter_context(folder.claimed()))
-        newest = cluster.gather(max(folder.checkpoints.steps(), default=0))
+        world.on_main(lambda: claims.enter_context(folder.claimed()))
+        newest = world.gather(max(folder.checkpoints.steps(), default=0))
         if max(newest) > newest[0] and settings.resume != "restart":
             raise UserError(
                 f"The node of rank {newest.index(max(newest))} has {path} up to step {max(newest)}, and node 0, which "
                 "alone reads checkpoints, has not. Give that node --machine_rank 0, or copy the folder to node 0."
             )
-        if cluster.on_main(lambda: _has_work(request, identity, folder)):
-            start = cluster.on_main(lambda: Start.find(settings, identity, folder))
-            _train_to_end(_set_up(request, corpus, cluster, start, name, folder), request, corpus, stopper)
-        if cluster.is_main:
+        if world.on_main(lambda: _has_work(request, identity, folder)):
+            start = world.on_main(lambda: Start.find(settings, identity, folder))
+            _train_to_end(_set_up(request, corpus, world, start, name, folder), request, corpus, stopper)
+        if world.is_main:
             ensure_uploaded(settings, folder)
         return folder
 
@@ -93,45 +93,43 @@ def _has_lost_its_model(request: Request, folder: RunFolder) -> bool:
     return False
 
 
-def _set_up(
-    request: Request, corpus: Corpus, cluster: Cluster, start: Start, name: str, folder: RunFolder
-) -> ActiveRun:
+def _set_up(request: Request, corpus: Corpus, world: World, start: Start, name: str, folder: RunFolder) -> ActiveRun:
     """The first rank alone reads the model and the checkpoint, so nodes need share no disk."""
     settings, state, checkpoint = request.settings, start.state, start.checkpoint
     if settings.model.trust_remote_code:
         init_hf_modules()  # where the other ranks find the classes of what they are sent
-    blueprint = cluster.on_main(
+    blueprint = world.on_main(
         lambda: Blueprint.saved(settings, checkpoint) if checkpoint else Blueprint.new(settings, corpus)
     )
-    curriculum = Curriculum(blueprint, corpus)
-    if start.branches and state.step >= curriculum.order.total_steps:
+    plan = Plan(blueprint, corpus)
+    if start.branches and state.step >= plan.sampler.total_steps:
         raise UserError(f"{checkpoint} has done {state.step:,} steps already. Raise train.steps or train.epochs.")
-    state.warmup_horizon = min(state.warmup_horizon or curriculum.order.total_steps, curriculum.order.total_steps)
-    _refuse_layer_drop(blueprint, cluster)
-    precision = cluster.on_main(lambda: Hardware.choose(cluster.device, settings, blueprint.config).precision)
-    hardware = Hardware(cluster.device, precision)
+    state.warmup_horizon = min(state.warmup_horizon or plan.sampler.total_steps, plan.sampler.total_steps)
+    _refuse_layer_drop(blueprint, world)
+    precision = world.on_main(lambda: Hardware.choose(world.device, settings, blueprint.config).precision)
+    hardware = Hardware(world.device, precision)
     say(f"Run {name}, in {folder.path}", style="bold")
-    processes = f"{cluster.size} processes, each on " if cluster.size > 1 else ""
+    processes = f"{world.size} processes, each on " if world.size > 1 else ""
     say(f"  device      {processes}{hardware.describe()}, in {hardware.precision}")
-    describe_plan(request, blueprint, corpus, curriculum)
+    describe_plan(request, blueprint, corpus, plan)
 
     if state.precision not in (None, hardware.precision):
         warn(f"The run began in {state.precision}, and goes on in {hardware.precision}.")
     if state.precision != hardware.precision:
         state.precision = hardware.precision
-        state.onednn = cluster.on_main(lambda: hardware.prefers_onednn(settings.data.cache))
+        state.onednn = world.on_main(lambda: hardware.prefers_onednn(settings.data.cache))
     hardware.choose_kernels(onednn=state.onednn)
-    engine = Engine(blueprint, hardware, cluster, launched_backend())
+    engine = Engine(blueprint, hardware, world, launched_backend())
     if checkpoint:
         if state.step > state.skipped_steps:
-            _restore_optimizer(engine, curriculum.stages[0].train, checkpoint)
+            _restore_optimizer(engine, plan.stages[0].train, checkpoint)
         say(f"Resuming from {checkpoint}.")
-    return ActiveRun(name, folder, engine, curriculum, state, Meter(state, cluster))
+    return ActiveRun(name, folder, engine, plan, state, Meter(state, world))
 
 
-def _refuse_layer_drop(blueprint: Blueprint, cluster: Cluster) -> None:
+def _refuse_layer_drop(blueprint: Blueprint, world: World) -> None:
     dropping = [key for key, rate in vars(blueprint.config).items() if "layerdrop" in key and rate]
-    if dropping and cluster.size > 1:
+    if dropping and world.size > 1:
         remedy = " ".join(f"model.config.{key}=0" for key in dropping)
         raise UserError(f"With LayerDrop each process would skip other layers, and they would hang. Add {remedy}.")
 
@@ -141,23 +139,23 @@ def _restore_optimizer(engine: Engine, dataset: Dataset, checkpoint: Path) -> No
     idle = engine.network.load(dataset.collate(np.zeros(1, np.int64), 0).weightless(), engine.hardware.device)
     with out_of_memory(1):
         engine.backend.step(dataset.task, [MicroBatch(idle, last=True)], total_weight=1, rate=0, loss_scale=None)
-    engine.backend.set_optimizer_state(engine.cluster.spread(lambda: read_tensors(checkpoint, "optimizer")))
+    engine.backend.set_optimizer_state(engine.world.spread(lambda: read_tensors(checkpoint, "optimizer")))
 
 
 def _train_to_end(run: ActiveRun, request: Request, corpus: Corpus, stopper: Stopper) -> None:
-    scored = run.curriculum.stages[0].validation or run.curriculum.test
+    scored = run.plan.stages[0].validation or run.plan.test
     if run.settings.eval.metrics and not scored:
         raise UserError("eval.metrics has nothing to score. Give data.validation or data.test.")
     evaluator = Evaluator(run.engine, scored.task, stopper.signalled) if scored else None
     needed = "checkpoint.best" in request.typed or run.settings.train.early_stopping is not None
     best_by = _best_metric(run, evaluator, needed=needed)
-    loop = Loop(run.engine, run.curriculum, run.state, run.meter)
+    loop = Loop(run.engine, run.plan, run.state, run.meter)
     saver = Saver(run, stopper)
     validator = Validator(run, evaluator, best_by, saver) if evaluator else None
 
     # The run's own files are first written here, so that a refused run leaves them as they were.
     with stopper.listening():
-        run.engine.cluster.on_main(lambda: run.record_start(corpus))
+        run.engine.world.on_main(lambda: run.record_start(corpus))
         status, scores = "stopped", dict[str, float]()
         try:
             _take_steps(loop, run, validator, saver)
@@ -188,7 +186,7 @@ def _take_steps(loop: Loop, run: ActiveRun, validator: Validator | None, saver: 
 
 
 def _best_metric(run: ActiveRun, evaluator: Evaluator | None, *, needed: bool) -> str | None:
-    given, validation = run.settings.checkpoint.best, run.curriculum.stages[0].validation
+    given, validation = run.settings.checkpoint.best, run.plan.stages[0].validation
     if given is None:
         return None
     if evaluator is None or validation is None:

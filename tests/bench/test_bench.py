@@ -8,14 +8,14 @@ import torch
 from support import cli, launch, refusal, words
 
 from accel_train.bench import baseline
-from accel_train.bench.benchmark import Contest
+from accel_train.bench.benchmark import Benchmark
 from accel_train.bench.job import Job, Lap, Pace, Stopwatch
 from accel_train.bench.product import Technique, run_product
 from accel_train.bench.results import Result, Row
-from accel_train.bench.worker import Contestant
+from accel_train.bench.worker import Worker
 from accel_train.bench.workloads import WORKLOADS
 from accel_train.distributed.hardware import Hardware
-from accel_train.distributed.world import Cluster
+from accel_train.distributed.world import World
 from accel_train.training.meter import Meter
 
 SMALL = {
@@ -35,17 +35,17 @@ def small_job(recipe, **more):
 
 def laps_of(runner, job):
     laps = []
-    with Cluster() as cluster:
-        runner(job, Stopwatch(job.pace, laps.append), cluster)
+    with World() as world:
+        runner(job, Stopwatch(job.pace, laps.append), world)
     return laps
 
 
 @pytest.mark.parametrize("recipe", ["bert_mlm", "gpt_summarization", "t5_denoising", "text_classification"])
 def test_every_contestant_counts_the_same_real_tokens(recipe):
     job = small_job(recipe)
-    with Cluster() as cluster:
-        _, curriculum = job.prepare(cluster)
-    steps = [curriculum.stages[0].train.examples.lengths(step.indices).sum() for step in curriculum.order.steps()]
+    with World() as world:
+        _, plan = job.prepare(world)
+    steps = [plan.stages[0].train.examples.lengths(step.indices).sum() for step in plan.sampler.steps()]
     ours, script, tuned = (
         [lap.tokens for lap in laps_of(runner, job)]
         for runner in (run_product, baseline.run_script, baseline.run_tuned)
@@ -86,21 +86,21 @@ def test_no_rung_of_the_ablation_changes_the_loss(monkeypatch):
     [("bert_mlm", 109.5), ("gpt2_tweets", 124.4), ("gpt_summarization", 116.5), ("seq2seq", 60.5)],
 )
 def test_a_workload_has_its_full_size_and_its_lengths(recipe, millions):
-    with Cluster() as cluster:
-        blueprint, curriculum = Job.plan(recipe, [], PACE, 1).prepare(cluster)
+    with World() as world:
+        blueprint, plan = Job.plan(recipe, [], PACE, 1).prepare(world)
     assert blueprint.costs.parameters / 1e6 == pytest.approx(millions, abs=0.05)
     for name, wanted in WORKLOADS[recipe].lengths.items():
-        column = curriculum.stages[0].train.cache[name]
+        column = plan.stages[0].train.cache[name]
         assert np.median(np.diff(column.offsets)) == pytest.approx(wanted.median, rel=0.03, abs=2)
 
 
 def test_the_users_own_data_and_model(job):
     own = job("llama")
-    with Cluster() as cluster:
+    with World() as world:
         offline, _ = small_job(
             "causal_lm", **{"data.train": own["data.train"], "model.config.vocab_size": 900}
-        ).prepare(cluster)
-        named, _ = Job.plan("causal_lm", [f"model.name={own['model.name']}"], PACE, 1).prepare(cluster)
+        ).prepare(world)
+        named, _ = Job.plan("causal_lm", [f"model.name={own['model.name']}"], PACE, 1).prepare(world)
     assert (offline.config.model_type, offline.config.vocab_size) == ("gpt2", 900)
     assert offline.settings.data.train == [str(own["data.train"])]
     assert (named.config.model_type, named.weights) == ("llama", None)
@@ -117,9 +117,9 @@ def test_the_baseline_trains_only_what_we_do(monkeypatch):
 @pytest.mark.parametrize(("memory", "heats"), [(2**30, [3]), (2**20, [1, 1, 1])])
 def test_contestants_that_cannot_share_the_memory_run_alone(monkeypatch, memory, heats):
     monkeypatch.setattr(Hardware, "memory", lambda _: memory)
-    with Cluster() as cluster:
-        contest = Contest("bert_mlm", small_job("bert_mlm"), cluster)
-    assert list(map(len, contest._heats(["ours", "tuned", "script"]))) == heats
+    with World() as world:
+        benchmark = Benchmark("bert_mlm", small_job("bert_mlm"), world)
+    assert list(map(len, benchmark._heats(["ours", "tuned", "script"]))) == heats
 
 
 @pytest.mark.quick
@@ -145,10 +145,10 @@ def test_the_command_prints_and_saves_its_figures():
 
 def test_a_contestant_that_fails_says_why():
     too_long = small_job("gpt_summarization", **{"data.max_length": 512})  # for the stock model's causal mask
-    with Contestant("script", baseline.run_script, too_long, torch.device("cpu")) as contestant:
-        contestant.take_lap()
-    assert contestant.laps == []
-    assert contestant.failure.startswith("RuntimeError")
+    with Worker("script", baseline.run_script, too_long, torch.device("cpu")) as worker:
+        worker.take_lap()
+    assert worker.laps == []
+    assert worker.failure.startswith("RuntimeError")
 
 
 def test_a_launch_measures_scaling():

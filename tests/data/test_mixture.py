@@ -10,14 +10,14 @@ from support import assert_same_run, assert_trains_as_plain_pytorch, cli, previe
 from accel_train.config.resolving import resolve
 from accel_train.data.mixture import apportion
 from accel_train.data.reading.names import short_names
-from accel_train.data.sampler import Order, StageShape
+from accel_train.data.sampler import Sampler, StageShape
 
 BASE = resolve(["recipe=bert_mlm", "data.train=corpus"]).settings
 
 
 def order(sizes, stages, steps=None, epochs=None):
     shapes = [StageShape(share, sum(sizes), batch, sizes, weights) for share, batch, weights in stages]
-    return Order(BASE.replacing(train={"steps": steps, "epochs": epochs}), shapes)
+    return Sampler(BASE.replacing(train={"steps": steps, "epochs": epochs}), shapes)
 
 
 def sources_of(indices, sizes):

@@ -7,14 +7,14 @@ from hypothesis import strategies as st
 
 from accel_train.config.resolving import resolve
 from accel_train.data.hashing import permute
-from accel_train.data.sampler import Capacity, Order, StageShape, deal
+from accel_train.data.sampler import MicroBatchLimit, Sampler, StageShape, split_step
 
 BASE = resolve(["recipe=bert_mlm", "data.train=corpus"]).settings
 
 
 def order(shapes, steps=None, epochs=None):
     train = BASE.train.model_copy(update={"steps": steps, "epochs": epochs})
-    return Order(BASE.model_copy(update={"train": train}), [StageShape(*shape) for shape in shapes])
+    return Sampler(BASE.model_copy(update={"train": train}), [StageShape(*shape) for shape in shapes])
 
 
 @given(st.integers(1, 3000), st.integers(0, 2**63 - 1))
@@ -71,11 +71,11 @@ def test_each_epoch_has_its_own_order_and_a_short_last_batch():
 @given(
     st.lists(st.integers(1, 100), min_size=1, max_size=40),
     st.integers(1, 5),
-    st.builds(Capacity, st.none() | st.integers(1, 6), st.none() | st.integers(1, 300), st.booleans()),
+    st.builds(MicroBatchLimit, st.none() | st.integers(1, 6), st.none() | st.integers(1, 300), st.booleans()),
 )
 def test_a_deal_is_whole_even_and_within_capacity(lengths, ranks, capacity):
     lengths = np.array(lengths)
-    hands = deal(lengths, ranks, capacity)
+    hands = split_step(lengths, ranks, capacity)
     assert sorted(np.concatenate([np.concatenate(hand) for hand in hands])) == list(range(len(lengths)))
     assert len({len(hand) for hand in hands}) == 1
     assert np.ptp([lengths[np.concatenate(hand)].sum() for hand in hands]) <= lengths.max()

@@ -14,7 +14,7 @@ from support import cli, contents, refusal, train
 
 from accel_train.config.privacy import published
 from accel_train.files import read_json
-from accel_train.inference.saved_model import find_trained, name_of
+from accel_train.inference.saved_model import find_saved_model, name_of
 
 
 def test_an_exported_folder_is_enough(trained):
@@ -39,7 +39,7 @@ def test_a_checkpoint_goes_out_as_a_model_with_its_own_step_and_scores(trained):
     assert f"| eval/loss | {losses[1]:.4g} |" in card
     assert f"{losses[1]:.4g}" != f"{losses[2]:.4g}"
     for place in (run.folder, run.model, run.folder / "checkpoints/step-000001", "first"):
-        assert name_of(find_trained(str(place), [], None)) == "my-gpt2"
+        assert name_of(find_saved_model(str(place), [], None)) == "my-gpt2"
 
 
 @pytest.mark.parametrize(

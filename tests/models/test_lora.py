@@ -17,14 +17,14 @@ from torch.utils.flop_counter import FlopCounterMode
 from accel_train.config.resolving import resolve
 from accel_train.data.batch import Batch
 from accel_train.data.ragged import Ragged
-from accel_train.distributed.hardware import Hardware, Shares
+from accel_train.distributed.hardware import Hardware, ShardFractions
 from accel_train.inference.loading import load_engine
-from accel_train.inference.saved_model import find_trained
+from accel_train.inference.saved_model import find_saved_model
 from accel_train.models.fast_path import Mismatch, check_network
 from accel_train.models.networks.flat import Flat
 from accel_train.plan.memory import estimated_bytes
 from accel_train.plan.model import Blueprint
-from accel_train.runs.checkpoints import State
+from accel_train.runs.checkpoints import TrainState
 from accel_train.training.saving import write_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -98,7 +98,7 @@ def test_it_trains_as_plain_peft_and_the_adapter_gives_the_merged_model(job, tin
 def test_in_bf16_the_base_is_held_in_bf16_and_merged_from_fp32(job):
     settings = job("gpt2") | LORA | {"train.precision": "bf16", "model.lora.target_modules": "attn.c_attn"}
     run, base = train("run", settings), load(settings["model.name"]).state_dict()
-    engine = load_engine(find_trained("run", [], "last"))
+    engine = load_engine(find_saved_model("run", [], "last"))
     held = {(each.requires_grad, each.dtype) for each in engine.network.parameters() if each.ndim > 1}
     assert held == {(True, torch.float32), (False, torch.bfloat16)}
 
@@ -112,7 +112,7 @@ def test_in_bf16_the_base_is_held_in_bf16_and_merged_from_fp32(job):
         else:
             assert weight.equal(base[name]), name
 
-    write_model(Path("exported"), engine, "run", State(identity={}), {})
+    write_model(Path("exported"), engine, "run", TrainState(identity={}), {})
     assert not Path("adapter").exists()
     torch.testing.assert_close(load("exported").state_dict(), final.state_dict(), rtol=0, atol=0)
 
@@ -228,6 +228,6 @@ def test_costs_count_what_is_frozen(job, own):
         weights, gradients = sum(each.nbytes for each in held), sum(each.nbytes for each in held if each.requires_grad)
         casts = sum(each.nbytes // 2 for each in held if each.dtype != dtype and each.ndim > 1)
         state, _ = estimated_bytes(
-            blueprint, settings, Hardware(torch.device("cpu"), precision), Shares(), padded=False
+            blueprint, settings, Hardware(torch.device("cpu"), precision), ShardFractions(), padded=False
         )
         assert state == pytest.approx(weights + gradients + casts, rel=0.01)

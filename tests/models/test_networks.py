@@ -14,7 +14,7 @@ from accel_train.data.ragged import Ragged
 from accel_train.errors import UserError
 from accel_train.kernels import attention
 from accel_train.models.fast_path import build_network, choose_network
-from accel_train.models.fused_modules import FusedRMSNorm, swap_leaves
+from accel_train.models.fused_modules import FusedRMSNorm, fuse_modules
 from accel_train.models.kinds import ModelKind
 from accel_train.models.loading import grow_embeddings, random_model
 from accel_train.models.networks import flat
@@ -199,7 +199,7 @@ def test_only_plain_rms_norms_are_fused():
 
     norms = torch.nn.ModuleList([Offset.__base__(4), Offset(4), Gated(4), Offset.__base__(4)])
     del norms[-1].weight
-    swap_leaves(norms)
+    fuse_modules(norms)
     assert [isinstance(each, FusedRMSNorm) for each in norms] == [True, False, False, False]
 
 

@@ -11,13 +11,13 @@ from accel_train.data.corpus import find_corpus
 from accel_train.data.reading import digests, stores
 from accel_train.data.tokens import cache
 from accel_train.plan.model import Blueprint
-from accel_train.plan.plan import Curriculum
+from accel_train.plan.plan import Plan
 
 
 def curriculum_of(settings):
     resolved = resolve([f"{key}={value}" for key, value in settings.items()]).settings
     corpus = find_corpus(resolved)
-    return Curriculum(Blueprint.new(resolved, corpus), corpus)
+    return Plan(Blueprint.new(resolved, corpus), corpus)
 
 
 def test_clearing_takes_nothing_from_a_run_that_has_started(job):
@@ -64,8 +64,8 @@ def test_prefetching_asks_for_all_that_collating_reads(job, name, monkeypatch):
     monkeypatch.setattr(cache.TokenColumn, "cut", cut)
     settings = job(name, lines=300)
     settings |= {"data.train": f"{settings['data.train']},{job(name)['data.train']}", "data.weights": "1,1"}
-    curriculum = curriculum_of(settings)
-    step, dataset = next(curriculum.order.steps()), curriculum.stages[0].train
+    plan = curriculum_of(settings)
+    step, dataset = next(plan.sampler.steps()), plan.stages[0].train
     dataset.prefetch(step.indices)
     dataset.collate(step.indices, step.key)
     assert len(read) >= 2

@@ -4,8 +4,8 @@ import pytest
 import torch
 from support import assert_trains_as_plain_pytorch, cli, refusal, train
 
-from accel_train.distributed.ddp import Replicated
-from accel_train.distributed.hardware import Hardware, Shares, host_memory
+from accel_train.distributed.ddp import DDP
+from accel_train.distributed.hardware import Hardware, ShardFractions, host_memory
 from accel_train.models.networks.flat import Flat
 from accel_train.plan import memory
 
@@ -78,7 +78,7 @@ def test_running_out_of_memory_names_a_size_that_fits(job, monkeypatch):
 
 def test_generating_from_shards_is_refused_at_the_start_if_a_whole_copy_cannot_fit(job, monkeypatch):
     monkeypatch.setattr(Hardware, "memory", lambda _: 200_000)
-    monkeypatch.setattr(Replicated, "shares", Shares(0.1, 0.1, 0.1))
+    monkeypatch.setattr(DDP, "shares", ShardFractions(0.1, 0.1, 0.1))
     settings = job("t5") | {"data.validation_fraction": 0.2, "train.micro_batch_size": 2}
     assert "Add eval.generate_examples=0" in refusal("train", **settings | {"eval.generate_examples": 1})
     assert train("run", settings).facts["status"] == "finished"

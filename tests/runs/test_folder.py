@@ -6,7 +6,7 @@ from pathlib import Path
 
 from support import Run, cli, refusal, train, write_lines
 
-from accel_train.runs.folder import Journal, RunFolder
+from accel_train.runs.folder import JsonLinesLog, RunFolder
 
 
 def test_the_same_command_finds_its_run_and_a_changed_one_starts_another(adam):
@@ -55,7 +55,7 @@ def test_a_full_disk_under_the_metrics_and_samples_ends_no_run(job):
 
 def test_a_line_that_does_not_fit_is_not_torn_and_is_written_when_there_is_room():
     path, limits = Path("metrics.jsonl"), resource.getrlimit(resource.RLIMIT_FSIZE)
-    journal = Journal(path)
+    journal = JsonLinesLog(path)
     journal.append(1, {"text": "x" * 100_000})
     whole = path.read_bytes()
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(whole) + 5, limits[1]))
@@ -65,7 +65,7 @@ def test_a_line_that_does_not_fit_is_not_torn_and_is_written_when_there_is_room(
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (path.read_bytes(), journal.rows()[-1]) == (whole, {"step": 2, "loss": 0.5})
     journal.append(3, {"loss": 0.25})
-    assert [row["step"] for row in Journal(path)] == [1, 2, 3]
+    assert [row["step"] for row in JsonLinesLog(path)] == [1, 2, 3]
 
 
 def test_another_programs_run_json_is_refused(job):

@@ -18,7 +18,7 @@ from accel_train.training.engine import Engine
 score = Engine.score
 
 def failing(engine, task, batch):
-    if engine.cluster.rank == 1:
+    if engine.world.rank == 1:
         raise ZeroDivisionError("on the second rank")
     return score(engine, task, batch)
 
