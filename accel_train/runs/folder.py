@@ -1,0 +1,211 @@
+"""A run's folder holds its facts, logs, checkpoints and final model. One process at a time may write to it."""
+
+import json
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from itertools import chain, starmap, takewhile
+from pathlib import Path
+from typing import Any
+from accel_train.console import counted, warn
+from accel_train.errors import DISK_FULL, UserError
+from accel_train.files import write_text
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from filelock import FileLock, Timeout
+from accel_train.config.identity import Identity, differences
+from accel_train.console import say
+from accel_train.errors import UserError
+from accel_train.files import read_json, unused, write_json
+from accel_train.runs.checkpoints import Checkpoints
+
+FORMAT = 1
+SETTINGS_FILE = "accel_train.yaml"
+"""Beside all saved weights, so that their folder alone is enough for `generate` and `eval`."""
+_CONTENTS = ("checkpoints", "model", "adapter", "metrics.jsonl", "samples.jsonl", "config.yaml", "run.json")
+_OF_TRACKERS = ("tensorboard", "wandb")
+
+
+class JsonLinesLog:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._unwritten: list[bytes] = []
+        self._torn_at: int | None = None
+
+    def append(self, step: int, values: Mapping[str, Any]) -> None:
+        """While the disk is full the lines wait in memory, since a log is not worth the training."""
+        # JSON has no NaN, and a strict reader would refuse the whole file.
+        finite = {
+            key: None if isinstance(each, float) and not math.isfinite(each) else each for key, each in values.items()
+        }
+        self._unwritten.append(json.dumps({"step": step, **finite}).encode() + b"\n")
+        if not self._flush() and len(self._unwritten) == 1:
+            warn(f"The disk under {self._path} is full. The run goes on, and writes its lines when there is room.")
+
+    def close(self) -> None:
+        """Tries a last time to write the lines that are waiting."""
+        if self._unwritten and not self._flush():
+            warn(f"The disk is still full, so {self._path} lacks its last {counted(len(self._unwritten), 'line')}.")
+
+    def _flush(self) -> bool:
+        """Writes all the lines that are waiting, or none. Returns whether there was room."""
+        try:
+            self._mend()
+            with self._path.open("ab") as file:
+                self._torn_at = file.tell() if self._path.is_file() else None
+                file.writelines(self._unwritten)
+        except OSError as error:
+            if error.errno not in DISK_FULL:
+                raise
+            with suppress(OSError):  # where even that takes room, it is done before the next write
+                self._mend()
+            return False
+        self._unwritten, self._torn_at = [], None
+        return True
+
+    def _mend(self) -> None:
+        """Cuts off what a failed write has left."""
+        if self._torn_at is not None:
+            os.truncate(self._path, self._torn_at)
+            self._torn_at = None
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return chain(starmap(self._row, self._lines()), map(json.loads, self._unwritten))
+
+    def last_step(self) -> int:
+        """0 if there is no line yet."""
+        last = deque(self._lines(), maxlen=1)
+        return self._row(*last[0])["step"] if last else 0
+
+    def rows(self) -> list[dict[str, Any]]:
+        return list(self)
+
+    def keep(self, wanted: Callable[[dict[str, Any]], bool]) -> None:
+        if self._path.is_file():
+            write_text(self._path, "".join(json.dumps(row) + "\n" for row in self if wanted(row)))
+
+    def _lines(self) -> Iterator[tuple[int, bytes]]:
+        """Whole lines only: the last may be half written, or cut short by a kill."""
+        if self._path.is_file():
+            with self._path.open("rb") as file:
+                yield from enumerate(takewhile(lambda line: line.endswith(b"\n"), file), 1)
+
+    def _row(self, number: int, line: bytes) -> dict[str, Any]:
+        try:
+            return json.loads(line.decode())
+        except ValueError:
+            raise UserError(f"{self._path}:{number} is not a line of JSON. Remove that line.") from None
+
+
+class _Foreign(UserError):
+    pass
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config, self.model, self.adapter = path / "config.yaml", path / "model", path / "adapter"
+        self.metrics, self.samples = JsonLinesLog(path / "metrics.jsonl"), JsonLinesLog(path / "samples.jsonl")
+        self.checkpoints = Checkpoints(path / "checkpoints")
+        self._facts = path / "run.json"
+
+    def exists(self) -> bool:
+        """Whether a run has begun here. Other programs leave a `run.json` beside their models too."""
+        try:
+            return bool(self.facts())
+        except _Foreign:
+            return False
+
+    def facts(self) -> dict[str, Any]:
+        """`run.json`; empty if no run has begun here."""
+        try:
+            facts = read_json(self._facts) if self._facts.is_file() else {}
+        except ValueError as error:
+            raise UserError(f"{self._facts} is damaged ({error}). Restore it, or add resume=restart.") from None
+        if not isinstance(facts, dict) or (facts and not isinstance(facts.get("format"), int)):
+            raise _Foreign(f"{self._facts} was not written by accel-train. Give another folder.")
+        if facts.get("format", FORMAT) > FORMAT:
+            raise UserError(f"{self.path} was written by a newer accel-train. Upgrade to open it.")
+        return facts
+
+    def record(self, **facts: Any) -> None:
+        write_json(self._facts, {"format": FORMAT, **self.facts(), **facts})
+
+    def owns(self, path: Path) -> bool:
+        """Whether `path` is one of the run's own files, or would lie among them."""
+        return any(path.is_relative_to(self.path / name) for name in (*_CONTENTS, *_OF_TRACKERS)) and self.exists()
+
+    def scores_at(self, step: int) -> dict[str, float]:
+        """Of that step's weights. Test scores are left out: they are logged at the last step, whichever they are of."""
+        rows = (row for row in self.metrics if row["step"] == step)
+        return {key: value for row in rows for key, value in row.items() if key.startswith("eval/")}
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Holds the folder against other runs. The system lets go of the lock if the process dies."""
+        is_new, lock = not self.path.exists(), FileLock(self.path / ".lock", timeout=1)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise UserError(
+                f"Another run is using {self.path}. Stop it and let it finish saving, or give another output_dir."
+            ) from None
+        except OSError as error:
+            raise UserError(f"output_dir={self.path} cannot be written: {error.strerror}. Give another.") from None
+        try:
+            yield
+        finally:
+            if is_new and not self._contents():  # a refused run leaves nothing behind
+                with suppress(OSError):
+                    Path(lock.lock_file).unlink()
+                    self.path.rmdir()
+            lock.release()
+
+    def is_claimed(self) -> bool:
+        """Whether a live process holds the folder."""
+        try:
+            with FileLock(self.path / ".lock", blocking=False):
+                return False
+        except OSError:  # a timeout is one
+            return True
+
+    def check_belongs_to(self, identity: Identity, branches_from: Path | None) -> None:
+        remedy = "Give another output_dir or name, or add resume=restart to move it aside."
+        if not (facts := self.facts()):
+            if found := self._contents():
+                raise UserError(f"{self.path} is not a run folder, yet holds {found[0].name}. {remedy}")
+        elif branches_from and facts.get("branched_from") != str(branches_from):
+            raise UserError(
+                f"resume={branches_from} starts a branch, and {self.path} holds a run. Give a new output_dir."
+            )
+        elif changed := differences(facts["identity"], identity):
+            raise UserError(f"{self.path} holds another run: {'; '.join(changed)}. {remedy}")
+
+    def move_aside(self) -> None:
+        """Moves the run's own files, and leaves the folder: it is locked, and may be a mount or hold other things."""
+        if contents := self._contents():
+            resolved = self.path.resolve()
+            # Beside a mount there is another disk, which may be a container's own.
+            is_apart = os.path.ismount(resolved) or not os.access(resolved.parent, os.W_OK)
+            aside = unused(resolved / "old" if is_apart else resolved.with_name(f"{resolved.name}.old"))
+            aside.mkdir()
+            for path in [*contents, *filter(Path.exists, map(self.path.joinpath, _OF_TRACKERS))]:
+                shutil.move(path, aside)
+            say(f"The earlier run is now in {aside}.")
+
+    def rewind(self, step: int, *, unvalidated: bool) -> None:
+        """Drops what going on from `step` will write again."""
+        again = ("test/", "eval/", "output") if unvalidated else ("test/",)
+        for journal in (self.metrics, self.samples):
+            journal.keep(
+                lambda row: (
+                    row["step"] < step or (row["step"] == step and not any(key.startswith(again) for key in row))
+                )
+            )
+
+    def _contents(self) -> list[Path]:
+        return [self.path / name for name in _CONTENTS if (self.path / name).exists()]

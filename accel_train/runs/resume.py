@@ -1,0 +1,131 @@
+"""Finds where a run starts from: nothing, its own newest checkpoint, or another run's."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+from accel_train.config.identity import Identity, differences
+from accel_train.config.settings import Settings
+from accel_train.errors import UserError
+from accel_train.runs.checkpoints import damage, saved_state
+from accel_train.runs.folder import RunFolder
+from accel_train.runs.checkpoints import TrainState, Totals
+from collections.abc import Iterator
+from contextlib import suppress
+from accel_train.config.resolving import Request
+from accel_train.console import say
+from accel_train.data.corpus import Corpus
+from accel_train.runs.naming import folder_of, identity_of
+
+_FIXED_IN_A_BRANCH = ("model", "tokenizer", "task.name", "optimizer.name")
+"""What decides the shapes of a checkpoint's tensors, and the meaning of its ids."""
+_ANEW = "To start anew, add resume=restart."
+
+
+@dataclass(frozen=True)
+class Start:
+    state: TrainState
+    checkpoint: Path | None = None
+    branches: bool = False
+
+    @classmethod
+    def find(cls, settings: Settings, identity: Identity, folder: RunFolder) -> Self:
+        if settings.resume != "restart":
+            if own := folder.checkpoints.newest_whole():
+                return cls(saved_state(own), own)
+            _refuse_starting_again(folder)
+        if parent := settings.branches_from:
+            return cls(_branched_state(parent, settings, identity), parent, branches=True)
+        if settings.resume == "auto" and (parent := folder.facts().get("branched_from")):
+            return cls(_branched_state(Path(parent), settings, identity), Path(parent), branches=True)
+        return cls(TrainState(identity=identity))
+
+
+def _refuse_starting_again(folder: RunFolder) -> None:
+    """For a run with no whole checkpoint. Only one that never had any begins anew unasked."""
+    checkpoints, facts = folder.checkpoints, folder.facts()
+    if steps := checkpoints.steps():
+        newest = checkpoints.path(steps[-1])
+        loss = f"Every checkpoint in {checkpoints.folder} is damaged; in {newest.name}, {damage(newest)}"
+    elif any(checkpoints.damaged.glob("step-*")):
+        loss = f"The only checkpoints that are left are the damaged ones in {checkpoints.damaged}"
+    elif facts.get("status") == "finished":
+        loss = f"{folder.path} has no checkpoint to write its model from"
+    elif step := facts.get("last_checkpoint"):
+        loss = f"{folder.path} was saved at step {step:,}, and its checkpoints are gone"
+    else:
+        return
+    remedy = "add resume=restart, which moves the old run aside"
+    if parent := facts.get("branched_from"):
+        remedy = f"give resume={parent} and another output_dir"
+    raise UserError(f"{loss}. Restore one from a copy or, to train again from the start, {remedy}.")
+
+
+def _branched_state(checkpoint: Path, settings: Settings, identity: Identity) -> TrainState:
+    if fault := damage(checkpoint):
+        raise UserError(
+            f"resume={checkpoint} is not a whole checkpoint: {fault}. "
+            "Give auto, restart, or a folder such as runs/NAME/checkpoints/step-001000."
+        )
+    state = saved_state(checkpoint)
+    options = [*settings.task.whole_run_keys("task"), *settings.optimizer.whole_run_keys("optimizer")]
+    groups = tuple(f"{key}." for key in (*_FIXED_IN_A_BRANCH, *options))
+    fixed = [{key: each[key] for key in each if f"{key}.".startswith(groups)} for each in (state.identity, identity)]
+    if changed := differences(*fixed):
+        raise UserError(f"resume={checkpoint} cannot be branched, since {'; '.join(changed)}. Keep those as they were.")
+    afresh = {"best": None, "unimproved": 0, "unvalidated": False, "unlogged": Totals()}
+    keeps_warmup = state.identity.get("schedule.warmup") == identity.get("schedule.warmup")
+    horizon = (state.warmup_horizon or _planned_steps(checkpoint, state)) if keeps_warmup else None
+    return state.model_copy(update={"identity": identity, "warmup_horizon": horizon, **afresh})
+
+
+def _planned_steps(checkpoint: Path, state: TrainState) -> int:
+    """The length of the run of a checkpoint from 0.1. If nothing tells, its warm-up is taken to be over."""
+    run = RunFolder(checkpoint.resolve().parent.parent)
+    if run.exists() and not differences(run.facts()["identity"], state.identity):
+        return run.facts()["total_steps"]
+    return state.identity.get("train.steps") or state.step
+
+
+def began_in_0_1(request: Request, corpus: Corpus) -> bool:
+    """Whether these settings resume an unfinished run of `corpus.as_in_0_1`, where that is another corpus."""
+    for folder, saved in _unfinished(request.settings):
+        if _is_of_0_1(saved, request.settings, corpus) and corpus.as_in_0_1 is not corpus:
+            say(f"{folder} began in release 0.1, and goes on with the files and columns that it read then. {_ANEW}")
+            return True
+    return False
+
+
+def begun_rate(request: Request, corpus: Corpus) -> float | None:
+    """The rate of an unfinished run that these settings describe, but for LoRA's higher default."""
+    settings, rate = request.settings, request.unraised_rate
+    if rate is None:
+        return None
+    runs, unraised = dict(_unfinished(settings)), settings.replacing(optimizer={"lr": rate})
+    begun = [folder for folder, saved in runs.items() if _is_of_0_1(saved, unraised, corpus)]
+    if not begun or any(not differences(saved, identity_of(settings, corpus)) for saved in runs.values()):
+        return None
+    say(f"{begun[0]} began with optimizer.lr={rate:g}, and goes on with it. {_ANEW}")
+    return rate
+
+
+def _is_of_0_1(saved: Identity, settings: Settings, corpus: Corpus) -> bool:
+    """Whether it is the identity that release 0.1 gave these settings. Only later ones note their `plugins`."""
+    data = {key: saved[key] for key in ("data.train", "data.validation") if key in saved}
+    if "plugins" in saved or differences(saved, identity_of(settings, corpus) | data):
+        return False  # so the files that are left out are digested only for a run that differs in nothing else
+    with suppress(UserError, OSError):  # those files need not be readable
+        return not differences(saved, identity_of(settings, corpus.as_in_0_1))
+    return False
+
+
+def _unfinished(settings: Settings) -> Iterator[tuple[Path, Identity]]:
+    for folder in _folders(settings) if settings.resume == "auto" else ():
+        with suppress(UserError, OSError):  # another run's damage is no concern of this one
+            if (facts := RunFolder(folder).facts()) and facts.get("status") != "finished":
+                yield folder, facts["identity"]
+
+
+def _folders(settings: Settings) -> list[Path]:
+    if settings.name or settings.output_dir:
+        return [folder_of(settings, settings.name or "")]
+    return sorted(folder_of(settings, "").glob("*/"))
