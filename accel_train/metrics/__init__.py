@@ -1,1 +1,1 @@
-"""Metrics of generated text and of labels, as `evaluate` modules that work offline."""
+"""Scores generated text and labels against their references."""

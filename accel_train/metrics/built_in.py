@@ -1,24 +1,69 @@
-"""Registers the built-in metrics. Each is an `evaluate` module, imported only to score, since that takes seconds."""
+"""The built-in metrics, which compare each output with one reference. Unlike those on the Hub, they work offline."""
 
-import pkgutil
-from collections.abc import Callable
-from typing import Any
+from collections import Counter
+
+import numpy as np
 
 from accel_train.registry import METRICS
 
 
-def _computed_by(location: str) -> Callable[..., dict[str, float]]:
-    def compute(outputs: list[str], references: list[str], **options: Any) -> dict[str, float]:
-        # In memory, because modules that use the disk share lock files with every other run on the machine.
-        module = pkgutil.resolve_name(f"accel_train.metrics.{location}")(keep_in_memory=True)
-        return module.compute(predictions=outputs, references=references, **options)
-
-    return compute
+@METRICS.register("accuracy")
+def accuracy(outputs: list[str], references: list[str]) -> float:
+    """Returns the share of outputs that equal their reference."""
+    return sum(output == reference for output, reference in zip(outputs, references, strict=True)) / len(references)
 
 
-METRICS.add("accuracy", _computed_by("labels:Accuracy"))
-METRICS.add("cer", _computed_by("characters:CharacterErrorRate"))
-METRICS.add("chrf", _computed_by("characters:Chrf"))
-METRICS.add("exact_match", _computed_by("labels:ExactMatch"))
-METRICS.add("f1_macro", _computed_by("labels:MacroF1"))
-METRICS.add("rouge", _computed_by("rouge:Rouge"))
+@METRICS.register("exact_match")
+def exact_match(outputs: list[str], references: list[str]) -> float:
+    """Returns the accuracy when white space at either end of a text is ignored."""
+    return accuracy([text.strip() for text in outputs], [text.strip() for text in references])
+
+
+@METRICS.register("f1_macro")
+def f1_macro(outputs: list[str], references: list[str]) -> float:
+    """Returns the unweighted mean of F1 over every label that is predicted or expected."""
+    hits = Counter(output for output, reference in zip(outputs, references, strict=True) if output == reference)
+    return float(np.mean([2 * hits[label] / uses for label, uses in Counter(outputs + references).items()]))
+
+
+def confusion_scores(confusion: np.ndarray) -> dict[str, float]:
+    """Returns `accuracy` and `f1_macro` from a confusion matrix of counts, or nothing if it counts no example."""
+    if not confusion.any():
+        return {}
+    hits, uses = confusion.diagonal(), confusion.sum(0) + confusion.sum(1)
+    f1 = 2 * hits[uses > 0] / uses[uses > 0]
+    return {"accuracy": float(hits.sum() / confusion.sum()), "f1_macro": float(f1.mean())}
+
+
+@METRICS.register("rouge")
+def rouge(outputs: list[str], references: list[str], max_words: int | None = None) -> dict[str, float]:
+    """Returns ROUGE-1, -2, -L and -Lsum. `max_words` first cuts both sides to that many words."""
+    from accel_train.metrics.rouge import rouge_scores  # which imports NLTK, and that is slow
+
+    return rouge_scores(outputs, references, max_words)
+
+
+@METRICS.register("chrf")
+def chrf(outputs: list[str], references: list[str]) -> float:
+    """Returns chrF (Popović 2015) over the whole set, as sacreBLEU computes it, but from 0 to 1."""
+    from sacrebleu.metrics import CHRF
+
+    return CHRF().corpus_score(outputs, [references]).score / 100
+
+
+@METRICS.register("cer")
+def character_error_rate(outputs: list[str], references: list[str]) -> float:
+    """Returns the edits needed per character of the references. Outputs that are far too long take it above 1."""
+    return sum(map(edit_distance, outputs, references)) / max(1, sum(map(len, references)))
+
+
+def edit_distance(first: str, second: str) -> int:
+    """Returns the fewest insertions, deletions and substitutions that turn one text into the other."""
+    codes = np.fromiter(map(ord, second), dtype=np.int32)
+    columns = np.arange(len(second) + 1)
+    row = columns.copy()  # the distance from what has been read of `first` to each prefix of `second`
+    for character in first:
+        row[1:] = np.minimum(row[1:] + 1, row[:-1] + (codes != ord(character)))
+        row[0] += 1
+        row = np.minimum.accumulate(row - columns) + columns  # insertions, which chain along the row
+    return int(row[-1])

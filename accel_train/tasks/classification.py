@@ -25,7 +25,7 @@ from accel_train.data.records import BadRecord, Column, Record, Schema, Value
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.data.tokens.encoding import Frame
 from accel_train.errors import UserError
-from accel_train.metrics.loading import load_metric
+from accel_train.metrics.built_in import confusion_scores
 from accel_train.models.kinds import ModelKind
 from accel_train.registry import TASKS
 from accel_train.tasks.base import Counts, Task
@@ -113,11 +113,7 @@ class Classification(Task[ClassificationOptions, WholeRecords]):
         return {"confusion": confusion.index_put_((guesses, inputs.targets), inputs.weights, accumulate=True)}
 
     def metrics(self, counts: Counts) -> dict[str, float]:
-        confusion = counts["confusion"].round().astype(np.int64)
-        guesses, labels = (
-            np.repeat(each, confusion[confusion > 0]).astype(str).tolist() for each in confusion.nonzero()
-        )
-        return load_metric("accuracy")(guesses, labels) | load_metric("f1_macro")(guesses, labels)
+        return confusion_scores(counts["confusion"].round().astype(np.int64))
 
     def question(self, record: Record) -> tuple[Record, str]:
         return super().question(record)[0], self._class_of(record.values["label"], record.label_name)

@@ -3,14 +3,15 @@ import subprocess
 import sys
 
 import evaluate
+import numpy as np
 import pytest
 from nltk import edit_distance as plain_edit_distance
 from rouge_score.rouge_scorer import RougeScorer
 
 from accel_train.errors import UserError
-from accel_train.metrics.characters import edit_distance
+from accel_train.metrics.built_in import confusion_scores, edit_distance
 from accel_train.metrics.loading import LOWER_IS_BETTER, load_metric
-from accel_train.metrics.text import first_words, sentence_lines, words
+from accel_train.metrics.rouge import first_words, sentence_lines, words
 from accel_train.registry import METRICS
 
 pytestmark = pytest.mark.quick
@@ -139,6 +140,14 @@ def test_known_values(name, outputs, references, expected):
     assert load_metric(name)(outputs, references) == pytest.approx({name: expected})
 
 
+def test_a_confusion_matrix_is_scored_over_the_classes_in_use():
+    # One class is never predicted, one is never expected, and the last is neither.
+    confusion = np.array([[3, 1, 2, 0, 0], [1, 2, 0, 0, 0], [0, 0, 0, 0, 0], [1, 0, 0, 0, 0], [0, 0, 0, 0, 0]])
+    expected = {"accuracy": 5 / 10, "f1_macro": (6 / 11 + 4 / 6 + 0 + 0) / 4}
+    assert confusion_scores(confusion) == pytest.approx(expected)
+    assert confusion_scores(0 * confusion) == {}
+
+
 def test_edit_distance_is_levenshteins():
     rng = random.Random(0)
     for _ in range(200):
@@ -187,6 +196,6 @@ def test_a_missing_metric_is_refused(tmp_path):
 
 
 def test_the_interface_imports_nothing_heavy():
-    code = "import sys, accel_train.metrics.loading as m; m.load_metric('rouge'); "
+    code = "import sys, accel_train.metrics.loading as m; m.load_metric('rouge')(['a'], ['b']); "
     code += "sys.exit(bool({'torch', 'evaluate'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

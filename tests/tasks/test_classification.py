@@ -4,9 +4,10 @@ from pathlib import Path
 import datasets
 import pytest
 import torch
-from sklearn.metrics import accuracy_score, f1_score
 from support import cli, json_lines, load, one_epoch, refusal, roughened, train, write_lines
 from transformers import AutoConfig, AutoTokenizer, BertForSequenceClassification, pipeline
+
+from accel_train.metrics.built_in import accuracy, f1_macro
 
 
 @pytest.mark.quick
@@ -42,8 +43,8 @@ def test_named_labels_are_learned_scored_and_saved(job, tiny, sample, kind):
     classify = pipeline("text-classification", str(run.model))
     assert outputs == [each["label"] for each in classify([row["input"] for row in written])]
     assert len(set(outputs)) > 1
-    assert metrics["eval/accuracy"] == run.values("eval/accuracy")[-1] == accuracy_score(references, outputs)
-    assert metrics["eval/f1_macro"] == pytest.approx(f1_score(references, outputs, average="macro"))
+    assert metrics["eval/accuracy"] == run.values("eval/accuracy")[-1] == accuracy(outputs, references)
+    assert metrics["eval/f1_macro"] == pytest.approx(f1_macro(outputs, references))
 
 
 def test_a_label_that_training_never_saw_is_refused_at_its_line(job):
