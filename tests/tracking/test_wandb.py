@@ -5,9 +5,11 @@ import json
 import os
 import shutil
 import signal
+import struct
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -15,12 +17,12 @@ import pytest
 import wandb
 import yaml
 from support import Run, cli, refusal, train, write_lines
+from wandb.proto.wandb_internal_pb2 import Record
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 from wandb.sdk.lib.config_util import save_config_file_from_dict
 
 from accel_train.config.settings import LogSettings
 from accel_train.tracking.trackers.wandb import WandB, is_ready, log_table
-from accel_train.tracking.wandb_files import history, records
 
 
 @pytest.fixture(autouse=True)
@@ -38,13 +40,31 @@ def settings(job):
     return job("t5") | validated | {"train.steps": 4, "log.trackers": "wandb", "generation.max_new_tokens": 3}
 
 
+def records(path):
+    """The protocol buffers in a .wandb file, which has LevelDB's log format."""
+    header = struct.Struct("<IHB")  # a checksum, a length, and which part of a record follows
+    content, at, parts = path.read_bytes(), header.size, b""
+    while at + header.size <= len(content):
+        _, length, part = header.unpack_from(content, at)
+        start, at = at + header.size, at + header.size + length
+        parts += content[start:at]
+        if part in (1, 4):  # the whole of it, or the last
+            yield Record.FromString(parts)
+            parts = b""
+        if (left := -at % 32768) < header.size:
+            at += left
+
+
 class Recorded:
     """What the client wrote under a folder, in all its sessions."""
 
     def __init__(self, folder):
         self.folder = Path(folder, "wandb")
         self.files = sorted(self.folder.glob("offline-run-*/*.wandb"), key=os.path.getmtime)
-        self.rows = [row for path in self.files for row in history(path)]
+        self.rows = [
+            {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in row.item}
+            for row in self.of_kind("history")
+        ]
 
     def of_kind(self, kind):
         return [getattr(each, kind) for path in self.files for each in records(path) if each.HasField(kind)]
@@ -82,23 +102,25 @@ def test_one_run_holds_each_metric_once_through_a_rewind_and_a_loss(settings):
         assert [step for step, _ in sent.series(name)] == [step for step, _ in run.series(name)]
         assert name.startswith("perf/") or sent.series(name) == run.series(name)
     assert {each.name for each in sent.of_kind("metric") if each.step_metric == "step"} == metrics - {"step"}
-    assert [row["_step"] for row in sent.rows] == list(range(len(sent.rows)))
+    assert all(first["_step"] < second["_step"] for first, second in pairwise(sent.rows))
     assert (sent.config["optimizer.lr"], sent.config["run.backend"]) == (0.05, "single")
     assert sent.summary["test/loss"] == run.values("test/loss")[0]
     assert not sent.holds("private source")
     assert not sent.of_kind("artifact")
 
 
-def test_a_file_that_a_kill_cut_short_is_read_up_to_the_cut(tmp_path):
-    with wandb.init(settings={"x_disable_meta": True}) as client:
-        for number in range(100):
-            client.log({"number": number, "filler": "x" * 997})
-    (path,) = Recorded(tmp_path).files
-    assert [row["number"] for row in history(path)] == list(range(100))
-    path.write_bytes(path.read_bytes()[:70_000])
-    numbers = [row["number"] for row in history(path)]
-    assert 0 < len(numbers) < 70
-    assert numbers == list(range(len(numbers)))
+@pytest.mark.parametrize(("is_flushed", "steps"), [(False, [1, 2, 3, 4]), (True, [1, 2, 3, 2, 3, 4])])
+def test_a_kill_leaves_no_gap_offline(settings, monkeypatch, is_flushed, steps):
+    train("run", settings | {"train.stop_after": 1})
+    with monkeypatch.context() as killed:
+        killed.setattr(WandB, "on_end", lambda *_: wandb.teardown())
+        train("run", settings | {"train.stop_after": 3})
+    if not is_flushed:
+        Recorded("run").files[-1].write_bytes(b"")
+    run, sent = train("run", settings), Recorded("run")
+    assert [step for step, _ in sent.series("train/loss")] == steps
+    assert sorted(set(sent.series("train/loss"))) == run.series("train/loss")
+    assert len({(row["_step"], row["position"]) for row in sent.rows}) == len({row["position"] for row in sent.rows})
 
 
 def test_a_branch_and_a_restart_are_new_runs(settings, monkeypatch):

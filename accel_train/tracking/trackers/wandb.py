@@ -16,11 +16,11 @@ from accel_train.config.privacy import published_recipe, shown_settings, without
 from accel_train.config.settings import LogSettings, Settings, sweep_trial
 from accel_train.console import say
 from accel_train.errors import RunError, UserError
+from accel_train.files import read_json, sync, write_json
 from accel_train.registry import CALLBACKS
 from accel_train.runs.folder import SETTINGS_FILE, RunFolder
 from accel_train.runs.integrity import require_whole, write_digests
 from accel_train.tracking.callbacks import Callback, RunInfo
-from accel_train.tracking.wandb_files import history
 
 AXIS, SAMPLES = "step", "samples"
 _POSITION = "position"
@@ -43,11 +43,10 @@ class WandB(Callback):
 
     def on_start(self, run: RunInfo) -> None:
         self._run, self._defined, self._is_preempted = run, {AXIS, _POSITION}, False
-        self._tracker = _started(run)
-        self._client = self._tracker.tracker
+        self._client = _init_client(run)
         for name in self._defined:
             self._client.define_metric(name, hidden=True)
-        self._next_row, self._position = self._held() if run.resumed or self._client.resumed else (None, 0)
+        self._position = self._last_position() if run.resumed or self._client.resumed else 0
         _say_where(self._client)
         if (ahead := self._position // len(_ORDER_IN_A_STEP)) > run.step:
             say(f"W&B has this run up to step {ahead} already, and is sent the steps after that.")
@@ -62,9 +61,10 @@ class WandB(Callback):
         for name in metrics.keys() - self._defined:
             self._client.define_metric(name, step_metric=AXIS)
             self._defined.add(name)
-        # W&B's own step only counts rows, since it drops a second row at one step.
-        self._tracker.log({**metrics, AXIS: step, _POSITION: position}, step=self._next_row, commit=True)
-        self._next_row, self._position = None, position
+        # W&B drops a second row at one step, so its own step only orders the rows. Offline it would begin again at 0.
+        own_step = None if _is_online() else position
+        self._client.log({**metrics, AXIS: step, _POSITION: position}, step=own_step, commit=True)
+        self._position = position
 
     def on_samples(self, step: int, samples: Sequence[Mapping[str, str]]) -> None:
         if self._run.settings.log.samples:
@@ -82,6 +82,8 @@ class WandB(Callback):
         finally:
             # W&B takes an exit code of 0 for a finished run, and then does not requeue it.
             self._client.finish(exit_code=int(status == "failed" or (status == "stopped" and self._is_preempted)))
+        if not self._client.disabled:
+            self._save_position()
 
     def _upload(self, summary: Mapping[str, float]) -> None:
         artifact = _model_artifact(self._run, summary)
@@ -91,19 +93,26 @@ class WandB(Callback):
             artifact.wait(seconds)  # nothing else tells of a failure
         RunFolder(self._run.folder).record(**{_UPLOADED: not self._client.disabled})
 
-    def _held(self) -> tuple[int | None, int]:
-        """W&B's own step for the next row, where it cannot know that itself, and the last row's position."""
+    def _last_position(self) -> int:
+        """Returns the position of the last row that W&B is sure to have. Offline, the client cannot tell."""
         if _is_online():
-            return None, self._client.summary.get(_POSITION, 0)
-        files = Path(self._client.dir).parents[1].glob(f"*run-*/run-{self._client.id}.wandb")
-        rows = ((row["_step"] + 1, row.get(_POSITION, 0)) for path in files for row in history(path))
-        return max(rows, default=(0, 0))
+            return self._client.summary.get(_POSITION, 0)
+        return read_json(self._position_file) if self._position_file.is_file() else 0
+
+    def _save_position(self) -> None:
+        """Notes the position once the client has finished. Until then, a kill loses the rows in its buffer."""
+        with suppress(OSError):  # without the note, rows are only sent again
+            sync(Path(self._client.settings.sync_file))
+            write_json(self._position_file, self._position)
+
+    @property
+    def _position_file(self) -> Path:
+        return Path(self._client.settings.wandb_dir, f"position-{self._client.id}.json")
 
 
-def _started(run: RunInfo) -> Any:
-    """Accelerate's tracker, on this run's own W&B run."""
+def _init_client(run: RunInfo) -> Any:
+    """Starts or resumes this run's own W&B run."""
     import wandb
-    from accelerate.tracking import WandBTracker
 
     facts = {"run": {key: run.facts[key] for key in _FACTS}}
     options = _options(run.settings.log) | {
@@ -111,12 +120,9 @@ def _started(run: RunInfo) -> Any:
         "dir": os.environ.get("WANDB_DIR") or run.folder,
         "config": shown_settings(run.settings.model_dump(mode="json") | facts),
     }
-    project = options.pop("project")
 
     def start(run_id: str | None, resume: str) -> Any:
-        tracker = WandBTracker(project, id=run_id, resume=resume if _is_online() else None, **options)
-        tracker.start()
-        return tracker
+        return wandb.init(id=run_id, resume=resume if _is_online() else None, **options)
 
     if sweep_trial():
         return start(None, "allow")  # the agent gives its own id
