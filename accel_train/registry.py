@@ -101,7 +101,7 @@ RECIPES = Registry("recipe", "accel_train.config.recipes")
 OPTIMIZERS = Registry("optimizer", "accel_train.optim.optimizers")
 SCHEDULES = Registry("schedule", "accel_train.optim.schedules")
 METRICS = Registry("metric", "accel_train.metrics.built_in")
-CALLBACKS = Registry("callback", "accel_train.tracking.trackers")
+CALLBACKS = Registry("callback", "accel_train.tracking")
 
 
 def unload(modules: set[str]) -> None:

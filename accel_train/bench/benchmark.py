@@ -24,7 +24,7 @@ from accel_train.kernels.matmul import peak_flops
 from accel_train.models.fast_path import choose_network
 from accel_train.models.kinds import ModelKind
 from accel_train.plan.memory import USABLE, estimated_bytes
-from accel_train.tracking.trackers import wandb
+from accel_train.tracking import wandb
 
 _SCRIPT_LAPS = 2
 """It is slow, and all its steps have one shape."""

@@ -14,7 +14,7 @@ from accel_train.console import printable
 from accel_train.errors import UserError
 from accel_train.files import expanded, write_output
 from accel_train.runs.folder import RunFolder
-from accel_train.tracking.report.history import History
+from accel_train.tracking.report import SIGNATURE, History, render
 
 
 @click.command()
@@ -24,8 +24,6 @@ from accel_train.tracking.report.history import History
 )
 def report(runs: tuple[Path, ...], output: Path) -> None:
     """Write one HTML page of curves, samples and settings."""
-    from accel_train.tracking.report.page import SIGNATURE, render
-
     if output.exists() and not (output.is_file() and output.read_bytes().startswith(SIGNATURE.encode())):
         raise UserError(f"{output} exists, and is not an earlier report. Give another --output.")
     typed = {expanded(run).resolve(): run for run in runs}

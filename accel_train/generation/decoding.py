@@ -117,16 +117,6 @@ class Rules:
         return scores
 
 
-def with_noise(scores: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
-    """Adds Gumbel noise to `scores` [rows, vocabulary], so that each row's best token is a draw from its softmax.
-
-    Rounding, which varies with the batch, then matters only if the top two nearly tie. A draw along the cumulative
-    probabilities would have a near tie at every token of the vocabulary.
-    """
-    uniform = torch.stack([torch.rand(scores.shape[1], generator=own, device=scores.device) for own in generators])
-    return scores - uniform.clamp_(min=torch.finfo(uniform.dtype).tiny).log_().neg_().log_()
-
-
 def decode(
     model: PreTrainedModel,
     prompts: Sequence[Prompt],
@@ -182,7 +172,7 @@ def decoding_steps(
     for length in count():
         scores = rules.scores(logits, history, length)
         if settings.do_sample:
-            scores = with_noise(scores, [generators[index] for index in going])
+            scores = _add_gumbel_noise(scores, [generators[index] for index in going])
         # Enough that one draft can fill the beam, even if every end token ranks first.
         best = scores.topk(min(settings.beams + len(end_ids), scores.shape[1]))
         offers = zip(count(), best.values.tolist(), best.indices.tolist())
@@ -234,3 +224,13 @@ def _decoder_start(model: PreTrainedModel) -> int:
         if (start_id := getattr(config, "decoder_start_token_id", None)) is not None:
             return start_id
     raise UserError("The model does not say which token starts its decoder. Set model.config.decoder_start_token_id.")
+
+
+def _add_gumbel_noise(scores: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
+    """Adds Gumbel noise to `scores` [rows, vocabulary], so that each row's best token is a draw from its softmax.
+
+    Rounding, which varies with the batch, then matters only if the top two nearly tie. A draw along the cumulative
+    probabilities would have a near tie at every token of the vocabulary.
+    """
+    uniform = torch.stack([torch.rand(scores.shape[1], generator=own, device=scores.device) for own in generators])
+    return scores - uniform.clamp_(min=torch.finfo(uniform.dtype).tiny).log_().neg_().log_()

@@ -26,47 +26,6 @@ class Stepper(Protocol):
         """
 
 
-def pad(rows: Sequence[Sequence[int]], device: torch.device, *, side: str) -> Tensor:
-    """[rows, longest], filled with zeros."""
-    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
-    return pad_sequence(tensors, batch_first=True, padding_side=side).to(device)
-
-
-def decoder_inputs(prompts: Sequence[Prompt], device: torch.device) -> dict[str, Tensor]:
-    """A decoder's arguments, each [prompts, longest]. Padding is on the left, so that all end in the last column."""
-    columns: dict[str, list[Sequence[int]]] = {
-        "input_ids": [prompt.ids for prompt in prompts],
-        "attention_mask": [[1] * len(prompt.ids) for prompt in prompts],
-        "position_ids": [prompt.position_ids for prompt in prompts],
-    }
-    if token_types := [prompt.token_types for prompt in prompts if prompt.token_types is not None]:
-        if len(token_types) < len(prompts):
-            raise ValueError("Either every prompt of a batch has token types, or none has.")
-        columns["token_type_ids"] = token_types
-    return {name: pad(rows, device, side="left") for name, rows in columns.items()}
-
-
-def following(inputs: dict[str, Tensor], parents: Tensor, tokens: Tensor) -> dict[str, Tensor]:
-    """The ids, positions and any token types, each [prompts * drafts, 1], of `tokens` coming after `inputs`."""
-    rows = parents.flatten()
-    after = {"input_ids": tokens.reshape(-1, 1), "position_ids": inputs["position_ids"][rows, -1:] + 1}
-    if "token_type_ids" in inputs:
-        after["token_type_ids"] = inputs["token_type_ids"][rows, -1:]
-    return after
-
-
-def _cache_name(model: PreTrainedModel) -> str:
-    """What the model calls its cache, as argument and as output: Transformers renamed it between 5.17 and 5.27."""
-    accepted = inspect.signature(model.forward).parameters
-    for name in ("cache", "past_key_values"):
-        if name in accepted:
-            return name
-    raise UserError(
-        f"model.name is a {type(model).__name__}, which has no key-value cache to decode with. "
-        "Set eval.generate_examples=0 to train it, and generate with Transformers."
-    )
-
-
 class DecoderStepper:
     """A decoder-only model, by its own forward pass and cache."""
 
@@ -75,7 +34,7 @@ class DecoderStepper:
         if prompts[0].token_types is not None and "token_type_ids" not in self._accepted:
             raise ValueError(f"{type(model).__name__} takes no token types.")
         self._model = model
-        self._inputs = decoder_inputs(prompts, model.device)
+        self._inputs = _decoder_inputs(prompts, model.device)
         self._inputs["position_ids"] += first_position(model)
         self._cache: Any = None
         self._cache_name = _cache_name(model)
@@ -91,8 +50,8 @@ class DecoderStepper:
         rows, mask = parents.flatten(), self._inputs["attention_mask"]  # [rows, tokens so far]
         if parents.shape != (len(mask), 1):  # otherwise each row is its own parent
             self._cache.reorder_cache(rows)
-        self._inputs = following(self._inputs, parents, tokens)
-        self._inputs["attention_mask"] = torch.nn.functional.pad(mask[rows], (0, 1), value=1)
+        self._inputs = _next_inputs(self._inputs, parents, tokens)
+        self._inputs["attention_mask"] = F.pad(mask[rows], (0, 1), value=1)
 
     def _forward(self) -> Tensor:
         arguments = {**self._inputs, self._cache_name: self._cache, "use_cache": True, "logits_to_keep": 1}
@@ -109,8 +68,8 @@ class EncoderDecoderStepper:
             raise ValueError("An encoder-decoder's prompts take no positions or token types.")
         self._model = model
         # On the right, since BART's encoder numbers positions by column.
-        ids = pad([prompt.ids for prompt in prompts], model.device, side="right")
-        self._mask = pad([[1] * len(prompt.ids) for prompt in prompts], model.device, side="right")  # [rows, longest]
+        ids = _pad([prompt.ids for prompt in prompts], model.device, side="right")
+        self._mask = _pad([[1] * len(prompt.ids) for prompt in prompts], model.device, side="right")  # [rows, longest]
         self._encoded = model.get_encoder()(input_ids=ids, attention_mask=self._mask)[0]  # [rows, longest, hidden]
         self._tokens = torch.full_like(ids[:, :1], start_id)  # [prompts, drafts]
         self._cache: Any = None
@@ -150,7 +109,7 @@ class OpenAIGPTStepper:
     def __init__(self, model: PreTrainedModel, prompts: Sequence[Prompt], new_slots: int) -> None:
         """`new_slots` is the most tokens that will be added to one prompt, over all its drafts."""
         self._model = model
-        self._inputs = decoder_inputs(prompts, model.device)
+        self._inputs = _decoder_inputs(prompts, model.device)
         self._visible = self._inputs["attention_mask"].bool()[:, None]  # [prompts, drafts, slots in use]
         self._slots = self._visible.shape[2] + new_slots
         self._cache: list[Tensor] = []  # for each layer [2, prompts, heads, slots, head size]: keys and values
@@ -168,7 +127,7 @@ class OpenAIGPTStepper:
                 self._cache[layer] = cache[:, kept]
         itself = torch.eye(drafts, dtype=torch.bool, device=tokens.device).expand(prompts, -1, -1)
         self._visible = torch.cat([self._visible.flatten(0, 1)[parents], itself], dim=2)
-        self._inputs = following(self._inputs, parents, tokens)
+        self._inputs = _next_inputs(self._inputs, parents, tokens)
         return self._model.lm_head(self._forward(self._visible).flatten(0, 1))
 
     def _forward(self, visible: Tensor) -> Tensor:
@@ -192,3 +151,44 @@ class OpenAIGPTStepper:
             hidden = block.ln_1(hidden + block.attn.c_proj(attended.transpose(1, 2).reshape(hidden.shape)))
             hidden = block.ln_2(hidden + block.mlp(hidden))
         return hidden
+
+
+def _pad(rows: Sequence[Sequence[int]], device: torch.device, *, side: str) -> Tensor:
+    """[rows, longest], filled with zeros."""
+    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
+    return pad_sequence(tensors, batch_first=True, padding_side=side).to(device)
+
+
+def _decoder_inputs(prompts: Sequence[Prompt], device: torch.device) -> dict[str, Tensor]:
+    """A decoder's arguments, each [prompts, longest]. Padding is on the left, so that all end in the last column."""
+    columns: dict[str, list[Sequence[int]]] = {
+        "input_ids": [prompt.ids for prompt in prompts],
+        "attention_mask": [[1] * len(prompt.ids) for prompt in prompts],
+        "position_ids": [prompt.position_ids for prompt in prompts],
+    }
+    if token_types := [prompt.token_types for prompt in prompts if prompt.token_types is not None]:
+        if len(token_types) < len(prompts):
+            raise ValueError("Either every prompt of a batch has token types, or none has.")
+        columns["token_type_ids"] = token_types
+    return {name: _pad(rows, device, side="left") for name, rows in columns.items()}
+
+
+def _next_inputs(inputs: dict[str, Tensor], parents: Tensor, tokens: Tensor) -> dict[str, Tensor]:
+    """The ids, positions and any token types, each [prompts * drafts, 1], of `tokens` coming after `inputs`."""
+    rows = parents.flatten()
+    after = {"input_ids": tokens.reshape(-1, 1), "position_ids": inputs["position_ids"][rows, -1:] + 1}
+    if "token_type_ids" in inputs:
+        after["token_type_ids"] = inputs["token_type_ids"][rows, -1:]
+    return after
+
+
+def _cache_name(model: PreTrainedModel) -> str:
+    """What the model calls its cache, as argument and as output: Transformers renamed it between 5.17 and 5.27."""
+    accepted = inspect.signature(model.forward).parameters
+    for name in ("cache", "past_key_values"):
+        if name in accepted:
+            return name
+    raise UserError(
+        f"model.name is a {type(model).__name__}, which has no key-value cache to decode with. "
+        "Set eval.generate_examples=0 to train it, and generate with Transformers."
+    )

@@ -11,12 +11,6 @@ from accel_train.config.settings import ScheduleSettings
 from accel_train.registry import SCHEDULES
 
 
-def _in_steps(length: float, total: int) -> int:
-    """`length` itself or, below 1, that share of `total`, rounded up."""
-    # Through the decimal that was typed: in floats 0.07 * 100 is 7.000000000000001, which rounds up to 8.
-    return math.ceil(Fraction(str(length)) * total) if length < 1 else int(length)
-
-
 class Schedule(ScheduleSettings):
     """A linear warm-up, and then the curve that a subclass gives as `factor`."""
 
@@ -92,3 +86,9 @@ class WarmupStableDecay(Schedule):
     def factor(self, step: int, total: int) -> float:
         decay = min(_in_steps(self.decay, total), total - self.warmup_steps(total))
         return min(1.0, (total - step + 1) / decay)
+
+
+def _in_steps(length: float, total: int) -> int:
+    """`length` itself or, below 1, that share of `total`, rounded up."""
+    # Through the decimal that was typed: in floats 0.07 * 100 is 7.000000000000001, which rounds up to 8.
+    return math.ceil(Fraction(str(length)) * total) if length < 1 else int(length)

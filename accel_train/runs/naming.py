@@ -3,25 +3,23 @@
 import glob
 import os
 import secrets
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from accel_train.config.identity import Identity, differences, identify, short_hash
-from accel_train.config.settings import sweep_trial
+
+from accel_train.config.identity import DIGEST, Identity, differences, identify, short_hash
 from accel_train.config.privacy import require_secrets
 from accel_train.config.resolving import Request
-from accel_train.config.settings import Settings
+from accel_train.config.settings import Settings, sweep_trial
 from accel_train.console import say
 from accel_train.data.cache_folder import remembered
 from accel_train.data.corpus import Corpus
-from accel_train.errors import UserError
-from accel_train.files import expanded
-from accel_train.runs.folder import RunFolder
-from collections.abc import Sequence
-from accel_train.config.identity import DIGEST, Identity
 from accel_train.data.reading.digests import digest
 from accel_train.data.reading.sources import Source
 from accel_train.data.reading.stores import LOCAL, File
+from accel_train.errors import UserError
 from accel_train.files import expanded, fingerprint
+from accel_train.runs.folder import RunFolder
 
 # Only what Transformers reads, so that a card, a log or a file of scores beside them makes no new run.
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
@@ -38,6 +36,16 @@ def identity_of(settings: Settings, corpus: Corpus) -> Identity:
     """All of it that every node knows. Only the first has to have a local base."""
     require_secrets(settings)
     return identify(settings, {f"data.{split}": corpus.digests[split] for split in ("train", "validation")})
+
+
+def base_digests(settings: Settings) -> Identity:
+    """More of a run's identity. A base that is on the Hub, or is gone, adds nothing to it."""
+    model, files = settings.model, dict[str, list[Path]]()
+    weights = _files(model.name, _WEIGHTS) if model.pretrained else []
+    if weights or not model.pretrained:  # weights that were deleted to make room are gone, whatever is left of the rest
+        files["model.name"] = weights + _files(model.name, _CONFIG if settings.tokenizer.name else _CONFIG + _TOKENIZER)
+    files["tokenizer.name"] = _files(settings.tokenizer.name, _TOKENIZER)
+    return {key + DIGEST: _digest(key, paths, settings.data.cache) for key, paths in files.items() if paths}
 
 
 def name_of_run(request: Request, identity: Identity) -> str:
@@ -57,15 +65,6 @@ def name_of_run(request: Request, identity: Identity) -> str:
     return begun[0] if begun and Path(begun[0]).match(pattern) else name
 
 
-def _name_if_same(path: Path, settings: Settings, identity: Identity) -> str | None:
-    with suppress(UserError, OSError):  # another run's damage is no concern of this one
-        facts, parent = RunFolder(path).facts(), settings.branches_from
-        is_akin = facts.get("branched_from") == (parent and str(parent))
-        if facts and is_akin and not differences(facts["identity"], identity):
-            return facts["name"] if settings.output_dir else path.name
-    return None
-
-
 def folder_of(settings: Settings, name: str) -> Path:
     return expanded(Path(settings.output_dir, sweep_trial() or "")) if settings.output_dir else Path("runs", name)
 
@@ -73,6 +72,15 @@ def folder_of(settings: Settings, name: str) -> Path:
 def new_id(settings: Settings) -> str:
     """For a run that begins. It is also the id of its W&B run."""
     return sweep_trial() or _chosen_id(settings) or secrets.token_hex(6)
+
+
+def _name_if_same(path: Path, settings: Settings, identity: Identity) -> str | None:
+    with suppress(UserError, OSError):  # another run's damage is no concern of this one
+        facts, parent = RunFolder(path).facts(), settings.branches_from
+        is_akin = facts.get("branched_from") == (parent and str(parent))
+        if facts and is_akin and not differences(facts["identity"], identity):
+            return facts["name"] if settings.output_dir else path.name
+    return None
 
 
 def _chosen_id(settings: Settings) -> str | None:
@@ -85,16 +93,6 @@ def _chosen_id(settings: Settings) -> str | None:
         return chosen
     say(f"WANDB_RUN_ID={chosen} is an earlier run's, so this one gets an id of its own.")
     return None
-
-
-def base_digests(settings: Settings) -> Identity:
-    """More of a run's identity. A base that is on the Hub, or is gone, adds nothing to it."""
-    model, files = settings.model, dict[str, list[Path]]()
-    weights = _files(model.name, _WEIGHTS) if model.pretrained else []
-    if weights or not model.pretrained:  # weights that were deleted to make room are gone, whatever is left of the rest
-        files["model.name"] = weights + _files(model.name, _CONFIG if settings.tokenizer.name else _CONFIG + _TOKENIZER)
-    files["tokenizer.name"] = _files(settings.tokenizer.name, _TOKENIZER)
-    return {key + DIGEST: _digest(key, paths, settings.data.cache) for key, paths in files.items() if paths}
 
 
 def _files(name: str | None, patterns: Sequence[str]) -> list[Path]:

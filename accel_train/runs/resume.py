@@ -1,19 +1,19 @@
 """Finds where a run starts from: nothing, its own newest checkpoint, or another run's."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
+
 from accel_train.config.identity import Identity, differences
-from accel_train.config.settings import Settings
-from accel_train.errors import UserError
-from accel_train.runs.checkpoints import damage, saved_state
-from accel_train.runs.folder import RunFolder
-from accel_train.runs.checkpoints import TrainState, Totals
-from collections.abc import Iterator
-from contextlib import suppress
 from accel_train.config.resolving import Request
+from accel_train.config.settings import Settings
 from accel_train.console import say
 from accel_train.data.corpus import Corpus
+from accel_train.errors import UserError
+from accel_train.runs.checkpoints import Totals, TrainState, damage, saved_state
+from accel_train.runs.folder import RunFolder
 from accel_train.runs.naming import folder_of, identity_of
 
 _FIXED_IN_A_BRANCH = ("model", "tokenizer", "task.name", "optimizer.name")
@@ -38,6 +38,28 @@ class Start:
         if settings.resume == "auto" and (parent := folder.facts().get("branched_from")):
             return cls(_branched_state(Path(parent), settings, identity), Path(parent), branches=True)
         return cls(TrainState(identity=identity))
+
+
+def began_in_0_1(request: Request, corpus: Corpus) -> bool:
+    """Whether these settings resume an unfinished run of `corpus.as_in_0_1`, where that is another corpus."""
+    for folder, saved in _unfinished(request.settings):
+        if _is_of_0_1(saved, request.settings, corpus) and corpus.as_in_0_1 is not corpus:
+            say(f"{folder} began in release 0.1, and goes on with the files and columns that it read then. {_ANEW}")
+            return True
+    return False
+
+
+def begun_rate(request: Request, corpus: Corpus) -> float | None:
+    """The rate of an unfinished run that these settings describe, but for LoRA's higher default."""
+    settings, rate = request.settings, request.unraised_rate
+    if rate is None:
+        return None
+    runs, unraised = dict(_unfinished(settings)), settings.replacing(optimizer={"lr": rate})
+    begun = [folder for folder, saved in runs.items() if _is_of_0_1(saved, unraised, corpus)]
+    if not begun or any(not differences(saved, identity_of(settings, corpus)) for saved in runs.values()):
+        return None
+    say(f"{begun[0]} began with optimizer.lr={rate:g}, and goes on with it. {_ANEW}")
+    return rate
 
 
 def _refuse_starting_again(folder: RunFolder) -> None:
@@ -84,28 +106,6 @@ def _planned_steps(checkpoint: Path, state: TrainState) -> int:
     if run.exists() and not differences(run.facts()["identity"], state.identity):
         return run.facts()["total_steps"]
     return state.identity.get("train.steps") or state.step
-
-
-def began_in_0_1(request: Request, corpus: Corpus) -> bool:
-    """Whether these settings resume an unfinished run of `corpus.as_in_0_1`, where that is another corpus."""
-    for folder, saved in _unfinished(request.settings):
-        if _is_of_0_1(saved, request.settings, corpus) and corpus.as_in_0_1 is not corpus:
-            say(f"{folder} began in release 0.1, and goes on with the files and columns that it read then. {_ANEW}")
-            return True
-    return False
-
-
-def begun_rate(request: Request, corpus: Corpus) -> float | None:
-    """The rate of an unfinished run that these settings describe, but for LoRA's higher default."""
-    settings, rate = request.settings, request.unraised_rate
-    if rate is None:
-        return None
-    runs, unraised = dict(_unfinished(settings)), settings.replacing(optimizer={"lr": rate})
-    begun = [folder for folder, saved in runs.items() if _is_of_0_1(saved, unraised, corpus)]
-    if not begun or any(not differences(saved, identity_of(settings, corpus)) for saved in runs.values()):
-        return None
-    say(f"{begun[0]} began with optimizer.lr={rate:g}, and goes on with it. {_ANEW}")
-    return rate
 
 
 def _is_of_0_1(saved: Identity, settings: Settings, corpus: Corpus) -> bool:

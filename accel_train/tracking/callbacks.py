@@ -54,20 +54,6 @@ class Callback:
         """`status` is `finished`, `stopped` or `failed`. `summary` has `best/…`, and the final model's scores."""
 
 
-def check_callbacks(settings: Settings) -> None:
-    """Refuses a run that asks for one which cannot work here."""
-    names = _names(settings)
-    for name in names:
-        CALLBACKS[name].check(settings)
-    for key in ("project", "samples", "model"):
-        if getattr(settings.log, key) and "wandb" not in names:
-            warn(f"log.{key} is for W&B, which is off. Add log.trackers=wandb.")
-
-
-def _names(settings: Settings) -> list[str]:
-    return list(dict.fromkeys([*settings.log.active_trackers, *settings.callbacks]))
-
-
 class CallbackList:
     """Empty until it is started, as it stays on every rank but the first."""
 
@@ -106,6 +92,20 @@ class CallbackList:
             except _FAILURES as error:  # whatever it is, it is not worth the training
                 del self._callbacks[name]
                 _report(name, error)
+
+
+def check_callbacks(settings: Settings) -> None:
+    """Refuses a run that asks for one which cannot work here."""
+    names = _names(settings)
+    for name in names:
+        CALLBACKS[name].check(settings)
+    for key in ("project", "samples", "model"):
+        if getattr(settings.log, key) and "wandb" not in names:
+            warn(f"log.{key} is for W&B, which is off. Add log.trackers=wandb.")
+
+
+def _names(settings: Settings) -> list[str]:
+    return list(dict.fromkeys([*settings.log.active_trackers, *settings.callbacks]))
 
 
 def _report(name: str, error: BaseException) -> None:

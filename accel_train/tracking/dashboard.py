@@ -2,12 +2,8 @@
 
 from typing import Any
 
-import wandb
-import wandb_workspaces.reports.v2 as panels
-import wandb_workspaces.workspaces as workspaces
-
 from accel_train.errors import RunError, UserError
-from accel_train.tracking.trackers.wandb import AXIS, SAMPLES, require_login
+from accel_train.tracking.wandb import AXIS, SAMPLES, require_login
 
 
 def workspace_spec(project: str) -> dict[str, Any]:
@@ -17,6 +13,8 @@ def workspace_spec(project: str) -> dict[str, Any]:
 
 def create_workspace(entity: str | None, project: str) -> str:
     """Saves it as a new view of the project, and returns its address."""
+    import wandb
+
     if wandb.setup().settings.mode != "online":
         raise UserError("W&B is offline or disabled here. Set WANDB_MODE=online, or add --print to see the workspace.")
     require_login(otherwise="add --print to see the workspace")
@@ -27,26 +25,32 @@ def create_workspace(entity: str | None, project: str) -> str:
 
 
 def _workspace(entity: str, project: str) -> Any:
+    import wandb_workspaces.reports.v2 as panels
+    import wandb_workspaces.workspaces as workspaces
+
+    def curves(title: str, *metrics: str, **options: Any) -> Any:
+        return panels.LinePlot(title=title, x=AXIS, y=list(metrics), **options)
+
     sections = {
         "Loss, validation and samples": [
-            _curves("Loss", "train/loss", "eval/loss"),
-            _curves("Perplexity", "eval/perplexity", log_y=True),
-            _curves("Validation scores", metric_regex="^eval/(accuracy|f1.*|rouge(1|2|L|Lsum)|exact_match)$"),
-            _curves("Validation loss by source", metric_regex="^eval/.+/loss$"),
+            curves("Loss", "train/loss", "eval/loss"),
+            curves("Perplexity", "eval/perplexity", log_y=True),
+            curves("Validation scores", metric_regex="^eval/(accuracy|f1.*|rouge(1|2|L|Lsum)|exact_match)$"),
+            curves("Validation loss by source", metric_regex="^eval/.+/loss$"),
             panels.WeavePanelSummaryTable(table_name=SAMPLES),
         ],
         "Speed and memory": [
-            _curves("Tokens a second", "perf/tokens_per_second"),
-            _curves("Seconds a step", "perf/step_seconds"),
-            _curves("Share of peak arithmetic", "perf/mfu"),
-            _curves("Share of time waiting for data", "perf/data_wait_share"),
-            _curves("Peak memory, MB", "perf/peak_memory_mb"),
+            curves("Tokens a second", "perf/tokens_per_second"),
+            curves("Seconds a step", "perf/step_seconds"),
+            curves("Share of peak arithmetic", "perf/mfu"),
+            curves("Share of time waiting for data", "perf/data_wait_share"),
+            curves("Peak memory, MB", "perf/peak_memory_mb"),
         ],
         "Optimizer health": [
-            _curves("Learning rate", "train/lr"),
-            _curves("Gradient norm, before clipping", "train/grad_norm", log_y=True),
-            _curves("Loss scale, in fp16", "train/loss_scale", log_y=True),
-            _curves("Skipped steps, in fp16", "train/skipped_steps"),
+            curves("Learning rate", "train/lr"),
+            curves("Gradient norm, before clipping", "train/grad_norm", log_y=True),
+            curves("Loss scale, in fp16", "train/loss_scale", log_y=True),
+            curves("Skipped steps, in fp16", "train/skipped_steps"),
         ],
     }
     return workspaces.Workspace(
@@ -56,7 +60,3 @@ def _workspace(entity: str, project: str) -> Any:
         settings=workspaces.WorkspaceSettings(x_axis=AXIS),
         sections=[workspaces.Section(name=name, panels=each, is_open=True) for name, each in sections.items()],
     )
-
-
-def _curves(title: str, *metrics: str, **options: Any) -> Any:
-    return panels.LinePlot(title=title, x=AXIS, y=list(metrics), **options)

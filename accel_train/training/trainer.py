@@ -27,7 +27,7 @@ from accel_train.runs.naming import base_digests, folder_of, identity_of, name_o
 from accel_train.runs.resume import Start, began_in_0_1, begun_rate
 from accel_train.tracking.callbacks import check_callbacks
 from accel_train.tracking.progress import ProgressDisplay
-from accel_train.tracking.trackers.wandb import ensure_uploaded
+from accel_train.tracking.wandb import ensure_uploaded
 from accel_train.training.checkpointing import read_tensors
 from accel_train.training.engine import Engine, out_of_memory
 from accel_train.training.evaluation import Evaluator, Interrupted

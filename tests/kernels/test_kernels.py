@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from accel_train.kernels import banded, cross_entropy, matmul
+from accel_train.kernels import attention, cross_entropy, matmul
 from accel_train.kernels.attention import Pattern, attend
 from accel_train.kernels.cross_entropy import linear_cross_entropy
 from accel_train.kernels.dropout import dropout
@@ -41,7 +41,7 @@ def plain_attention(q, k, v, pattern):
 @pytest.mark.parametrize("lengths", [[1], [8, 8, 8], [8, 8, 3], [1, 40, 7, 33, 6, 1]])
 @pytest.mark.parametrize("kind", [*KINDS, *(f"{kind} dropout" for kind in KINDS), "bias", "causal bias"])
 def test_attention_equals_each_sequence_alone(device, lengths, kind, monkeypatch):
-    monkeypatch.setattr(banded, "_BAND", 4)
+    monkeypatch.setattr(attention, "_BAND", 4)
     key_lengths = [2 + (3 * length) % 11 for length in lengths] if "across" in kind else lengths
     q = torch.randn(sum(lengths), 4, 8, device=device, requires_grad=True)
     k, v = (torch.randn(sum(key_lengths), 2, 8, device=device, requires_grad=True) for _ in "kv")
@@ -70,7 +70,7 @@ def test_attention_drops_out_at_its_rate():
 
 
 def test_the_gradient_of_attention_follows_its_dropout_mask(monkeypatch):
-    monkeypatch.setattr(banded, "_BAND", 2)
+    monkeypatch.setattr(attention, "_BAND", 2)
     layout = plan_layout(np.array([6, 5]), torch.device("cpu"))
     inputs = [torch.randn(*shape, dtype=torch.float64).requires_grad_() for shape in [*[(11, 1, 2)] * 3, (1, 6, 6)]]
 

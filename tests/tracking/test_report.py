@@ -12,7 +12,7 @@ from support import cli, refusal, train, write_lines
 
 from accel_train.runs.folder import RunFolder
 from accel_train.tracking.progress import describe_metrics
-from accel_train.tracking.report.history import History
+from accel_train.tracking.report import History
 
 MARKUP = "</td></script><img src=x onerror=\"document.title='run'\"> {{ 7 * 7 }} &amp;"
 

@@ -22,7 +22,7 @@ from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 from wandb.sdk.lib.config_util import save_config_file_from_dict
 
 from accel_train.config.settings import LogSettings
-from accel_train.tracking.trackers.wandb import WandB, is_ready, log_table
+from accel_train.tracking.wandb import WandB, is_ready, log_table
 
 
 @pytest.fixture(autouse=True)

@@ -1,13 +1,33 @@
 """Lays out a metric's curves, in the coordinates of an SVG picture."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from accel_train.tracking.report.history import Curve, History
+MOST_POINTS = 400
+
+
+class Curve(NamedTuple):
+    """At most `MOST_POINTS`. Where one stands for several lines, `low` and `high` keep their spikes in view."""
+
+    steps: np.ndarray
+    mean: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+    @classmethod
+    def of(cls, steps: np.ndarray, values: np.ndarray) -> Self:
+        edges = np.linspace(0, len(steps), min(len(steps), MOST_POINTS) + 1).round().astype(int)
+        starts, counts = edges[:-1], np.diff(edges)
+        return cls(
+            np.add.reduceat(steps, starts) / counts,
+            np.add.reduceat(values, starts) / counts,
+            np.minimum.reduceat(values, starts),
+            np.maximum.reduceat(values, starts),
+        )
 
 
 class Frame(NamedTuple):
@@ -46,20 +66,20 @@ class Chart(NamedTuple):
 FRAME = Frame()
 
 
-def chart(metric: str, runs: Sequence[History]) -> Chart:
-    curves = {number: run.curves[metric] for number, run in enumerate(runs) if metric in run.curves}
+def chart(metric: str, curves: Mapping[int, Curve], stages: Sequence[Mapping[str, int]], last_step: int) -> Chart:
+    """Lays out one metric. `curves` and `stages` are indexed by the number of their run."""
     low, high = min(each.low.min() for each in curves.values()), max(each.high.max() for each in curves.values())
     typical = min(np.median(each.mean) for each in curves.values())
     if high - low <= 1e-9 * abs(high):
         low, high = low - (abs(low) / 10 or 1), high + (abs(high) / 10 or 1)
     # On a linear axis, a first perplexity or one spike would flatten all the rest.
     y = _Axis(low, high, FRAME.bottom - 6, FRAME.top + 12, logarithmic=bool(low > 0 and high > 30 * typical))
-    x = _Axis(0, max(run.step for run in runs), FRAME.left, FRAME.right)
+    x = _Axis(0, last_step, FRAME.left, FRAME.right)
     marks = {
         (step, stage): Mark(number, x.places([step])[0], stage)
         for number in reversed(curves)
-        for stage, step in runs[number].stages.items()
-        if len(runs[number].stages) > 1
+        for stage, step in stages[number].items()
+        if len(stages[number]) > 1
     }
     lines = [_line(number, curve, x, y) for number, curve in curves.items()]
     return Chart(metric, y.logarithmic, x.ticks(finest=1), y.ticks(), lines, list(marks.values()))

@@ -110,31 +110,6 @@ class WandB(Callback):
         return Path(self._client.settings.wandb_dir, f"position-{self._client.id}.json")
 
 
-def _init_client(run: RunInfo) -> Any:
-    """Starts or resumes this run's own W&B run."""
-    import wandb
-
-    facts = {"run": {key: run.facts[key] for key in _FACTS}}
-    options = _options(run.settings.log) | {
-        "name": os.environ.get("WANDB_NAME") or run.name,
-        "dir": os.environ.get("WANDB_DIR") or run.folder,
-        "config": shown_settings(run.settings.model_dump(mode="json") | facts),
-    }
-
-    def start(run_id: str | None, resume: str) -> Any:
-        return wandb.init(id=run_id, resume=resume if _is_online() else None, **options)
-
-    if sweep_trial():
-        return start(None, "allow")  # the agent gives its own id
-    if run.resumed or run.id != os.environ.get("WANDB_RUN_ID"):
-        return start(run.id, "allow")
-    with suppress(wandb.errors.UsageError):
-        return start(run.id, "never")
-    RunFolder(run.folder).record(id=(fresh := secrets.token_hex(6)))
-    say(f"WANDB_RUN_ID={run.id} is another run's, so this one has the id {fresh}.")
-    return start(fresh, "allow")
-
-
 def ensure_uploaded(settings: Settings, folder: RunFolder) -> None:
     """Uploads a finished run's model if `log.model` asks for that and W&B does not have it, or else fails."""
     facts, log = folder.facts(), settings.log
@@ -182,6 +157,31 @@ def require_login(otherwise: str) -> None:
         raise UserError(f"W&B cannot log in: {str(error).rstrip('.')}. Run `wandb login`, or {otherwise}.") from None
     if not logged_in:
         raise UserError(f"W&B has no login here. Run `wandb login` or set WANDB_API_KEY, or {otherwise}.")
+
+
+def _init_client(run: RunInfo) -> Any:
+    """Starts or resumes this run's own W&B run."""
+    import wandb
+
+    facts = {"run": {key: run.facts[key] for key in _FACTS}}
+    options = _options(run.settings.log) | {
+        "name": os.environ.get("WANDB_NAME") or run.name,
+        "dir": os.environ.get("WANDB_DIR") or run.folder,
+        "config": shown_settings(run.settings.model_dump(mode="json") | facts),
+    }
+
+    def start(run_id: str | None, resume: str) -> Any:
+        return wandb.init(id=run_id, resume=resume if _is_online() else None, **options)
+
+    if sweep_trial():
+        return start(None, "allow")  # the agent gives its own id
+    if run.resumed or run.id != os.environ.get("WANDB_RUN_ID"):
+        return start(run.id, "allow")
+    with suppress(wandb.errors.UsageError):
+        return start(run.id, "never")
+    RunFolder(run.folder).record(id=(fresh := secrets.token_hex(6)))
+    say(f"WANDB_RUN_ID={run.id} is another run's, so this one has the id {fresh}.")
+    return start(fresh, "allow")
 
 
 def _check_usable() -> None:

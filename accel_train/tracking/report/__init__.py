@@ -1,1 +1,0 @@
-"""One HTML page of how runs went."""
