@@ -24,11 +24,11 @@ from accel_train.generation.steppers import DecoderStepper, EncoderDecoderSteppe
 from accel_train.models.loading import position_limit
 
 
-class Draft(NamedTuple):
+class Beam(NamedTuple):
     score: float
     tokens: list[int]
     parent: int
-    """The stepper's row for the draft that this one extends."""
+    """The stepper's row for the beam that this one extends."""
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Search:
     max_tokens: int
     end_ids: Collection[int]
     length_penalty: float
-    drafts: list[Draft] = field(default_factory=lambda: [Draft(0.0, [], 0)])
+    drafts: list[Beam] = field(default_factory=lambda: [Beam(0.0, [], 0)])
     """The unfinished ones, best first: one at the start, then exactly `width`, and none once the search is over."""
     finished: list[tuple[float, list[int]]] = field(default_factory=list)
     """The best `width` outputs with their normalised scores, best first."""
@@ -49,30 +49,30 @@ class Search:
         return self.finished[0][1]
 
     def stop(self) -> None:
-        """Ends an unfinished search where it stands, with its best draft as the output."""
+        """Ends an unfinished search where it stands, with its best beam as the output."""
         self.finished, self.drafts = [(self.drafts[0].score, self.drafts[0].tokens)], []
 
-    def extend(self, offers: Iterable[tuple[int, list[float], list[int]]]) -> None:
-        """Takes one step, given for each draft its row and the scores and ids of its best next tokens."""
+    def extend(self, proposals: Iterable[tuple[int, list[float], list[int]]]) -> None:
+        """Takes one step, given for each beam its row and the scores and ids of its best next tokens."""
         length = len(self.drafts[0].tokens) + 1
         scale = length**self.length_penalty
         candidates = [
-            (draft.score + score, token, row, draft.tokens)
-            for draft, (row, scores, tokens) in zip(self.drafts, offers, strict=True)
+            (beam.score + score, token, row, beam.tokens)
+            for beam, (row, scores, tokens) in zip(self.drafts, proposals, strict=True)
             for score, token in zip(scores, tokens, strict=True)
-            if draft.score + score > -math.inf
+            if beam.score + score > -math.inf
         ]
         candidates.sort(key=lambda candidate: -candidate[0])
         if not candidates:  # every token is ruled out, so the output ends here
             self.finished.append((self.drafts[0].score / scale, self.drafts[0].tokens))
 
-        drafts: list[Draft] = []
+        drafts: list[Beam] = []
         for rank, (score, token, row, before) in enumerate(candidates):
             if token in self.end_ids or length == self.max_tokens:
                 if rank < self.width:
                     self.finished.append((score / scale, before if token in self.end_ids else [*before, token]))
             elif len(drafts) < self.width:
-                drafts.append(Draft(score, [*before, token], row))
+                drafts.append(Beam(score, [*before, token], row))
         self.finished = sorted(self.finished, key=lambda output: -output[0])[: self.width]
 
         to_beat = self.finished[-1][0] if len(self.finished) == self.width else -math.inf
@@ -83,7 +83,7 @@ class Search:
 
 
 @dataclass(frozen=True)
-class Rules:
+class LogitsProcessor:
     """What the settings discourage or rule out, in the order in which Transformers applies it."""
 
     settings: GenerationSettings
@@ -157,33 +157,33 @@ def decoding_steps(
         return
     positions = position_limit(model)
     searches = [
-        Search(settings.beams, _max_tokens(model, prompt, most, positions), end_ids, settings.length_penalty)
-        for prompt, most in zip(prompts, max_new_tokens or [settings.max_new_tokens] * len(prompts), strict=True)
+        Search(settings.beams, _max_tokens(model, prompt, max_new, positions), end_ids, settings.length_penalty)
+        for prompt, max_new in zip(prompts, max_new_tokens or [settings.max_new_tokens] * len(prompts), strict=True)
     ]
     generators = [torch.Generator(model.device).manual_seed(seed) for seed in seeds]
     first_id = model.generation_config.forced_bos_token_id if model.config.is_encoder_decoder else None
-    rules = Rules(settings, end_ids, banned_ids, first_id)
-    stepper, history = _begin(model, prompts, settings.beams, max(search.max_tokens for search in searches))
+    processor = LogitsProcessor(settings, end_ids, banned_ids, first_id)
+    stepper, history = _make_stepper(model, prompts, settings.beams, max(search.max_tokens for search in searches))
 
-    going = list(range(len(prompts)))
+    active = list(range(len(prompts)))
     logits = stepper.start()  # [rows, vocabulary]
     for row, prompt in zip(logits, prompts, strict=True):
         row[list(prompt.banned_first)] = -torch.inf
     for length in count():
-        scores = rules.scores(logits, history, length)
+        scores = processor.scores(logits, history, length)
         if settings.do_sample:
-            scores = _add_gumbel_noise(scores, [generators[index] for index in going])
-        # Enough that one draft can fill the beam, even if every end token ranks first.
+            scores = _add_gumbel_noise(scores, [generators[index] for index in active])
+        # Enough that one beam can fill the beam, even if every end token ranks first.
         best = scores.topk(min(settings.beams + len(end_ids), scores.shape[1]))
-        offers = zip(count(), best.values.tolist(), best.indices.tolist())
-        for index in going:
-            searches[index].extend(islice(offers, len(searches[index].drafts)))
+        proposals = zip(count(), best.values.tolist(), best.indices.tolist())
+        for index in active:
+            searches[index].extend(islice(proposals, len(searches[index].drafts)))
         yield searches
 
-        going = [index for index in going if searches[index].drafts]
-        if not going:
+        active = [index for index in active if searches[index].drafts]
+        if not active:
             break
-        moves = [[(draft.parent, draft.tokens[-1]) for draft in searches[index].drafts] for index in going]
+        moves = [[(beam.parent, beam.tokens[-1]) for beam in searches[index].drafts] for index in active]
         parents, tokens = torch.tensor(moves, device=model.device).unbind(2)  # each [prompts, beams]
         history = torch.cat([history[parents.flatten()], tokens.reshape(-1, 1)], dim=1)
         logits = stepper.advance(parents, tokens)
@@ -201,7 +201,9 @@ def _max_tokens(model: PreTrainedModel, prompt: Prompt, wanted: int, positions: 
     return min(wanted, positions - last)
 
 
-def _begin(model: PreTrainedModel, prompts: Sequence[Prompt], beams: int, most: int) -> tuple[Stepper, torch.Tensor]:
+def _make_stepper(
+    model: PreTrainedModel, prompts: Sequence[Prompt], beams: int, max_new: int
+) -> tuple[Stepper, torch.Tensor]:
     """The stepper for this kind of model, and the tokens that its decoder starts from, [prompts, tokens]."""
     if model.config.is_encoder_decoder:
         start_id = _decoder_start(model)
@@ -213,8 +215,8 @@ def _begin(model: PreTrainedModel, prompts: Sequence[Prompt], beams: int, most: 
     rows = [[prompt.ids[0]] * (longest - len(prompt.ids)) + list(prompt.ids) for prompt in prompts]
     history = torch.tensor(rows, dtype=torch.long, device=model.device)
     if model.config.model_type == "openai-gpt":
-        return OpenAIGPTStepper(model, prompts, beams * most), history
-    if (switch := rope_switch(model.config)) and longest + most > switch.length:
+        return OpenAIGPTStepper(model, prompts, beams * max_new), history
+    if (switch := rope_switch(model.config)) and longest + max_new > switch.length:
         return UnbatchedStepper(model, prompts, switch), history
     return DecoderStepper(model, prompts), history
 

@@ -37,15 +37,15 @@ class UnbatchedStepper:
     def __init__(self, model: PreTrainedModel, prompts: Sequence[Prompt], switch: RopeSwitch) -> None:
         cls = _DynamicStepper if switch.dynamic else _LongRopeStepper
         self._steppers = [cls(model, prompt, switch.length) for prompt in prompts]
-        self._drafts = 1
+        self._beams = 1
 
     def start(self) -> Tensor:
         return torch.cat([each.start() for each in self._steppers])
 
     def advance(self, parents: Tensor, tokens: Tensor) -> Tensor:
-        self._steppers = [self._steppers[index] for index in (parents[:, 0] // self._drafts).tolist()]
-        moves = zip(self._steppers, (parents % self._drafts).split(1), tokens.split(1), strict=True)
-        self._drafts = tokens.shape[1]
+        self._steppers = [self._steppers[index] for index in (parents[:, 0] // self._beams).tolist()]
+        moves = zip(self._steppers, (parents % self._beams).split(1), tokens.split(1), strict=True)
+        self._beams = tokens.shape[1]
         return torch.cat([stepper.advance(rows, own) for stepper, rows, own in moves])
 
 

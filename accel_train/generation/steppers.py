@@ -17,12 +17,12 @@ from accel_train.models.loading import first_position
 
 class Stepper(Protocol):
     def start(self) -> Tensor:
-        """Reads the prompts, each of which becomes one empty draft. Returns the logits [prompts, vocabulary]."""
+        """Reads the prompts, each of which becomes one empty beam. Returns the logits [prompts, vocabulary]."""
 
     def advance(self, parents: Tensor, tokens: Tensor) -> Tensor:
-        """Makes new drafts, each an old row of `parents` and one of `tokens`, both [prompts, drafts].
+        """Makes new beams, each an old row of `parents` and one of `tokens`, both [prompts, beams].
 
-        Returns the logits [prompts * drafts, vocabulary].
+        Returns the logits [prompts * beams, vocabulary].
         """
 
 
@@ -71,7 +71,7 @@ class EncoderDecoderStepper:
         ids = _pad([prompt.ids for prompt in prompts], model.device, side="right")
         self._mask = _pad([[1] * len(prompt.ids) for prompt in prompts], model.device, side="right")  # [rows, longest]
         self._encoded = model.get_encoder()(input_ids=ids, attention_mask=self._mask)[0]  # [rows, longest, hidden]
-        self._tokens = torch.full_like(ids[:, :1], start_id)  # [prompts, drafts]
+        self._tokens = torch.full_like(ids[:, :1], start_id)  # [prompts, beams]
         self._cache: Any = None
         self._cache_name = _cache_name(model)
 
@@ -83,7 +83,7 @@ class EncoderDecoderStepper:
         if tokens.shape != self._tokens.shape:
             self._mask, self._encoded = self._mask[rows], self._encoded[rows]
             self._cache.reorder_cache(rows)
-        elif tokens.shape[1] > 1:  # a prompt's drafts all have the same encoder side, which need not move
+        elif tokens.shape[1] > 1:  # a prompt's beams all have the same encoder side, which need not move
             self._cache.self_attention_cache.reorder_cache(rows)
         self._tokens = tokens
         return self._forward()
@@ -101,16 +101,16 @@ class EncoderDecoderStepper:
 
 
 class OpenAIGPTStepper:
-    """A prompt's drafts share one row of the cache, and a mask says which of its slots each draft descends from.
+    """A prompt's beams share one row of the cache, and a mask says which of its slots each beam descends from.
 
     So the prompt's keys are stored and read once, not once a beam, and reordering the beams moves only the mask.
     """
 
     def __init__(self, model: PreTrainedModel, prompts: Sequence[Prompt], new_slots: int) -> None:
-        """`new_slots` is the most tokens that will be added to one prompt, over all its drafts."""
+        """`new_slots` is the most tokens that will be added to one prompt, over all its beams."""
         self._model = model
         self._inputs = _decoder_inputs(prompts, model.device)
-        self._visible = self._inputs["attention_mask"].bool()[:, None]  # [prompts, drafts, slots in use]
+        self._visible = self._inputs["attention_mask"].bool()[:, None]  # [prompts, beams, slots in use]
         self._slots = self._visible.shape[2] + new_slots
         self._cache: list[Tensor] = []  # for each layer [2, prompts, heads, slots, head size]: keys and values
 
@@ -120,12 +120,12 @@ class OpenAIGPTStepper:
         return self._model.lm_head(self._forward(visible)[:, -1])
 
     def advance(self, parents: Tensor, tokens: Tensor) -> Tensor:
-        prompts, drafts = tokens.shape
+        prompts, beams = tokens.shape
         if prompts < len(self._visible):
             kept = parents[:, 0] // self._visible.shape[1]
             for layer, cache in enumerate(self._cache):
                 self._cache[layer] = cache[:, kept]
-        itself = torch.eye(drafts, dtype=torch.bool, device=tokens.device).expand(prompts, -1, -1)
+        itself = torch.eye(beams, dtype=torch.bool, device=tokens.device).expand(prompts, -1, -1)
         self._visible = torch.cat([self._visible.flatten(0, 1)[parents], itself], dim=2)
         self._inputs = _next_inputs(self._inputs, parents, tokens)
         return self._model.lm_head(self._forward(self._visible).flatten(0, 1))
@@ -174,7 +174,7 @@ def _decoder_inputs(prompts: Sequence[Prompt], device: torch.device) -> dict[str
 
 
 def _next_inputs(inputs: dict[str, Tensor], parents: Tensor, tokens: Tensor) -> dict[str, Tensor]:
-    """The ids, positions and any token types, each [prompts * drafts, 1], of `tokens` coming after `inputs`."""
+    """The ids, positions and any token types, each [prompts * beams, 1], of `tokens` coming after `inputs`."""
     rows = parents.flatten()
     after = {"input_ids": tokens.reshape(-1, 1), "position_ids": inputs["position_ids"][rows, -1:] + 1}
     if "token_type_ids" in inputs:

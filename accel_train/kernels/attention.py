@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from accel_train.kernels.dropout import Mask
+from accel_train.kernels.dropout import DropoutMask
 from accel_train.kernels.layout import Group, Layout
 
 _BAND = 64
@@ -28,7 +28,7 @@ class Pattern:
     """[heads, longest, longest], added to the scores."""
 
 
-class Reach(NamedTuple):
+class _Window(NamedTuple):
     """How far a query sees on each side of itself; None for no limit."""
 
     behind: int | None
@@ -88,12 +88,12 @@ def _attend_group(q: Tensor, k: Tensor, v: Tensor, keys: Group, pattern: Pattern
     offset = _score_offset(q, keys, pattern)
     if fused:
         return F.scaled_dot_product_attention(q, k, v, offset, pattern.dropout, scale=pattern.scale)
-    return banded_attention(q, k, v, offset, pattern.scale, pattern.dropout, _reach(pattern))
+    return _banded_attention(q, k, v, offset, pattern.scale, pattern.dropout, _window(pattern))
 
 
-def _reach(pattern: Pattern) -> Reach:
+def _window(pattern: Pattern) -> _Window:
     around = None if pattern.window is None else pattern.window - 1
-    return Reach(behind=around, ahead=0 if pattern.causal else around)
+    return _Window(behind=around, ahead=0 if pattern.causal else around)
 
 
 def _score_offset(q: Tensor, keys: Group, pattern: Pattern) -> Tensor | None:
@@ -111,37 +111,37 @@ def _score_offset(q: Tensor, keys: Group, pattern: Pattern) -> Tensor | None:
     return torch.where(hidden, torch.finfo(q.dtype).min / 2, q.new_zeros(()) if bias is None else bias)
 
 
-def banded_attention(
+def _banded_attention(
     q: Tensor,  # [size, heads, queries, dim]
     k: Tensor,  # [size, heads, keys, dim], as is v
     v: Tensor,
     offset: Tensor | None,  # added to the scores, to which it broadcasts; it must hide all that is out of reach
     scale: float,
     dropout: float,
-    reach: Reach,
+    window: _Window,
 ) -> Tensor:
     with torch.autocast("cpu", enabled=False):
-        return _Banded.apply(q, k, v, offset, scale, dropout, reach)
+        return _BandedAttention.apply(q, k, v, offset, scale, dropout, window)
 
 
-class _Banded(torch.autograd.Function):
+class _BandedAttention(torch.autograd.Function):
     """Keeps the probabilities and the mask. Autograd would also keep their product, and pad each band's gradient."""
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, offset: Tensor | None, scale: float, rate: float, reach: Reach
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, offset: Tensor | None, scale: float, rate: float, window: _Window
     ) -> Tensor:
         q, k, v = torch.mul(q, scale, out=q.new_empty(q.shape)), k.contiguous(), v.contiguous()
         # Laid out with each token's heads together, as the next layer reads it.
         output = v.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
-        ctx.bands, ctx.scale, kept = list(reach.bands(q.shape[2], k.shape[2])), scale, []
+        ctx.bands, ctx.scale, kept = list(window.bands(q.shape[2], k.shape[2])), scale, []
         for rows, columns in ctx.bands:
             scores = q[:, :, rows] @ k[:, :, columns].mT
             if offset is not None:
                 scores += _part(offset, rows, columns)
-            odds, mask = scores.softmax(-1), Mask.draw(scores.shape, rate)
-            output[:, :, rows] = mask.applied(odds, out=scores) @ v[:, :, columns]
-            kept += [odds, mask.keep]
+            probs, mask = scores.softmax(-1), DropoutMask.draw(scores.shape, rate)
+            output[:, :, rows] = mask.apply(probs, out=scores) @ v[:, :, columns]
+            kept += [probs, mask.keep]
             ctx.gain = mask.gain
         ctx.save_for_backward(q, k, v, offset, *kept)
         return output
@@ -153,11 +153,11 @@ class _Banded(torch.autograd.Function):
         # Sums over the bands are made in fp32.
         d_k, d_v = (torch.zeros_like(each, dtype=torch.promote_types(each.dtype, torch.float32)) for each in (k, v))
         d_offset = torch.zeros_like(offset) if ctx.needs_input_grad[3] else None
-        for (rows, columns), odds, keep in zip(ctx.bands, kept[::2], kept[1::2], strict=True):
-            mask = Mask(keep, ctx.gain)
-            d_v[:, :, columns] += mask.applied(odds).mT @ grad[:, :, rows]
-            d_odds = grad[:, :, rows] @ v[:, :, columns].mT
-            d_scores = torch.ops.aten._softmax_backward_data(mask.applied(d_odds, out=d_odds), odds, -1, odds.dtype)
+        for (rows, columns), probs, keep in zip(ctx.bands, kept[::2], kept[1::2], strict=True):
+            mask = DropoutMask(keep, ctx.gain)
+            d_v[:, :, columns] += mask.apply(probs).mT @ grad[:, :, rows]
+            d_probs = grad[:, :, rows] @ v[:, :, columns].mT
+            d_scores = torch.ops.aten._softmax_backward_data(mask.apply(d_probs, out=d_probs), probs, -1, probs.dtype)
             torch.mul(d_scores @ k[:, :, columns], ctx.scale, out=d_q[:, :, rows])
             d_k[:, :, columns] += d_scores.mT @ q[:, :, rows]
             if d_offset is not None:

@@ -10,7 +10,7 @@ from torch import Tensor
 _LEVELS = 2**16
 
 
-class Mask(NamedTuple):
+class DropoutMask(NamedTuple):
     """On a CPU. The rate is rounded to a multiple of 1/65,536, and the mean is kept exactly."""
 
     keep: Tensor | None
@@ -25,7 +25,7 @@ class Mask(NamedTuple):
         keep = _draw(torch.randint(2**62, ()), list(shape), dropped)
         return cls(keep, _LEVELS / max(1, _LEVELS - dropped))
 
-    def applied(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+    def apply(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         """Outside autograd. `out` is storage that may be used for the result."""
         return x if self.keep is None else torch.addcmul(x.new_zeros(()), x, self.keep, value=self.gain, out=out)
 
@@ -34,7 +34,7 @@ def dropout(x: Tensor, rate: float) -> Tensor:
     """Training-mode dropout."""
     if x.device.type != "cpu":
         return torch.nn.functional.dropout(x, rate)
-    mask = Mask.draw(x.shape, rate)
+    mask = DropoutMask.draw(x.shape, rate)
     return x if mask.keep is None else _Masked.apply(x, *mask)
 
 
@@ -55,8 +55,8 @@ class _Masked(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, keep: Tensor, gain: float) -> Tensor:
         ctx.save_for_backward(keep)
         ctx.gain = gain
-        return Mask(keep, gain).applied(x)
+        return DropoutMask(keep, gain).apply(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return Mask(ctx.saved_tensors[0], ctx.gain).applied(grad), None, None
+        return DropoutMask(ctx.saved_tensors[0], ctx.gain).apply(grad), None, None

@@ -23,7 +23,7 @@ FORMAT = 1
 SETTINGS_FILE = "accel_train.yaml"
 """Beside all saved weights, so that their folder alone is enough for `generate` and `eval`."""
 _CONTENTS = ("checkpoints", "model", "adapter", "metrics.jsonl", "samples.jsonl", "config.yaml", "run.json")
-_OF_TRACKERS = ("tensorboard", "wandb")
+_TRACKER_FOLDERS = ("tensorboard", "wandb")
 
 
 class RunFolder:
@@ -32,33 +32,33 @@ class RunFolder:
         self.config, self.model, self.adapter = path / "config.yaml", path / "model", path / "adapter"
         self.metrics, self.samples = JsonLinesLog(path / "metrics.jsonl"), JsonLinesLog(path / "samples.jsonl")
         self.checkpoints = Checkpoints(path / "checkpoints")
-        self._facts = path / "run.json"
+        self._metadata_file = path / "run.json"
 
     def exists(self) -> bool:
         """Whether a run has begun here. Other programs leave a `run.json` beside their models too."""
         try:
             return bool(self.facts())
-        except _Foreign:
+        except _NotARunError:
             return False
 
     def facts(self) -> dict[str, Any]:
         """`run.json`; empty if no run has begun here."""
         try:
-            facts = read_json(self._facts) if self._facts.is_file() else {}
+            facts = read_json(self._metadata_file) if self._metadata_file.is_file() else {}
         except ValueError as error:
-            raise UserError(f"{self._facts} is damaged ({error}). Restore it, or add resume=restart.") from None
+            raise UserError(f"{self._metadata_file} is damaged ({error}). Restore it, or add resume=restart.") from None
         if not isinstance(facts, dict) or (facts and not isinstance(facts.get("format"), int)):
-            raise _Foreign(f"{self._facts} was not written by accel-train. Give another folder.")
+            raise _NotARunError(f"{self._metadata_file} was not written by accel-train. Give another folder.")
         if facts.get("format", FORMAT) > FORMAT:
             raise UserError(f"{self.path} was written by a newer accel-train. Upgrade to open it.")
         return facts
 
     def record(self, **facts: Any) -> None:
-        write_json(self._facts, {"format": FORMAT, **self.facts(), **facts})
+        write_json(self._metadata_file, {"format": FORMAT, **self.facts(), **facts})
 
     def owns(self, path: Path) -> bool:
         """Whether `path` is one of the run's own files, or would lie among them."""
-        return any(path.is_relative_to(self.path / name) for name in (*_CONTENTS, *_OF_TRACKERS)) and self.exists()
+        return any(path.is_relative_to(self.path / name) for name in (*_CONTENTS, *_TRACKER_FOLDERS)) and self.exists()
 
     def scores_at(self, step: int) -> dict[str, float]:
         """Of that step's weights. Test scores are left out: they are logged at the last step, whichever they are of."""
@@ -115,15 +115,15 @@ class RunFolder:
             is_apart = os.path.ismount(resolved) or not os.access(resolved.parent, os.W_OK)
             aside = unused(resolved / "old" if is_apart else resolved.with_name(f"{resolved.name}.old"))
             aside.mkdir()
-            for path in [*contents, *filter(Path.exists, map(self.path.joinpath, _OF_TRACKERS))]:
+            for path in [*contents, *filter(Path.exists, map(self.path.joinpath, _TRACKER_FOLDERS))]:
                 shutil.move(path, aside)
             say(f"The earlier run is now in {aside}.")
 
     def rewind(self, step: int, *, unvalidated: bool) -> None:
         """Drops what going on from `step` will write again."""
         again = ("test/", "eval/", "output") if unvalidated else ("test/",)
-        for journal in (self.metrics, self.samples):
-            journal.keep(
+        for log in (self.metrics, self.samples):
+            log.keep(
                 lambda row: (
                     row["step"] < step or (row["step"] == step and not any(key.startswith(again) for key in row))
                 )
@@ -137,7 +137,7 @@ class JsonLinesLog:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._unwritten: list[bytes] = []
-        self._torn_at: int | None = None
+        self._partial_write_at: int | None = None
 
     def append(self, step: int, values: Mapping[str, Any]) -> None:
         """While the disk is full the lines wait in memory, since a log is not worth the training."""
@@ -157,24 +157,24 @@ class JsonLinesLog:
     def _flush(self) -> bool:
         """Writes all the lines that are waiting, or none. Returns whether there was room."""
         try:
-            self._mend()
+            self._truncate_partial_write()
             with self._path.open("ab") as file:
-                self._torn_at = file.tell() if self._path.is_file() else None
+                self._partial_write_at = file.tell() if self._path.is_file() else None
                 file.writelines(self._unwritten)
         except OSError as error:
             if error.errno not in DISK_FULL:
                 raise
             with suppress(OSError):  # where even that takes room, it is done before the next write
-                self._mend()
+                self._truncate_partial_write()
             return False
-        self._unwritten, self._torn_at = [], None
+        self._unwritten, self._partial_write_at = [], None
         return True
 
-    def _mend(self) -> None:
+    def _truncate_partial_write(self) -> None:
         """Cuts off what a failed write has left."""
-        if self._torn_at is not None:
-            os.truncate(self._path, self._torn_at)
-            self._torn_at = None
+        if self._partial_write_at is not None:
+            os.truncate(self._path, self._partial_write_at)
+            self._partial_write_at = None
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return chain(starmap(self._row, self._lines()), map(json.loads, self._unwritten))
@@ -204,5 +204,5 @@ class JsonLinesLog:
             raise UserError(f"{self._path}:{number} is not a line of JSON. Remove that line.") from None
 
 
-class _Foreign(UserError):
+class _NotARunError(UserError):
     pass

@@ -21,7 +21,7 @@ _LINE = re.compile(r"([0-9a-f]{64})  (.+)")
 
 def write_digests(folder: Path) -> None:
     """Lists every file but the card. Weights that are listed already keep their digests, so a bad copy fails."""
-    known = {name: digest for name, digest in _listed(folder).items() if name.endswith(".safetensors")}
+    known = {name: digest for name, digest in _listed_digests(folder).items() if name.endswith(".safetensors")}
     files = {name: path for name, path in files_in(folder).items() if name not in (DIGESTS_FILE, CARD_FILE)}
     lines = (f"{known.get(name) or file_digest(path)}  {name}\n" for name, path in files.items())
     write_text(folder / DIGESTS_FILE, "".join(lines))
@@ -35,10 +35,14 @@ def model_damage(folder: Path) -> str | None:
     if not folder.is_dir():
         return "it is gone"
     try:
-        expected: dict[str, str | None] = {**(_listed(folder) or _of_checkpoint(folder) or _needed(folder))}
+        expected: dict[str, str | None] = {
+            **(_listed_digests(folder) or _manifest_digests(folder) or _required_files(folder))
+        }
     except (ValueError, KeyError, TypeError):
         return "the list of its files cannot be read"
-    return next((f"{name} {fault}" for name in expected if (fault := _fault(folder / name, expected[name]))), None)
+    return next(
+        (f"{name} {fault}" for name in expected if (fault := _file_problem(folder / name, expected[name]))), None
+    )
 
 
 def require_whole(folder: Path) -> None:
@@ -61,7 +65,7 @@ def files_in(folder: Path) -> dict[str, Path]:
     return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
 
 
-def _listed(folder: Path) -> dict[str, str]:
+def _listed_digests(folder: Path) -> dict[str, str]:
     if not (folder / DIGESTS_FILE).is_file():
         return {}
     lines = (folder / DIGESTS_FILE).read_text("utf-8").splitlines()
@@ -71,7 +75,7 @@ def _listed(folder: Path) -> dict[str, str]:
     return digests
 
 
-def _of_checkpoint(folder: Path) -> dict[str, str]:
+def _manifest_digests(folder: Path) -> dict[str, str]:
     """The digests in its manifest. The optimizer's state is left out, since a model is of use without it."""
     if not (folder / MANIFEST).is_file():
         return {}
@@ -81,7 +85,7 @@ def _of_checkpoint(folder: Path) -> dict[str, str]:
     return {name: digest for name, digest in dict(manifest["files"]).items() if not name.startswith("optimizer")}
 
 
-def _needed(folder: Path) -> dict[str, None]:
+def _required_files(folder: Path) -> dict[str, None]:
     """The files that a folder without digests should have."""
     index = folder / "model.safetensors.index.json"
     if (folder / "adapter_config.json").is_file():
@@ -92,14 +96,14 @@ def _needed(folder: Path) -> dict[str, None]:
     return dict.fromkeys([*names, "tokenizer.json", "tokenizer_config.json", *(p.name for p in folder.glob("*.json"))])
 
 
-def _fault(path: Path, digest: str | None) -> str | None:
+def _file_problem(path: Path, digest: str | None) -> str | None:
     if not path.is_file():
         return "is missing"
     if digest and file_digest(path) == digest:
         return None
     if digest and not path.name.endswith(_EDITABLE):
         return "is not as it was written"
-    return None if _is_readable(path) and not (digest and _is_cut(path)) else "is cut short or garbled"
+    return None if _is_readable(path) and not (digest and _is_truncated(path)) else "is cut short or garbled"
 
 
 def _is_readable(path: Path) -> bool:
@@ -115,7 +119,7 @@ def _is_readable(path: Path) -> bool:
     return bool(text) and "\0" not in text
 
 
-def _is_cut(path: Path) -> bool:
+def _is_truncated(path: Path) -> bool:
     """For the files whose first half may parse. The settings end with the stage, and the template has a copy."""
     text, config = path.read_text("utf-8"), path.with_name("tokenizer_config.json")
     if path.name == SETTINGS_FILE:

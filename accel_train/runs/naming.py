@@ -41,10 +41,12 @@ def identity_of(settings: Settings, corpus: Corpus) -> Identity:
 def base_digests(settings: Settings) -> Identity:
     """More of a run's identity. A base that is on the Hub, or is gone, adds nothing to it."""
     model, files = settings.model, dict[str, list[Path]]()
-    weights = _files(model.name, _WEIGHTS) if model.pretrained else []
+    weights = _model_files(model.name, _WEIGHTS) if model.pretrained else []
     if weights or not model.pretrained:  # weights that were deleted to make room are gone, whatever is left of the rest
-        files["model.name"] = weights + _files(model.name, _CONFIG if settings.tokenizer.name else _CONFIG + _TOKENIZER)
-    files["tokenizer.name"] = _files(settings.tokenizer.name, _TOKENIZER)
+        files["model.name"] = weights + _model_files(
+            model.name, _CONFIG if settings.tokenizer.name else _CONFIG + _TOKENIZER
+        )
+    files["tokenizer.name"] = _model_files(settings.tokenizer.name, _TOKENIZER)
     return {key + DIGEST: _digest(key, paths, settings.data.cache) for key, paths in files.items() if paths}
 
 
@@ -71,19 +73,19 @@ def folder_of(settings: Settings, name: str) -> Path:
 
 def new_id(settings: Settings) -> str:
     """For a run that begins. It is also the id of its W&B run."""
-    return sweep_trial() or _chosen_id(settings) or secrets.token_hex(6)
+    return sweep_trial() or _id_from_environment(settings) or secrets.token_hex(6)
 
 
 def _name_if_same(path: Path, settings: Settings, identity: Identity) -> str | None:
     with suppress(UserError, OSError):  # another run's damage is no concern of this one
         facts, parent = RunFolder(path).facts(), settings.branches_from
-        is_akin = facts.get("branched_from") == (parent and str(parent))
-        if facts and is_akin and not differences(facts["identity"], identity):
+        has_same_parent = facts.get("branched_from") == (parent and str(parent))
+        if facts and has_same_parent and not differences(facts["identity"], identity):
             return facts["name"] if settings.output_dir else path.name
     return None
 
 
-def _chosen_id(settings: Settings) -> str | None:
+def _id_from_environment(settings: Settings) -> str | None:
     """`WANDB_RUN_ID`, for the first run that finds it. It outlives that run in the shell, and would merge the next."""
     chosen = os.environ.get("WANDB_RUN_ID")
     if not (chosen and settings.resume == "auto" and "wandb" in settings.log.active_trackers):
@@ -95,7 +97,7 @@ def _chosen_id(settings: Settings) -> str | None:
     return None
 
 
-def _files(name: str | None, patterns: Sequence[str]) -> list[Path]:
+def _model_files(name: str | None, patterns: Sequence[str]) -> list[Path]:
     if name is None:
         return []
     run = RunFolder(expanded(name).absolute())

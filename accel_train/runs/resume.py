@@ -18,7 +18,7 @@ from accel_train.runs.naming import folder_of, identity_of
 
 _FIXED_IN_A_BRANCH = ("model", "tokenizer", "task.name", "optimizer.name")
 """What decides the shapes of a checkpoint's tensors, and the meaning of its ids."""
-_ANEW = "To start anew, add resume=restart."
+_RESTART_HINT = "To start anew, add resume=restart."
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,11 @@ class Start:
 
 def began_in_0_1(request: Request, corpus: Corpus) -> bool:
     """Whether these settings resume an unfinished run of `corpus.as_in_0_1`, where that is another corpus."""
-    for folder, saved in _unfinished(request.settings):
+    for folder, saved in _unfinished_runs(request.settings):
         if _is_of_0_1(saved, request.settings, corpus) and corpus.as_in_0_1 is not corpus:
-            say(f"{folder} began in release 0.1, and goes on with the files and columns that it read then. {_ANEW}")
+            say(
+                f"{folder} began in release 0.1, and goes on with the files and columns that it read then. {_RESTART_HINT}"
+            )
             return True
     return False
 
@@ -54,11 +56,11 @@ def begun_rate(request: Request, corpus: Corpus) -> float | None:
     settings, rate = request.settings, request.unraised_rate
     if rate is None:
         return None
-    runs, unraised = dict(_unfinished(settings)), settings.replacing(optimizer={"lr": rate})
+    runs, unraised = dict(_unfinished_runs(settings)), settings.replacing(optimizer={"lr": rate})
     begun = [folder for folder, saved in runs.items() if _is_of_0_1(saved, unraised, corpus)]
     if not begun or any(not differences(saved, identity_of(settings, corpus)) for saved in runs.values()):
         return None
-    say(f"{begun[0]} began with optimizer.lr={rate:g}, and goes on with it. {_ANEW}")
+    say(f"{begun[0]} began with optimizer.lr={rate:g}, and goes on with it. {_RESTART_HINT}")
     return rate
 
 
@@ -118,14 +120,14 @@ def _is_of_0_1(saved: Identity, settings: Settings, corpus: Corpus) -> bool:
     return False
 
 
-def _unfinished(settings: Settings) -> Iterator[tuple[Path, Identity]]:
-    for folder in _folders(settings) if settings.resume == "auto" else ():
+def _unfinished_runs(settings: Settings) -> Iterator[tuple[Path, Identity]]:
+    for folder in _candidate_folders(settings) if settings.resume == "auto" else ():
         with suppress(UserError, OSError):  # another run's damage is no concern of this one
             if (facts := RunFolder(folder).facts()) and facts.get("status") != "finished":
                 yield folder, facts["identity"]
 
 
-def _folders(settings: Settings) -> list[Path]:
+def _candidate_folders(settings: Settings) -> list[Path]:
     if settings.name or settings.output_dir:
         return [folder_of(settings, settings.name or "")]
     return sorted(folder_of(settings, "").glob("*/"))

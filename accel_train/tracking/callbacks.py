@@ -67,31 +67,31 @@ class CallbackList:
             try:
                 self._callbacks[name] = CALLBACKS[name]()
             except _FAILURES as error:
-                _report(name, error)
-        self._tell(lambda callback: callback.on_start(run))
+                _warn_dropped(name, error)
+        self._call_each(lambda callback: callback.on_start(run))
 
     def metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
-        self._tell(lambda callback: callback.on_metrics(step, dict(metrics)))
+        self._call_each(lambda callback: callback.on_metrics(step, dict(metrics)))
 
     def samples(self, step: int, samples: Sequence[Mapping[str, str]]) -> None:
-        self._tell(lambda callback: callback.on_samples(step, samples))
+        self._call_each(lambda callback: callback.on_samples(step, samples))
 
     def preempted(self) -> None:
         if not self._is_preempted:
             self._is_preempted = True
-            self._tell(lambda callback: callback.on_preemption())
+            self._call_each(lambda callback: callback.on_preemption())
 
     def end(self, status: str, summary: Mapping[str, float]) -> None:
-        self._tell(lambda callback: callback.on_end(status, summary))
+        self._call_each(lambda callback: callback.on_end(status, summary))
 
-    def _tell(self, news: Callable[[Callback], None]) -> None:
+    def _call_each(self, call: Callable[[Callback], None]) -> None:
         for name, callback in list(self._callbacks.items()):
             try:
-                news(callback)
+                call(callback)
                 self.should_stop |= bool(callback.should_stop)
             except _FAILURES as error:  # whatever it is, it is not worth the training
                 del self._callbacks[name]
-                _report(name, error)
+                _warn_dropped(name, error)
 
 
 def check_callbacks(settings: Settings) -> None:
@@ -108,5 +108,5 @@ def _names(settings: Settings) -> list[str]:
     return list(dict.fromkeys([*settings.log.active_trackers, *settings.callbacks]))
 
 
-def _report(name: str, error: BaseException) -> None:
+def _warn_dropped(name: str, error: BaseException) -> None:
     warn(f"{name} failed, and the run goes on without it. {type(error).__name__}: {error}")

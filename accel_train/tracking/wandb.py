@@ -26,7 +26,7 @@ AXIS, SAMPLES = "step", "samples"
 _POSITION = "position"
 """Of a row among all that a run can log. It rises even within a step, so the last one tells what W&B holds."""
 _ORDER_IN_A_STEP = {"train": 0, "eval": 1, SAMPLES: 2, "test": 3}
-_FACTS = ("total_steps", "world_size", "backend", "precision", "fast_path", "train_records", "versions")
+_RUN_KEYS = ("total_steps", "world_size", "backend", "precision", "fast_path", "train_records", "versions")
 _FINISH_SECONDS = 600
 _SLOWEST_BYTES_PER_SECOND = 2**19
 """The client retries for days, so an upload that is slower than this is taken to have failed."""
@@ -47,7 +47,7 @@ class WandB(Callback):
         for name in self._defined:
             self._client.define_metric(name, hidden=True)
         self._position = self._last_position() if run.resumed or self._client.resumed else 0
-        _say_where(self._client)
+        _print_location(self._client)
         if (ahead := self._position // len(_ORDER_IN_A_STEP)) > run.step:
             say(f"W&B has this run up to step {ahead} already, and is sent the steps after that.")
         for row in RunFolder(run.folder).metrics:
@@ -144,7 +144,7 @@ def log_table(log: LogSettings, name: str, rows: Sequence[Mapping[str, Any]]) ->
     # With an id of its own, or it would overwrite the run that WANDB_RUN_ID names.
     with wandb.init(name=name, job_type=name, id=secrets.token_hex(6), **_options(log)) as client:
         client.log({name: _table([without_secrets(row) for row in rows])})
-        _say_where(client)
+        _print_location(client)
 
 
 def require_login(otherwise: str) -> None:
@@ -163,7 +163,7 @@ def _init_client(run: RunInfo) -> Any:
     """Starts or resumes this run's own W&B run."""
     import wandb
 
-    facts = {"run": {key: run.facts[key] for key in _FACTS}}
+    facts = {"run": {key: run.facts[key] for key in _RUN_KEYS}}
     options = _options(run.settings.log) | {
         "name": os.environ.get("WANDB_NAME") or run.name,
         "dir": os.environ.get("WANDB_DIR") or run.folder,
@@ -195,7 +195,7 @@ def _check_usable() -> None:
         require_login(otherwise="set WANDB_MODE=offline, or add log.trackers=[]")
 
 
-def _say_where(client: Any) -> None:
+def _print_location(client: Any) -> None:
     say(f"W&B: {client.url}" if _is_online() else f"W&B: offline, in {Path(client.dir).parent}")
 
 
