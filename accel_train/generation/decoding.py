@@ -25,24 +25,26 @@ from accel_train.models.loading import position_limit
 
 
 class Beam(NamedTuple):
+    """Holds one unfinished output and its score."""
+
     score: float
     tokens: list[int]
     parent: int
-    """The stepper's row for the beam that this one extends."""
+    """This is the stepper's row for the beam that this one extends."""
 
 
 @dataclass
 class Search:
-    """Ranks and stops as Transformers does by default. With a width of 1 it is greedy."""
+    """Keeps one prompt's beams, and ranks and stops as Transformers does by default. A width of 1 is greedy."""
 
     width: int
     max_tokens: int
     end_ids: Collection[int]
     length_penalty: float
     drafts: list[Beam] = field(default_factory=lambda: [Beam(0.0, [], 0)])
-    """The unfinished ones, best first: one at the start, then exactly `width`, and none once the search is over."""
+    """They are unfinished, best first: one at the start, then exactly `width`, and none once the search is over."""
     finished: list[tuple[float, list[int]]] = field(default_factory=list)
-    """The best `width` outputs with their normalised scores, best first."""
+    """These are the best `width` outputs with their normalised scores, best first."""
 
     @property
     def output(self) -> list[int]:
@@ -84,13 +86,13 @@ class Search:
 
 @dataclass(frozen=True)
 class LogitsProcessor:
-    """What the settings discourage or rule out, in the order in which Transformers applies it."""
+    """Applies the penalties, bans and sampling filters of the settings, in the same order as Transformers."""
 
     settings: GenerationSettings
     end_ids: Sequence[int]
     banned_ids: Sequence[int]
     first_id: int | None
-    """A token that every output must start with."""
+    """If there is one, every output must start with this token."""
 
     def scores(self, logits: Tensor, history: Tensor, length: int) -> Tensor:
         """Scores `logits` [rows, vocabulary], which follow `history` [rows, tokens], whose last `length` are new."""
@@ -126,7 +128,7 @@ def decode(
     seeds: Sequence[int],
     banned_ids: Sequence[int] = (),
 ) -> list[list[int]]:
-    """The new tokens of each prompt, without the end token.
+    """Returns the new tokens of each prompt, without the end token.
 
     `model` is a stock decoder or encoder-decoder in eval mode; only token ids are read from its generation config.
     An output depends on its own prompt and seed and, but for rounding, not on the rest of the batch.
@@ -146,7 +148,7 @@ def decoding_steps(
     banned_ids: Sequence[int] = (),
     max_new_tokens: Sequence[int] = (),
 ) -> Iterator[list[Search]]:
-    """`decode`, pausing after each token with every prompt's search, which the caller may read or stop.
+    """Decodes as `decode` does, and after each token yields every prompt's search, which the caller may read or stop.
 
     `max_new_tokens` gives each prompt a limit of its own, in place of the setting.
     """
@@ -190,7 +192,7 @@ def decoding_steps(
 
 
 def _max_tokens(model: PreTrainedModel, prompt: Prompt, wanted: int, positions: int | None) -> int:
-    """How many tokens may follow `prompt`. The last of them is never read, so it needs no position."""
+    """Returns how many tokens may follow `prompt`. The last of them is never read, so it needs no position."""
     if len(prompt.ids) == 0:
         raise UserError("An input has no tokens for the model to start from. Give it some text.")
     if positions is None or getattr(model.config, "rope_parameters", None):  # no table of positions to run out of
@@ -204,7 +206,7 @@ def _max_tokens(model: PreTrainedModel, prompt: Prompt, wanted: int, positions: 
 def _make_stepper(
     model: PreTrainedModel, prompts: Sequence[Prompt], beams: int, max_new: int
 ) -> tuple[Stepper, torch.Tensor]:
-    """The stepper for this kind of model, and the tokens that its decoder starts from, [prompts, tokens]."""
+    """Returns the stepper for this kind of model, and the tokens that its decoder starts from, [prompts, tokens]."""
     if model.config.is_encoder_decoder:
         start_id = _decoder_start(model)
         history = torch.full((len(prompts), 1), start_id, device=model.device)

@@ -9,15 +9,15 @@ from accel_train.data.tokens.encoding import Encoder
 
 @dataclass
 class Prompt:
-    """The tokens that a decoder continues, or that an encoder reads."""
+    """Holds the tokens that a decoder continues, or that an encoder reads."""
 
     ids: Sequence[int]
     positions: Sequence[int] | None = None
-    """One for each id, by default 0, 1, 2, …. New tokens count on from the last. Only for decoder-only models."""
+    """Each id has one, by default 0, 1, 2, …, and new tokens count on from the last. Only for decoder-only models."""
     token_types: Sequence[int] | None = None
-    """One for each id. New tokens repeat the last. Only for decoder-only models."""
+    """Each id has one, and new tokens repeat the last. Only for decoder-only models."""
     banned_first: Sequence[int] = ()
-    """Tokens that the output may not begin with."""
+    """The output may not begin with these tokens."""
 
     def __post_init__(self) -> None:
         for name, values in (("positions", self.positions), ("token_types", self.token_types)):
@@ -30,5 +30,5 @@ class Prompt:
 
 
 def as_prompt(tokens: PromptTokens, encoder: Encoder) -> Prompt:
-    """A space that was left off the prompt has to begin the output."""
+    """Makes a prompt whose output must begin with a space, if one was left off the end of its text."""
     return Prompt(tokens.ids, banned_first=encoder.unspaced_ids if tokens.owes_space else ())

@@ -1,4 +1,4 @@
-"""Rotary positions that depend on a sequence's length, which Transformers takes to be the longest of its batch."""
+"""Handles rotary positions that depend on a sequence's length, which Transformers takes to be its batch's longest."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,15 +12,16 @@ from accel_train.generation.steppers import DecoderStepper
 
 
 class RopeSwitch(NamedTuple):
-    """Where a model changes its frequencies."""
+    """Says where a model changes its rotary frequencies."""
 
     length: int
-    """The most tokens for which it keeps the first ones."""
+    """The model keeps its first frequencies for up to this many tokens."""
     dynamic: bool
-    """Whether they go on changing with each token, as against LongRoPE's single change."""
+    """It is true if they go on changing with each token. LongRoPE changes them once."""
 
 
 def rope_switch(config: PreTrainedConfig) -> RopeSwitch | None:
+    """Returns where the model changes its frequencies, or None if it never does."""
     parameters = getattr(config, "rope_parameters", None) or {}
     by_layer_type = [each for each in parameters.values() if isinstance(each, dict)]
     for rope in by_layer_type or [parameters]:
@@ -66,7 +67,7 @@ class _LongRopeStepper(DecoderStepper):
 
 
 class _DynamicStepper(DecoderStepper):
-    """The model keeps the frequencies of the longest text that it has read, until it reads a short one."""
+    """Resets the frequencies by reading one token, since the model keeps those of the longest text that it has read."""
 
     def __init__(self, model: PreTrainedModel, prompt: Prompt, switch: int) -> None:
         super().__init__(model, [prompt])

@@ -16,6 +16,8 @@ from accel_train.models.loading import first_position
 
 
 class Stepper(Protocol):
+    """Gives the decoding loop the next token's logits for each beam."""
+
     def start(self) -> Tensor:
         """Reads the prompts, each of which becomes one empty beam. Returns the logits [prompts, vocabulary]."""
 
@@ -27,7 +29,7 @@ class Stepper(Protocol):
 
 
 class DecoderStepper:
-    """A decoder-only model, by its own forward pass and cache."""
+    """Steps a decoder-only model with its own forward pass and cache."""
 
     def __init__(self, model: PreTrainedModel, prompts: Sequence[Prompt]) -> None:
         self._accepted = inspect.signature(model.forward).parameters
@@ -61,7 +63,7 @@ class DecoderStepper:
 
 
 class EncoderDecoderStepper:
-    """An encoder-decoder, by its own forward pass and cache."""
+    """Steps an encoder-decoder with its own forward pass and cache."""
 
     def __init__(self, model: PreTrainedModel, prompts: Sequence[Prompt], start_id: int) -> None:
         if any(prompt.positions is not None or prompt.token_types is not None for prompt in prompts):
@@ -101,7 +103,7 @@ class EncoderDecoderStepper:
 
 
 class OpenAIGPTStepper:
-    """A prompt's beams share one row of the cache, and a mask says which of its slots each beam descends from.
+    """Steps OpenAI GPT. A prompt's beams share one row of the cache, and a mask says which slots each one sees.
 
     So the prompt's keys are stored and read once, not once a beam, and reordering the beams moves only the mask.
     """
@@ -154,13 +156,13 @@ class OpenAIGPTStepper:
 
 
 def _pad(rows: Sequence[Sequence[int]], device: torch.device, *, side: str) -> Tensor:
-    """[rows, longest], filled with zeros."""
+    """Returns the rows as one tensor [rows, longest], padded with zeros."""
     tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
     return pad_sequence(tensors, batch_first=True, padding_side=side).to(device)
 
 
 def _decoder_inputs(prompts: Sequence[Prompt], device: torch.device) -> dict[str, Tensor]:
-    """A decoder's arguments, each [prompts, longest]. Padding is on the left, so that all end in the last column."""
+    """Returns a decoder's arguments, each [prompts, longest], padded on the left so that all end in the last column."""
     columns: dict[str, list[Sequence[int]]] = {
         "input_ids": [prompt.ids for prompt in prompts],
         "attention_mask": [[1] * len(prompt.ids) for prompt in prompts],
@@ -174,7 +176,7 @@ def _decoder_inputs(prompts: Sequence[Prompt], device: torch.device) -> dict[str
 
 
 def _next_inputs(inputs: dict[str, Tensor], parents: Tensor, tokens: Tensor) -> dict[str, Tensor]:
-    """The ids, positions and any token types, each [prompts * beams, 1], of `tokens` coming after `inputs`."""
+    """Returns the ids, positions and any token types of `tokens` after `inputs`, each [prompts * beams, 1]."""
     rows = parents.flatten()
     after = {"input_ids": tokens.reshape(-1, 1), "position_ids": inputs["position_ids"][rows, -1:] + 1}
     if "token_type_ids" in inputs:
@@ -183,7 +185,7 @@ def _next_inputs(inputs: dict[str, Tensor], parents: Tensor, tokens: Tensor) -> 
 
 
 def _cache_name(model: PreTrainedModel) -> str:
-    """What the model calls its cache, as argument and as output: Transformers renamed it between 5.17 and 5.27."""
+    """Returns the name of the model's cache, as argument and output. Transformers renamed it between 5.17 and 5.27."""
     accepted = inspect.signature(model.forward).parameters
     for name in ("cache", "past_key_values"):
         if name in accepted:

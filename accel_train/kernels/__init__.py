@@ -1,1 +1,1 @@
-"""Tensor operations that beat the stock ones and give the same gradients."""
+"""These tensor operations are faster than the stock ones, and give the same gradients."""

@@ -1,4 +1,4 @@
-"""Attention over a flat batch: a flash kernel on CUDA, a grouped one everywhere, and a banded one for a CPU."""
+"""Computes attention over a flat batch, with a flash kernel on CUDA, a grouped one anywhere, or a banded one."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,12 +12,12 @@ from accel_train.kernels.dropout import DropoutMask
 from accel_train.kernels.layout import Group, Layout
 
 _BAND = 64
-"""Queries in a band. Narrower ones skip more of the hidden scores, in products that are too small to run well."""
+"""A band has this many queries. Narrower ones skip more hidden scores, but their products are too small to run well."""
 
 
 @dataclass(frozen=True)
 class Pattern:
-    """How the tokens of one sequence attend to each other."""
+    """Says how the tokens of one sequence attend to each other."""
 
     scale: float
     causal: bool = False
@@ -25,11 +25,11 @@ class Pattern:
     window: int | None = None
     """A token sees those less than this far away."""
     bias: Tensor | None = None
-    """[heads, longest, longest], added to the scores."""
+    """It is added to the scores, and is [heads, longest, longest]."""
 
 
 class _Window(NamedTuple):
-    """How far a query sees on each side of itself; None for no limit."""
+    """Says how far a query sees on each side of itself. None means no limit."""
 
     behind: int | None
     ahead: int | None
@@ -43,7 +43,7 @@ class _Window(NamedTuple):
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, pattern: Pattern) -> Tensor:
-    """`q` and the result are [tokens, heads, dim]. `k` and `v` may have fewer heads, each shared by several."""
+    """Returns attention's output, [tokens, heads, dim] like `q`. `k` and `v` may have fewer heads, which are shared."""
     q, k = q.to(v.dtype), k.to(v.dtype)  # under autocast, rotary embeddings leave them in fp32
     kernel = flash_attention if suits_flash(q) and pattern.bias is None else grouped_attention
     return kernel(q, k, v, layout, pattern)
@@ -72,6 +72,7 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, pattern: Pa
 
 @torch.compiler.disable  # the groups differ with every batch, and each new set would be compiled afresh
 def grouped_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, pattern: Pattern) -> Tensor:
+    """Pads sequences of similar length into groups, and attends within each group."""
     queries, keys = layout
     if (sharing := q.shape[1] // k.shape[1]) > 1:
         k, v = k.repeat_interleave(sharing, 1), v.repeat_interleave(sharing, 1)
@@ -80,7 +81,7 @@ def grouped_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, pattern: 
 
 
 def _attend_group(q: Tensor, k: Tensor, v: Tensor, keys: Group, pattern: Pattern) -> Tensor:
-    """All are [size, heads, length, dim]."""
+    """Attends within one group. All tensors are [size, heads, length, dim]."""
     # PyTorch's fused CPU kernel has no dropout and no gradient for a bias, and in bf16 it took 2 to 4 times as long.
     fused = q.device.type != "cpu" or (q.dtype == torch.float32 and not pattern.dropout and pattern.bias is None)
     if fused and pattern.causal and pattern.window is None and pattern.bias is None:
@@ -97,7 +98,7 @@ def _window(pattern: Pattern) -> _Window:
 
 
 def _score_offset(q: Tensor, keys: Group, pattern: Pattern) -> Tensor | None:
-    """The bias and the mask as one term that broadcasts to [size, heads, queries, keys], if there is either."""
+    """Returns the bias and the mask as one term that broadcasts to [size, heads, queries, keys], if there is either."""
     hidden = None if pattern.causal else keys.padding  # a causal token never sees the padding, which comes last
     if pattern.causal or pattern.window:
         places = torch.arange(keys.length, device=q.device)
@@ -120,6 +121,7 @@ def _banded_attention(
     dropout: float,
     window: _Window,
 ) -> Tensor:
+    """Attends with dropout on a CPU, a band of queries at a time, over only the keys that the band can see."""
     with torch.autocast("cpu", enabled=False):
         return _BandedAttention.apply(q, k, v, offset, scale, dropout, window)
 

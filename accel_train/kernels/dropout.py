@@ -1,4 +1,4 @@
-"""Dropout that is cheap on a CPU, where PyTorch's draws a double for each element on one thread (8 times slower)."""
+"""Makes dropout cheap on a CPU, where PyTorch's draws a double for each element on one thread (8 times slower)."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -11,7 +11,7 @@ _LEVELS = 2**16
 
 
 class DropoutMask(NamedTuple):
-    """On a CPU. The rate is rounded to a multiple of 1/65,536, and the mean is kept exactly."""
+    """Says which elements to keep, on a CPU. The rate is rounded to a multiple of 1/65,536; the mean stays exact."""
 
     keep: Tensor | None
     """None keeps everything."""
@@ -26,12 +26,12 @@ class DropoutMask(NamedTuple):
         return cls(keep, _LEVELS / max(1, _LEVELS - dropped))
 
     def apply(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        """Outside autograd. `out` is storage that may be used for the result."""
+        """Returns `x` masked and scaled, outside autograd. `out` is storage that may be used for the result."""
         return x if self.keep is None else torch.addcmul(x.new_zeros(()), x, self.keep, value=self.gain, out=out)
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
-    """Training-mode dropout."""
+    """Applies dropout as in training mode."""
     if x.device.type != "cpu":
         return torch.nn.functional.dropout(x, rate)
     mask = DropoutMask.draw(x.shape, rate)

@@ -1,4 +1,4 @@
-"""Where the sequences of a flat batch lie. Worked out on the host, so that attention never waits for the device."""
+"""Works out where a flat batch's sequences lie. It does so on the host, so attention never waits for the device."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
 
 
 class Group(NamedTuple):
-    """Sequences of similar length, padded to the longest."""
+    """Describes sequences of similar length, padded to the longest."""
 
     size: int
     length: int
@@ -33,7 +33,7 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True)
 class Sequences:
-    """One side of attention: the queries, or the keys and values."""
+    """Describes one side of attention: the queries, or the keys and values."""
 
     bounds: Tensor  # [sequences + 1], int32
     tokens: int
@@ -43,25 +43,26 @@ class Sequences:
     scatter: Tensor | None  # [tokens]: each token's slot
 
     def grouped(self, x: Tensor) -> list[Tensor]:
-        """[tokens, heads, dim] to a [size, heads, length, dim] for each group."""
+        """Splits [tokens, heads, dim] into one [size, heads, length, dim] for each group."""
         slots = x if self.gather is None else x.index_select(0, self.gather)
         parts = slots.split([group.size * group.length for group in self.groups]) if len(self.groups) > 1 else [slots]
         return [part.unflatten(0, group[:2]).transpose(1, 2) for part, group in zip(parts, self.groups, strict=True)]
 
     def flat(self, parts: list[Tensor]) -> Tensor:
-        """The inverse of `grouped`."""
+        """Undoes `grouped`."""
         rows = [part.transpose(1, 2).flatten(0, 1) for part in parts]
         slots = torch.cat(rows) if len(rows) > 1 else rows[0]
         return slots if self.scatter is None else slots.index_select(0, self.scatter)
 
 
 class Layout(NamedTuple):
+    """Describes both sides of attention, which are the same object in self-attention."""
     queries: Sequences
     keys: Sequences
 
 
 def plan_layout(query_lengths: Ints, device: torch.device, key_lengths: Ints | None = None) -> Layout:
-    """For self-attention or, with `key_lengths`, for each sequence attending to its counterpart there."""
+    """Returns the layout for self-attention or, with `key_lengths`, for cross-attention to sequences that long."""
     members = _similar_lengths(query_lengths if key_lengths is None else key_lengths)
     queries = _sequences(query_lengths, members, device)
     return Layout(queries, queries if key_lengths is None else _sequences(key_lengths, members, device))

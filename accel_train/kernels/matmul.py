@@ -1,4 +1,4 @@
-"""Matrix products by the faster library. On a CPU PyTorch gives fp32 to MKL, yet oneDNN can be 3 times faster."""
+"""Multiplies matrices with the faster library. On a CPU PyTorch gives fp32 to MKL, yet oneDNN can be 3 times faster."""
 
 import timeit
 from collections.abc import Callable
@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 _SMALLEST_FOR_ONEDNN = 2**16
-"""Elements in the weight. Below it, building oneDNN's kernel for each new shape costs more than it saves."""
+"""For a weight with fewer elements, building oneDNN's kernel for each new shape costs more than it saves."""
 _COLUMNS_FOR_MKL = 1024
-"""It fills rows as long as a vocabulary 10 to 30% more slowly than it makes them in parts, copying included."""
+"""MKL makes rows as long as a vocabulary 10 to 30% more slowly whole than in parts this wide, copying included."""
 
 _use_onednn = False
 
@@ -22,7 +22,7 @@ def use_onednn(enabled: bool) -> None:
 
 
 def onednn_is_faster() -> bool:
-    """Measured, since it depends on the processor. A near tie goes to the default."""
+    """Times both libraries, since the answer depends on the processor. A near tie goes to the default."""
     if not torch.backends.mkldnn.is_available():
         return False
     x, weight = torch.ones(512, 768), torch.ones(768, 768)
@@ -33,7 +33,7 @@ def onednn_is_faster() -> bool:
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The rate of one large product here and now, against which a run's utilisation is stated."""
+    """Measures the FLOPs a second of one large product, against which a run's utilisation is stated."""
     size = 1024 if device.type == "cpu" else 8192
     if device.type == "cpu" and dtype == torch.float16:  # emulated on most processors, at seconds a product
         dtype = torch.float32
@@ -42,7 +42,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`a @ b.T + bias`, outside autograd."""
+    """Returns `a @ b.T + bias`, outside autograd."""
     if _suits_onednn(a, b):
         return _onednn(a, b, bias)
     if a.device.type != "cpu" or a.dtype != torch.float32 or len(b) <= 8 * _COLUMNS_FOR_MKL:
@@ -55,7 +55,7 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`."""
+    """Computes `F.linear`, with oneDNN where that is faster."""
     if torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling() or not _suits_onednn(x, weight):
         return F.linear(x, weight, bias)
     return _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)

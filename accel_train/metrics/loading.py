@@ -1,4 +1,4 @@
-"""From a metric's name to a function that scores outputs. `evaluate` takes seconds to import, so it comes late."""
+"""Turns a metric's name into a function that scores outputs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
@@ -9,20 +9,20 @@ from accel_train.errors import UserError, suggest
 from accel_train.registry import METRICS
 
 Scorer = Callable[[Sequence[str], Sequence[str]], dict[str, float]]
-"""Takes outputs and their references. With none to score, it returns no keys."""
+"""A scorer takes outputs and their references, and returns scores by name. With no outputs it returns none."""
 
 LOWER_IS_BETTER = {"cer", "wer", "ter", "character_cer_score", "charcut_mt", "loss", "perplexity"}
-"""The result keys whose best value is their lowest."""
+"""These are the scores whose best value is their lowest."""
 
 _SAMPLE = (["the cat sat on a mat", "it rained all day"], ["the cat sat on the mat", "it rained all night"])
 
 
 def load_metric(name: str, **options: Any) -> Scorer:
-    """A registered metric, or else whatever `evaluate.load` finds. It is given `options` each time it scores."""
+    """Returns a scorer for a registered metric, or else for what `evaluate.load` finds, with `options` bound."""
     if name in METRICS.names():
         return _scorer(METRICS[name], options, prefix=name)
 
-    import evaluate
+    import evaluate  # which takes seconds
 
     try:
         module = evaluate.load(name, keep_in_memory=True)

@@ -1,1 +1,1 @@
-"""Optimizers and learning-rate schedules."""
+"""Defines the optimizers and the learning-rate schedules."""

@@ -1,4 +1,4 @@
-"""Adafactor (Shazeer and Stern 2018) as Transformers defines it; `torch.optim.Adafactor` is another algorithm."""
+"""Implements Adafactor (Shazeer and Stern 2018) as Transformers does; `torch.optim.Adafactor` is another algorithm."""
 
 import math
 from typing import Any
@@ -16,7 +16,7 @@ GPU_STACK = 2**26
 
 
 class Adafactor(BatchedOptimizer):
-    """Tensors of one shape are stacked and share their kernels. Weights are fp32 or wider. Gradients are used up.
+    """Stacks tensors of one shape so that they share kernels. It needs fp32 or wider, and overwrites the gradients.
 
     The options are Transformers', except that `lr` multiplies the rate that `relative_step` chooses.
     """
@@ -67,7 +67,7 @@ class Adafactor(BatchedOptimizer):
             self._update_stack(parameters[part], stack, group, step)
 
     def _update_stack(self, parameters: list[Tensor], stack: Tensor, group: dict[str, Any], step: int) -> None:
-        """`stack` is [tensors, *shape]. It comes as the gradients, and is turned into the update in place."""
+        """Updates the parameters from `stack` [tensors, *shape], their gradients, which it turns into the update."""
         count, root_size = len(parameters), math.sqrt(parameters[0].numel())
 
         def average(key: str, squares: Tensor) -> Tensor:

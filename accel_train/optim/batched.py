@@ -1,4 +1,4 @@
-"""The bookkeeping of an optimizer that updates many tensors with each kernel."""
+"""Does the bookkeeping for optimizers that update many tensors with each kernel."""
 
 from collections import defaultdict
 from collections.abc import Callable

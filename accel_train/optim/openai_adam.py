@@ -1,4 +1,4 @@
-"""The Adam of OpenAI GPT (Radford et al. 2018)."""
+"""Implements the Adam of OpenAI GPT (Radford et al. 2018)."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ from accel_train.optim.batched import BatchedOptimizer
 
 
 class OpenAIAdam(BatchedOptimizer):
-    """Differs from AdamW in three ways.
+    """This Adam differs from AdamW in three ways.
 
     Each gradient is clipped on its own, in place. The update is lr·√(1−β₂ᵗ)/(1−β₁ᵗ) · m/(√v+ε), so ε comes before
     the bias correction. Weight decay follows the update.

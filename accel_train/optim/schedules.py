@@ -1,4 +1,4 @@
-"""Learning-rate schedules. The rate is a function of the step, so there is no state to save or to share."""
+"""Defines the learning-rate schedules. The rate is a function of the step, so there is no state to save or share."""
 
 import math
 from abc import abstractmethod
@@ -12,7 +12,7 @@ from accel_train.registry import SCHEDULES
 
 
 class Schedule(ScheduleSettings):
-    """A linear warm-up, and then the curve that a subclass gives as `factor`."""
+    """Warms up linearly, and then follows the curve that a subclass gives as `factor`."""
 
     _warmup_horizon: int | None = None
 
@@ -24,7 +24,7 @@ class Schedule(ScheduleSettings):
         return length
 
     def with_warmup_horizon(self, steps: int) -> Self:
-        """A copy that warms up as a run of `steps` does, however much longer its own run is."""
+        """Returns a copy that warms up as a run of `steps` does, however much longer its own run is."""
         copy = self.model_copy()
         copy._warmup_horizon = steps
         return copy
@@ -33,7 +33,7 @@ class Schedule(ScheduleSettings):
         return _in_steps(self.warmup, min(total, self._warmup_horizon or total))
 
     def rate(self, step: int, total: int, peak: float) -> float:
-        """The learning rate of `step`, which counts from 1 to `total`."""
+        """Returns the learning rate of `step`, which counts from 1 to `total`."""
         warmup = self.warmup_steps(total)
         if step <= warmup:
             return peak * step / warmup
@@ -41,7 +41,7 @@ class Schedule(ScheduleSettings):
 
     @abstractmethod
     def factor(self, step: int, total: int) -> float:
-        """The share of the peak rate at a step after the warm-up."""
+        """Returns the share of the peak rate at a step after the warm-up."""
 
 
 @SCHEDULES.register("constant")
@@ -89,6 +89,6 @@ class WarmupStableDecay(Schedule):
 
 
 def _in_steps(length: float, total: int) -> int:
-    """`length` itself or, below 1, that share of `total`, rounded up."""
+    """Returns `length` itself or, if it is below 1, that share of `total`, rounded up."""
     # Through the decimal that was typed: in floats 0.07 * 100 is 7.000000000000001, which rounds up to 8.
     return math.ceil(Fraction(str(length)) * total) if length < 1 else int(length)

@@ -1,4 +1,4 @@
-"""A run's folder holds its facts, logs, checkpoints and final model. One process at a time may write to it."""
+"""A run's folder holds its metadata, logs, checkpoints and final model. One process at a time may write to it."""
 
 import json
 import math
@@ -21,12 +21,14 @@ from accel_train.runs.checkpoints import Checkpoints
 
 FORMAT = 1
 SETTINGS_FILE = "accel_train.yaml"
-"""Beside all saved weights, so that their folder alone is enough for `generate` and `eval`."""
+"""This file lies beside all saved weights, so that their folder alone is enough for `generate` and `eval`."""
 _CONTENTS = ("checkpoints", "model", "adapter", "metrics.jsonl", "samples.jsonl", "config.yaml", "run.json")
 _TRACKER_FOLDERS = ("tensorboard", "wandb")
 
 
 class RunFolder:
+    """Reads and writes the files of one run."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config, self.model, self.adapter = path / "config.yaml", path / "model", path / "adapter"
@@ -35,14 +37,14 @@ class RunFolder:
         self._metadata_file = path / "run.json"
 
     def exists(self) -> bool:
-        """Whether a run has begun here. Other programs leave a `run.json` beside their models too."""
+        """Returns whether a run has begun here. Other programs leave a `run.json` beside their models too."""
         try:
             return bool(self.facts())
         except _NotARunError:
             return False
 
     def facts(self) -> dict[str, Any]:
-        """`run.json`; empty if no run has begun here."""
+        """Returns the content of `run.json`, which is empty if no run has begun here."""
         try:
             facts = read_json(self._metadata_file) if self._metadata_file.is_file() else {}
         except ValueError as error:
@@ -54,20 +56,21 @@ class RunFolder:
         return facts
 
     def record(self, **facts: Any) -> None:
+        """Adds or replaces keys of `run.json`."""
         write_json(self._metadata_file, {"format": FORMAT, **self.facts(), **facts})
 
     def owns(self, path: Path) -> bool:
-        """Whether `path` is one of the run's own files, or would lie among them."""
+        """Returns whether `path` is one of the run's own files, or would lie among them."""
         return any(path.is_relative_to(self.path / name) for name in (*_CONTENTS, *_TRACKER_FOLDERS)) and self.exists()
 
     def scores_at(self, step: int) -> dict[str, float]:
-        """Of that step's weights. Test scores are left out: they are logged at the last step, whichever they are of."""
+        """Returns a step's validation scores. Test scores are left out, as they may be of an earlier step's weights."""
         rows = (row for row in self.metrics if row["step"] == step)
         return {key: value for row in rows for key, value in row.items() if key.startswith("eval/")}
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Holds the folder against other runs. The system lets go of the lock if the process dies."""
+        """Locks the folder against other runs. The system releases the lock if the process dies."""
         is_new, lock = not self.path.exists(), FileLock(self.path / ".lock", timeout=1)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -88,7 +91,7 @@ class RunFolder:
             lock.release()
 
     def is_claimed(self) -> bool:
-        """Whether a live process holds the folder."""
+        """Returns whether a live process holds the lock."""
         try:
             with FileLock(self.path / ".lock", blocking=False):
                 return False
@@ -96,6 +99,7 @@ class RunFolder:
             return True
 
     def check_belongs_to(self, identity: Identity, branches_from: Path | None) -> None:
+        """Refuses a folder that holds another run, or files that this run would overwrite."""
         remedy = "Give another output_dir or name, or add resume=restart to move it aside."
         if not (facts := self.facts()):
             if found := self._contents():
@@ -120,7 +124,7 @@ class RunFolder:
             say(f"The earlier run is now in {aside}.")
 
     def rewind(self, step: int, *, unvalidated: bool) -> None:
-        """Drops what going on from `step` will write again."""
+        """Drops the logged lines that resuming from `step` will write again."""
         again = ("test/", "eval/", "output") if unvalidated else ("test/",)
         for log in (self.metrics, self.samples):
             log.keep(
@@ -134,13 +138,15 @@ class RunFolder:
 
 
 class JsonLinesLog:
+    """Appends rows to a JSON Lines file, and reads them back. It survives a kill and a full disk."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._unwritten: list[bytes] = []
         self._partial_write_at: int | None = None
 
     def append(self, step: int, values: Mapping[str, Any]) -> None:
-        """While the disk is full the lines wait in memory, since a log is not worth the training."""
+        """Writes a row. While the disk is full the rows wait in memory, so that a log never ends the training."""
         # JSON has no NaN, and a strict reader would refuse the whole file.
         finite = {
             key: None if isinstance(each, float) and not math.isfinite(each) else each for key, each in values.items()
@@ -171,7 +177,6 @@ class JsonLinesLog:
         return True
 
     def _truncate_partial_write(self) -> None:
-        """Cuts off what a failed write has left."""
         if self._partial_write_at is not None:
             os.truncate(self._path, self._partial_write_at)
             self._partial_write_at = None
@@ -180,7 +185,7 @@ class JsonLinesLog:
         return chain(starmap(self._row, self._lines()), map(json.loads, self._unwritten))
 
     def last_step(self) -> int:
-        """0 if there is no line yet."""
+        """Returns the step of the last row, or 0 if there is none."""
         last = deque(self._lines(), maxlen=1)
         return self._row(*last[0])["step"] if last else 0
 
@@ -192,7 +197,7 @@ class JsonLinesLog:
             write_text(self._path, "".join(json.dumps(row) + "\n" for row in self if wanted(row)))
 
     def _lines(self) -> Iterator[tuple[int, bytes]]:
-        """Whole lines only: the last may be half written, or cut short by a kill."""
+        """Yields whole lines with their numbers. The last line may be half written, or cut short by a kill."""
         if self._path.is_file():
             with self._path.open("rb") as file:
                 yield from enumerate(takewhile(lambda line: line.endswith(b"\n"), file), 1)

@@ -1,4 +1,4 @@
-"""The digests that are saved with a model, and the check of its folder before it is used or exported."""
+"""Saves digests with a model, and checks its folder before it is used or exported."""
 
 import json
 import re
@@ -12,10 +12,10 @@ from accel_train.runs.checkpoints import FORMAT, MANIFEST
 from accel_train.runs.folder import SETTINGS_FILE
 
 DIGESTS_FILE = "accel_train.sha256"
-"""In the format of `sha256sum`, so that a copy can be checked without this package."""
+"""It has the format of `sha256sum`, so that a copy can be checked without this package."""
 CARD_FILE = "README.md"
 _EDITABLE = (SETTINGS_FILE, "config.json", "special_tokens_map.json", ".jinja")
-"""How the names end of the files that people correct by hand. These need only be there, and be readable."""
+"""People correct files with these endings by hand, so they only have to exist and be readable."""
 _LINE = re.compile(r"([0-9a-f]{64})  (.+)")
 
 
@@ -55,13 +55,13 @@ def require_whole(folder: Path) -> None:
 
 
 def if_deliberate(folder: Path) -> str:
-    """The advice for someone who has changed a model's files, where it has digests."""
+    """Returns advice for someone who has changed a model's files on purpose, if the model has digests."""
     digests = folder / DIGESTS_FILE
     return f"If you changed it on purpose, delete {digests}." if digests.is_file() else ""
 
 
 def files_in(folder: Path) -> dict[str, Path]:
-    """The files at any depth, by their relative names."""
+    """Returns a folder's files at any depth, by their relative names."""
     return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
 
 
@@ -76,7 +76,7 @@ def _listed_digests(folder: Path) -> dict[str, str]:
 
 
 def _manifest_digests(folder: Path) -> dict[str, str]:
-    """The digests in its manifest. The optimizer's state is left out, since a model is of use without it."""
+    """Returns a checkpoint's digests, except the optimizer's, since the model is usable without it."""
     if not (folder / MANIFEST).is_file():
         return {}
     manifest = read_json(folder / MANIFEST)
@@ -86,7 +86,7 @@ def _manifest_digests(folder: Path) -> dict[str, str]:
 
 
 def _required_files(folder: Path) -> dict[str, None]:
-    """The files that a folder without digests should have."""
+    """Returns the files that a folder without digests should have."""
     index = folder / "model.safetensors.index.json"
     if (folder / "adapter_config.json").is_file():
         names = ["adapter_model.safetensors"]
@@ -120,7 +120,7 @@ def _is_readable(path: Path) -> bool:
 
 
 def _is_truncated(path: Path) -> bool:
-    """For the files whose first half may parse. The settings end with the stage, and the template has a copy."""
+    """Detects a cut in a file whose first half may parse. The settings end with the stage; the template has a copy."""
     text, config = path.read_text("utf-8"), path.with_name("tokenizer_config.json")
     if path.name == SETTINGS_FILE:
         return "saved_in_stage" not in text

@@ -33,13 +33,13 @@ _TOKENIZER = (
 
 
 def identity_of(settings: Settings, corpus: Corpus) -> Identity:
-    """All of it that every node knows. Only the first has to have a local base."""
+    """Returns the part of a run's identity that every node knows. Only the first node has to have a local base."""
     require_secrets(settings)
     return identify(settings, {f"data.{split}": corpus.digests[split] for split in ("train", "validation")})
 
 
 def base_digests(settings: Settings) -> Identity:
-    """More of a run's identity. A base that is on the Hub, or is gone, adds nothing to it."""
+    """Returns the rest of a run's identity: digests of a local base. One that is on the Hub, or is gone, adds none."""
     model, files = settings.model, dict[str, list[Path]]()
     weights = _model_files(model.name, _WEIGHTS) if model.pretrained else []
     if weights or not model.pretrained:  # weights that were deleted to make room are gone, whatever is left of the rest
@@ -51,7 +51,7 @@ def base_digests(settings: Settings) -> Identity:
 
 
 def name_of_run(request: Request, identity: Identity) -> str:
-    """A run that has begun keeps its default name, though its base has gone or an earlier release hashed it."""
+    """Returns a run's name. A run keeps its default name even if its base is gone or an earlier release hashed it."""
     settings, parent = request.settings, request.settings.branches_from
     trial = f"-{sweep_trial()}" if sweep_trial() else ""  # trials are all given one name, and may draw one identity
     if settings.name:
@@ -72,7 +72,7 @@ def folder_of(settings: Settings, name: str) -> Path:
 
 
 def new_id(settings: Settings) -> str:
-    """For a run that begins. It is also the id of its W&B run."""
+    """Returns the id for a new run, which is also the id of its W&B run."""
     return sweep_trial() or _id_from_environment(settings) or secrets.token_hex(6)
 
 
@@ -86,7 +86,7 @@ def _name_if_same(path: Path, settings: Settings, identity: Identity) -> str | N
 
 
 def _id_from_environment(settings: Settings) -> str | None:
-    """`WANDB_RUN_ID`, for the first run that finds it. It outlives that run in the shell, and would merge the next."""
+    """Gives `WANDB_RUN_ID` only to the first run that finds it. Left in the shell, it would merge the next run too."""
     chosen = os.environ.get("WANDB_RUN_ID")
     if not (chosen and settings.resume == "auto" and "wandb" in settings.log.active_trackers):
         return None
@@ -107,6 +107,6 @@ def _model_files(name: str | None, patterns: Sequence[str]) -> list[Path]:
 
 
 def _digest(key: str, paths: list[Path], cache: Path) -> str:
-    """As the data's, it reads a file again only once that has changed."""
+    """Returns one digest of the files. As with data, a file is read again only once it has changed."""
     source = Source(key, tuple(File(LOCAL, str(path)) for path in paths))
     return fingerprint([[path.name for path in paths], digest(source, cache)])

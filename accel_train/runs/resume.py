@@ -17,12 +17,14 @@ from accel_train.runs.folder import RunFolder
 from accel_train.runs.naming import folder_of, identity_of
 
 _FIXED_IN_A_BRANCH = ("model", "tokenizer", "task.name", "optimizer.name")
-"""What decides the shapes of a checkpoint's tensors, and the meaning of its ids."""
+"""These settings decide the shapes of a checkpoint's tensors, and the meaning of its ids."""
 _RESTART_HINT = "To start anew, add resume=restart."
 
 
 @dataclass(frozen=True)
 class Start:
+    """Holds the state that a run starts with, and the checkpoint that it comes from, if any."""
+
     state: TrainState
     checkpoint: Path | None = None
     branches: bool = False
@@ -41,7 +43,7 @@ class Start:
 
 
 def began_in_0_1(request: Request, corpus: Corpus) -> bool:
-    """Whether these settings resume an unfinished run of `corpus.as_in_0_1`, where that is another corpus."""
+    """Returns whether these settings resume an unfinished run that read other data in 0.1: `corpus.as_in_0_1`."""
     for folder, saved in _unfinished_runs(request.settings):
         if _is_of_0_1(saved, request.settings, corpus) and corpus.as_in_0_1 is not corpus:
             say(
@@ -52,7 +54,7 @@ def began_in_0_1(request: Request, corpus: Corpus) -> bool:
 
 
 def begun_rate(request: Request, corpus: Corpus) -> float | None:
-    """The rate of an unfinished run that these settings describe, but for LoRA's higher default."""
+    """Returns the rate of an unfinished run that has these settings, except for LoRA's higher default rate."""
     settings, rate = request.settings, request.unraised_rate
     if rate is None:
         return None
@@ -65,7 +67,7 @@ def begun_rate(request: Request, corpus: Corpus) -> float | None:
 
 
 def _refuse_starting_again(folder: RunFolder) -> None:
-    """For a run with no whole checkpoint. Only one that never had any begins anew unasked."""
+    """Refuses a run that has lost its checkpoints. Only one that never had any starts again without being asked."""
     checkpoints, facts = folder.checkpoints, folder.facts()
     if steps := checkpoints.steps():
         newest = checkpoints.path(steps[-1])
@@ -103,7 +105,7 @@ def _branched_state(checkpoint: Path, settings: Settings, identity: Identity) ->
 
 
 def _planned_steps(checkpoint: Path, state: TrainState) -> int:
-    """The length of the run of a checkpoint from 0.1. If nothing tells, its warm-up is taken to be over."""
+    """Returns the length of the run that saved a 0.1 checkpoint. If that is unknown, its warm-up is taken as over."""
     run = RunFolder(checkpoint.resolve().parent.parent)
     if run.exists() and not differences(run.facts()["identity"], state.identity):
         return run.facts()["total_steps"]
@@ -111,7 +113,7 @@ def _planned_steps(checkpoint: Path, state: TrainState) -> int:
 
 
 def _is_of_0_1(saved: Identity, settings: Settings, corpus: Corpus) -> bool:
-    """Whether it is the identity that release 0.1 gave these settings. Only later ones note their `plugins`."""
+    """Returns whether 0.1 gave these settings the identity `saved`. Only later releases note `plugins` in it."""
     data = {key: saved[key] for key in ("data.train", "data.validation") if key in saved}
     if "plugins" in saved or differences(saved, identity_of(settings, corpus) | data):
         return False  # so the files that are left out are digested only for a run that differs in nothing else

@@ -1,4 +1,4 @@
-"""A callback follows a run. Trackers are callbacks, and so is what a plugin registers as one."""
+"""Callbacks follow a run as it trains. The trackers are callbacks, and plugins can register more."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,48 +14,50 @@ _FAILURES = (Exception, SystemExit)
 
 @dataclass(frozen=True)
 class RunInfo:
+    """Describes a run to a callback as the run starts or resumes."""
+
     name: str
     id: str
-    """The same after a resume, and new for a branch or a restart."""
+    """It stays the same after a resume, and is new for a branch or a restart."""
     folder: Path
     settings: Settings
     step: int
-    """The steps that are done already."""
+    """This many steps are done already."""
     total_steps: int
     resumed: bool
-    """Whether the run has been started before. If it was killed, the steps after `step` may then be told again."""
+    """It is true if the run has been started before. After a kill, the steps past `step` may be reported again."""
     facts: Mapping[str, Any]
-    """`run.json`, as it is at the start."""
+    """This is the content of `run.json` at the start."""
 
 
 class Callback:
-    """Is told how a run goes, in the first process only. One that raises is dropped, and the run goes on."""
+    """Receives a run's events, in the first process only. One that raises is dropped, and the run goes on."""
 
     should_stop = False
     """Set it, and every process saves and stops after the current step."""
 
     @classmethod
     def check(cls, settings: Settings) -> None:
-        """Before any work. Raise `UserError` to refuse the run."""
+        """Is called before any work, and may raise `UserError` to refuse the run."""
 
     def on_start(self, run: RunInfo) -> None:
-        """Before the first step, and again in each process that resumes the run."""
+        """Is called before the first step, and again whenever the run resumes."""
 
     def on_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
-        """A line of `metrics.jsonl`. A step may have three: of training, of validation and of the test set."""
+        """Receives a line of `metrics.jsonl`. A step may have three: for training, validation and the test set."""
 
     def on_samples(self, step: int, samples: Sequence[Mapping[str, str]]) -> None:
-        """After a validation's metrics. Each has an `input`, an `output` and a `reference`."""
+        """Receives a validation's samples after its metrics. Each has an `input`, an `output` and a `reference`."""
 
     def on_preemption(self) -> None:
-        """The machine is being taken away. The run saves and stops, unless it is killed first."""
+        """Is called when the machine is being taken away. The run saves and stops, unless it is killed first."""
 
     def on_end(self, status: str, summary: Mapping[str, float]) -> None:
-        """`status` is `finished`, `stopped` or `failed`. `summary` has `best/…`, and the final model's scores."""
+        """Receives `finished`, `stopped` or `failed`, and a summary of `best/…` and the final model's scores."""
 
 
 class CallbackList:
-    """Empty until it is started, as it stays on every rank but the first."""
+    """Passes each event to a run's callbacks. It is empty until started, and only the first rank starts it."""
 
     def __init__(self) -> None:
         self._callbacks: dict[str, Callback] = {}
@@ -95,7 +97,7 @@ class CallbackList:
 
 
 def check_callbacks(settings: Settings) -> None:
-    """Refuses a run that asks for one which cannot work here."""
+    """Refuses a run that asks for a callback which cannot work here."""
     names = _names(settings)
     for name in names:
         CALLBACKS[name].check(settings)

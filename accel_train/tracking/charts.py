@@ -11,7 +11,7 @@ MOST_POINTS = 400
 
 
 class Curve(NamedTuple):
-    """At most `MOST_POINTS`. Where one stands for several lines, `low` and `high` keep their spikes in view."""
+    """Holds a metric in at most `MOST_POINTS` points. Where one averages several, `low` and `high` keep the spikes."""
 
     steps: np.ndarray
     mean: np.ndarray
@@ -31,6 +31,8 @@ class Curve(NamedTuple):
 
 
 class Frame(NamedTuple):
+    """Gives the size of a chart, and the edges of its plot area."""
+
     width: int = 340
     height: int = 220
     left: int = 50
@@ -40,21 +42,27 @@ class Frame(NamedTuple):
 
 
 class Line(NamedTuple):
+    """Holds one run's curve in a chart's coordinates."""
+
     run: int
     points: list[tuple[float, float]]
     band: list[tuple[float, float]]
-    """The outline of the lows and highs; empty where each point is one line of metrics."""
+    """It outlines the lows and highs, and is empty if no point is an average."""
     readings: list[tuple[str, str]]
-    """The step and the value of each point, as the reader is shown them."""
+    """These are the step and the value of each point, formatted for the reader."""
 
 
 class Mark(NamedTuple):
+    """Marks where a stage of a run begins."""
+
     run: int
     x: float
     stage: str
 
 
 class Chart(NamedTuple):
+    """Holds all that the template needs to draw one metric."""
+
     metric: str
     logarithmic: bool
     x_ticks: list[tuple[float, str]]
@@ -86,7 +94,7 @@ def chart(metric: str, curves: Mapping[int, Curve], stages: Sequence[Mapping[str
 
 
 def short(value: float, digits: int = 4) -> str:
-    """Such as 0.5127, 2e-05, 12.5k and 3M."""
+    """Formats a number briefly, as in 0.5127, 2e-05, 12.5k and 3M."""
     for size, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
         if size <= abs(value) < 1e13:
             return f"{value / size:.{max(digits, 4)}g}{suffix}"
@@ -106,7 +114,7 @@ class _Axis:
         return np.interp(scale(values), scale([self.low, self.high]), [self.start, self.end]).round(1).tolist()
 
     def ticks(self, finest: float = 0) -> list[tuple[float, str]]:
-        """A few round values."""
+        """Returns the positions and labels of a few round values."""
         if self.logarithmic:
             powers = np.arange(math.floor(math.log10(self.low)), math.floor(math.log10(self.high)) + 1)
             values = np.outer(10.0 ** powers[:: 1 + len(powers) // 7], [1, 3] if len(powers) < 5 else [1]).ravel()

@@ -1,4 +1,4 @@
-"""A W&B workspace laid out for this package's metrics."""
+"""Creates a W&B workspace that is laid out for this package's metrics."""
 
 from typing import Any
 
@@ -7,12 +7,12 @@ from accel_train.tracking.wandb import AXIS, SAMPLES, require_login
 
 
 def workspace_spec(project: str) -> dict[str, Any]:
-    """What `create_workspace` would send. It needs no network."""
+    """Returns what `create_workspace` would send, without using the network."""
     return _workspace("", project)._to_model().spec.model_dump(mode="json", by_alias=True, exclude_none=True)
 
 
 def create_workspace(entity: str | None, project: str) -> str:
-    """Saves it as a new view of the project, and returns its address."""
+    """Saves the workspace as a new view of the project, and returns its URL."""
     import wandb
 
     if wandb.setup().settings.mode != "online":

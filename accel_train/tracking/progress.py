@@ -1,4 +1,4 @@
-"""How far a run has come: a bar on a terminal, and plain lines anywhere else."""
+"""Shows how far a run has come."""
 
 import time
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from accel_train.console import figure, say, terminal
 
 
 def describe_metrics(metrics: Mapping[str, float]) -> str:
-    """The headline ones, in one line."""
+    """Formats the main metrics as one line."""
     shown = {key.partition("/")[2]: value for key, value in metrics.items()}
     return "  ".join(
         f"{key} {figure(value)}" for key, value in shown.items() if not key.endswith(("_precision", "_recall"))
@@ -19,6 +19,8 @@ def describe_metrics(metrics: Mapping[str, float]) -> str:
 
 
 class ProgressDisplay:
+    """Draws a progress bar on a terminal, and prints plain lines anywhere else."""
+
     def __init__(self, step: int, total: int) -> None:
         self._total, self._status = total, ""
         self._since = (step, time.monotonic())

@@ -1,4 +1,4 @@
-"""The report: one HTML page of the curves, scores, samples and settings of some runs."""
+"""Renders the report: one HTML page of the curves, scores, samples and settings of some runs."""
 
 import json
 import math
@@ -14,26 +14,28 @@ from accel_train.console import figure, printable
 from accel_train.tracking.charts import FRAME, Chart, Curve, chart, short
 
 SIGNATURE = '<!doctype html>\n<html lang="en" data-generator="accel-train">'
-"""How every report begins."""
+"""Every report begins with this."""
 _SECTIONS = {"eval": "Loss and validation", "train": "Optimizer and data", "perf": "Speed and memory"}
 _UNCHARTED = ("test/", "eval/examples", "eval/generated_examples")
-"""One point, or a count that never changes. The table of scores has them."""
+"""These have one point, or are counts that never change, so only the table of scores shows them."""
 _VALIDATIONS_SHOWN = 6
 
 
 @dataclass(frozen=True)
 class History:
+    """Holds what a report shows of one run."""
+
     label: str
     facts: Mapping[str, Any]
     settings: Mapping[str, Any]
     step: int
     curves: Mapping[str, Curve]
     scores: Mapping[str, float]
-    """The best validation's, or else the last one's, and the test set's."""
+    """They are those of the best validation, or else the last one, and those of the test set."""
     stages: Mapping[str, int]
-    """The step after which each begins."""
+    """It maps each stage to the step after which it begins."""
     samples: Mapping[int, list[dict[str, Any]]]
-    """By step, from a few validations across the run, the newest first."""
+    """It maps steps to samples, for a few validations across the run, the newest first."""
 
     @classmethod
     def read(
@@ -66,6 +68,7 @@ class History:
 
 
 def render(runs: Sequence[History]) -> str:
+    """Returns the page as HTML."""
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
     templates = Environment(

@@ -1,4 +1,4 @@
-"""TensorBoard: event files in the run folder."""
+"""Logs a run to TensorBoard."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,6 +18,8 @@ _FOLDER = "tensorboard"
 
 @CALLBACKS.register("tensorboard")
 class TensorBoard(Callback):
+    """Writes metrics, samples and settings to event files in the run folder."""
+
     @classmethod
     def check(cls, settings: Settings) -> None:
         require_extra("tensorboard", "log.trackers=tensorboard", "tensorboard")
@@ -52,5 +54,5 @@ class TensorBoard(Callback):
 
 
 def _verbatim(text: str) -> str:
-    """TensorBoard reads text as Markdown, except in an indented block."""
+    """Indents text, since TensorBoard reads anything but an indented block as Markdown."""
     return "\n".join(f"    {line}" for line in printable(text).split("\n"))

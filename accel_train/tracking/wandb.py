@@ -1,4 +1,4 @@
-"""Weights & Biases: one W&B run for a run, however often it resumes."""
+"""Logs a run to Weights & Biases, as one W&B run however often it resumes."""
 
 import os
 import re
@@ -24,7 +24,7 @@ from accel_train.tracking.callbacks import Callback, RunInfo
 
 AXIS, SAMPLES = "step", "samples"
 _POSITION = "position"
-"""Of a row among all that a run can log. It rises even within a step, so the last one tells what W&B holds."""
+"""This field numbers a run's rows. It rises even within a step, so the last one tells which rows W&B has."""
 _ORDER_IN_A_STEP = {"train": 0, "eval": 1, SAMPLES: 2, "test": 3}
 _RUN_KEYS = ("total_steps", "world_size", "backend", "precision", "fast_path", "train_records", "versions")
 _FINISH_SECONDS = 600
@@ -35,7 +35,7 @@ _UPLOADED = "uploaded"
 
 @CALLBACKS.register("wandb")
 class WandB(Callback):
-    """W&B cannot take a row back. So after a kill it is sent the rows that it missed, and none that it has."""
+    """Sends W&B a run's metrics. W&B cannot take a row back, so a resumed run sends only what follows its last row."""
 
     @classmethod
     def check(cls, settings: Settings) -> None:
@@ -131,7 +131,7 @@ def ensure_uploaded(settings: Settings, folder: RunFolder) -> None:
 
 
 def is_ready(log: LogSettings) -> bool:
-    """Whether W&B is on. If it is on and cannot work, that is refused."""
+    """Returns whether W&B is on, and raises `UserError` if it is on but cannot work."""
     if "wandb" in log.active_trackers:
         _check_usable()
     return "wandb" in log.active_trackers
@@ -148,6 +148,7 @@ def log_table(log: LogSettings, name: str, rows: Sequence[Mapping[str, Any]]) ->
 
 
 def require_login(otherwise: str) -> None:
+    """Raises `UserError` unless W&B has a login. `otherwise` is the alternative that the message offers."""
     import wandb
 
     try:
@@ -206,7 +207,7 @@ def _is_online() -> bool:
 
 
 def _options(log: LogSettings) -> dict[str, Any]:
-    """For `wandb.init`."""
+    """Returns the arguments of `wandb.init` that every kind of run shares."""
     # The metadata holds the command line, and the console quotes the data: either may hold what is private.
     settings: dict[str, Any] = {"x_disable_meta": True, "console": "off", "silent": True}
     settings["finish_timeout"] = _FINISH_SECONDS  # or an outage holds the machines for ever
