@@ -18,7 +18,7 @@ os.environ.update(
     WANDB_X_DISABLE_STATS="true",
 )
 gc.set_threshold(100_000)  # or importing the libraries sets off one collection after another
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("launches", "support")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
 
@@ -114,12 +114,12 @@ def tiny(tmp_path_factory, sample):
     return build
 
 
-@pytest.fixture
-def job(tiny, sample, tmp_path):
-    """job(name): settings for three steps of a recipe, in fp32 with SGD, on a tiny model."""
+@pytest.fixture(scope="session")
+def job_in(tiny, sample):
+    """job_in(folder, name): as `job`, for a fixture that outlives a test."""
     from support import write_lines
 
-    def settings(name, dropout=0.0, lines=40):
+    def settings(folder, name, dropout=0.0, lines=40):
         blocks, pairs = {"data.max_length": 32}, {"data.max_length": 40, "data.max_target_length": 16}
         recipe, kind, file, own = {
             "bert": ("bert_mlm", "bert", "prose.txt", blocks),
@@ -140,7 +140,7 @@ def job(tiny, sample, tmp_path):
         return {
             "recipe": recipe,
             "model.name": tiny(kind, dropout),
-            "data.train": write_lines(tmp_path / f"{name}-{lines}-{file}", rows),
+            "data.train": write_lines(folder / f"{name}-{lines}-{file}", rows),
             "data.validation_fraction": 0,
             "stages": None,
             "train.steps": 3,
@@ -158,6 +158,12 @@ def job(tiny, sample, tmp_path):
         }
 
     return settings
+
+
+@pytest.fixture
+def job(job_in, tmp_path):
+    """job(name): settings for three steps of a recipe, in fp32 with SGD, on a tiny model."""
+    return functools.partial(job_in, tmp_path)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -192,7 +193,14 @@ def mean_loss(model, examples):
     return total / count
 
 
-def assert_trains_as_plain_pytorch(run, settings):
+class Trajectory(NamedTuple):
+    losses: list
+    norms: list
+    start: dict
+    end: dict
+
+
+def train_in_plain_pytorch(settings):
     """For `job`'s settings: SGD at a constant rate, since Adam would hide a wrongly scaled gradient."""
     model, start = load(settings["model.name"]), load(settings["model.name"]).state_dict()
     size, steps = settings["train.batch_size"], settings["train.steps"]
@@ -205,9 +213,17 @@ def assert_trains_as_plain_pytorch(run, settings):
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), limit).item())
         losses.append(loss.item())
         torch.optim.SGD(model.parameters(), settings["optimizer.lr"]).step()
-    torch.testing.assert_close(run.values("train/loss"), losses, rtol=1e-4, atol=0)
-    torch.testing.assert_close(run.values("train/grad_norm"), norms, rtol=1e-3, atol=0)
-    assert_same_update(load(run.model).state_dict(), model.state_dict(), start)
+    return Trajectory(losses, norms, start, model.state_dict())
+
+
+def assert_follows(run, trajectory):
+    torch.testing.assert_close(run.values("train/loss"), trajectory.losses, rtol=1e-4, atol=0)
+    torch.testing.assert_close(run.values("train/grad_norm"), trajectory.norms, rtol=1e-3, atol=0)
+    assert_same_update(load(run.model).state_dict(), trajectory.end, trajectory.start)
+
+
+def assert_trains_as_plain_pytorch(run, settings):
+    assert_follows(run, train_in_plain_pytorch(settings))
 
 
 def assert_same_update(got, expected, start):

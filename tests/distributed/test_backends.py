@@ -1,25 +1,33 @@
-"""Real processes, under `accelerate launch`: every backend gives the run of one process."""
+"""Real processes, under `accelerate launch`: every backend gives the run of one process.
 
+Each table below holds the cases of one claim, so a new case is a new row. A backend is launched once, with the cases
+of the tests that were selected: `pytest tests/distributed -k ddp-lora` makes only those runs.
+"""
+
+import functools
 import json
+import shutil
 import sys
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
-from support import (
-    ADAM,
-    ROOT,
-    Run,
-    assert_same_run,
-    assert_same_update,
-    assert_trains_as_plain_pytorch,
-    cli,
-    launch,
-    load,
-    refusal,
-    train,
-    write_lines,
-)
+from launches import Backend, Case, Launches, on_their_backends
+from support import ADAM, ROOT, assert_follows, assert_same_run, assert_same_update, cli, load, refusal, train
 
+DDP, ZERO1, ZERO2 = Backend("ddp", 2, "ddp"), Backend("zero1", 2, "zero1"), Backend("zero2", 2, "zero2")
+ZERO3, FSDP2 = Backend("zero3", 3, "zero3"), Backend("fsdp2", 3, "fsdp2")  # on three ranks, shards need padding
+OFFLOAD, USERS = Backend("zero3_offload", 2, "zero3"), Backend("users_config", 2, "zero3", config="mine.yaml")
+MAIN = (DDP, ZERO2, ZERO3, FSDP2)
+SHIPPED = (*MAIN, ZERO1, OFFLOAD)  # the last two differ from zero2 and zero3 only in the update
+
+USERS_DEEPSPEED = {
+    "train_batch_size": 64,
+    "gradient_clipping": 1e-3,
+    "bf16": {"enabled": True},
+    "optimizer": {"type": "Adam"},
+    "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": "auto"},
+}
 TWO_RATES = """
 import torch
 from accel_train import plugin
@@ -32,10 +40,106 @@ class TwoRates(plugin.OPTIMIZERS["sgd"]):
 """
 
 
-@pytest.fixture(autouse=True)
-def _no_compiler(monkeypatch):
-    """Or DeepSpeed spends seconds in each process to import it, for an optimizer that we do not use."""
+def of(name, changes=None, **options):
+    """The settings of `job(name, **options)`, with changes."""
+    return lambda job: job(name, **options) | (changes or {})
+
+
+SPLIT = {"train.batch_size": 5, "train.micro_batch_size": 1, "optimizer.max_grad_norm": 0.5}
+AS_PLAIN_PYTORCH = [
+    Case("gpt2", of("gpt2", SPLIT), SHIPPED),
+    Case("flan", of("flan", SPLIT), SHIPPED),
+    Case("deberta", of("deberta", SPLIT), SHIPPED, fast_path=False),
+    Case("spans", of("spans", SPLIT), MAIN),
+    Case("idle_rank", of("llama", {"train.batch_size": 1, "train.gradient_checkpointing": True}), SHIPPED),
+    # The user's config takes ZeRO 3 through these three.
+    *(Case(name, of(name, SPLIT), (DDP, ZERO2, FSDP2)) for name in ("bert", "summaries", "labels")),
+    *(Case(f"{name}_unsplit", of(name), (USERS,)) for name in ("bert", "gpt2", "summaries", "flan", "labels")),
+]
+
+LORA = {"model.lora.rank": 3, "task.bos_token": "<|start|>", "train.gradient_checkpointing": True}
+CLIPPED = {"optimizer.lr": 0.5, "optimizer.max_grad_norm": 0.05, "train.steps": 2}
+GENERATING = {"data.validation_fraction": 0.1, "eval.generate_examples": 1, "generation.max_new_tokens": 2}
+AS_ONE_PROCESS = [
+    Case("lora", of("gpt2", LORA | CLIPPED | GENERATING), SHIPPED),
+    Case("lora_llama", of("llama", LORA), (USERS,)),
+    Case("frozen", of("flan", {"model.freeze": "shared,lm_head,encoder.block.0", "train.steps": 2}), SHIPPED),
+]
+
+LORA_BF16 = {"model.lora.rank": 3, "model.lora.dropout": 0.1, "train.precision": "bf16", "train.steps": 2}
+RESUMED = [
+    Case("dropout", of("bert", ADAM | {"train.steps": 5}, dropout=0.1), SHIPPED, resumes_at=2),
+    Case("lora_bf16", of("labels", ADAM | LORA_BF16), (ZERO3, FSDP2), resumes_at=1),  # gathers bf16 with fp32
+]
+
+HALF_PRECISION = [Case(each, of("gpt2", {"train.precision": each}), SHIPPED) for each in ("bf16", "fp16")]
+FULL_PRECISION = Case("fp32", of("gpt2"), ())
+
+REFUSED = [
+    Case(
+        "layerdrop",
+        of("bart", {"model.config.encoder_layerdrop": 0.3}),
+        (DDP,),
+        remedy="Add model.config.encoder_layerdrop=0",
+    ),
+    Case("adafactor", of("t5", {"optimizer.name": "adafactor"}), (FSDP2,), remedy="Add optimizer.name=adamw"),
+]
+
+MOVED = Case(
+    "moved",
+    of("flan", ADAM | {"train.steps": 6, "data.validation_fraction": 0.2, "eval.generate_examples": 3}),
+    SHIPPED,
+    takes_over=(2, 4),
+)
+RATES = Case(
+    "two_rates",
+    of("bert", {"plugins": "./two_rates.py", "optimizer.name": "two_rates", "train.steps": 2}),
+    SHIPPED,
+    files={"two_rates.py": [TWO_RATES]},
+    resumes_at=1,
+)
+OVERFLOWING = Case(
+    "overflowing",
+    of("bert", {"train.precision": "fp16", "train.batch_size": 1, "data.max_length": 3, "train.steps": 10}),
+    SHIPPED,
+)
+FROM_SCRATCH = Case("from_scratch", of("bert", {"model.pretrained": False, "tokenizer.vocab_size": 200}), MAIN)
+OVERFITTING = Case(
+    "overfitting",
+    of(
+        "flan",
+        {"data.train": "one.tsv", "data.validation": "others.tsv", "train.steps": 12, "eval.every": 2}
+        | {"eval.generate_examples": 2, "generation.max_new_tokens": 4, "model.freeze": "decoder.final_layer_norm"}
+        | {**ADAM, "optimizer.lr": 0.03},
+    ),
+    MAIN,
+    files={"one.tsv": ["the\tthe value"], "others.tsv": ["the\tthe class of a name", "a\tb c"]},
+)
+TRAINED = [*AS_PLAIN_PYTORCH, *AS_ONE_PROCESS, *RESUMED, *HALF_PRECISION]
+TRAINED += [MOVED, RATES, OVERFLOWING, FROM_SCRATCH, OVERFITTING]
+
+
+@pytest.fixture(scope="module")
+def _shared(request, job_in, tmp_path_factory):
+    """A folder, and the launches that are made in it. A backend that is selected with no case gets them all."""
+    tests = [item for item in request.session.items if item.path == request.path and hasattr(item, "callspec")]
+    chosen = [(test.callspec.params.get("backend"), test.callspec.params.get("case")) for test in tests]
+    pairs = [(backend, case) for backend, case in chosen if case]
+    bare = {backend for backend, _ in chosen} - {backend for backend, _ in pairs}
+    pairs += [(backend, case) for case in TRAINED + REFUSED for backend in case.backends if backend in bare]
+    with chdir(folder := tmp_path_factory.mktemp("launches")):
+        Path("ds.json").write_text(json.dumps(USERS_DEEPSPEED))
+        Path(USERS.config).write_text("distributed_type: DEEPSPEED\ndeepspeed_config: {deepspeed_config_file: ds.json}")
+        return folder, Launches(pairs, functools.partial(job_in, folder))
+
+
+@pytest.fixture
+def launches(_shared, monkeypatch, forget_plugins):
+    folder, launches = _shared
+    monkeypatch.chdir(folder)
+    # Or DeepSpeed spends seconds in each process to import the compiler, for an optimizer that we do not use.
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    return launches
 
 
 def assert_close_runs(run, other, settings):
@@ -48,117 +152,103 @@ def assert_close_runs(run, other, settings):
     assert_same_update(got, expected, start.state_dict())
 
 
-@pytest.mark.parametrize(
-    ("config", "processes"), [("ddp", 2), ("zero1", 2), ("zero2", 2), ("zero3", 3), ("zero3_offload", 2), ("fsdp2", 3)]
-)
-def test_a_backend(job, config, processes):
-    """On three ranks, shards need padding. One launch makes all the runs, since starting costs more than they do."""
-    is_variant = config in ("zero1", "zero3_offload")  # these differ from zero2 and zero3 only in the update
-    split = {"train.batch_size": 5, "train.micro_batch_size": 1, "optimizer.max_grad_norm": 0.5}
-    models = ["gpt2", "flan", "deberta"]
-    if not is_variant:  # the test of a user's config takes zero3 through the others
-        models += ["spans"] if config == "zero3" else ["bert", "summaries", "spans", "labels"]
-    exact = {name: job(name) | split for name in models}
-    exact["idle rank"] = job("llama") | {"train.batch_size": 1, "train.gradient_checkpointing": True}
-    best = job("flan") | {"data.train": write_lines("a.tsv", ["the\tthe value"]), "train.steps": 12, "eval.every": 2}
-    best |= {
-        "data.validation": write_lines("b.tsv", ["the\tthe class of a name", "a\tb c"]),
-        "eval.generate_examples": 2,
-    }
-    best |= {**ADAM, "optimizer.lr": 0.03, "generation.max_new_tokens": 4, "model.freeze": "decoder.final_layer_norm"}
-    moving = job("flan") | ADAM | {"train.steps": 6, "data.validation_fraction": 0.2, "eval.generate_examples": 3}
-    scratch = job("bert") | {"model.pretrained": False, "tokenizer.vocab_size": 200}
-    half = {precision: job("gpt2") | {"train.precision": precision} for precision in ("bf16", "fp16")}
-    overflowing = job("bert") | {
-        "train.precision": "fp16",
-        "train.batch_size": 1,
-        "data.max_length": 3,
-        "train.steps": 10,
-    }
-    noisy = job("bert", dropout=0.1) | ADAM | {"train.steps": 5}
+@pytest.mark.launch
+@pytest.mark.parametrize("backend", [*SHIPPED, USERS], ids=lambda backend: backend.name)
+def test_a_launch_ends_without_warnings(launches, backend):
+    status, log = launches.outcome(backend)
+    is_refused = any(case.remedy for case in launches.cases(backend))
+    assert status == int(is_refused), log
+    before_refusal = log.partition("Error: ")[0] if is_refused else log
+    assert not any(noise in before_refusal for noise in ("FutureWarning", "UserWarning", "Traceback")), log
 
-    lora = job("gpt2") | {"model.lora.rank": 3, "task.bos_token": "<|start|>", "train.gradient_checkpointing": True}
-    lora |= {"optimizer.lr": 0.5, "optimizer.max_grad_norm": 0.05, "train.steps": 2}
-    lora |= {"data.validation_fraction": 0.1, "eval.generate_examples": 1, "generation.max_new_tokens": 2}
-    partly = {
-        "lora": lora,
-        "frozen": job("flan") | {"model.freeze": "shared,lm_head,encoder.block.0", "train.steps": 2},
-    }
-    lora_bf16 = job("labels") | ADAM | {"model.lora.rank": 3, "model.lora.dropout": 0.1, "train.precision": "bf16"}
-    lora_bf16 |= {"train.steps": 2}
 
-    train("moving", moving | {"train.stop_after": 2})
-    runs = exact | half | {"overflowing": overflowing, "unbroken": noisy}
-    runs |= {"moving": moving | {"train.stop_after": 4}, "resumed": noisy | {"train.stop_after": 2}, "./resumed": noisy}
-    Path("two_rates.py").write_text(TWO_RATES)
-    rates = job("bert") | {"plugins": "./two_rates.py", "optimizer.name": "two_rates", "train.steps": 2}
-    runs |= {"rates": rates | {"train.stop_after": 1}, "./rates": rates}
-    runs |= partly if is_variant else partly | {"best": best, "scratch": scratch}
-    if shards_weights := config in ("zero3", "fsdp2"):  # where bf16 and fp32 are gathered together
-        runs |= {"lora bf16": lora_bf16, "lora resumed": lora_bf16 | {"train.stop_after": 1}}
-        runs |= {"./lora resumed": lora_bf16}
-    refused, remedy = {
-        "ddp": (job("bart") | {"model.config.encoder_layerdrop": 0.3}, "Add model.config.encoder_layerdrop=0"),
-        "fsdp2": (job("t5") | {"optimizer.name": "adafactor"}, "Add optimizer.name=adamw"),
-    }.get(config, (None, None))
-    log = launch(runs | {"refused": refused} if refused else runs, config, processes, status=int(bool(refused)))
+@on_their_backends(*TRAINED)
+def test_a_run_records_how_it_was_made(launches, backend, case):
+    for resumed in {False, bool(case.resumes_at)}:
+        facts = launches.run(backend, case, resumed).facts
+        assert (facts["backend"], facts["world_size"]) == (backend.kind, backend.processes)
+        assert facts["fast_path"] == case.fast_path
 
-    if refused:  # once, and before the launcher's own traceback
-        log, _, ending = log.partition("Error: ")
-        assert ending.count(remedy) == 1
-        assert remedy in ending.split("\n")[0]
-    assert not any(noise in log for noise in ("FutureWarning", "UserWarning", "Traceback"))
-    for name in runs:
-        assert (Run(name).facts["backend"], Run(name).facts["world_size"]) == (config.split("_")[0], processes)
-        assert Run(name).facts["fast_path"] == (name != "deberta")
-    for name, settings in exact.items():
-        assert_trains_as_plain_pytorch(Run(name), settings)
-    assert_same_run(Run("resumed"), Run("unbroken"))
-    before, after = load(rates["model.name"]).state_dict(), Run("rates").weights()
+
+@on_their_backends(*AS_PLAIN_PYTORCH)
+def test_it_trains_as_plain_pytorch(launches, backend, case):
+    assert_follows(launches.run(backend, case), launches.plain_pytorch(case))
+
+
+@on_their_backends(*AS_ONE_PROCESS)
+def test_it_trains_as_one_process(launches, backend, case):
+    assert_close_runs(launches.run(backend, case), launches.alone(case), launches.settings(backend, case))
+
+
+@on_their_backends(*RESUMED)
+def test_it_resumes_exactly(launches, backend, case):
+    assert_same_run(launches.run(backend, case, resumed=True), launches.run(backend, case))
+
+
+@on_their_backends(MOVED)
+def test_a_run_moves_from_one_process_to_several_and_back(launches, backend, case, tmp_path):
+    settings, folder = launches.settings(backend, case), tmp_path / "run"
+    shutil.copytree(launches.run(backend, case).folder, folder, symlinks=True)
+    finished = train(folder, settings)
+    assert "step-000004" in finished.messages
+    assert_close_runs(finished, launches.alone(case), settings)
+
+
+@on_their_backends(RATES)
+def test_each_group_of_parameters_keeps_its_rate_on_resuming(launches, backend, case):
+    before = load(launches.settings(backend, case)["model.name"]).state_dict()
+    after = launches.run(backend, case, resumed=True).weights()
     assert all(tensor.equal(before[name]) == (tensor.ndim == 1) for name, tensor in after.items())
-    assert_close_runs(train("moving", moving), train("unmoved", moving), moving)
-    for name, settings in partly.items():
-        assert_close_runs(Run(name), train(f"{name} alone", settings), settings)
-    if shards_weights:
-        assert_same_run(Run("lora resumed"), Run("lora bf16"))
-    for precision, settings in half.items():
-        losses, full = Run(precision).values("train/loss"), train("full", settings | {"train.precision": "fp32"})
-        assert losses != pytest.approx(full.values("train/loss"), rel=1e-6)
-        assert losses == pytest.approx(full.values("train/loss"), rel=0.01)
-        assert Run(precision).values("train/grad_norm") == pytest.approx(full.values("train/grad_norm"), rel=0.05)
-    assert 0 < Run("overflowing").values("train/skipped_steps")[-1] < 10
-    if is_variant:
-        return
-    assert Run("scratch").values("train/loss") == pytest.approx(train("own", scratch).values("train/loss"), rel=1e-5)
-    step, loss = min(Run("best").series("eval/loss"), key=lambda pair: pair[1])
+
+
+@on_their_backends(*HALF_PRECISION)
+def test_mixed_precision_is_real_and_close(launches, backend, case):
+    mixed, full = launches.run(backend, case), launches.alone(FULL_PRECISION)
+    assert mixed.values("train/loss") != pytest.approx(full.values("train/loss"), rel=1e-6)
+    assert mixed.values("train/loss") == pytest.approx(full.values("train/loss"), rel=0.01)
+    assert mixed.values("train/grad_norm") == pytest.approx(full.values("train/grad_norm"), rel=0.05)
+
+
+@on_their_backends(OVERFLOWING)
+def test_fp16_skips_the_steps_that_overflow(launches, backend, case):
+    assert 0 < launches.run(backend, case).values("train/skipped_steps")[-1] < 10
+
+
+@on_their_backends(FROM_SCRATCH)
+def test_random_weights_start_as_in_one_process(launches, backend, case, tmp_path):
+    """The reference is not shared, since it needs the tokenizer that this launch trained and left in its cache."""
+    run = launches.run(backend, case)
+    alone = train(tmp_path / "alone", launches.settings(backend, case))
+    assert run.values("train/loss") == pytest.approx(alone.values("train/loss"), rel=1e-5)
+
+
+@on_their_backends(OVERFITTING)
+def test_the_best_weights_are_kept_and_exported(launches, backend, case):
+    run = launches.run(backend, case)
+    step, loss = min(run.series("eval/loss"), key=lambda pair: pair[1])
     assert step < 12
     for weights in ([], ["--checkpoint", "best"]):
-        assert json.loads(cli("eval", "best", *weights).stdout)["eval/loss"] == pytest.approx(loss, rel=1e-5)
+        assert json.loads(cli("eval", run.folder, *weights).stdout)["eval/loss"] == pytest.approx(loss, rel=1e-5)
+
+
+@on_their_backends(*REFUSED)
+def test_a_refusal_is_said_once_and_before_the_launchers_traceback(launches, backend, case):
+    status, log = launches.outcome(backend)
+    before, _, ending = log.partition("Error: ")
+    assert (status, ending.count(case.remedy)) == (1, 1), log
+    assert case.remedy in ending.split("\n")[0]
+    assert "Traceback" not in before
+
+
+@pytest.mark.launch
+@pytest.mark.parametrize("backend", [USERS], ids=lambda backend: backend.name)
+def test_a_users_deepspeed_config_yields_to_the_recipe_and_says_so(launches, backend):
+    _, log = launches.outcome(backend)
+    for key in ("train_batch_size", "gradient_clipping", "bf16", "optimizer"):
+        assert f"config's {key} is set aside" in log
 
 
 def test_zero_without_deepspeed_names_the_extra(job, monkeypatch):
     monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
     monkeypatch.setitem(sys.modules, "deepspeed", None)
     assert f"pip install -e '{ROOT}[deepspeed]'" in refusal("train", **job("bert"))
-
-
-def test_a_users_deepspeed_config_yields_to_the_recipe_and_says_so(job):
-    config = {
-        "train_batch_size": 64,
-        "gradient_clipping": 1e-3,
-        "bf16": {"enabled": True},
-        "optimizer": {"type": "Adam"},
-    }
-    config["zero_optimization"] = {"stage": 3, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": "auto"}
-    Path("ds.json").write_text(json.dumps(config))
-    Path("mine.yaml").write_text("distributed_type: DEEPSPEED\ndeepspeed_config: {deepspeed_config_file: ds.json}\n")
-    runs = {name: job(name) for name in ("bert", "gpt2", "summaries", "flan", "labels")}
-    adapted = job("llama") | {"model.lora.rank": 3, "task.bos_token": "<|start|>", "train.gradient_checkpointing": True}
-    log = launch(runs | {"lora": adapted}, flags=["--config_file", "mine.yaml"])
-    assert_close_runs(Run("lora"), train("alone", adapted), adapted)
-    assert all(
-        f"config's {key} is set aside" in log for key in ("train_batch_size", "gradient_clipping", "bf16", "optimizer")
-    )
-    for name, settings in runs.items():
-        assert (Run(name).facts["backend"], Run(name).facts["world_size"]) == ("zero3", 2)
-        assert_trains_as_plain_pytorch(Run(name), settings)
