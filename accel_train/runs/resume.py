@@ -47,7 +47,8 @@ def began_in_0_1(request: Request, corpus: Corpus) -> bool:
     for folder, saved in _unfinished_runs(request.settings):
         if _is_of_0_1(saved, request.settings, corpus) and corpus.as_in_0_1 is not corpus:
             say(
-                f"{folder} began in release 0.1, and goes on with the files and columns that it read then. {_RESTART_HINT}"
+                f"{folder} began in release 0.1, and goes on with the files and columns that it read then. "
+                + _RESTART_HINT
             )
             return True
     return False
