@@ -325,7 +325,7 @@ def test_a_failed_upload_fails_the_command_and_is_tried_again(settings, online, 
     for _ in range(2):
         run = train("run", settings)
     (model,) = Recorded("run").of_kind("artifact")
-    assert json.loads(model.metadata)["eval/loss"] == run.values("eval/loss")[-1]
+    assert json.loads(model.metadata)["eval/loss"] == min(run.values("eval/loss"))  # the recipe keeps the best
 
 
 def test_no_login_is_one_message_before_any_work(settings, online, monkeypatch):
