@@ -7,13 +7,18 @@ PYTEST := $(BIN)/pytest --numprocesses $(WORKERS)
 # The tests start dozens of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint gpu constraints
+.PHONY: demo test test-all quick lint gpu constraints
 
 demo: .venv/.installed
 	$(BIN)/accel-train train recipe=bert_mlm
 
-# Every test. Each worker has one thread, so more cores can take more: `make test WORKERS=8`.
+# All but the costly tests. Keep it under five minutes on two cores.
+# Each worker has one thread, so more cores can take more: `make test WORKERS=8`.
 test: .venv/.installed-dev
+	$(PYTEST) -m "not (launch or browser or wheel or slow)"
+
+# Every test. Those that need Chromium or `ip` skip without it, which .ci/run counts as failing.
+test-all: .venv/.installed-dev
 	$(PYTEST)
 
 # The tests marked `quick`: a few of each package, tiny training runs among them. Keep it under a minute on two cores.

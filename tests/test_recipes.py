@@ -13,6 +13,7 @@ from support import ROOT, Run, cli, load
 from accel_train.files import shipped
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", sorted(set(shipped("recipes")) - {"mlm_continue"}))
 def test_each_demo_learns_without_a_download(recipe):
     settings = {"recipe": recipe, "demo": True, "train.steps": 30, "log.every": 5, "eval.every": 0}
@@ -33,6 +34,7 @@ def test_continuing_has_a_demo_and_bert_mlm_points_to_it(tiny):
     assert "[MASK]" in cli("train", "recipe=mlm_continue", **settings).stderr
 
 
+@pytest.mark.wheel
 def test_a_wheel_finds_its_recipes_and_launch_configs():
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd()], cwd=ROOT, check=True)
     zipfile.ZipFile(next(Path().glob("*.whl"))).extractall("site")

@@ -129,6 +129,7 @@ def test_mistakes_are_refused():
     assert "only to wandb" in refusal("bench", "bert_mlm", "log.trackers=tensorboard", **SMALL)
 
 
+@pytest.mark.slow
 def test_the_command_prints_and_saves_its_figures():
     shown = cli("bench", "--quick", "--ablate", "--laps", 2, "--json", "out.json", "log.trackers=wandb", **SMALL).stdout
     [result] = json.loads(Path("out.json").read_text())
@@ -151,6 +152,7 @@ def test_a_contestant_that_fails_says_why():
     assert worker.failure.startswith("RuntimeError")
 
 
+@pytest.mark.launch
 def test_a_launch_measures_scaling():
     shown = launch(["bench", "--quick", "--json", "out.json", *words(SMALL | {"train.batch_size": 4})])
     [result] = json.loads(Path("out.json").read_text())

@@ -37,6 +37,7 @@ def two_hosts():
             subprocess.run(["ip", "netns", "delete", host], check=False)
 
 
+@pytest.mark.launch
 def test_two_nodes_with_separate_disks_train_and_resume(job, two_hosts):
     settings = job("bert") | ADAM | {"model.pretrained": False, "tokenizer.vocab_size": 200, "train.steps": 4}
     settings |= {"data.cache_dir": "cache"}

@@ -227,8 +227,6 @@ def test_a_prompt_is_read_once_and_only_last_positions_get_logits(kind):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("options", [{"num_beams": 2}, {"do_sample": True}])
 def test_autocast(kind, device, options):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
     with torch.autocast(device, torch.bfloat16):
         outputs = run(build(kind).to(device), PROMPTS, min_new_tokens=3, max_new_tokens=3, **options)
     assert [len(output) for output in outputs] == [3] * len(PROMPTS)

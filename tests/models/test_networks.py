@@ -203,6 +203,7 @@ def test_only_plain_rms_norms_are_fused():
     assert [isinstance(each, FusedRMSNorm) for each in norms] == [True, False, False, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "flash"), [("openai-gpt", False), ("gpt2", True)])
 def test_compiled_blocks_take_new_lengths_without_compiling_again(name, flash, monkeypatch):
     """The flash kernel is traced on `meta` tensors, since tracing needs no GPU."""

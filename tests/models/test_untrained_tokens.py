@@ -137,6 +137,7 @@ def test_they_resume_exactly_and_are_in_the_best_checkpoint(chats, own):
         assert json.loads(cli("eval", "run", *weights).stdout)["eval/loss"] == pytest.approx(loss, rel=1e-5)
 
 
+@pytest.mark.launch
 @pytest.mark.parametrize("config", ["zero3", "fsdp2"])
 def test_sharded_backends_train_and_resume_them_alike(chats, config):
     settings = chats("zero", tied=True)

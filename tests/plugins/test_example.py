@@ -159,6 +159,7 @@ def test_an_entity_counts_only_if_it_is_whole(installed):
     assert load_metric("entity_f1")(outputs, references) == {"entity_f1": 2 * 2 / (3 + 4)}
 
 
+@pytest.mark.slow
 def test_its_demo_learns(installed):
     run = train("run", {"recipe": "token_classification"})
     assert run.facts["fast_path"]
@@ -166,6 +167,7 @@ def test_its_demo_learns(installed):
     assert json.loads((run.model / "config.json").read_text())["id2label"]["0"] == "B-LOC"
 
 
+@pytest.mark.launch
 def test_as_a_file_it_resumes_on_two_processes(tagging):
     """The file has a library's name, and options of its own, which the ranks send each other."""
     shutil.copytree(SOURCE.parent, "code")

@@ -664,6 +664,7 @@ def test_a_conversation_becomes_an_input_or_is_refused_at_once(model):
             task.conversation(messages, "messages")
 
 
+@pytest.mark.slow
 def test_the_demo_needs_no_download():
     run = train("run", {"recipe": "sft", "train.steps": 2, "eval.generate_examples": 1})
     assert transformers.AutoTokenizer.from_pretrained(run.model).chat_template

@@ -65,6 +65,7 @@ def points(shape):
     return [tuple(map(float, pair.split(","))) for pair in shape.get_attribute("points").split()]
 
 
+@pytest.mark.browser
 def test_runs_are_overlaid_with_their_stages_samples_and_differences(job, report):
     settings = job("bert") | {"train.steps": 4, "stages.short.share": 0.5, "stages.long.data.max_length": 48}
     settings |= {"data.validation_fraction": 0.3, "eval.generate_examples": 1, "eval.every": 2}
@@ -91,6 +92,7 @@ def test_runs_are_overlaid_with_their_stages_samples_and_differences(job, report
     assert page.locator("#readout").inner_text() == f"slow {losses[1]:.4g} at step 2"
 
 
+@pytest.mark.browser
 def test_text_stays_text_and_credentials_stay_out(report):
     metrics = [{"step": step, MARKUP: 1, "train/stage": f"{MARKUP}{step}"} for step in (1, 2)]
     sample = {"step": 2, "input": MARKUP, "output": "日本語\n\x1b[2J\ud800", "reference": "<!--"}
@@ -104,6 +106,7 @@ def test_text_stays_text_and_credentials_stay_out(report):
     assert cells(page, "#settings")[1:] == [["data.train", '["s3://***@bucket/a"]'], ["task.prefix", MARKUP]]
 
 
+@pytest.mark.browser
 def test_a_long_run_in_progress_is_a_small_page_that_keeps_its_spike(report):
     rows = (
         {"step": step, "train/loss": 9 if step == 500_010 else 2, "train/grad_norm": None}
@@ -125,6 +128,7 @@ def test_a_long_run_in_progress_is_a_small_page_that_keeps_its_spike(report):
     assert "No metrics" in report(new).inner_text("body")
 
 
+@pytest.mark.browser
 def test_a_count_of_examples_is_no_curve_and_is_not_rounded(report):
     metrics = {"eval/loss": 0.123456, "eval/examples": 20001}
     page = report(written("run", [{"step": step, **metrics} for step in (1, 2)]))

@@ -10,6 +10,7 @@ from support import (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "checkpointing"), [("summaries", False), ("t5", True)])
 def test_compiled_blocks_give_the_same_gradients(job, monkeypatch, name, checkpointing):
     """T5's encoder and decoder share compiled code, so a block could be recomputed by the other's variant."""

@@ -45,6 +45,7 @@ def test_it_finishes_with_the_best_weights_wherever_it_was_stopped(overfitting):
     assert branch.facts["step"] == last + 4
 
 
+@pytest.mark.launch
 def test_two_processes_end_together_and_are_tracked_as_one(overfitting):
     launch({"two": overfitting | {"log.trackers": "wandb,tensorboard"}})
     one, two = train("one", overfitting), Run("two")

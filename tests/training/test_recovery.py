@@ -90,6 +90,7 @@ def test_a_run_that_is_stopped_keeps_its_training_though_no_checkpoint_was_wante
     assert ("step-000003" in run.messages, run.checkpoints) == (True, [])
 
 
+@pytest.mark.launch
 def test_a_validation_that_fails_on_one_process_is_saved_by_all(scored):
     Path("failing.py").write_text(FAILING)
     settings = scored | {"eval.every": 2, "checkpoint.keep": 0}

@@ -56,6 +56,14 @@ checkpointing._write_file = slowly
 """
 
 
+@pytest.fixture(autouse=True)
+def _hangups_are_heard():
+    """Even if the tests run under nohup, whose ignoring of SIGHUP every process that they start would inherit."""
+    before = signal.signal(signal.SIGHUP, lambda *_: None)  # unlike ignoring, a handler is not inherited
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
 @contextmanager
 def listening(prefix=(), stderr=None):
     """A process that stands for a run in the midst of a step, and starts far sooner."""
@@ -79,6 +87,7 @@ def wait_for_end(folder):
         time.sleep(0.02)
 
 
+@pytest.mark.launch
 def test_a_signal_saves_and_a_kill_loses_nothing(job):
     settings = job("bert", dropout=0.1) | ADAM | {"train.steps": 150}
     with launched({"run": settings}, "single", 1) as process:
@@ -95,6 +104,7 @@ def test_a_signal_saves_and_a_kill_loses_nothing(job):
     assert_same_run(train("run", settings), train("unbroken", settings))
 
 
+@pytest.mark.launch
 def test_the_launcher_waits_for_a_save_that_outlasts_its_five_seconds(job):
     Path("slow.py").write_text(SLOW)
     settings = job("bert") | {"train.steps": 10**6, "checkpoint.every": 0}
@@ -108,6 +118,7 @@ def test_the_launcher_waits_for_a_save_that_outlasts_its_five_seconds(job):
     assert train("run", settings | {"train.stop_after": step + 1}).checkpoints == [step, step + 1]
 
 
+@pytest.mark.launch
 @pytest.mark.parametrize("redirection", [">/dev/full 2>&1", "2>/dev/full"])
 def test_a_full_disk_under_the_launcher_s_log_ends_no_run(job, redirection):
     with launched({"run": job("bert")}, "single", 1, prefix=["sh", "-c", f'exec "$@" {redirection}', "sh"]) as process:
@@ -120,6 +131,7 @@ def test_a_full_disk_under_the_launcher_s_log_ends_no_run(job, redirection):
     assert Run("run").facts["status"] == "finished"
 
 
+@pytest.mark.launch
 def test_a_signal_to_one_rank_stops_all_and_a_death_ends_all(job, monkeypatch):
     monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "0")
     settings = job("bert") | {"train.steps": 10**6}
@@ -138,6 +150,7 @@ def test_a_signal_to_one_rank_stops_all_and_a_death_ends_all(job, monkeypatch):
     assert ("the launcher kills the run 0 s" in process.log.read_text()) is (torch.__version__ >= "2.12")
 
 
+@pytest.mark.launch
 def test_a_run_saves_when_its_launcher_is_killed(job):
     """Every step prints a line, into a pipe that the launcher no longer reads."""
     with launched({"run": job("bert") | {"train.steps": 5000}}, "single", 1) as process:
