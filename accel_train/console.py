@@ -1,4 +1,4 @@
-"""Messages and progress, on standard error. Only the first process of a launch speaks."""
+"""Prints messages and progress on standard error, from the first process of a launch only."""
 
 import errno
 import logging
@@ -27,7 +27,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class _Messages(Console):
-    """Outlasts a full disk, and its reader, be that `tee`, the launcher or a terminal. Rich would end the run."""
+    """This console survives a full disk and the loss of its reader, such as `tee`. Rich's own would end the run."""
 
     def on_broken_pipe(self) -> None:
         discard_messages()
@@ -55,14 +55,14 @@ def _drop_unwritten() -> None:
 
 
 def discard_messages() -> None:
-    """For when nobody is left to read standard error, so that no later write to it fails."""
+    """Sends standard error nowhere once nobody is left to read it, so that no later write to it fails."""
     nowhere = os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 2)
     os.close(nowhere)
 
 
 def plain_console(*, stderr: bool, quiet: bool = False) -> Console:
-    """A console that reads no markup into text and wraps no line, so that commands can be copied."""
+    """Returns a console that reads no markup into text and wraps no line, so that commands can be copied."""
     cls = _Messages if stderr else Console
     return cls(stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
@@ -71,33 +71,33 @@ terminal = plain_console(stderr=True, quiet=os.environ.get("RANK", "0") != "0")
 
 
 def printable(text: str) -> str:
-    """`text` with its control characters spelled out, so that data cannot drive the terminal."""
+    """Returns `text` with its control characters spelled out, so that data cannot drive the terminal."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def counted(count: float, noun: str, plural: str = "") -> str:
-    """A fraction is given to three figures."""
+    """Returns a count with its noun, such as `2 steps`. A fraction is given to three figures."""
     number = f"{count:,.0f}" if count >= 100 else f"{count:.3g}"
     return f"{number} {noun if number == '1' else plural or noun + 's'}"
 
 
 def abridged(names: Sequence[str], most: int) -> str:
-    """The first `most` names, and how many others there are."""
+    """Lists the first `most` names, and how many others there are."""
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def figure(value: float) -> str:
-    """A metric: a count in full, and a score to four figures."""
+    """Formats a metric: a count in full, and a score to four figures."""
     return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
 
 
 def abbreviated(count: int) -> str:
-    """`109.5M`, or under a million the number itself."""
+    """Formats a count as `109.5M` or, under a million, in full."""
     return f"{count / 1e6:,.1f}M" if count >= 1e6 else f"{count:,}"
 
 
 def say(message: str, style: str | None = None) -> None:
-    """Credentials in the message are hidden."""
+    """Prints a message with its credentials hidden."""
     quote(redacted(message), style)
 
 

@@ -1,4 +1,4 @@
-"""The two failures that are reported as a message, without a traceback."""
+"""Defines the two failures that are reported as a message, without a traceback."""
 
 import difflib
 import errno
@@ -12,7 +12,7 @@ from pathlib import Path
 from accel_train.urls import redacted
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-"""The errors of a write for which there is no room: on the disk, in a quota, or under a limit on a file's size."""
+"""A write fails with these when there is no room: on the disk, in a quota, or under a limit on a file's size."""
 
 
 class UserError(Exception):
@@ -38,7 +38,7 @@ class RunError(Exception):
 
 @contextmanager
 def explained(problem: str, remedy: str) -> Iterator[None]:
-    """Whatever goes wrong inside is the user's to mend: stores, clients and decompressors share no class of error."""
+    """Turns any error inside into a `UserError`, since stores, clients and decompressors share no class of error."""
     try:
         yield
     except UserError:
@@ -50,7 +50,7 @@ def explained(problem: str, remedy: str) -> Iterator[None]:
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest of `known`, or all of them if none is near."""
+    """Returns a sentence that offers the nearest of `known`, or all of them if none is near."""
     names = sorted(known)
     nearest = difflib.get_close_matches(wrong, names, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from {', '.join(names)}."

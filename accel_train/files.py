@@ -1,4 +1,4 @@
-"""Writes that a kill cannot leave half done, and the files that ship with the package."""
+"""Writes files so that a kill cannot leave them half done, and finds those that ship with the package."""
 
 import hashlib
 import json
@@ -22,18 +22,18 @@ class Unwritable(UserError):
 
 
 def shipped(folder: str) -> dict[str, Path]:
-    """The YAML files of a top-level folder by name: inside the package in a wheel, beside it in a checkout."""
+    """Returns a top-level folder's YAML files by name. It is inside the package in a wheel, beside it in a checkout."""
     root = _PACKAGE / "_shipped" if (_PACKAGE / "_shipped").is_dir() else _PACKAGE.parent
     return {path.stem: path for path in sorted((root / folder).glob("*.yaml"))}
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
-    """With the home folder for `~`. `Path.expanduser` would raise for a `~name` that is nobody's."""
+    """Replaces `~` with the home folder. `Path.expanduser` would raise for a `~name` that is nobody's."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def fingerprint(value: Any) -> str:
-    """A digest of anything that JSON can hold."""
+    """Returns a digest of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -51,7 +51,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Replaces `path` at one stroke."""
+    """Replaces `path` atomically."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         draft.write_text(text, "utf-8")
@@ -73,7 +73,7 @@ def write_output(path: Path, text: str) -> None:
 
 
 def is_stream(path: Path) -> bool:
-    """Whether it is a pipe or a device. `/dev/stdout` is one even when the shell has sent it to a file."""
+    """Tells whether a path is a pipe or a device. `/dev/stdout` is one even when the shell has sent it to a file."""
     return path.is_fifo() or path.is_char_device() or path.parent in (Path("/dev"), Path("/dev/fd"))
 
 
@@ -107,7 +107,7 @@ def follow_umask(folder: Path, usual: int) -> None:
 
 
 def built_once(path: Path, build: Callable[[Path], object]) -> Path:
-    """The folder `path`, filled by `build` unless it exists. Of several processes, one builds and the rest wait."""
+    """Returns the folder `path`, which `build` fills if it is missing. One process builds, and any others wait."""
     with ExitStack() as held:
         try:
             if not path.is_dir():
@@ -126,7 +126,7 @@ def built_once(path: Path, build: Callable[[Path], object]) -> Path:
 
 
 def unused(path: Path) -> Path:
-    """The first of `<path>-1`, `<path>-2`, … that does not exist."""
+    """Returns the first of `<path>-1`, `<path>-2`, … that does not exist."""
     return next(each for number in count(1) if not (each := path.with_name(f"{path.name}-{number}")).exists())
 
 

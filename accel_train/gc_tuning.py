@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def reduced_gc() -> Iterator[None]:
-    """Only meanwhile: in training, a cycle that waits for the collector may hold a device's memory."""
+    """Collects rarely inside the block only: in training, a cycle that waits may hold a device's memory."""
     gc.freeze()  # or each collection walks all of torch's objects again
     thresholds = gc.get_threshold()
     gc.set_threshold(100_000)

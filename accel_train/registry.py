@@ -1,4 +1,4 @@
-"""The names that settings can choose, and what stands behind them."""
+"""The registries map the names that settings can choose to tasks, recipes, optimizers and the like."""
 
 import importlib
 import pkgutil
@@ -14,16 +14,16 @@ T = TypeVar("T")
 class _Entry(NamedTuple):
     value: Any
     module: str
-    """The one that registered it."""
+    """This is the module that registered it."""
 
     @property
     def definition(self) -> tuple[str, str | None]:
-        """The same when a module is reloaded, or a notebook's cell is run again."""
+        """Identifies the entry in a way that survives reloading a module, or running a notebook's cell again."""
         return self.module, getattr(self.value, "__qualname__", None)
 
 
 class Registry:
-    """Things by name. The built-in ones are whatever the modules of `package` register.
+    """A registry holds things of one kind by name. The built-in ones are whatever the modules of `package` register.
 
     Those modules import no torch at their top level, so that settings are checked without it. A plugin's entry hides a
     built-in one of its name, so that a release which adds a name breaks no plugin.
@@ -33,14 +33,14 @@ class Registry:
         self._kind, self._package = kind, package
         self._built_in: dict[str, _Entry] = {}
         self._entries: dict[str, _Entry] = {}
-        """Those of plugins."""
+        """These are the plugins' entries."""
         self._announced: set[tuple[str, str]] = set()
 
     def add(self, name: str, value: object) -> None:
         self._add(name, _Entry(value, _calling_module()))
 
     def register(self, name: str) -> Callable[[T], T]:
-        """`add`, as a decorator."""
+        """Returns a decorator that adds a class or a function under this name."""
         if not isinstance(name, str):
             raise TypeError('register takes a name: write register("my_name").')
 
@@ -64,12 +64,12 @@ class Registry:
         return entry.value
 
     def built_in(self, name: str) -> Any:
-        """The built-in one, even where a plugin has its name."""
+        """Returns the built-in entry, even where a plugin has taken its name."""
         self._import_built_ins()
         return self._built_in[name].value
 
     def plugin_of(self, name: str) -> str | None:
-        """The module that has registered it, unless it is built in."""
+        """Returns the plugin's module that registered this name, or None if no plugin did."""
         return self._entries[name].module if name in self._entries else None
 
     def _add(self, name: str, entry: _Entry) -> None:

@@ -1,10 +1,10 @@
-"""Where text may hold credentials: a URL's user, password and query, and a value whose key calls it secret."""
+"""Hides the credentials in text: a URL's user, password and query, and a value whose key calls it secret."""
 
 import re
 
 HIDDEN = "***"
 HUB_DATA = re.compile(r"hf://datasets/([^/:@]+/[^/:@]+)(?:@([^/:]+))?/?(?::([^:]*))?(?::([^:]+))?")
-"""`hf://datasets/owner/name[@revision][:config[:split]]`. With a path after the name, it is an fsspec URL."""
+"""This matches `hf://datasets/owner/name[@revision][:config[:split]]`. With a path after the name, it is fsspec's."""
 
 # A bare `token` counts and `eos_token` does not.
 _SECRET_NAME = (
@@ -31,7 +31,7 @@ _USER = re.compile(
 # In a store, a `?` that no `name=` follows is a glob's.
 _QUERY = re.compile(rf"(https?:/[^\s?]*\?|://[^\n?]*\?(?=[^\s/]*=))({_VALUE})")
 _OPEN_QUERY = re.compile(r"((download|dl|raw|format|ref|revision|version|versionId)=[\w.-]+(&|$))+")
-"""One that only says how the file is wanted."""
+"""This matches a query that only says how the file is wanted, and so need not be hidden."""
 _LOCATION = re.compile(r"(\w+::)*[A-Za-z][\w+.-]*://")
 
 
@@ -44,30 +44,30 @@ def is_url(value: str) -> bool:
 
 
 def redacted(text: str) -> str:
-    """A location or a message, without all that may be a credential."""
+    """Returns a location or a message with everything hidden that may be a credential."""
     text = _QUERY.sub(lambda url: url[0] if _OPEN_QUERY.fullmatch(url[2]) else url[1] + HIDDEN, unsigned(text))
     return _ASSIGNED.sub(rf"\1{HIDDEN}", text)
 
 
 def unsigned(text: str) -> str:
-    """Without only what is surely a credential, so that the links in a prompt or a template stay whole."""
+    """Hides only what is surely a credential, so that the links in a prompt or a template stay whole."""
     return _SIGNATURE.sub(rf"\1{HIDDEN}", _USER.sub(HIDDEN, text))
 
 
 def is_redacted(value: str) -> bool:
-    """Whether a location, or a link in other text, has lost its credentials."""
+    """Tells whether a location, or a link in other text, has lost its credentials."""
     return bool(re.search(r"://\*{3}@|[?=]\*{3}" if is_url(value) else r"://\*{3}@|[?&][\w-]+=\*{3}", value))
 
 
 def lasting_query(url: str) -> list[str]:
-    """The parameters that say what is asked for, and so stay the same when the URL is signed again."""
+    """Returns the parameters that say what is asked for, and so stay the same when the URL is signed again."""
     parameters = unsigned(url).partition("?")[2].split("&")
     is_signed = any(each.endswith(HIDDEN) for each in parameters)
     return [each for each in parameters if each and not (is_signed and (HIDDEN in each or _OF_A_SIGNING.match(each)))]
 
 
 def bare(location: str) -> str:
-    """Of a URL only `host/path`, and of a chain of them the last one's. A path stays as it is."""
+    """Returns only the `host/path` of a URL, or of the last in a chain of URLs. A plain path stays as it is."""
     if "://" not in location:
         return location
     last = _QUERY.sub(rf"\1{HIDDEN}", _USER.sub(HIDDEN, location)).partition(f"?{HIDDEN}")[0].rpartition("://")[2]

@@ -1,1 +1,1 @@
-"""The settings' types, and how recipes and overrides become settings."""
+"""This package defines the settings, and makes them from recipes and overrides."""

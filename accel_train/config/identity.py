@@ -1,4 +1,4 @@
-"""What makes two runs the same run, and how settings are saved."""
+"""Decides what makes two runs the same run, and writes settings out as a recipe."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any
@@ -15,21 +15,21 @@ from accel_train.registry import TASKS
 from accel_train.urls import bare, is_redacted, is_url, lasting_query
 
 Identity = Annotated[dict[str, Any], AfterValidator(without_secrets)]
-"""It holds no secret, even when it is read from a checkpoint that did."""
+"""An identity holds no secret, even when it is read from a checkpoint that did."""
 DIGEST = "#digest"
-"""After a key: a digest of what its value stands for. Where two identities have one, only that is compared."""
+"""A key with this suffix holds a digest of what the value names. If two identities have one, only it is compared."""
 PLUGIN_TASK = "plugin_task"
-"""In the settings beside weights: the task's name if it was a plugin's, lest a built-in namesake be taken for it."""
+"""Beside weights, this key names the task if it was a plugin's, so that no built-in namesake is taken for it."""
 _FROM_PLUGINS = "plugins"
 
 
 def changed_values(settings: Settings, *, incidental: bool) -> dict[str, Any]:
-    """The settings that differ from their defaults, by dotted key."""
+    """Returns the settings that differ from their defaults, by dotted key."""
     return dict(_changed(settings, "", incidental))
 
 
 def identify(settings: Settings, digests: Mapping[str, Sequence[str]]) -> Identity:
-    """The settings that change the result, with `digests` of the data's content in place of its paths.
+    """Returns the settings that change the result, with `digests` of the data's content in place of its paths.
 
     Defaults are left out, so that a run keeps its identity when a later version adds a setting.
     """
@@ -50,7 +50,7 @@ def identify(settings: Settings, digests: Mapping[str, Sequence[str]]) -> Identi
 
 
 def _query_digests(identity: Identity) -> Identity:
-    """A URL's query is hidden whole, yet a part of it may choose the result."""
+    """Digests the URLs' queries, since a query is hidden whole and yet a part of it may choose the result."""
     return {
         key + DIGEST: fingerprint([bare(value), lasting_query(value)])
         for key, value in identity.items()
@@ -59,13 +59,13 @@ def _query_digests(identity: Identity) -> Identity:
 
 
 def short_hash(identity: Identity) -> str:
-    """For a run's default name."""
+    """Returns the hash that ends a run's default name."""
     counted = {key: value for key, value in identity.items() if key + DIGEST not in identity and key != _FROM_PLUGINS}
     return fingerprint(counted | ({_FROM_PLUGINS: each} if (each := identity.get(_FROM_PLUGINS)) else {}))[:8]
 
 
 def differences(saved: Identity, given: Identity) -> list[str]:
-    """A digest that only one of them has tells nothing: the base may be gone, or the run be of an earlier release."""
+    """Describes each difference. A digest on one side only is none: the base may be gone, or the run be older."""
     saved, given = without_secrets(saved), without_secrets(given)
     one_sided = {key for key in saved.keys() ^ given.keys() if key.endswith(DIGEST) or key == _FROM_PLUGINS}
     digested = {key.removesuffix(DIGEST) for key in saved.keys() & given.keys() if key.endswith(DIGEST)}
@@ -85,7 +85,7 @@ def differences(saved: Identity, given: Identity) -> list[str]:
 
 
 def as_recipe(settings: Settings, *, saved_in_stage: str | None = None) -> str:
-    """YAML that `recipe=` reads back as these settings, less their secrets and where the run is put.
+    """Returns YAML that `recipe=` reads back as these settings, less their secrets and where the run is put.
 
     Beside weights, it has a stage.
     """

@@ -1,4 +1,4 @@
-"""Which dotted keys exist, and how each one's text is read."""
+"""Lists the dotted keys of the settings, and reads each one's text according to its type."""
 
 import glob
 import json
@@ -12,17 +12,17 @@ from accel_train.config.settings import Section, Settings
 from accel_train.registry import OPTIMIZERS, SCHEDULES, TASKS
 
 FAMILIES = {"task": TASKS, "optimizer": OPTIMIZERS, "schedule": SCHEDULES}
-"""The groups whose `name` picks a registered class, which decides what else the group holds."""
+"""In these groups `name` picks a registered class, which decides what else the group holds."""
 
 _LIST_ITEM = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)'|([^,]*://[^/\s:]*:[^/]*@[^,]*?|[^,]+?))\s*(?:,|$)""")
-"""Quoted, or else up to a comma that is not in a URL's password."""
+"""An item is quoted, or else goes up to a comma that is not in a URL's password."""
 _WITH_QUERY = re.compile(r"https?://\S*\?\S*")
 _MORE_QUERY = re.compile(r"[^\s./&]*|(?:(?!://)[^\s&])*&\S*")
-"""A bare word, or one that goes on to other parameters."""
+"""This matches a bare word, or one that goes on to other parameters."""
 
 
 def family_member(family: str, name: object) -> type[Section] | None:
-    """The type of the group `family` under this name (None: the default name), if that is registered."""
+    """Returns the type of the group `family` under this name (None: the default name), if that is registered."""
     if name is None:
         name = Settings.model_fields[family].annotation.model_fields["name"].default  # type: ignore[union-attr]
     if name not in FAMILIES[family].names():
@@ -32,7 +32,7 @@ def family_member(family: str, name: object) -> type[Section] | None:
 
 
 def key_types(section: type[Section], members: Mapping[str, type[Section]], prefix: str = "") -> dict[str, Any]:
-    """The annotation of every key of `section`, with `members` standing in for the groups that they name."""
+    """Returns the annotation of every key of `section`, with `members` standing in for the groups that they name."""
     types: dict[str, Any] = {}
     for name, field in section.model_fields.items():
         annotation = members.get(name, field.annotation)
@@ -44,7 +44,7 @@ def key_types(section: type[Section], members: Mapping[str, type[Section]], pref
 
 
 def dotted(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings by dotted key. Of two for one key the last wins."""
+    """Flattens nested settings to dotted keys. Of two values for one key the last wins."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
         flat |= dotted(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
@@ -93,12 +93,12 @@ def _split(text: str) -> list[str]:
 
 
 def _goes_on(url: str, item: str) -> bool:
-    """Whether the comma between them is in a query. Cut there, the rest would be shown as a file, signature and all."""
+    """Tells whether the comma between them is in a query. A cut there would show the signature as a file's name."""
     return bool(_WITH_QUERY.fullmatch(url) and _MORE_QUERY.fullmatch(item)) and not glob.glob(item)  # noqa: PTH207
 
 
 def _guess(value: Any) -> Any:
-    """For keys with no declared type, such as the fields of a Transformers config."""
+    """Guesses the type of a value whose key declares none, such as a field of a Transformers config."""
     if isinstance(value, list):
         return [_guess(item) for item in value]
     if isinstance(value, dict):

@@ -15,7 +15,7 @@ _HIGHEST_LORA_RATE = Decimal("1e-3")
 
 
 def merge(recipe: Recipe, typed: Layer, *, demo_by_default: bool) -> Layer:
-    """The recipe, then its demo section if that applies, then the command line."""
+    """Stacks the recipe, then its demo section if that applies, then the command line."""
     merged = _layered(recipe, typed, demo_by_default)
     if (rate := _unchosen_lora_rate(merged)) is not None:  # LoRA's best is about ten times as high, at any rank
         merged["optimizer.lr"] = Given(str(max(rate, min(10 * rate, _HIGHEST_LORA_RATE))))
@@ -25,7 +25,7 @@ def merge(recipe: Recipe, typed: Layer, *, demo_by_default: bool) -> Layer:
 
 
 def unraised_rate(recipe: Recipe, typed: Layer, *, demo_by_default: bool) -> float | None:
-    """The rate that `merge` raises for LoRA, if it does."""
+    """Returns the rate before `merge` raises it for LoRA, or None if it is not raised."""
     rate = _unchosen_lora_rate(_layered(recipe, typed, demo_by_default))
     return None if rate is None else float(rate)
 
@@ -45,7 +45,7 @@ def _layered(recipe: Recipe, typed: Layer, demo_by_default: bool) -> Layer:
 
 
 def _unchosen_lora_rate(merged: Layer) -> Decimal | None:
-    """Under LoRA, a shipped recipe's rate or the optimizer's default. Those are for training all the weights."""
+    """Returns a LoRA run's rate if it is a shipped recipe's or the default, which are meant for all the weights."""
     rate = merged.get("optimizer.lr")
     is_ours = rate is None or rate.is_shipped
     optimizer = family_member("optimizer", value_of(merged, "optimizer.name"))
@@ -65,7 +65,7 @@ def _stack(layers: list[Layer]) -> Layer:
 
 
 def _displaced(merged: Layer, layer: Layer) -> list[str]:
-    """The keys of `merged` that go back to their defaults when `layer` is laid over it."""
+    """Returns the keys of `merged` that go back to their defaults when `layer` is laid over it."""
     keys = []
     for one, other in [*RIVALS, *(pair[::-1] for pair in RIVALS)]:
         if value_of(layer, one) is not None:
@@ -82,7 +82,7 @@ def _displaced(merged: Layer, layer: Layer) -> list[str]:
 
 
 def _foreign_options(family: str, merged: Layer, layer: Layer) -> list[str]:
-    """When `layer` picks another optimizer, say: the old one's options that the new one lacks or types otherwise."""
+    """If `layer` picks another optimizer, say, returns the old one's options that the new lacks or types otherwise."""
     if f"{family}.name" not in layer:
         return []
     old, new = (family_member(family, value_of(each, f"{family}.name")) for each in (merged, layer))
@@ -96,7 +96,7 @@ def _foreign_options(family: str, merged: Layer, layer: Layer) -> list[str]:
 
 
 def _truth(layer: Layer, key: str) -> bool | None:
-    """As the settings will read it. None if it is absent or wrong, which checking them reports."""
+    """Reads a boolean as the settings will. Returns None if it is absent or wrong, which validation reports."""
     try:
         return TypeAdapter(bool).validate_python(value_of(layer, key))
     except ValidationError:
@@ -118,7 +118,7 @@ def with_choices_marked(settings: Settings, merged: Layer) -> Settings:
 
 
 def _usual_for(task: str, *, demo: bool) -> dict[str, Any]:
-    """The options that a task's shipped recipe decodes with, or else the defaults."""
+    """Returns the options that a task's shipped recipe decodes with, or else the defaults."""
     layers = (merge(read_recipe(name), {}, demo_by_default=demo) for name in shipped("recipes"))
     layer = next((each for each in layers if value_of(each, "task.name") == task), {})
     given = {key.removeprefix("generation."): layer[key].value for key in layer if key.startswith("generation.")}

@@ -21,7 +21,7 @@ _FAILURES = (Exception, SystemExit)
 
 @cache
 def import_installed() -> None:
-    """One that fails is named and left out, since most commands have no need of it."""
+    """Imports the installed plugins. One that fails is named and left out, since most commands do not need it."""
     for entry in sorted(entry_points(group="accel_train.plugins"), key=lambda entry: entry.name):
         try:
             with _all_or_nothing(entry.module):
@@ -32,7 +32,7 @@ def import_installed() -> None:
 
 
 def locate_plugins(value: object, folder: Path) -> list[str]:
-    """The modules and files in a value of `plugins`. Files become absolute, so that saved settings still find them."""
+    """Returns the modules and files that `plugins` lists. Files become absolute, so that saved settings find them."""
     names = map(str, read_value(value, list[str]))
     return [str((folder / expanded(name)).resolve()) if name.endswith(".py") else name for name in names]
 
@@ -58,7 +58,7 @@ def _import_module(name: str) -> None:
 
 
 def _import_file(path: Path) -> None:
-    """Under its own name, so that its neighbours may import it too, unless another module has that name."""
+    """Imports a file under its own name, so that its neighbours may import it too, unless that name is taken."""
     _also_search(path.parent)
     namesake = find_spec(path.stem) if path.stem.isidentifier() else None
     is_own = namesake and namesake.origin and Path(namesake.origin).resolve() == path
@@ -73,7 +73,7 @@ def _import_file(path: Path) -> None:
 
 
 def _also_search(folder: Path) -> None:
-    """Last of all, so that nothing in it hides a library."""
+    """Adds a folder to the end of the import path, so that nothing in it hides a library."""
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
     importlib.invalidate_caches()
@@ -95,7 +95,7 @@ def _all_or_nothing(module: str) -> Iterator[None]:
 
 
 def _reason(error: BaseException) -> str:
-    """The error, and the line of the plugin that led to it."""
+    """Describes the error, and the line of the plugin that led to it."""
     lines = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
     place = f" at {lines[0].filename}:{lines[0].lineno}" if lines else ""
     return f"{type(error).__name__}{place}: {str(error).rstrip('.')}"

@@ -1,4 +1,4 @@
-"""What others see of a run's settings. No secret is saved or sent; a published model has no paths either."""
+"""Decides what others see of a run's settings. No secret is saved or sent; a published model has no paths either."""
 
 import re
 import shlex
@@ -14,17 +14,17 @@ from accel_train.errors import UserError
 from accel_train.urls import HIDDEN, HUB_DATA, bare, is_redacted, is_secret_key, is_url, redacted, unsigned
 
 WITHHELD = "…/"
-"""Stands for all of a location but its last name."""
+"""This stands for all of a location but its last name."""
 DATA_KEYS = ("data.train", "data.validation", "data.test")
 LOCAL_KEYS = ("name", "output_dir", "resume", "log", "data.cache_dir")
-"""They say nothing of the model, and are not published."""
+"""These say nothing of the model, and are not published."""
 
 _LOCATION_KEYS = (*DATA_KEYS, "model.name", "tokenizer.name", "plugins", "eval.metrics")
 _PUBLIC_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def without_secrets(value: Any, key: str = "") -> Any:
-    """A tree of settings, less the credentials in its URLs and the values whose keys call them secret."""
+    """Returns a tree of settings, less the credentials in its URLs and the values whose keys call them secret."""
     if isinstance(value, Mapping):
         return {name: without_secrets(item, f"{key}.{name}") for name, item in value.items()}
     if isinstance(value, list):
@@ -37,7 +37,7 @@ def without_secrets(value: Any, key: str = "") -> Any:
 
 
 def lost_secrets(settings: Settings) -> dict[str, str]:
-    """The keys that were read from saved settings with a secret hidden, each with the word that would give it again."""
+    """Maps each key that was saved with its secret hidden to the command-line word that would give it again."""
     values = dotted(settings.model_dump(mode="json"))
     return {
         key: shlex.quote(f"{key}=[{','.join(map(str, value))}]" if isinstance(value, list) else f"{key}={value}")
@@ -60,18 +60,18 @@ def _is_hidden(key: str, value: Any) -> bool:
 
 
 def shown_settings(tree: Mapping[str, Any]) -> dict[str, Any]:
-    """Without secrets, and by dotted key, as they are typed and as sweeps name them."""
+    """Returns the settings without secrets and by dotted key, as they are typed and as sweeps name them."""
     return dotted(without_secrets(tree))
 
 
 def keys_with_secrets(tree: Mapping[str, Any]) -> list[str]:
-    """Those that are published with something hidden, locations aside."""
+    """Returns the keys, other than locations, that are published with something hidden."""
     kept = dotted(published("", tree))
     return [key for key, value in kept.items() if key not in _LOCATION_KEYS and _is_hidden(key, value)]
 
 
 def with_folders_marked(settings: Settings) -> Settings:
-    """With `./` before a folder that could pass for a Hub id. Only where the run is can the two be told apart."""
+    """Puts `./` before each folder that could pass for a Hub id. Only the run's machine can tell the two apart."""
 
     def marked(name: str | None) -> str | None:
         return f"./{name}" if name and is_public_name(name) and Path(name).exists() else name
@@ -84,12 +84,12 @@ def with_folders_marked(settings: Settings) -> Settings:
 
 
 def is_public_name(name: str) -> bool:
-    """Whether it names something on the Hub, or a module, once folders are marked."""
+    """Tells whether a name is that of something on the Hub, or of a module, once folders are marked."""
     return bool(_PUBLIC_NAME.fullmatch(name))
 
 
 def published(key: str, value: Any, *, keep_paths: bool = False) -> Any:
-    """A setting or a group as it goes out with a model. With `keep_paths`, a location with no credentials stays."""
+    """Returns a setting or a group as a model publishes it. `keep_paths` keeps locations that have no credentials."""
     if isinstance(value, Mapping):
         keys = {name: f"{key}.{name}" if key else name for name in value}
         kept = (name for name in value if keys[name] not in LOCAL_KEYS)
@@ -105,5 +105,5 @@ def published(key: str, value: Any, *, keep_paths: bool = False) -> Any:
 
 
 def published_recipe(tree: Mapping[str, Any], *, keep_paths: bool = False) -> str:
-    """The settings that were saved beside weights, as the YAML that goes out with them."""
+    """Returns the settings that were saved beside weights, as the YAML that goes out with them."""
     return yaml.safe_dump(published("", tree, keep_paths=keep_paths), sort_keys=False, allow_unicode=True)

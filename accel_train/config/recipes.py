@@ -22,14 +22,16 @@ for _name, _path in shipped("recipes").items():
 
 
 class Given(NamedTuple):
+    """This is a setting's value as it was written, before it has a type."""
+
     value: Any
-    """None, text or a list. Only the key's type says whether `007` is a number."""
+    """It is None, text or a list. Only the key's type says whether `007` is a number."""
     place: str = ""
-    """`file:line`; empty for the command line."""
+    """This is `file:line`, or empty for the command line."""
 
     @property
     def is_shipped(self) -> bool:
-        """Whether a shipped recipe gave it, as against the user or a plugin."""
+        """Tells whether a shipped recipe gave it, as against the user or a plugin."""
         return Path(self.place.rpartition(":")[0]) in shipped("recipes").values()
 
 
@@ -42,20 +44,22 @@ def value_of(layer: Layer, key: str) -> Any:
 
 @dataclass
 class Recipe:
+    """A recipe holds the settings of one YAML file and of those that it extends."""
+
     name: str
     description: str = ""
     layers: list[Layer] = field(default_factory=list)
-    """One for each file in the chain of `extends`, the oldest first."""
+    """There is one for each file in the chain of `extends`, the oldest first."""
     demo: list[Layer] = field(default_factory=list)
-    """Their `demo` sections."""
+    """These are the same files' `demo` sections."""
     for_pretrained: str | None = None
-    """In a recipe for random weights: the one to recommend when it is given a pretrained model."""
+    """A recipe for random weights recommends this one when it is given a pretrained model."""
     saved_in_stage: str | None = None
-    """In the settings beside saved weights: the stage that those are from."""
+    """In the settings beside saved weights, this names the stage that those are from."""
 
 
 def read_words(words: Sequence[str]) -> tuple[Layer, list[str]]:
-    """The settings in `key=value` or `--key=value` words, and what is wrong with the other words."""
+    """Returns the settings in `key=value` or `--key=value` words, and what is wrong with the other words."""
     layer, problems = {}, []
     for word in words:
         key, equals, value = word.removeprefix("--").partition("=")
@@ -67,7 +71,7 @@ def read_words(words: Sequence[str]) -> tuple[Layer, list[str]]:
 
 
 def read_recipe(name: str, *, with_plugins: bool = False) -> Recipe:
-    """The recipe with this name or path. Its plugins come first, if at all, since it may extend one of theirs."""
+    """Reads a recipe by name or path. `with_plugins` imports its plugins first, as it may extend one of theirs."""
     return _read_chain(_locate(name, Path(), "recipe"), (), with_plugins)
 
 
@@ -81,7 +85,7 @@ def _locate(name: str, folder: Path, key: str) -> Path:
 
 
 def _parent(name: str, child: Path, place: str) -> Path:
-    """A plugin's recipe that has a shipped one's name may extend that, and changes no other shipped recipe."""
+    """Finds the recipe that `child` extends. A plugin's namesake of a shipped one may extend it, and alters none."""
     found, own = _locate(name, child.parent, f"{place}: extends"), shipped("recipes")
     if name in own and (child in own.values() or found.resolve() == child.resolve()):
         return own[name]
@@ -150,7 +154,7 @@ def _untyped(node: yaml.Node) -> Any:
 
 
 def read_mapping(settings: Mapping[str, Any]) -> tuple[Layer, list[str]]:
-    """The settings under nested or dotted keys, and what is wrong with the others. Of two for one key the last wins."""
+    """Returns the settings under nested or dotted keys, and what is wrong with the others. A key's last value wins."""
     if not isinstance(settings, Mapping):
         return {}, [f'The settings are a {type(settings).__name__}. Give a dict, such as {{"train.steps": 100}}.']
     layer, problems = {}, []
@@ -164,7 +168,7 @@ def read_mapping(settings: Mapping[str, Any]) -> tuple[Layer, list[str]]:
 
 
 def _as_text(value: Any) -> Any:
-    """Only the key's type says what a value means, so `7` may be a name and `"1e-4"` a rate."""
+    """Turns a value into text. Only the key's type says what it means, so `7` may be a name and `"1e-4"` a rate."""
     match value:
         case None:
             return None

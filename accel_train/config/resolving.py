@@ -17,17 +17,17 @@ from accel_train.registry import RECIPES
 
 @dataclass(frozen=True)
 class Request:
-    """What the user asked for."""
+    """This is what the user asked for: the checked settings, and where they came from."""
 
     settings: Settings
     recipe: str
     typed: frozenset[str]
-    """The keys that were given on the command line."""
+    """These are the keys that were given on the command line."""
     for_pretrained: str | None = None
-    """The recipe that this one recommends for a pretrained model."""
+    """This is the recipe that this one recommends for a pretrained model."""
     saved_in_stage: str | None = None
     unraised_rate: float | None = None
-    """The default `optimizer.lr` as it was before it was raised for LoRA."""
+    """This is the default `optimizer.lr` as it was before it was raised for LoRA."""
 
 
 def resolve(words: Sequence[str], *, demo_by_default: bool = True) -> Request:
@@ -36,7 +36,7 @@ def resolve(words: Sequence[str], *, demo_by_default: bool = True) -> Request:
 
 
 def resolve_layer(name: str | None, typed: Layer, problems: list[str], *, demo_by_default: bool = True) -> Request:
-    """The recipe `name` under what was typed. `problems` are those that reading it has found."""
+    """Resolves the recipe `name` under the typed settings. `problems` are those found in reading the latter."""
     try:
         typed = import_plugins(typed)
         if not name:
@@ -72,7 +72,7 @@ def import_plugins(typed: Layer) -> Layer:
 
 
 def _plugin_advice(recipe: Recipe, merged: Layer) -> str:
-    """What to do about a name that nothing has registered."""
+    """Returns advice for a name that nothing has registered."""
     imported = merged.get("plugins", Given([])).value
     listed = [plugin for layer in recipe.layers for plugin in layer.get("plugins", Given([])).value]
     if set(listed) <= set(imported):

@@ -23,9 +23,9 @@ from pydantic import (
 from accel_train.files import expanded
 
 INCIDENTAL = object()
-"""In a setting's `Annotated` type: it leaves the trained model as it is, so a run may resume with another value."""
+"""This marks, in `Annotated`, a setting that leaves the model as it is, so a run may resume with another value."""
 WHOLE_RUN = object()
-"""In the `Annotated` type of a task's or optimizer's option: it shapes what is saved, so no stage or branch sets it."""
+"""This marks, in `Annotated`, a task's or optimizer's option that shapes what is saved. No stage or branch sets it."""
 Format = Literal["text", "paragraph", "file", "tsv", "csv", "jsonl", "json"]
 ALL_LINEAR = "all-linear"
 _OF_SAMPLING = {"temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"}
@@ -34,7 +34,7 @@ _OF_STRATEGY = {"do_sample", "num_beams", *_OF_SAMPLING, *_OF_BEAMS}
 
 
 class Section(BaseModel):
-    """A typed, frozen group of settings. The string under a field is its documentation."""
+    """A section is a typed, frozen group of settings. The string under a field is its documentation."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
@@ -64,6 +64,8 @@ Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 
 
 class ReadingSettings(Section):
+    """These settings decide which records a file's bytes give, so all of them go into the cache's keys."""
+
     format: Literal["auto"] | Format = "auto"
     """`text` is a record a line, as against a `paragraph` or a `file`. `tsv` has no quoting; `csv` has."""
     encoding: str = "utf-8"
@@ -100,6 +102,8 @@ class ReadingSettings(Section):
 
 
 class DataSettings(ReadingSettings):
+    """These settings name the data, and say how it is split, cut and ordered."""
+
     train: list[str] = Field(default=[])
     """Files, folders, globs, URLs or Hub data sets, concatenated unless there are `weights`."""
     weights: list[NonNegativeFloat] = Field(default=[])
@@ -139,6 +143,8 @@ class DataSettings(ReadingSettings):
 
 
 class LoraSettings(Section):
+    """These settings describe the low-rank adapters that are trained in place of the model's weights."""
+
     rank: Count | None = None
     """Turns LoRA on: the model is frozen, and each linear layer learns an update of this rank."""
     alpha: PositiveFloat | None = None
@@ -159,6 +165,8 @@ class LoraSettings(Section):
 
 
 class ModelSettings(Section):
+    """These settings say which model a run starts from, and which parts of it are trained."""
+
     name: str | None = None
     """A Hub id, a model folder or a run folder. Giving it loads those weights and that tokenizer."""
     type: str | None = None
@@ -194,7 +202,7 @@ class ModelSettings(Section):
 
 
 class GenerationSettings(Section):
-    """Greedy by default. `do_sample` is a switch between two sets of options, so that a recipe can hold both."""
+    """Decoding is greedy by default. `do_sample` switches between two sets of options, so a recipe can hold both."""
 
     max_new_tokens: PositiveCount = 64
     """Most tokens in an output, the end token included. It stops sooner where a table of positions ends."""
@@ -228,15 +236,15 @@ class GenerationSettings(Section):
 
     @property
     def beams(self) -> int:
-        """How many drafts are really kept for each input."""
+        """Returns how many drafts are really kept for each input."""
         return 1 if self.do_sample else self.num_beams
 
     def in_effect(self) -> dict[str, Any]:
-        """The options that apply. Transformers will not save a `GenerationConfig` that holds others."""
+        """Returns the options that apply. Transformers will not save a `GenerationConfig` that holds others."""
         return self.model_dump(exclude=_idle(self.model_dump()))
 
     def laid_over(self, base: Mapping[str, Any], *, is_encoder_decoder: bool) -> dict[str, Any]:
-        """The options of a saved generation config: the base model's, under those that the user chose.
+        """Returns the options of a saved generation config: the base model's, under those that the user chose.
 
         A recipe's way to decode is saved only where the base has none of its own.
         """
@@ -264,7 +272,7 @@ class GenerationSettings(Section):
 
 
 def _idle(options: Mapping[str, Any]) -> set[str]:
-    """The options that do not apply, given `do_sample` and `num_beams` among these."""
+    """Returns the options that do not apply, given `do_sample` and `num_beams` among these."""
     if options.get("do_sample"):
         return {"num_beams", *_OF_BEAMS}
     return _OF_SAMPLING | (_OF_BEAMS if options.get("num_beams", 1) == 1 else set())
@@ -275,6 +283,8 @@ def _without(options: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
 
 
 class LogSettings(Section):
+    """These settings say how often metrics are logged, and where they are sent."""
+
     every: PositiveCount = 10
     """Steps between lines of `metrics.jsonl`."""
     trackers: list[str] = Field(default=["auto"])
@@ -288,7 +298,7 @@ class LogSettings(Section):
 
     @property
     def active_trackers(self) -> list[str]:
-        """`trackers`, with `auto` settled."""
+        """Returns `trackers`, with `auto` replaced by what the environment asks for."""
         asked = any(os.environ.get(f"WANDB_{name}") for name in ("PROJECT", "MODE", "SWEEP_ID"))
         implied = ["wandb"] if "auto" in self.trackers and asked and os.environ.get("WANDB_MODE") != "disabled" else []
         return [name for name in dict.fromkeys(self.trackers + implied) if name != "auto"]
@@ -299,7 +309,7 @@ class LogSettings(Section):
 
 
 def sweep_trial() -> str | None:
-    """The id of the run that a W&B sweep's agent started this process for."""
+    """Returns the id of the run that a W&B sweep's agent started this process for."""
     return os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
 
 
@@ -311,6 +321,8 @@ class TaskOptions(Section):
 
 
 class TokenizerSettings(Section):
+    """These settings choose the tokenizer, or have a new one trained."""
+
     name: str | None = None
     """A Hub id, a model folder or a run folder; by default the model's."""
     vocab_size: PositiveCount | None = None
@@ -323,6 +335,8 @@ class TokenizerSettings(Section):
 
 
 class TrainSettings(Section):
+    """These settings give the length of a run, the size of its steps, and how they are computed."""
+
     steps: PositiveCount | None = None
     """The length of the run in optimizer steps. Giving it replaces `epochs`."""
     epochs: PositiveFloat | None = None
@@ -373,6 +387,8 @@ class ScheduleSettings(Section):
 
 
 class EvalSettings(Section):
+    """These settings say how often the model is validated, and on how much."""
+
     every: Interval = "epoch"
     """Steps between validations, `epoch`, or 0 for only at the end."""
     max_examples: PositiveCount | None = 2000
@@ -385,6 +401,8 @@ class EvalSettings(Section):
 
 
 class CheckpointSettings(Section):
+    """These settings say when checkpoints are saved, and which are kept."""
+
     every: Annotated[Interval, INCIDENTAL] = 1000
     """Steps between checkpoints, `epoch`, or 0 for only at the end of each stage."""
     minutes: Annotated[PositiveFloat | None, INCIDENTAL] = 30
@@ -396,7 +414,7 @@ class CheckpointSettings(Section):
 
 
 class Stage(Section):
-    """A consecutive part of a run. Its overrides have the shape of the settings that they replace."""
+    """A stage is a consecutive part of a run. Its overrides have the shape of the settings that they replace."""
 
     share: Share | None = None
     """Its share of the steps or epochs; 0 skips it. The last stage takes the rest."""
@@ -406,6 +424,8 @@ class Stage(Section):
 
 
 class Settings(Section):
+    """This holds all the settings of a run."""
+
     name: Annotated[str | None, INCIDENTAL] = Field(default=None, pattern=r"^[^/\\]+$")
     """By default `<recipe>[-demo]-<hash of the settings that change the result>`."""
     output_dir: Annotated[Folder | None, INCIDENTAL] = None
@@ -441,20 +461,20 @@ class Settings(Section):
 
     @property
     def active_stages(self) -> dict[str, Stage]:
-        """Those that are not skipped. A run without stages has one."""
+        """Returns the stages that are not skipped. A run without stages has one."""
         return {name: stage for name, stage in self.stages.items() if stage.share != 0} or {"main": Stage()}
 
     def in_stage(self, stage: Stage) -> Self:
-        """These settings with a stage's overrides applied."""
+        """Returns these settings with a stage's overrides applied."""
         return self.replacing(**stage.model_dump(exclude={"share"}))
 
     def as_saved_in(self, stage: str | None) -> Self:
-        """For weights from the stage of that name or, if there is none such, from the last."""
+        """Returns the settings for weights that were saved in this stage or, if there is none such, in the last."""
         last = [*self.active_stages.values()][-1]
         return self.in_stage(self.stages.get(stage or "", last))
 
     def replacing(self, **groups: Mapping[str, Any]) -> Self:
-        """A copy with some values of some groups replaced, unchecked: `replacing(data={"test": []})`."""
+        """Returns a copy with some values of some groups replaced, unchecked: `replacing(data={"test": []})`."""
         return self.model_copy(
             update={name: getattr(self, name).model_copy(update=values) for name, values in groups.items()}
         )

@@ -31,11 +31,11 @@ _FROM_TRAINER = {
     "report_to": "log.trackers",
     **dict.fromkeys(["bf16", "fp16"], "train.precision"),
 }
-"""Names from Transformers' `Trainer`, which no match by spelling would find."""
+"""These are names from Transformers' `Trainer`, which no match by spelling would find."""
 
 
 class SettingsValidator:
-    """A wrong key is noted and left out, so that the others are still checked."""
+    """Builds the settings from a merged layer. A wrong key is noted and left out, so that the rest are checked too."""
 
     def __init__(self, layer: Layer, plugin_advice: str) -> None:
         self.problems: list[str] = []
@@ -98,13 +98,13 @@ class SettingsValidator:
         return stage.model_copy(update=nested(typed))
 
     def _holds_throughout(self, key: str) -> bool:
-        """Whether it is a task's option that is marked so, or is in a group of them: a stage replaces only values."""
+        """Tells whether a task's option is marked `WHOLE_RUN` or is nested, as a stage replaces only plain values."""
         group, option, *_ = [*key.split("."), ""]
         field = self._members["task"].model_fields.get(option) if group == "task" else None
         return field is not None and (WHOLE_RUN in field.metadata or f"task.{option}" not in self._types)
 
     def _read(self, sources: dict[str, str], types: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-        """The values of the keys that `types` knows. `sources` maps each key to its name in the layer."""
+        """Returns the values of the keys that `types` knows. `sources` maps each key to its name in the layer."""
         open_ended = tuple(f"{key}." for key, annotation in types.items() if get_origin(annotation) is dict)
         values = {}
         for key, source in sources.items():
@@ -119,7 +119,7 @@ class SettingsValidator:
         return values
 
     def _validate(self, model: Any, values: dict[str, Any], sources: dict[str, str], empty_groups: Any = ()) -> Any:
-        """An instance of `model` from the valid ones of `values`; the others are noted and removed."""
+        """Builds an instance of `model` from the valid ones of `values`; the others are noted and removed."""
         while True:
             try:
                 return model.model_validate({group: {} for group in empty_groups} | nested(values))
@@ -151,7 +151,7 @@ def _alternatives(reasons: list[str]) -> list[str]:
 
 
 def _nearest(key: str, types: dict[str, Any], prefix: str) -> str:
-    """Prefers a key of the same name in another group, since `lr=` and `train.lr=` are the usual slips."""
+    """Suggests a key, preferably a namesake in another group, since `lr=` and `train.lr=` are the usual slips."""
     if ours := _FROM_TRAINER.get(key.rpartition(".")[2]):
         return f"Did you mean {ours}?"
     namesakes = [prefix + each for each in types if each.rpartition(".")[2] == key.rpartition(".")[2]]
@@ -163,7 +163,7 @@ def _nearest(key: str, types: dict[str, Any], prefix: str) -> str:
 
 
 def conflicts(settings: Settings, mistaken: set[str]) -> Iterator[str]:
-    """The problems. Keys in `mistaken` have been reported already, and stand at their defaults."""
+    """Yields the problems between settings. Keys in `mistaken` are reported already, and stand at their defaults."""
     model = settings.model
     for keys in RIVALS:
         values = attrgetter(*keys)(settings)

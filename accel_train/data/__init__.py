@@ -1,1 +1,1 @@
-"""From the user's files to flat batches. Nothing here imports torch."""
+"""This package turns the user's files into flat batches. Nothing in it imports torch."""

@@ -24,7 +24,7 @@ from accel_train.urls import redacted
 Kind = Literal["tokens", "tokenizers", "surveys", "facts", "digests", "synthetic"]
 
 _FORMAT = 2
-"""Part of every entry's name. Raise it when the label changes its layout."""
+"""This is part of every entry's name. Raise it when the label changes its layout."""
 _LABEL = "entry.json"
 _NAME = re.compile(r"[0-9a-f]{32}|\.([0-9a-f]{32})\.draft")
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError)
@@ -32,7 +32,7 @@ SAMPLES, SAMPLE_BYTES = 32, 1 << 14
 
 
 def stored(cache: Path, kind: Kind, key: object, origin: str, build: Callable[[Path], object]) -> Path:
-    """The entry's folder, filled by `build` unless it is intact. Open its files at once: it may be cleared later."""
+    """Returns an entry's folder, which `build` fills unless it is intact. Open its files at once: it may be cleared."""
     folder = kept_intact(cache / kind / fingerprint([_FORMAT, key]), redacted(origin), build)
     with suppress(OSError):  # a cache that is shared read-only still serves
         os.utime(folder)
@@ -40,7 +40,7 @@ def stored(cache: Path, kind: Kind, key: object, origin: str, build: Callable[[P
 
 
 def kept_intact(folder: Path, origin: str, build: Callable[[Path], object]) -> Path:
-    """`folder`, built if it is missing, and again if its files are no longer as `build` wrote them."""
+    """Returns `folder`, which is built if it is missing, and again if its files are not as `build` wrote them."""
 
     def labelled(draft: Path) -> None:
         write_json(draft / _LABEL, {"origin": origin})
@@ -85,7 +85,7 @@ def _discard(folder: Path) -> None:
 
 
 def _remove(folder: Path) -> None:
-    """It is renamed first, so that a kill leaves no half of it under its own name."""
+    """Renames a folder before deleting it, so that a kill leaves no half of it under its own name."""
     draft = folder.with_name(f".{folder.name}.draft")
     shutil.rmtree(draft, ignore_errors=True)
     shutil.rmtree(folder.rename(draft))
@@ -93,6 +93,8 @@ def _remove(folder: Path) -> None:
 
 @dataclass(frozen=True)
 class Entry:
+    """This is one folder of the cache, as `accel-train cache` lists it."""
+
     folder: Path
     key: str
     origin: str
@@ -105,11 +107,11 @@ class Entry:
 
     @property
     def is_whole(self) -> bool:
-        """If not, it is being built, or its builder was killed."""
+        """Tells whether it is finished. If not, it is being built, or its builder was killed."""
         return self.folder.name == self.key
 
     def remove(self) -> bool:
-        """Unless it is being built."""
+        """Removes the entry unless it is being built, and tells whether it did."""
         try:
             with FileLock(self.folder.with_name(f".{self.key}.lock"), blocking=False), suppress(FileNotFoundError):
                 if self.is_whole:
@@ -122,7 +124,7 @@ class Entry:
 
 
 def entries(cache: Path) -> Iterator[Entry]:
-    """Only what `stored` made, as the folder may hold other things too."""
+    """Yields only the entries that `stored` made, as the folder may hold other things too."""
     for kind in get_args(Kind):
         for label in (cache / kind).glob(f"*/{_LABEL}"):
             folder = label.parent
@@ -140,7 +142,7 @@ def _origin(label: Path) -> str:
 
 
 def remembered(cache: Path, key: object, origin: str, find: Callable[[], object]) -> Any:
-    """What `find` gives, through JSON. It is called once or, where the cache cannot be written, each time."""
+    """Returns what `find` gives, through JSON. It is called once or, where the cache cannot be written, each time."""
     try:
         folder = stored(cache, "facts", key, origin, lambda draft: write_json(draft / "facts.json", find()))
     except Unwritable:
@@ -149,12 +151,14 @@ def remembered(cache: Path, key: object, origin: str, find: Callable[[], object]
 
 
 class Checksum(NamedTuple):
+    """A checksum shows whether a file of the cache is still as it was written."""
+
     size: int
     mtime_ns: int
     sampled: int
-    """The CRC of a few blocks, read at every use. It finds what a crash or a file system zeroes, unseen by mtime."""
+    """This CRC of a few blocks is read at every use. It finds what a crash zeroes, which leaves mtime as it was."""
     whole: int
-    """The CRC of it all, read only once the file has another mtime, as a copy has too."""
+    """This CRC of the whole file is read only once the file has another mtime, as a copy has too."""
 
     @classmethod
     def of(cls, path: Path) -> Self:
@@ -166,7 +170,7 @@ class Checksum(NamedTuple):
         return cls(stat.st_size, stat.st_mtime_ns, _sampled_crc(path, stat.st_size), _crc(path))
 
     def confirmed(self, path: Path, *, in_full: bool) -> Self | None:
-        """This checksum with the file's present mtime, or None if the file differs."""
+        """Returns this checksum with the file's present mtime, or None if the file differs."""
         stat = path.stat()
         if stat.st_size != self.size or _sampled_crc(path, self.size) != self.sampled:
             return None
@@ -176,7 +180,7 @@ class Checksum(NamedTuple):
 
 
 def _sampled_crc(path: Path, size: int) -> int:
-    """Of evenly spread blocks, the first and the last among them. They cover all of a small file."""
+    """Returns the CRC of evenly spread blocks, the first and the last among them. They cover all of a small file."""
     last = max(0, size - SAMPLE_BYTES)
     starts = sorted({last * number // (SAMPLES - 1) for number in range(SAMPLES)})
     with path.open("rb") as file:
@@ -192,7 +196,7 @@ def _crc(path: Path) -> int:
 
 
 def code_key(thing: object) -> object:
-    """For the keys of caches: a class's or a function's name, and the files outside this package that define it."""
+    """Describes a class or a function for a cache's key, by its name and its source files outside this package."""
     if isinstance(thing, partial):
         keywords = {name: code_key(value) for name, value in thing.keywords.items()}
         return [*map(code_key, (thing.func, *thing.args)), keywords]

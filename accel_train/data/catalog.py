@@ -1,4 +1,4 @@
-"""The files of a run's three splits, and their digests."""
+"""Settles which files each of a run's three splits has, and digests them."""
 
 import os
 from functools import cached_property
@@ -19,7 +19,7 @@ SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 
 
 class Catalog:
-    """A file that is scored is left out of a training folder or glob. Unless it is `choosy`, all stays in."""
+    """Holds each split's sources. If it is `choosy`, a training folder or glob loses the files that are also scored."""
 
     def __init__(self, settings: DataSettings, schema: Schema, *, choosy: bool = True) -> None:
         self._cache = settings.cache
@@ -43,12 +43,12 @@ class Catalog:
         return [file.name for source in self.sources[split] for file in source.sides if _whereabouts(file) in trained]
 
     def check_unchanged(self, source: Source) -> None:
-        """To be called after reading it, and before what was read is cached under its digest."""
+        """Refuses a source that has changed. Call it after reading, before what was read is cached under its digest."""
         if file := first_changed(source.sides, self._digested(source)):
             raise UserError(f"{file.name} changed while it was read. Start again once nothing writes to it.")
 
     def _digested(self, source: Source) -> dict[File, Digest]:
-        """Each file keeps the digest that it had first."""
+        """Returns the digests so far, the source's among them. Each file keeps the digest that it had first."""
         if any(file not in self._digests for file in source.sides):
             self._digests = file_digests(source, self._cache) | self._digests
         return self._digests
@@ -61,7 +61,7 @@ class Catalog:
         return source.without((file for file, own in self._marks(source).items() if own & marks), Reason.SCORED)
 
     def _marks(self, source: Source) -> dict[File, set[str]]:
-        """What each file shares with a link to it, a copy of it, or its compressed twin."""
+        """Returns what each file shares with a link to it, a copy of it, or its compressed twin."""
         digests = self._digested(source)
         return {
             file: {mark for side in file.sides for mark in (digests[side].sha256, uncompressed(_whereabouts(side)))}
@@ -70,7 +70,7 @@ class Catalog:
 
 
 def _search_all(settings: DataSettings, choosy: bool) -> dict[Split, list[Source]]:
-    """Reports every entry that fails, at once."""
+    """Finds the sources of all splits, and reports every entry that fails at once."""
     found: dict[Split, list[Source]] = {split: [] for split in SPLITS}
     problems: list[str] = []
     for split in SPLITS:

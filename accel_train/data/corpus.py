@@ -1,4 +1,4 @@
-"""The records of a run, split into training, validation and test."""
+"""Reads the records of a run, and splits them into training, validation and test."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
@@ -25,12 +25,12 @@ from accel_train.files import fingerprint
 from accel_train.registry import TASKS
 
 _READER_VERSION = 4
-"""Part of every cache key. Raise it when the same bytes come to give other records."""
+"""This is part of every cache key. Raise it when the same bytes come to give other records."""
 _DRAWS_AT_ONCE = 1 << 16
 
 
 class Corpus:
-    """A method that takes `source` speaks of that one of `names(split)` or, without it, of all of them in order."""
+    """A corpus is a run's records. A method's `source` is an index into `names(split)`; None means all, in order."""
 
     def __init__(self, settings: DataSettings, schema: Schema, seed: int, *, choosy: bool = True) -> None:
         """Finds the sources, and reads no record yet."""
@@ -46,7 +46,7 @@ class Corpus:
 
     @cached_property
     def as_in_0_1(self) -> "Corpus":
-        """The same sources as release 0.1 read them: with every file of their folders, and fewer columns of chats."""
+        """Gives the sources as release 0.1 read them: with every file of their folders, and fewer columns of chats."""
         schema = tuple(column for column in self.schema if column not in UNREAD_IN_0_1)
         leaves_out_files = any(source.left_out for split in SPLITS for source in self._sources[split])
         if schema == tuple(self.schema) and not leaves_out_files:
@@ -54,15 +54,15 @@ class Corpus:
         return Corpus(self._settings, schema, self._seed, choosy=False)
 
     def sources(self, split: Split) -> list[Source]:
-        """Those that `data.<split>` names."""
+        """Returns the sources that `data.<split>` names."""
         return self._sources[split]
 
     def names(self, split: Split, source: int | None = None) -> list[str]:
-        """The sources as typed. Those of held-out records are the training ones."""
+        """Returns the sources as typed. Those of held-out records are the training ones."""
         return [self._sources[self._origin(split)][each].name for each in self._chosen(split, source)]
 
     def also_trained_on(self, split: Split) -> list[str]:
-        """The files of `data.<split>` that `data.train` reads too, as it names them outright."""
+        """Returns the files of `data.<split>` that `data.train` reads too, as it names them outright."""
         return self._catalog.also_trained_on(split)
 
     def count(self, split: Split, source: int | None = None) -> int:
@@ -75,7 +75,7 @@ class Corpus:
         return sum(counts[each] for each in self._chosen(split, source))
 
     def characters(self, split: Split, source: int | None = None) -> int:
-        """About how many the records hold."""
+        """Estimates how many characters the records hold."""
         surveys = {each: self._surveyed(self._origin(split))[each].survey for each in self._chosen(split, source)}
         return sum(survey.characters * self.count(split, each) // survey.records for each, survey in surveys.items())
 
@@ -83,12 +83,12 @@ class Corpus:
         return chain.from_iterable(self._records(split, each) for each in self._chosen(split, source))
 
     def training_and_held_out(self) -> Iterator[Record]:
-        """For finding labels, which must not depend on which side of the split a rare one falls."""
+        """Yields the records to find labels in, so that a rare label counts on either side of the split."""
         held_out = self.records("validation") if self._origin("validation") == "train" else ()
         return chain(self.records("train"), held_out)
 
     def sampled(self, records: Iterator[Record], total: int, most: int | None) -> Iterator[Record]:
-        """A seeded sample of `most` of these `total` records, in their order."""
+        """Yields a seeded sample of `most` of these `total` records, in their order."""
         if most is None or most >= total:
             return records
         spans = (np.arange(start, min(start + _DRAWS_AT_ONCE, total)) for start in range(0, total, _DRAWS_AT_ONCE))
@@ -96,15 +96,15 @@ class Corpus:
         return compress(records, chain.from_iterable(wanted))
 
     def key(self, split: Split, source: int | None = None) -> str:
-        """Changes whenever `records` could."""
+        """Returns a key that changes whenever `records` could."""
         return fingerprint([self._key(split, each) for each in self._chosen(split, source)])
 
     def survey(self, split: Split) -> Survey:
-        """Of the sources that `data.<split>` names."""
+        """Returns the total counts of the sources that `data.<split>` names."""
         return sum((each.survey for each in self._surveyed(split)), Survey())
 
     def remembered(self, key: object, find: Callable[[], object]) -> Any:
-        """What `find` learns from the training records, as JSON. It is cached, so that a warm start reads none."""
+        """Returns, as JSON, what `find` learns from the training records. It is cached, so a warm start reads none."""
 
         def checked() -> object:
             found = find()  # it may have stopped short of the check that ends a pass
@@ -127,7 +127,7 @@ class Corpus:
         return range(len(self._sources[self._origin(split)])) if source is None else [source]
 
     def _reading(self, split: Split) -> ReadingSettings:
-        """Only training records are held out, so only they need a group."""
+        """Returns a split's reading settings. Only training records are held out, so only they need a group."""
         return self._settings if split == "train" else self._settings.model_copy(update={"group_field": None})
 
     def _fraction(self, split: Split) -> float:
@@ -135,7 +135,7 @@ class Corpus:
 
     @cached_property
     def _held_out(self) -> list[Ints]:
-        """For each training source, which of its candidates are."""
+        """Tells, for each training source, which of its candidates are held out."""
         hashes = [each.hashes for each in self._surveyed("train")]
         limit = threshold(hashes, self._fraction("train"))
         return [np.flatnonzero(each < limit) for each in hashes]
@@ -147,7 +147,7 @@ class Corpus:
 
     @cached_property
     def _quotas(self) -> list[int]:
-        """Each training source's part of `data.max_records`, in proportion to its size."""
+        """Gives each training source's part of `data.max_records`, in proportion to its size."""
         total, most = sum(self._available), self._settings.max_records
         if most is None or most >= total:
             return self._available
@@ -207,7 +207,7 @@ class Corpus:
 
 
 def find_corpus(settings: Settings) -> Corpus:
-    """The run's data: the built-in sample, in a demo that names none."""
+    """Returns the run's data, which is the built-in sample in a demo that names none."""
     require_secrets(settings, DATA_KEYS)
     data, task = settings.data, TASKS[settings.task.name]
     try:
@@ -222,7 +222,7 @@ def find_corpus(settings: Settings) -> Corpus:
 
 
 def find_held_out(settings: Settings) -> Corpus:
-    """The corpus for scoring the records that training held out. It does without test data that has gone.
+    """Returns the corpus for scoring the records that training held out. It does without test data that has gone.
 
     Test data that is still there counts, since its files were left out of the training folders.
     """

@@ -15,11 +15,13 @@ HASHES_KEPT = 1 << 22
 
 
 class Duplicates(NamedTuple):
+    """These are the counts of repeated records."""
+
     duplicates: int
-    """Training records that repeat an earlier one."""
+    """This many training records repeat an earlier one."""
     estimated: bool
     leaks: dict[Split, int]
-    """For validation and test, the records that are also training records."""
+    """For validation and test, this counts the records that are also training records."""
 
 
 def count_duplicates(corpus: Corpus) -> Duplicates:
@@ -48,7 +50,7 @@ def _hashes(records: Iterable[Record]) -> Bits:
 
 
 class _Lowest:
-    """The lowest distinct hashes so far, sorted only now and then."""
+    """Keeps the lowest distinct hashes so far, and sorts them only now and then."""
 
     def __init__(self) -> None:
         self._parts, self._unsorted = [np.empty(0, np.uint64)], 0

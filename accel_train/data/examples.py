@@ -1,4 +1,4 @@
-"""How cached records become examples: cut into blocks, one example a record, or several."""
+"""Makes training examples of cached records: blocks of their stream, one example a record, or several."""
 
 import math
 from collections import Counter
@@ -16,40 +16,42 @@ _RECORDS_AT_ONCE = 1 << 20
 
 
 class Overflow(NamedTuple):
-    """Records with a side that is longer than its setting allows."""
+    """An overflow describes the records that are longer than one setting allows."""
 
     setting: str
     limit: int
     records: int
     first: int
-    """The index of the first such record."""
+    """This is the index of the first such record."""
     fits_most: int
-    """The length that 99% of the records fit."""
+    """This is the length that 99% of the records fit."""
 
 
 class Examples(Protocol):
+    """A task's examples have to tell their number and their lengths, so that steps can be planned."""
+
     @property
     def overflows(self) -> list[Overflow]: ...
 
     def __len__(self) -> int: ...
 
     def lengths(self, indices: Ints) -> Ints:
-        """Tokens in each of these examples, over all its sides."""
+        """Returns the number of tokens in each of these examples, its source and its target together."""
 
 
 @dataclass(frozen=True)
 class Blocks:
-    """The stream of all records, cut every `stride` tokens into blocks of `size`. The last may be short."""
+    """Cuts the stream of all records, every `stride` tokens, into blocks of `size`. The last may be short."""
 
     cache: TokenCache
     size: int
     stride: int
     framing: Callable[[Ints], Ints | int] = lambda _: 0
-    """How many tokens the task adds to blocks of these sizes."""
+    """This tells how many tokens the task adds to blocks of these sizes."""
     shortest: int = 1
     """A last block with fewer tokens has nothing to predict."""
     unused_tail: int = 0
-    """Tokens at the end of the stream that the task has no use for."""
+    """The task has no use for this many tokens at the end of the stream."""
 
     @property
     def overflows(self) -> list[Overflow]:
@@ -74,7 +76,7 @@ class Blocks:
             column.prefetch_cut(indices * self.stride, self._sizes(indices))
 
     def document_starts(self, indices: Ints) -> Ragged:
-        """For each token of these blocks, whether a record begins with it."""
+        """Tells, for each token of these blocks, whether a record begins with it."""
         rows = self.rows(indices)
         places = (indices * self.stride)[rows.row] + rows.column
         return rows.like(self.text.offsets[np.searchsorted(self.text.offsets, places)] == places)
@@ -88,7 +90,7 @@ class Blocks:
 
 
 class Side(NamedTuple):
-    """Columns that together may hold `limit` tokens, of which the task adds `framing`."""
+    """These columns together may hold `limit` tokens, of which the task adds `framing`."""
 
     columns: tuple[str, ...]
     setting: str
@@ -97,7 +99,7 @@ class Side(NamedTuple):
 
 
 class Kept:
-    """The numbers of the records that are left when some are skipped. It takes memory only for those."""
+    """Maps an example's index to its record's when some records are skipped. It takes memory only for those."""
 
     def __init__(self, total: int, skipped: Ints) -> None:
         self._count, self._kept_before = total - len(skipped), skipped - np.arange(len(skipped))
@@ -110,7 +112,7 @@ class Kept:
 
 
 class WholeRecords:
-    """An example for each record, cut to fit or, with `skip`, left out if it does not."""
+    """Makes an example of each record, which is cut to fit or, with `skip`, left out if it does not."""
 
     def __init__(self, cache: TokenCache, sides: Mapping[str, Side], *, skip: bool, joining: int = 0) -> None:
         """`joining` tokens stand between the sides, and count towards neither limit."""
@@ -132,7 +134,7 @@ class WholeRecords:
         return np.sum(sides, axis=0) + self._joining
 
     def rows(self, indices: Ints, name: str) -> Ragged:
-        """The side `name`, which is one column, cut to leave room for its framing."""
+        """Returns the side `name`, which is one column, cut to leave room for its framing."""
         side = self._sides[name]
         return self.cache[side.columns[0]].rows(self.records[indices], side.limit - side.framing)
 
@@ -163,11 +165,11 @@ class WholeRecords:
         return np.sum([self.cache[name].lengths(records) for name in side.columns], axis=0) + side.framing
 
     def _each_record(self) -> TokenColumn:
-        """A column that has a row for each record."""
+        """Returns a column that has a row for each record."""
         return next(iter(self.cache.columns.values()))
 
     def _longest(self, side: Side, records: Ints) -> Ints:
-        """For each of these consecutive records, the length of its longest example."""
+        """Returns the length of the longest example of each of these consecutive records."""
         return self._uncut(side, records)
 
     def _kept(self, skipped: Ints) -> Kept:
@@ -175,7 +177,7 @@ class WholeRecords:
 
 
 class SplitRecords(WholeRecords):
-    """One example or more for each record. A record overflows, and is skipped whole, if any of its examples does.
+    """Makes one example or more of each record. A record overflows, and is skipped whole, if any example does.
 
     The column `PARTS` has a row for each record, with a value for each of its examples. The others have a row for each
     example, and `records` gives the numbers of those rows.

@@ -1,4 +1,4 @@
-"""Random numbers that are a pure function of their coordinates, so that nothing has state to save."""
+"""Draws random numbers as a pure function of their coordinates, so that there is no state to save."""
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -11,7 +11,7 @@ _FEISTEL_ROUNDS = 6
 
 
 def hashed(*coordinates: ArrayLike) -> Bits:
-    """64 random bits for each combination of non-negative integers; arrays broadcast."""
+    """Returns 64 random bits for each combination of non-negative integers; arrays broadcast."""
     state = np.zeros(1, np.uint64)
     for coordinate in coordinates:
         state = _scramble(state + (np.atleast_1d(coordinate).astype(np.uint64) + np.uint64(1)) * _GOLDEN)
@@ -19,17 +19,17 @@ def hashed(*coordinates: ArrayLike) -> Bits:
 
 
 def key_of(*coordinates: int) -> int:
-    """The same as one integer, for seeds and further hashing."""
+    """Hashes the coordinates to one integer, for seeds and further hashing."""
     return int(hashed(*coordinates)[0] >> np.uint64(1))
 
 
 def below(bits: Bits, limit: ArrayLike) -> Ints:
-    """Integers spread evenly over `range(limit)`."""
+    """Turns random bits into integers that are spread evenly over `range(limit)`."""
     return (bits % np.asarray(limit).astype(np.uint64)).astype(np.int64)
 
 
 def permute(indices: Ints, size: int, key: int) -> Ints:
-    """Where a random permutation of `range(size)` sends `indices`, with no table: a billion examples cost nothing.
+    """Applies a random permutation of `range(size)` to `indices`, with no table: a billion examples cost nothing.
 
     A Feistel network permutes the next power of four; results beyond `size` go through it again.
     """
@@ -47,12 +47,12 @@ def permute(indices: Ints, size: int, key: int) -> Ints:
 
 
 def sample(size: int, count: int | None, key: int) -> Ints:
-    """`count` of `range(size)` in ascending order, or all of them."""
+    """Draws `count` numbers of `range(size)`, or all of them, and returns them in ascending order."""
     return np.arange(size) if count is None or count >= size else np.sort(permute(np.arange(count), size, key))
 
 
 def _scramble(bits: Bits) -> Bits:
-    """SplitMix64's finaliser."""
+    """Applies splitMix64's finaliser."""
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return bits ^ (bits >> np.uint64(31))

@@ -1,4 +1,4 @@
-"""Which of the values in a column of labels are classes."""
+"""Works out which of the values in a column of labels are classes."""
 
 import re
 import reprlib
@@ -26,15 +26,15 @@ _GAPS = {"na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?", "--", "unlabele
 
 
 class Label(NamedTuple):
-    """One value of the column, and how often it stands there."""
+    """A label is one value of the column, with how often it stands there."""
 
     value: str | int
     saved_name: str | None
-    """The name that the file gives this number."""
+    """This is the name that the file gives this number."""
     place: str
     records: int
     trained: int
-    """The records that are not held out."""
+    """This many of its records are not held out."""
 
     @property
     def name(self) -> str:
@@ -85,7 +85,7 @@ def find_classes(labels: Sequence[Label], *, skip_gaps: bool) -> list[str]:
 
 
 def refuse_unfit(names: Sequence[str], *, are_tags: bool) -> None:
-    """For a task that collects its own labels. Tags may well be signs such as `?`, and are spared the test for gaps."""
+    """Refuses fractions and marks of a missing label among a task's own labels. Tags may well be signs such as `?`."""
     labels = [Label(name, None, "", 0, 0) for name in names]
     gaps = [each.name for each in _gaps(labels) if not are_tags or each.name in ("nan", "-100")]
     fractions = [name for name in names if isinstance(class_key(name), str) and _FRACTION.fullmatch(name)]
@@ -120,7 +120,7 @@ def in_order_of(learned: Sequence[str], names: Sequence[str]) -> list[str]:
 
 
 def _merged(labels: Sequence[Label]) -> list[Label]:
-    """One label for each class, in its commonest spelling. Numbers come first, and sort as numbers."""
+    """Returns one label for each class, in its commonest spelling. Numbers come first, and sort as numbers."""
     spellings = defaultdict[str | int, list[Label]](list)
     for label in labels:
         spellings[class_key(label.name)].append(label)
@@ -172,7 +172,7 @@ def _refuse_texts(labels: Sequence[Label]) -> None:
 
 
 def _gaps(classes: Sequence[Label]) -> Iterator[Label]:
-    """The labels that all but surely mark a record as having none."""
+    """Yields the labels that all but surely mark a record as having none."""
     keys = {class_key(each.name) for each in classes}
     below = {key for key in keys if isinstance(key, int) and key < 0}
     far = {key for key in below if key <= -9 and keys.isdisjoint({key + 1, -key})}  # such as -100, off any scale

@@ -1,4 +1,4 @@
-"""Rows of unequal length, held end to end and handled with array operations."""
+"""Holds rows of unequal length end to end, and handles them with array operations."""
 
 from array import array
 from collections.abc import Sequence
@@ -17,17 +17,17 @@ from accel_train.errors import UserError
 
 
 def counting(lengths: Ints) -> Ints:
-    """0, 1, 2, … starting again for each length."""
+    """Counts 0, 1, 2, … up to each length in turn."""
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
 def spans(starts: Ints, lengths: Ints) -> Ints:
-    """The indices of `[start, start + length)` for each pair, end to end."""
+    """Returns the indices of `[start, start + length)` for each pair, end to end."""
     return np.repeat(starts, lengths) + counting(lengths)
 
 
 def holds(dtype: DTypeLike, values: NDArray[Any]) -> bool:
-    """Whether every one of the values is the same in that type."""
+    """Tells whether that type holds every one of the values exactly."""
     if values.dtype == dtype or not len(values):
         return True
     if np.dtype(dtype).kind == "f":
@@ -38,7 +38,7 @@ def holds(dtype: DTypeLike, values: NDArray[Any]) -> bool:
 
 
 def _end_to_end(rows: Sequence[Sequence[float]]) -> NDArray[Any]:
-    """As int64 or, if there is a fraction, as float64."""
+    """Concatenates the rows as int64 or, if there is a fraction, as float64."""
     given: list[Any] = list(chain.from_iterable(rows))
     with suppress(TypeError, OverflowError):  # which `array` raises where NumPy would round
         return np.frombuffer(array("q", given), np.int64)
@@ -50,6 +50,8 @@ def _end_to_end(rows: Sequence[Sequence[float]]) -> NDArray[Any]:
 
 @dataclass(frozen=True)
 class Ragged:
+    """A ragged array holds rows of unequal length as one flat array and the rows' lengths."""
+
     values: NDArray[Any]  # [sum(lengths)]
     lengths: Ints  # [rows]
 
@@ -63,7 +65,7 @@ class Ragged:
 
     @classmethod
     def joined(cls, *parts: "Ragged | Sequence[float]") -> Self:
-        """Row by row, the parts one after another. A plain sequence stands in every row."""
+        """Concatenates the parts row by row. A plain sequence stands in every row."""
         count = next(len(part.lengths) for part in parts if isinstance(part, Ragged))
         columns = [part if isinstance(part, Ragged) else cls.repeated(part, count) for part in parts]
         lengths = np.sum([column.lengths for column in columns], axis=0)
@@ -84,41 +86,41 @@ class Ragged:
 
     @cached_property
     def row(self) -> Ints:
-        """For each value, the row that it is in."""
+        """Gives the row that each value is in."""
         return np.repeat(np.arange(len(self.lengths)), self.lengths)
 
     @cached_property
     def column(self) -> Ints:
-        """For each value, its place in its row."""
+        """Gives each value's place in its row."""
         return counting(self.lengths)
 
     def like(self, values: ArrayLike) -> "Ragged":
-        """The same rows with other values; a scalar fills them."""
+        """Returns the same rows with other values; a scalar fills them."""
         return Ragged(np.broadcast_to(values, self.values.shape).copy(), self.lengths)
 
     def count(self, flags: NDArray[np.bool_]) -> Ints:
-        """How many values of each row are flagged."""
+        """Counts how many values of each row are flagged."""
         return np.bincount(self.row[flags], minlength=len(self.lengths))
 
     def where(self, flags: NDArray[np.bool_]) -> "Ragged":
         return Ragged(self.values[flags], self.count(flags))
 
     def split_at(self, flags: NDArray[np.bool_]) -> "Ragged":
-        """The same values, with a new row beginning at each flagged one."""
+        """Returns the same values, with a new row beginning at each flagged one."""
         return Ragged(self.values, np.diff(np.flatnonzero(flags | (self.column == 0)), append=len(self.values)))
 
     def running_total(self) -> Ints:
-        """The cumulative sum within each row."""
+        """Returns the cumulative sum within each row."""
         totals = np.cumsum(self.values)
         return totals - (totals - self.values)[self.starts[self.row]]
 
     def smallest(self, ranks: Ints) -> NDArray[Any]:
-        """For each value, the one in its row that is the rank-th smallest, counting from 1."""
+        """Returns, for each value, the one in its row that is the rank-th smallest, counting from 1."""
         ordered = np.sort(self.padded(np.iinfo(self.values.dtype).max))
         return ordered[np.arange(len(ranks)), ranks - 1][self.row]
 
     def padded(self, filler: int) -> NDArray[Any]:
-        """[rows, longest]"""
+        """Returns the rows as a table of shape [rows, longest]."""
         table = np.full((len(self.lengths), self.lengths.max()), filler, self.values.dtype)
         table[self.row, self.column] = self.values
         return table

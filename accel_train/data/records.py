@@ -20,10 +20,12 @@ RECORDS = 8192
 
 @dataclass(frozen=True)
 class Column:
+    """A column is one value that a task reads from each record."""
+
     name: str
-    """The key in `Record.values`. The setting `data.<name>_field` names the column in the user's files."""
+    """This is the key in `Record.values`. The setting `data.<name>_field` names the column in the user's files."""
     aliases: tuple[str, ...] = ()
-    """Other names that it usually has, in order of preference. `name` comes first, unless it is among them."""
+    """These are its other usual names, in order of preference. `name` comes first, unless it is among them."""
     kind: Literal["text", "label"] | Callable[[Any], Value] = "text"
     """Text is a string, or a list of token ids. A label is a whole number, or else a string.
 
@@ -31,18 +33,18 @@ class Column:
     """
     required: bool = True
     instead_of: tuple[str, ...] = ()
-    """For one optional column of a schema: those that are neither needed nor read in a record that has it."""
+    """A record that has this optional column needs none of these, nor are they read. One column may set this."""
     read: Callable[[Any, Mapping[str, Value]], Value | None] | None = None
     """Reads the value in place of `kind`, given those of the columns before it. None leaves an optional column out.
 
     The reason of a `BadRecord` that it raises is told after the column's name.
     """
     unless: Callable[[Any], bool] | None = None
-    """For an optional column: whether a value shows that it means something else, so that its file leaves it unread."""
+    """This tells whether a value shows that an optional column means something else. Its file then leaves it unread."""
 
     @property
     def key(self) -> list[object]:
-        """For the keys of caches."""
+        """Describes the column for the keys of caches."""
         code = [code_key(each) for each in (self.read or self.kind, self.unless) if each]
         return [self.name, self.aliases, *code, self.required, *self.instead_of]
 
@@ -51,18 +53,20 @@ Schema = tuple[Column, ...]
 
 
 class Record(NamedTuple):
+    """A record is one item of a data set, such as a line or a row, as the task's columns read it."""
+
     values: dict[str, Value]
-    """By column name; an optional column that the record lacks is absent."""
+    """They are keyed by column name. An optional column that the record lacks is absent."""
     place: str
-    """`file:line`, for messages."""
+    """This is `file:line`, for messages."""
     group: str | None = None
-    """The value of `data.group_field`."""
+    """This is the value of `data.group_field`."""
     label_name: str | None = None
-    """The name that the file gives to the number in the column `label`."""
+    """This is the name that the file gives to the number in the column `label`."""
 
 
 class BadRecord(UserError):
-    """Why one record cannot be used, where the others still can."""
+    """One record cannot be used, though the others still can."""
 
     def __init__(self, reason: str, remedy: str = "Correct it", place: str = "") -> None:
         """`place` is for where no record can be skipped: whoever can skip one knows which it is."""
@@ -75,15 +79,17 @@ class BadRecord(UserError):
 
 
 Row = tuple[int, object]
-"""What a format finds at a line: a dict of columns, a bare text, or the `BadRecord` that stands in its place."""
+"""A row is a line's number and what a format finds there: a dict of columns, a bare text, or a `BadRecord`."""
 
 
 class Chunk(NamedTuple):
+    """A chunk is a run of consecutive records that are handled together."""
+
     records: list[Record]
     characters: int
 
     def hashes(self, *, by_group: bool = False) -> Bits:
-        """Of each record's content or, `by_group`, of its group if it has one."""
+        """Hashes each record's content or, with `by_group`, its group if it has one."""
         texts = (
             each.group if by_group and each.group is not None else "\0".join(map(_spelled, each.values.values()))
             for each in self.records
@@ -93,7 +99,7 @@ class Chunk(NamedTuple):
 
 
 def chunks(records: Iterable[Record]) -> Iterator[Chunk]:
-    """A record that fills a chunk has it to itself."""
+    """Groups records into chunks of a bounded size. A record that fills a chunk has it to itself."""
     with reduced_gc():  # which halves the time to read
         yield from _chunks(records)
 

@@ -1,4 +1,4 @@
-"""The built-in sample: Python's own documentation, written out as files in the formats that recipes read."""
+"""Makes the built-in sample: Python's own documentation, written out in the formats that recipes read."""
 
 import ast
 import json
@@ -18,7 +18,7 @@ _LABELLED = ("asyncio", "email", "tkinter")
 
 
 def sample_folder(cache: Path) -> Path:
-    """The folder with `prose.txt`, `tweets.jsonl`, `summaries.jsonl`, `pairs.tsv`, `labels.jsonl` and `chats.jsonl`."""
+    """Returns the folder of prose.txt, tweets.jsonl, summaries.jsonl, pairs.tsv, labels.jsonl and chats.jsonl."""
     return kept_intact(cache / "sample" / f"v{_VERSION}-python{platform.python_version()}", "the sample", _write)
 
 
@@ -41,7 +41,7 @@ def _write(folder: Path) -> None:
 
 
 def _docstrings(package: str) -> Iterator[tuple[str, ...]]:
-    """The paragraphs of each docstring. They are parsed from the source, since importing a module runs it."""
+    """Yields the paragraphs of each docstring. They are parsed from the source, since importing a module runs it."""
     for path in sorted(Path(sysconfig.get_path("stdlib"), package).glob("*.py")):
         for node in _definitions(ast.parse(path.read_bytes())):
             if paragraphs := tuple(_prose(ast.get_docstring(node) or "")):
@@ -57,7 +57,7 @@ def _definitions(node: ast.Module | ast.ClassDef) -> Iterator[ast.ClassDef | ast
 
 
 def _prose(text: str) -> Iterator[str]:
-    """The paragraphs that are sentences, rather than code, tables or headings."""
+    """Yields the paragraphs that are sentences, rather than code, tables or headings."""
     for paragraph in re.split(r"\n\s*\n", text):
         line = " ".join(re.sub(r'[*"`]', "", paragraph).split())
         is_sentence = line[:1].isupper() and line.endswith(".") and line.count(" ") >= 3
@@ -66,7 +66,7 @@ def _prose(text: str) -> Iterator[str]:
 
 
 def _garbled(line: str, number: int) -> str:
-    """The line with one word typed twice and no full stop."""
+    """Returns the line with one word typed twice and no full stop."""
     words = line.removesuffix(".").split()
     place = key_of(number) % len(words)
     return " ".join([*words[: place + 1], *words[place:]])

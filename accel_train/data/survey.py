@@ -1,4 +1,4 @@
-"""The first pass over a source: it counts the records, and sets aside those that may be held out."""
+"""Makes the first pass over a source, which counts its records and sets aside those that may be held out."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
@@ -16,6 +16,8 @@ MOST_HELD_OUT = 10_000
 
 @dataclass
 class Survey:
+    """These are the counts of a source's records, and the reasons for the first that were skipped."""
+
     records: int = 0
     characters: int = 0
     skipped: int = 0
@@ -36,7 +38,7 @@ class Survey:
 
 
 class Surveyed:
-    """A survey, and its candidates: the records with the lowest hashes, in the source's order.
+    """Holds a source's counts and its candidates for validation: the records with the lowest hashes, in order.
 
     The hash is of the content, so that copies of a record land on one side, and it stays there as the data grows.
     """
@@ -46,11 +48,11 @@ class Surveyed:
         self.candidates = KeptRecords(folder)
         self.hashes: Bits = np.load(folder / "hashes.npy")
         self.numbers: Ints = np.load(folder / "numbers.npy")
-        """Where each candidate stands among the source's records."""
+        """These say where each candidate stands among the source's records."""
 
 
 def take_survey(folder: Path, read: Callable[[Callable[[str], None]], Iterable[Record]], fraction: float) -> None:
-    """`read` is given the function to call for each record that it skips."""
+    """Scans the records into `folder`. `read` is given the function to call for each record that it skips."""
     survey, candidates = Survey(), RecordWriter(folder)
     hashes = np.empty(0, np.uint64)
     numbers = np.empty(0, np.int64)
@@ -68,7 +70,7 @@ def take_survey(folder: Path, read: Callable[[Callable[[str], None]], Iterable[R
 
 
 def threshold(candidates: Sequence[Bits], fraction: float) -> int:
-    """Records whose hash is below this are held out."""
+    """Returns the hash below which a record is held out."""
     if sum(map(len, candidates)) <= MOST_HELD_OUT:
         return int(fraction * 2**64)
     return int(np.partition(np.concatenate(candidates), MOST_HELD_OUT)[MOST_HELD_OUT])

@@ -1,1 +1,1 @@
-"""Chats: as files hold them, through a template, and as tokens."""
+"""This package reads chats as files hold them, puts them through a template, and tokenises them."""

@@ -1,4 +1,4 @@
-"""The columns of chat data: those that make a chat, and those that forbid training on it as it stands."""
+"""Defines the columns of chat data: those that make a chat, and those that forbid training on it as it stands."""
 
 import re
 import reprlib
@@ -30,7 +30,7 @@ _JSON_MESSAGES = re.compile(r'\s*\[\s*\{\s*"')
 _BAD = ("false", "0", "0.0", "-1", "-1.0", "no", "bad", "wrong", "incorrect", "rejected", "undesirable")
 _TOPIC_NUMBER = re.compile(r"([2-9]|[1-9]\d+)(\.0)?")
 _MODES = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")
-"""What a column of reasoning holds where it only says whether there is any."""
+"""A column of reasoning holds these where it only says whether there is any."""
 _ANSWERS = ("response", "completion", "output", "solution", "answer", "assistant", "reply", "target")
 _NAME_BOTH = "name the columns with data.source_field and data.target_field"
 
@@ -78,7 +78,7 @@ def _read_text(value: Any, _: Values) -> str:
 
 
 def _read_history(value: Any, _: Values) -> str:
-    """Messages or, as in Alpaca's layout, pairs of a prompt and its response."""
+    """Reads messages or, as in Alpaca's layout, pairs of a prompt and its response."""
     turns = read_json(value, "earlier turns")
     if isinstance(turns, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in turns):
         pairs = (zip(("user", "assistant"), pair, strict=True) for pair in turns)
@@ -91,13 +91,13 @@ def _read_tools(value: Any, _: Values) -> str:
 
 
 def _read_functions(value: Any, _: Values) -> str:
-    """OpenAI's older form has the bare schemas."""
+    """Reads tools in OpenAI's older form, which has the bare schemas."""
     tools = map(_tool, read_objects(value, "functions"))
     return as_json([each if "function" in each else {"type": "function", "function": each} for each in tools])
 
 
 def _tool(tool: dict[str, Any]) -> dict[str, Any]:
-    """With its parameters as an object, which tables often hold as JSON."""
+    """Returns the tool with its parameters as an object, since tables often hold them as JSON."""
     if isinstance(tool.get("function"), dict):
         return tool | {"function": _tool(tool["function"])}
     if isinstance(saved := tool.get("parameters"), str) and saved.startswith("{"):
@@ -127,7 +127,7 @@ def _read_switch(value: Any, _: Values) -> str:
 
 
 def _read_reasoning(value: Any, earlier: Values) -> str | None:
-    """The last answer's, unless that holds it already."""
+    """Reads the last answer's reasoning, unless the answer holds it already."""
     if isinstance(value, list) and all(isinstance(step, str) for step in value):
         value = "\n".join(value)
     if isinstance(value, int | float) or (text := _read_text(value, earlier).strip()).lower() in _MODES:
@@ -147,14 +147,14 @@ def _refuse_media(value: Any, _: Values) -> None:
 
 
 def _refuse_bad(value: Any, earlier: Values) -> None:
-    """A label that repeats the answer is what the model should say, and no verdict on it."""
+    """Refuses an answer that is marked as bad. A label that repeats the answer is the thing to say, and no verdict."""
     label = str(value).strip().lower()
     if label in _BAD and label != _last_answer(earlier)["content"].strip().lower():
         raise BadRecord(f"{value!r} marks the answer as bad, and training would imitate it", "Remove the record")
 
 
 def _numbers_topics(value: Any) -> bool:
-    """A verdict has two sides, so beside a 2 or more, a 0 is one class among others."""
+    """Tells whether a value numbers a topic. A verdict has two sides, so beside a 2 or more, a 0 is only a class."""
     return bool(_TOPIC_NUMBER.fullmatch(str(value).strip()))
 
 
@@ -184,7 +184,7 @@ def _last_answer(values: Values) -> Message:
 
 
 def _optional(name: str, read: Read, *aliases: str) -> Column:
-    """An empty list is no value, so that a record is the same with the column as without it."""
+    """Makes an optional column in which an empty list is no value, so that a record is the same without it."""
     return Column(
         name, aliases, required=False, read=lambda value, earlier: None if value in _EMPTY else read(value, earlier)
     )
@@ -231,4 +231,4 @@ OPEN_CHATS = tuple(
     for column in _TURNS
     if column.name != "target"
 )
-"""Those that may still wait for their answer."""
+"""These are the columns of chats that may still wait for their answer."""

@@ -1,4 +1,4 @@
-"""A chat, and its messages in the one form that templates take, however a file holds them."""
+"""Brings a chat's messages into the one form that templates take, however a file holds them."""
 
 import datetime
 import json
@@ -15,10 +15,10 @@ from accel_train.data.records import BadRecord, Record, Value
 Message = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-"""A message's names for its reasoning, which Transformers takes for one another."""
+"""These are a message's names for its reasoning, which Transformers takes for one another."""
 REASONING_COLUMNS = (*REASONING_KEYS, "thought", "cot", "complex_cot", "chain_of_thought", "reasoning_trace")
 VERDICTS = ("label", "kto_tag", "is_correct")
-"""The names of what says whether an answer is a good one."""
+"""Columns and keys of these names say whether an answer is a good one."""
 MEDIA = tuple(map("".join, product(("image", "img", "audio", "video"), ("", "_url", "_path", "_file"), ("", "s"))))
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
@@ -35,14 +35,16 @@ _TEXT_PARTS = ("text", "input_text", "output_text", None)
 
 @dataclass(frozen=True)
 class Chat:
+    """A chat is one conversation, with all else that the template is given for it."""
+
     messages: list[Message]
     tools: list[dict[str, Any]] | None
-    """The functions that the assistant may call, as JSON schemas."""
+    """These are the functions that the assistant may call, as JSON schemas."""
     place: str
     variables: dict[str, Any] = field(default_factory=dict)
-    """This chat's own arguments for the template."""
+    """These are this chat's own arguments for the template."""
     columns: dict[str, str] = field(default_factory=dict)
-    """The column that the tools, a variable or a message's key came from, by its name."""
+    """This maps the name of the tools, a variable or a message's key to the column that it came from."""
 
     @classmethod
     def of(cls, record: Record) -> Self:
@@ -63,7 +65,7 @@ class Chat:
         return cls(messages, tools or None, record.place, variables, columns)
 
     def as_input(self) -> Record:
-        """A record of nothing but text, since inputs are shown beside their outputs."""
+        """Returns the chat as a record of nothing but text, since inputs are shown beside their outputs."""
         first = self.messages[0]
         values: dict[str, Value] = {"messages": as_json(self.messages)}
         if self.messages == [{"role": "user", "content": first["content"]}]:
@@ -79,7 +81,7 @@ class Chat:
 
 
 def messages_of(values: Mapping[str, Any]) -> list[Message]:
-    """The turns that a record's columns hold, in their order."""
+    """Returns the turns that a record's columns hold, in their order."""
     if "messages" in values:
         turns = json.loads(held) if isinstance(held := values["messages"], str) else held
     else:
@@ -98,7 +100,7 @@ def _prompt(values: Mapping[str, Any]) -> list[Message]:
 
 
 def _answered(prompt: list[Message], target: str | list[Message]) -> list[Message]:
-    """Only the completion is learned. In data of preferences it often repeats the prompt."""
+    """Joins a prompt and its completion, which alone is learned. In data of preferences it often repeats the prompt."""
     completion = [{"role": "assistant", "content": target}] if isinstance(target, str) else target
     if completion[: len(prompt)] == prompt:
         completion = completion[len(prompt) :]
@@ -108,12 +110,12 @@ def _answered(prompt: list[Message], target: str | list[Message]) -> list[Messag
 
 
 def answers(messages: list[Message]) -> list[int]:
-    """The indices of the messages to learn from. A greeting that opens the chat answers nothing."""
+    """Returns the indices of the messages to learn from. A greeting that opens the chat answers nothing."""
     return [at for at, each in enumerate(messages) if at and each["role"] == "assistant" and each.get("weight", 1)]
 
 
 def functions_called(message: Message) -> list[dict[str, Any]]:
-    """Each with its `name` and `arguments`, whether or not the call wraps them as OpenAI does."""
+    """Returns the `name` and `arguments` of each call, whether or not it wraps them as OpenAI does."""
     return [call.get("function", call) for call in message.get("tool_calls", ())]
 
 
@@ -123,7 +125,7 @@ def with_arguments(call: dict[str, Any], arguments: Any) -> dict[str, Any]:
 
 
 def read_messages(value: Any) -> list[Message]:
-    """Each with a `role`, a `content` that is text, and whatever else it holds."""
+    """Reads a list of messages, each with a `role`, a `content` that is text, and whatever else it holds."""
     given = read_objects(value, "messages")
     messages = [_message(each, number) for number, each in enumerate(given, 1)]
     if not messages:
@@ -134,7 +136,7 @@ def read_messages(value: Any) -> list[Message]:
 
 
 def read_objects(value: Any, name: str) -> list[dict[str, Any]]:
-    """A list of objects. The list, or each object, may have been saved as JSON."""
+    """Reads a list of objects. The list, or each object, may have been saved as JSON."""
     objects = read_json(value, name)
     if isinstance(objects, list):
         objects = [read_json(each, name) if isinstance(each, str) and each[:1] == "{" else each for each in objects]
@@ -144,7 +146,7 @@ def read_objects(value: Any, name: str) -> list[dict[str, Any]]:
 
 
 def read_json(value: Any, name: str) -> Any:
-    """A value that a table's cell holds as JSON."""
+    """Reads a value that a table's cell holds as JSON."""
     try:
         # Written out and read back, to refuse what a cache or a tokenizer cannot take: bytes and lone surrogates.
         return from_json((value if isinstance(value, str) else as_json(value)).encode())
@@ -190,7 +192,7 @@ def _with_weight(message: Message, number: int) -> Message:
 
 
 def _with_calls(message: Message, number: int) -> Message:
-    """With its calls in `tool_calls`, and their arguments as objects."""
+    """Returns the message with its calls in `tool_calls`, and their arguments as objects."""
     name = f"tool calls of message {number}"
     calls = read_objects(message.get("tool_calls") or [], name) if "tool_calls" in message else []
     if older := message.get("function_call"):

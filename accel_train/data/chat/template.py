@@ -31,7 +31,7 @@ DEFAULT_TEMPLATE = (
     "{% endfor %}"
     "{{ 'Assistant:\\n' if add_generation_prompt }}"
 )
-"""For a model that has none. It needs no new token, whose embedding would have to be learned."""
+"""This serves a model that has no template. It needs no new token, whose embedding would have to be learned."""
 
 OTHER_TEMPLATE = "give another task.chat_template"
 
@@ -46,10 +46,12 @@ _FOR_THE_MODEL = {
     *("refusal", "context", "documents", "citations", "attachments", "files"),
     *("mask", "masked", "loss_mask", "loss_weight"),
 }
-"""The keys of a message that change what it says or how it is learned. Others, such as an id, may go unused."""
+"""These keys of a message change what it says or how it is learned. Others, such as an id, may go unused."""
 
 
 class ChatTemplate:
+    """Renders chats with a Jinja template, and learns how it ends an answer by trying it on small ones."""
+
     def __init__(
         self, tokenizer: Any, tokens: ChatTokenizer, text: str | None, variables: Mapping[str, Any], eos: Sequence[str]
     ) -> None:
@@ -64,7 +66,7 @@ class ChatTemplate:
                 raise UserError(f"task.template_kwargs.{name}: the chat template has no such option. Remove it.")
 
     def with_defaults(self) -> str | dict[str, str]:
-        """The template to save: it writes the same for a caller who passes none of its variables."""
+        """Returns the template to save, which writes the same for a caller who passes none of its variables."""
         defaults = "".join(
             f"{{% if {name} | default(none) is none %}}{{% set {name} = {value!r} %}}{{% endif %}}\n"
             for name, value in self._variables.items()
@@ -74,7 +76,7 @@ class ChatTemplate:
 
     @cached_property
     def end_of_turn(self) -> str:
-        """The first special token after an answer."""
+        """Gives the first special token after an answer."""
         _, found, after = self.render(_PROBE).rpartition(_ANSWER["content"])
         if not found:
             raise UserError(f"The chat template leaves out the assistant's messages. Correct it, or {OTHER_TEMPLATE}.")
@@ -88,7 +90,7 @@ class ChatTemplate:
 
     @cached_property
     def ends(self) -> list[str]:
-        """The tokens that end an answer. Some templates have another for a call to a tool."""
+        """Lists the tokens that end an answer. Some templates have another for a call to a tool."""
         return list(dict.fromkeys([self.end_of_turn, *map(str.strip, self._next_openings.values()), *self._eos]))
 
     @cached_property
@@ -96,7 +98,7 @@ class ChatTemplate:
         return any_of(self.ends)
 
     def samples(self) -> Iterator[str]:
-        """What the template writes for some plain chats, as far as it takes them."""
+        """Yields what the template writes for some plain chats, as far as it takes them."""
         for messages in ([], [{"role": "system", "content": "A rule"}]):
             with suppress(BadRecord):
                 chat = replace(_PROBE, messages=[*messages, *_PROBE.messages])
@@ -104,13 +106,13 @@ class ChatTemplate:
                 yield self.render(chat.before(-1), add_generation_prompt=True)
 
     def prompt(self, chat: Chat) -> str:
-        """The text that the next answer follows."""
+        """Returns the text that the next answer follows."""
         chat = self.prepared(chat)
         self.checked(chat)
         return self.render(chat, add_generation_prompt=True)
 
     def prepared(self, chat: Chat) -> Chat:
-        """The chat as the template is given it."""
+        """Returns the chat as the template is given it."""
         masked = self._tokens.masked
         messages = [self._unframed(each, index, chat.place) for index, each in enumerate(masked(chat.messages))]
         return replace(chat, messages=messages, tools=masked(chat.tools), variables=masked(chat.variables))
@@ -126,7 +128,7 @@ class ChatTemplate:
         return text.rstrip() + self._next_openings[role]
 
     def checked(self, chat: Chat) -> str:
-        """The chat's text. A template passes over what it does not know, such as calls to tools, without a word."""
+        """Renders a chat, or refuses it: a template silently passes over what it does not know, such as tool calls."""
         text = self.render(chat)
         if lost := list(self._losses(chat, text)):
             columns = ",".join(dict.fromkeys(chat.columns[key] for key, _ in lost if key in chat.columns))
@@ -136,7 +138,7 @@ class ChatTemplate:
         return text
 
     def marked_starts(self, chat: Chat, text: str) -> dict[int, int]:
-        """Where the assistant's messages start, by index, if the template marks each with `{% generation %}`."""
+        """Returns where the assistant's messages start, by index, if `{% generation %}` marks each of them."""
         # Transformers reports those places only along with its own tokens, so the tag is made to write a sign.
         source = self._tokenizer.get_chat_template(self._text, chat.tools)
         signed = _GENERATION_TAG.sub(r"\g<0> %}{{ answer_sign }}{% set _ = none", source)
@@ -149,7 +151,7 @@ class ChatTemplate:
         return dict(zip(own, accumulate(map(len, parts)), strict=False))
 
     def _unframed(self, message: Message, index: int, place: str) -> Message:
-        """Without a start or an end token that the template is about to write again."""
+        """Strips from a message a start or an end token that the template is about to write again."""
         content = message["content"]
         if not self._tokens.special.search(content):
             return message
@@ -164,7 +166,7 @@ class ChatTemplate:
 
     @cached_property
     def _next_openings(self) -> dict[str, str]:
-        """GLM's template writes nothing after an answer, which ends at the token that opens the next role's turn."""
+        """Gives the token that opens each role's turn, if an answer ends only there, as in GLM's template."""
 
         def after_answer(*more: Message) -> str:
             with suppress(BadRecord):
@@ -180,7 +182,7 @@ class ChatTemplate:
 
     @cached_property
     def _question_opening(self) -> str:
-        """What the template writes before a question, from its last special token there; if that is more than bos."""
+        """Gives what the template writes before a question, from its last special token there, unless that is bos."""
         before = self.render(_PROBE).rpartition(_QUESTION["content"])[0]
         starts = [match.start() for match in self._tokens.special.finditer(before)]
         opening = before[starts[-1] :].strip() if starts else ""
@@ -188,7 +190,7 @@ class ChatTemplate:
 
     @cached_property
     def _takes_arguments_as_text(self) -> bool:
-        """Some templates paste a call's arguments in, and so fail on an object or write it as Python does."""
+        """Tells whether the template pastes a call's arguments in, and so fails on an object or writes it as Python."""
         arguments = {"key": "value"}
 
         def written(given: object) -> str:
@@ -201,7 +203,7 @@ class ChatTemplate:
         return (not from_object or repr(arguments) in from_object) and as_json(arguments) in written(as_json(arguments))
 
     def _losses(self, chat: Chat, text: str) -> Iterator[tuple[str, str]]:
-        """The name of each thing that has no effect on the text, and how to speak of it."""
+        """Yields the name of each thing that has no effect on the text, and how to speak of it."""
         if chat.tools and not self._differs(replace(chat, tools=None), text):
             yield "tools", "the tools"
         for name, value in chat.variables.items():
@@ -234,7 +236,7 @@ class ChatTemplate:
 
 
 def _doubtful(message: Message, text: str) -> Iterator[str]:
-    """The keys of a message that are meant for the model, and not plainly in `text`."""
+    """Yields the keys of a message that are meant for the model, and not plainly in `text`."""
     if message["content"].strip() not in text:
         yield "content"
     # A tool's result follows its call, so most templates have no use for its name.

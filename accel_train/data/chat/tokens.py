@@ -21,26 +21,30 @@ from accel_train.data.tokens.encoding import Encoder
 from accel_train.data.tokens.spelling import any_of
 
 _MASK = "\ud800"
-"""Half a surrogate pair, which no valid text holds."""
+"""This is half a surrogate pair, which no valid text holds."""
 
 
 class Tokens(NamedTuple):
+    """These are a chat's token ids, and for each whether the loss scores it."""
+
     ids: list[int]
     scored: list[bool]
 
 
 class ChatTokenizer:
+    """Tokenises a template's text, in which the special tokens that a message spells stay plain text."""
+
     def __init__(self, tokenizer: Any, *, parse_special_tokens: bool) -> None:
         self._tokenizer, self._parse_special_tokens = tokenizer, parse_special_tokens
         named = set(tokenizer.all_special_ids)
         added: dict[int, AddedToken] = tokenizer.added_tokens_decoder
         self._tokens = {number: token for number, token in added.items() if token.special or number in named}
         self.special = any_of(token.content for token in self._tokens.values())
-        """Finds the special tokens in a text, but not those that are masked."""
+        """This finds the special tokens in a text, but not those that are masked."""
         self._alias = f"\uffff{secrets.token_hex(8)}"
 
     def masked(self, value: Any) -> Any:
-        """A message's text, at any depth, as it is given to the template."""
+        """Masks the special tokens in a message's text, at any depth, before the template is given it."""
         if isinstance(value, str) and not self._parse_special_tokens:
             return self.special.sub(lambda match: match[0][0] + _MASK + self.masked(match[0][1:]), value)
         if isinstance(value, dict):
@@ -48,7 +52,7 @@ class ChatTokenizer:
         return [self.masked(item) for item in value] if isinstance(value, list) else value
 
     def encode(self, chats: Sequence[Sequence[str]]) -> list[Tokens]:
-        """Each chat is its text in pieces, of which every second is scored."""
+        """Tokenises chats. Each is given as its text in pieces, of which every second is scored."""
         is_plain = [not any(_MASK in piece for piece in pieces) for pieces in chats]
         texts = ["".join(pieces) for pieces, plain in zip(chats, is_plain, strict=True) if plain]
         encodings = iter(self._stock.encode_batch(texts))
@@ -58,7 +62,7 @@ class ChatTokenizer:
         ]
 
     def prompt(self, text: str) -> PromptTokens:
-        """The tokens that `encode` gives this text when a scored piece follows it."""
+        """Returns the tokens that `encode` gives this text when a scored piece follows it."""
         if _MASK not in text:
             return encode_prompt(self._stock, text)
         tokens = encode_prompt(self._aliased[0], self._with_aliases(text))
@@ -81,7 +85,7 @@ class ChatTokenizer:
 
     @cached_property
     def _aliased(self) -> tuple[Tokenizer, dict[int, int]]:
-        """The tokenizer, and the real id of each alias."""
+        """Gives the tokenizer that knows the aliases, and the real id of each alias."""
         backend = _bare(Encoder(self._tokenizer, parse_special_tokens=False).backend)
         backend.add_special_tokens(list(self._tokens.values()))  # the unknown token too: it often ends texts
         backend.encode_special_tokens = True
@@ -97,7 +101,7 @@ class ChatTokenizer:
 
 
 def _bare(backend: Tokenizer) -> Tokenizer:
-    """A copy that adds and cuts nothing, and whose offsets keep their spaces."""
+    """Returns a copy that adds and cuts nothing, and whose offsets keep their spaces."""
     definition = json.loads(backend.to_str()) | dict.fromkeys(("truncation", "padding", "post_processor"))
     return Tokenizer.from_str(json.dumps(definition))
 
@@ -133,5 +137,5 @@ def _mend(backend: Tokenizer, tokens: Tokens, prompt: list[int], inside: int) ->
 
 
 def _spelled(backend: Tokenizer, ids: list[int]) -> str:
-    """In the vocabulary's own symbols, so that a part of it can be tokenised as the middle of a text."""
+    """Spells ids in the vocabulary's own symbols, so that a part can be tokenised as the middle of a text."""
     return "".join(backend.id_to_token(token) or "" for token in ids)

@@ -29,7 +29,7 @@ class _Turn(NamedTuple):
 
 
 def example_pieces(template: ChatTemplate, chat: Chat, answers: Sequence[int]) -> list[list[str]]:
-    """The text of each of the chat's examples, cut before and after each of these answers that it scores."""
+    """Returns the text of each of the chat's examples, cut before and after each of these answers that it scores."""
     chat = template.prepared(chat)
     whole = template.checked(chat)
     marks = template.marked_starts(chat, whole)
@@ -48,7 +48,7 @@ def example_pieces(template: ChatTemplate, chat: Chat, answers: Sequence[int]) -
 
 
 def _turn(template: ChatTemplate, chat: Chat, index: int, whole: str, marks: dict[int, int]) -> _Turn:
-    """The answer where the template marks it in the whole chat, or else in the chat that it ends."""
+    """Finds the answer where the template marks it in the whole chat, or else in the chat that it ends."""
     message, prompt = chat.messages[index], template.render(chat.before(index), add_generation_prompt=True)
     if marks and whole.startswith(prompt) and (end := _end(template, message, whole, start := marks[index])):
         following = min((each for each in marks.values() if each > start), default=end)
@@ -60,7 +60,7 @@ def _turn(template: ChatTemplate, chat: Chat, index: int, whole: str, marks: dic
 
 
 def _after_prompt(template: ChatTemplate, chat: Chat, text: str, prompt: str) -> str:
-    """The chat's text as it would be if the model had written its last message after the prompt."""
+    """Returns the chat's text as it would be if the model had written its last message after the prompt."""
     answer, cue = chat.messages[-1], prompt.rstrip()
     if text.startswith(cue) and not text.startswith(prompt):
         text = prompt + text[len(cue) :].lstrip()
@@ -80,14 +80,14 @@ def _after_prompt(template: ChatTemplate, chat: Chat, text: str, prompt: str) ->
 
 
 def _mistreats_thought(answer: Message, written: str) -> bool:
-    """Whether a template drops the thought in an answer's content, or closes an empty one of its own before it."""
+    """Tells whether a template drops the thought in an answer's content, or closes an empty one before it."""
     thoughts = answer["content"].count(_THOUGHT_END)
     is_doubled = written.lstrip().startswith(_THOUGHT_END) and written.count(_THOUGHT_END) > thoughts
     return bool(thoughts and (is_doubled or _lost_part(answer, written)))
 
 
 def _with_thought(template: ChatTemplate, chat: Chat, prompt: str) -> str | None:
-    """For templates such as DeepSeek's, which drop even the last answer's thought, and may open one in the prompt."""
+    """Restores the thought for templates like DeepSeek's, which drop even the last, and may open one in the prompt."""
     answer = chat.messages[-1]
     text = template.render(chat.with_message(len(chat.messages) - 1, answer | {"content": _PLACEHOLDER}))
     (before, found, after), content = text.rpartition(_PLACEHOLDER), answer["content"]
@@ -101,7 +101,7 @@ def _with_thought(template: ChatTemplate, chat: Chat, prompt: str) -> str | None
 
 
 def _found(template: ChatTemplate, chat: Chat, text: str, start: int) -> _Turn:
-    """The chat's last message, which must be whole in its text and have an end."""
+    """Locates the chat's last message, which must be whole in its text and have an end."""
     message, number = chat.messages[-1], len(chat.messages)
     if not (end := _end(template, message, text, start)):
         raise BadRecord(
@@ -117,13 +117,13 @@ def _found(template: ChatTemplate, chat: Chat, text: str, start: int) -> _Turn:
 
 
 def _end(template: ChatTemplate, message: Message, text: str, start: int) -> int:
-    """Where the answer's end of turn ends, past any that its content holds; or 0 if it has none."""
+    """Returns where the answer's end of turn ends, past any that its content holds; or 0 if it has none."""
     ends = [match.end() for match in template.ending.finditer(text, start)]
     return next(iter(ends[len(template.ending.findall(message["content"])) :]), 0)
 
 
 def _lost_part(message: Message, written: str) -> str | None:
-    """The key of an answer that is not all in what the template wrote. It may change spacing and tags."""
+    """Returns the key of an answer that is not all in what the template wrote, which may change spacing and tags."""
     for key in ("content", *REASONING_KEYS):
         said = message.get(key)
         if isinstance(said, str) and said.strip() not in written:

@@ -1,1 +1,1 @@
-"""From an entry of `data.train` to its records."""
+"""This package finds the files of an entry of `data.train`, and reads their records."""

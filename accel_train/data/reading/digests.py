@@ -1,4 +1,4 @@
-"""The SHA-256 of data files, remembered for as long as they stay as they are."""
+"""Takes the SHA-256 of data files, and remembers it for as long as they stay as they are."""
 
 import hashlib
 import posixpath
@@ -19,18 +19,20 @@ SETTLING_SECONDS = 1
 
 
 class Digest(NamedTuple):
+    """A digest is a file's hash, with what shows whether it is still current."""
+
     sha256: str
     stamp: str | None
-    """Something cheap that changes with the content, as it was just before the file was read."""
+    """This is something cheap that changes with the content, as it was just before the file was read."""
     is_settled: bool
-    """Whether the stamp alone can be trusted."""
+    """This tells whether the stamp alone can be trusted."""
 
 
 Digests = Mapping[File, Digest]
 
 
 def digest(source: Source, cache_dir: Path) -> str:
-    """Changes with the content, wherever it lies."""
+    """Returns a digest of a source's content, wherever that lies."""
     return combined(source, file_digests(source, cache_dir))
 
 
@@ -39,7 +41,7 @@ def combined(source: Source, digests: Digests) -> str:
 
 
 def file_digests(source: Source, cache_dir: Path) -> dict[File, Digest]:
-    """A file is read only when its stamp is new."""
+    """Returns the digest of each of a source's files. A file is read only when its stamp is new."""
     files, memo, known = source.sides, None, {}
     with suppress(Unwritable, OSError, ValueError, TypeError):  # a memo that is missing or damaged is written again
         common = posixpath.commonpath([file.place for file in files])
@@ -54,12 +56,12 @@ def file_digests(source: Source, cache_dir: Path) -> dict[File, Digest]:
 
 
 def first_changed(files: Iterable[File], digests: Digests) -> File | None:
-    """The first that is no longer what was digested."""
+    """Returns the first file that is no longer what was digested."""
     return next((file for file in files if _digest(_afresh(file), digests[file]).sha256 != digests[file].sha256), None)
 
 
 def _afresh(file: File) -> File:
-    """With the version that its store gives now."""
+    """Returns the file with the version that its store gives now."""
     if file.fs is LOCAL:
         return file
     with reading(file.name, file.path):

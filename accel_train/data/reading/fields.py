@@ -1,4 +1,4 @@
-"""Which of a file's columns a task reads, and what may stand in them."""
+"""Finds a task's columns among a file's, and checks the values that stand in them."""
 
 import re
 import reprlib
@@ -18,13 +18,13 @@ _ROWS_REVIEWED = 1000
 
 
 class Fields:
-    """A schema under the `data.*_field` settings. One serves one file, as it keeps to the keys that it finds first."""
+    """Maps a schema onto one file's keys, under the `data.*_field` settings. It keeps to the first keys it finds."""
 
     def __init__(self, schema: Schema, settings: ReadingSettings, *, all_text: bool = False) -> None:
         self.all_text = all_text
-        """Whether a format that reads only the columns in use is to read every column of text as well."""
+        """If this is set, a format that reads only the columns in use reads every column of text as well."""
         self.label_names: Sequence[str] = ()
-        """The names that the file gives to the numbers in its column of labels."""
+        """These are the names that the file gives to the numbers in its column of labels."""
         group = (_GROUP,) if settings.group_field else ()
         self.given: dict[str, str] = {
             each.name: name for each in (*schema, *group) if (name := getattr(settings, f"{each.name}_field", None))
@@ -33,16 +33,16 @@ class Fields:
         self.columns = (*self.schema, *group)
         self.required = tuple(column for column in self.columns if column.required)
         self.bare = self.required[0].name if [column.kind for column in self.required] == ["text"] else None
-        """The column that a text on its own fills, if one is enough."""
+        """This is the column that a text on its own fills, if one is enough."""
         self._stand_in = next((column for column in self.schema if column.instead_of), None)
         self._paths: dict[str, list[str]] = {column.name: [] for column in self.columns}
         self._seen: set[str] = set()
         self._in_use: list[tuple[Column, list[str]]] = [(column, []) for column in self.required]
-        """The columns that are required or have been found, with their paths."""
+        """These are the columns that are required or have been found, with their paths."""
         self._ignored = set(map(spelling, settings.ignore_columns))
 
     def find(self, column: Column, keys: Collection[str]) -> list[str]:
-        """The key that holds `column` and any keys nested under it, or nothing."""
+        """Returns the key that holds `column` and any keys nested under it, or nothing."""
         by_spelling = {spelling(key): key for key in keys}
         for name in self._names(column):
             for first, *rest in ([name], name.split(".")):
@@ -54,7 +54,7 @@ class Fields:
         return spelling(key) in self._ignored
 
     def review(self, rows: Iterator[Row]) -> Iterator[Row]:
-        """The same rows, once their first have shown which columns only share a name with one of the schema."""
+        """Passes the rows on, once the first have shown which columns only share a name with one of the schema."""
         doubted = [(each, each.unless) for each in self.columns if each.unless and each.name not in self.given]
         if not doubted:
             return rows
@@ -146,7 +146,7 @@ def _has_setting(column: Column) -> bool:
 
 
 def _narrowed(schema: Schema, named: Collection[str]) -> Schema:
-    """Where one column stands in for others and the settings name only one side, that side alone."""
+    """Where one column stands in for others and the settings name only one side, keeps that side alone."""
     for column in schema:
         others_named = any(name in named for name in column.instead_of)
         if others_named and column.name not in named:

@@ -1,4 +1,4 @@
-"""The files of a data set on the Hub.
+"""Downloads the files of a data set on the Hub.
 
 `datasets` says which files make up a split. It does not read them, as its CSV and JSON loaders alter text.
 """
@@ -17,11 +17,11 @@ from accel_train.urls import HUB_DATA
 TIMEOUT_SECONDS = 10
 
 Sizes = dict[str, int | None]
-"""The local copies of a split's files, in order, each with its size if that is known."""
+"""This maps the local copies of a split's files, in order, to their sizes if those are known."""
 
 
 def download(entry: str, default_split: str) -> list[str]:
-    """Local copies of the split's files: the Hub's current ones or, during an outage, those fetched last."""
+    """Returns local copies of the split's files: the Hub's current ones or, during an outage, those fetched last."""
     import datasets
 
     [(repository, revision, config, split)] = HUB_DATA.findall(entry)
@@ -60,7 +60,7 @@ def _fetch(repository: str, revision: str, config: str, split: str, last: Sizes)
 
 
 def _splits(repository: str, revision: str, config: str) -> dict[str, list[str]]:
-    """The URLs of each split's files. `datasets` hides why the Hub failed it, so the Hub is also asked directly."""
+    """Returns the URLs of each split's files. `datasets` hides why the Hub failed it, so the Hub is asked too."""
     import datasets
     from huggingface_hub import HfApi
 

@@ -1,4 +1,4 @@
-"""Short names for sources, as in `eval/<name>/loss`."""
+"""Makes short names for sources, as in `eval/<name>/loss`."""
 
 import glob
 import re
@@ -10,7 +10,7 @@ _EXTENSIONS = re.compile(r"(?<=.)(\.[a-z]\w{0,6})?(\.(gz|bz2|xz|zst))?$", re.IGN
 
 
 def short_names(entries: Sequence[str]) -> list[str]:
-    """Each one's last name without its extension; where that is another's too, with as many folders as it takes."""
+    """Names each source for `eval/<name>/loss`: by its stem, with as many folders as it takes to be distinct."""
     paths = [_path(entry) for entry in entries]
     names = []
     for path in paths:

@@ -1,4 +1,4 @@
-"""The records of a source, as a task's schema asks for them."""
+"""Reads the records of a source, as a task's schema asks for them."""
 
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
@@ -40,7 +40,7 @@ def read_records(
 
 
 def saved_class_names(source: Source, schema: Schema, settings: ReadingSettings) -> Sequence[str]:
-    """All that its first file lists, whether or not a record has them."""
+    """Returns all the classes that the source's first file lists, whether or not a record has them."""
     fields = Fields(schema, settings)
     next(read_rows(source.files[0], fields, settings), None)
     return fields.label_names

@@ -1,4 +1,4 @@
-"""Which of the names in a folder are data."""
+"""Tells which of the names in a folder are data."""
 
 import posixpath
 import re
@@ -11,7 +11,7 @@ from accel_train.data.reading.stores import Info, uncompressed
 
 
 class Reason(StrEnum):
-    """Why something is left out."""
+    """These are the reasons for leaving a file or a folder out, as the user is told them."""
 
     LEFTOVER = "left behind by a program"
     BACKUP = "a backup"
@@ -45,7 +45,7 @@ _SCRIPT = re.compile(
 )
 _COPY = re.compile(r"(?i)([ ._-]+(copy( \(?\d+\)?)?|bak|backup|old|orig))(?=\.|$)|^copy of ")
 _AGAIN = re.compile(r" ?\(\d+\)(?=\.|$)|\.\d+$")
-"""What browsers and wget add to a second download. Parts are numbered so too, but have sizes of their own."""
+"""Browsers and wget add this to a second download. Parts are numbered so too, but have sizes of their own."""
 _OF_A_RUN = {"run.json", "config.yaml", "metrics.jsonl", "samples.jsonl", "checkpoints", "tensorboard", "wandb"}
 _CACHE_ENTRY = re.compile(r"[0-9a-f]{32}|v\d+-python[\w.]+")
 
@@ -64,7 +64,7 @@ def by_name(name: str) -> Reason | None:
 
 
 def among(name: str, siblings: Mapping[str, Info]) -> Reason | None:
-    """What only the other names in its folder show."""
+    """Returns a reason for leaving a name out that only the other names in its folder show."""
     if f"{name}.aria2" in siblings:  # aria2 downloads under the final name
         return Reason.LEFTOVER
     if (original := _COPY.sub("", name, count=1)) != name and original in siblings:
@@ -75,7 +75,7 @@ def among(name: str, siblings: Mapping[str, Info]) -> Reason | None:
 
 
 def is_output(folder: str, names: Collection[str]) -> bool:
-    """Whether the folder that holds `names` is a run, a saved model, an entry of the cache or a Python environment."""
+    """Tells whether the folder that holds `names` is a run, a model, an entry of the cache or a Python environment."""
     parent, name = posixpath.split(folder.rstrip("/"))
     is_cached = _CACHE_ENTRY.fullmatch(name) and posixpath.basename(parent) in (*get_args(Kind), "sample")
     is_model = any(each.endswith(".safetensors") for each in names) and any("config.json" in each for each in names)
@@ -87,7 +87,7 @@ def is_script(name: str) -> bool:
 
 
 def of_other_splits(paths: Sequence[str], split: str) -> list[bool]:
-    """For each of a source's files, whether its path shows that it belongs to another split."""
+    """Tells, for each of a source's files, whether its path shows that it belongs to another split."""
     found = splits_of(paths)
     if split == "train":
         return [each not in (None, split) for each in found]
@@ -97,7 +97,7 @@ def of_other_splits(paths: Sequence[str], split: str) -> list[bool]:
 
 
 def splits_of(paths: Sequence[str]) -> list[str | None]:
-    """`test.csv` and `dev/a.txt` say theirs outright. `wiki.test.txt` needs `wiki.train.txt` or `wiki.txt` near."""
+    """Returns the split that each path names, as `dev/a.txt` does. `a.test.txt` needs `a.train.txt` or `a.txt` near."""
     names = {name: _words(name) for path in paths for name in path.split("/")}
     plain = {frozenset(words) for words in names.values() if words}
     trained = {frozenset(words).difference(_SPLITS) for words in names.values() if "train" in map(_SPLITS.get, words)}
@@ -119,7 +119,7 @@ def _is_run(names: Collection[str]) -> bool:
 
 
 def _words(name: str) -> list[str]:
-    """Without its numbers and its extension. A space parts no words, as it shows a title."""
+    """Returns a name's words, without its numbers and its extension. A space parts no words, as it shows a title."""
     stem = _RUN_TOGETHER.sub(r"\1", _SHARD.sub("", uncompressed(name.lower())))
     stem = re.sub(r"(?<=.)(\.[a-z]{2}(-[a-z]{2})?)*(\.\w+)$", lambda end: end[0] if end[3][1:] in _SPLITS else "", stem)
     return [word for word in re.split(r"[\d._=-]+", stem) if word and word not in _FILLERS]

@@ -1,4 +1,4 @@
-"""From an entry of `data.train` to the files that it stands for."""
+"""Finds the files that an entry of `data.train` stands for."""
 
 import glob
 import json
@@ -25,21 +25,23 @@ from accel_train.urls import HIDDEN, HUB_DATA, bare, is_redacted, redacted
 
 NAMES_SHOWN = 5
 MOST_SCRIPTS = 10
-"""With more, and more of them than of other files, the scripts may themselves be the data."""
+"""With more scripts than this, and more of them than of other files, they may themselves be the data."""
 
 
 @dataclass(frozen=True)
 class Source:
+    """A source is one entry of a setting such as `data.train`, with the files that it stands for."""
+
     name: str
-    """The entry as typed, without credentials."""
+    """This is the entry as typed, without credentials."""
     files: tuple[File, ...]
     is_named: bool = True
-    """Whether the entry names its files outright, as against a folder or a glob."""
+    """This tells whether the entry names its files outright, as against a folder or a glob."""
     left_out: Mapping[str, Reason] = field(default_factory=dict)
 
     @property
     def sides(self) -> list[File]:
-        """Its files, with the target side of each pair of parallel ones."""
+        """Lists its files, with the target side of each pair of parallel ones."""
         return [side for file in self.files for side in file.sides]
 
     def without(self, files: Iterable[File], reason: Reason) -> Self:
@@ -60,14 +62,14 @@ class Source:
 
 
 def find_source(entry: str, key: str) -> Source:
-    """The data files of one entry of the setting `key`, in order. A Hub data set is downloaded."""
+    """Returns the data files of one entry of the setting `key`, in order. A Hub data set is downloaded."""
     source = search(entry, key)
     source.report(key)
     return source
 
 
 def search(entry: str, key: str, *, choosy: bool = True) -> Source:
-    """As `find_source`, with nothing said yet. Unless it is `choosy`, it leaves out only runs, models and caches."""
+    """Finds a source without reporting on it. Unless it is `choosy`, it leaves out only runs, models and caches."""
     split, name = key.rpartition(".")[2], redacted(entry) if "://" in entry else entry
     if is_redacted(entry):
         raise UserError(f"{key}={name} was saved without its secret. Type it again, with that in place of {HIDDEN}.")
@@ -83,13 +85,13 @@ def search(entry: str, key: str, *, choosy: bool = True) -> Source:
 
 
 class _Search:
-    """Judges only the names that it finds, never those that were typed."""
+    """Walks a folder or a glob for data files. It judges only the names that it finds, never those that were typed."""
 
     def __init__(self, fs: AbstractFileSystem, pattern: str, split: str, choosy: bool) -> None:
         self._fs, self._pattern, self._split, self._choosy = fs, pattern, split, choosy
         self._root = pattern
         self._typed: list[str] = []
-        """The parts of a glob from its first wildcard on."""
+        """These are the parts of a glob from its first wildcard on."""
         self._listings: dict[str, dict[str, Info]] = {}
         self._left_out: dict[str, Reason] = {}
         self._is_kept = cache(self._judge)  # a glob asks about a folder for each match in it
@@ -123,7 +125,7 @@ class _Search:
         return {path: info for path, info in found.items() if info["type"] == "directory" or not folders_only}
 
     def _expand(self, folder: str, parts: Sequence[str]) -> Iterator[tuple[str, Info]]:
-        """A remote glob. fsspec's own takes a folder that it fails to list for an empty one."""
+        """Expands a remote glob. fsspec's own takes a folder that it fails to list for an empty one."""
         part, *rest = parts
         if part == "**" and rest:
             yield from self._expand(folder, rest)
@@ -146,7 +148,7 @@ class _Search:
         return self._listings[key]
 
     def _admits(self, match: str) -> bool:
-        """Whether every name on the way from the root to a glob's match may be data."""
+        """Tells whether every name on the way from the root to a glob's match may be data."""
         folder = self._root
         *folders, last = self._below_root(match).split("/")
         for name in folders:
@@ -159,7 +161,7 @@ class _Search:
         return path.removeprefix(self._root).strip("/")
 
     def _judge(self, folder: str, name: str, is_folder: bool) -> bool:
-        """Whether it is kept. If not, the reason is noted."""
+        """Tells whether a name is kept, and notes the reason if it is not."""
         path = posixpath.join(folder, name)
         if name in self._typed:
             return True
@@ -173,7 +175,7 @@ class _Search:
         return False
 
     def _typed_names(self) -> list[str]:
-        """Names such as a glob asks for: `test-0.bak` for `test-*.bak`."""
+        """Returns names such as the glob asks for: `test-0.bak` for `test-*.bak`."""
         return [part.replace("*", "0").replace("?", "0") for part in self._typed]
 
     def _walk(self, path: str, info: Info) -> Iterator[File]:
@@ -194,7 +196,7 @@ class _Search:
         return bool(info.get("islink")) and self._fs.isdir(info["name"])
 
     def _data_in(self, folder: str, children: Mapping[str, Info]) -> list[str]:
-        """All that is not hidden, unless the program that saved the folder listed its data."""
+        """Returns all the names that are not hidden, unless the program that saved the folder listed its data."""
         if "dataset_dict.json" in children:
             splits = self._json(folder, "dataset_dict.json")["splits"]
             if self._split not in splits:
@@ -226,7 +228,7 @@ class _Search:
 
 
 def _without_scripts(source: Source) -> Source:
-    """Where there is nothing else, they are the data."""
+    """Leaves out scripts and pages, unless there is nothing else: then they are the data."""
     scripts = [file for file in source.files if selection.is_script(posixpath.basename(file.path))]
     others = len(source.files) - len(scripts)
     if others and len(scripts) > max(others, MOST_SCRIPTS):

@@ -1,4 +1,4 @@
-"""A file, on a disk or in a remote store whose passing errors are retried and whose others are told apart."""
+"""Opens files on a disk or in a remote store. A store's passing errors are retried, and its others explained."""
 
 import io
 import re
@@ -26,7 +26,7 @@ LOCAL = fsspec.filesystem("file")
 BLOCK_BYTES = 8 << 20
 RETRY_SECONDS = (0.5, 1, 2, 4, 8)
 LONGEST_WAIT = 60
-"""The most seconds that a server's `Retry-After` is granted."""
+"""A server's `Retry-After` is granted this many seconds at most."""
 
 _COMPRESSION = re.compile(r"\.(gz|bz2|xz|zst)$", re.IGNORECASE)
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "LastModified", "Last-Modified", "mtime")
@@ -39,14 +39,16 @@ _BROKEN_CONNECTIONS = {
 
 @dataclass(frozen=True)
 class File:
+    """This is a data file, on a disk or in a remote store."""
+
     fs: AbstractFileSystem
     path: str = field(repr=False)
     version: str | None = None
-    """What a remote store changes along with the content."""
+    """A remote store changes this along with the content."""
     media_type: str | None = None
-    """What an HTTP server says that it is."""
+    """This is what an HTTP server says that the file is."""
     target: "File | None" = None
-    """Of the source side of parallel files, the one that has each line's target."""
+    """In the source side of parallel files, this is the file that has each line's target."""
 
     @classmethod
     def described(cls, fs: AbstractFileSystem, path: str, info: Info) -> Self:
@@ -59,19 +61,19 @@ class File:
 
     @property
     def place(self) -> str:
-        """Its whole URL, however it was named, without credentials."""
+        """Gives the file's whole URL, however it was named, without credentials."""
         return redacted(self.fs.unstrip_protocol(self.path))
 
     @property
     def key(self) -> str:
-        """Its place, under any signature. A query that chooses the file counts, and is hashed in case it is secret."""
+        """Identifies the file under any signature. A query that chooses it counts, hashed in case it is secret."""
         place, _, query = self.fs.unstrip_protocol(self.path).partition("?")
         lasting = lasting_query(self.path) if query else []
         return redacted(place) + (f"?{fingerprint(lasting)}" if lasting else "")
 
     @property
     def suffix(self) -> str:
-        """The only part of the name that bears on how the file is read: `.csv` for `A.CSV.gz`."""
+        """Gives the only part of the name that bears on how the file is read: `.csv` for `A.CSV.gz`."""
         return PurePosixPath(uncompressed(bare(self.path).lower())).suffix
 
     @property
@@ -87,7 +89,7 @@ class File:
 
 
 class _Resuming(io.RawIOBase):
-    """A remote file that goes on from where it stood after a passing error."""
+    """Reads a remote file, and goes on from where it stood after a passing error."""
 
     def __init__(self, file: File) -> None:
         self._file, self._position = file, 0
@@ -125,7 +127,7 @@ class _Resuming(io.RawIOBase):
 
 
 def name_of(fs: AbstractFileSystem, path: str) -> str:
-    """For messages and the cache, so without credentials."""
+    """Names a file for messages and the cache, and so without credentials."""
     return path if fs is LOCAL else redacted(fs.unstrip_protocol(path))
 
 
@@ -134,7 +136,7 @@ def uncompressed(name: str) -> str:
 
 
 def info_of(fs: AbstractFileSystem, path: str) -> Info:
-    """Raises `FileNotFoundError` only if the store says that there is no such file."""
+    """Describes a file. It raises `FileNotFoundError` only if the store says that there is no such file."""
     return retried(lambda: fs.info(path))
 
 
@@ -150,7 +152,7 @@ def retried(call: Callable[[], T]) -> T:
 
 
 def is_passing(error: BaseException) -> bool:
-    """Whether it is an outage: a server that is busy or broken, a timeout, or a connection that failed."""
+    """Tells whether an error is an outage: a server that is busy or broken, a timeout, or a connection that failed."""
     if status := _status(error):
         return status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS) or status >= 500
     clients = [(sys.modules[name], kinds) for name, kinds in _BROKEN_CONNECTIONS.items() if name in sys.modules]
@@ -160,7 +162,7 @@ def is_passing(error: BaseException) -> bool:
 
 @contextmanager
 def reading(name: str, location: str) -> Iterator[None]:
-    """Whatever goes wrong inside becomes a `UserError`, which holds none of the credentials in `location`."""
+    """Turns any error inside into a `UserError`, which holds none of the credentials in `location`."""
     try:
         yield
     except UserError:
@@ -183,13 +185,13 @@ def _remedy(error: Exception, is_remote: bool) -> str:
 
 
 def _secrets(location: str) -> set[str]:
-    """A URL's password and its query, as typed and decoded."""
+    """Returns a URL's password and its query, as typed and decoded."""
     found = [*re.findall(r"://[^/:@]*:(\S+)@", location), *re.findall(r"://[^?]*\?(\S+=\S+)", location)]
     return {*found, *map(unquote, found)}
 
 
 def _unmasked(call: Callable[[], T]) -> T:
-    """fsspec's HTTP client, and `datasets`, raise `FileNotFoundError` from any failure."""
+    """Calls it and raises the true error, since fsspec's HTTP client and `datasets` make any a `FileNotFoundError`."""
     try:
         return call()
     except FileNotFoundError as error:
@@ -199,7 +201,7 @@ def _unmasked(call: Callable[[], T]) -> T:
 
 
 def _status(error: BaseException) -> int | None:
-    """The HTTP status, where aiohttp, httpx or botocore keeps it."""
+    """Returns the HTTP status, where aiohttp, httpx or botocore keeps it."""
     for each in _causes(error):
         response = getattr(each, "response", None)
         of_boto = response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None

@@ -18,7 +18,7 @@ from accel_train.errors import suggest
 
 _FILES, _ROWS = 10, 200
 _SHORTEST_PROSE = 4
-"""In words. Names, ids, dates and addresses have fewer."""
+"""Prose has at least this many words. Names, ids, dates and addresses have fewer."""
 _WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{2}|(?<!\S)\p{P}?\p{L}[\p{L}\p{M}'’-]*\p{P}*(?!\S)")
 _PARTS_OF_A_PROMPT = {"question", "query", "instruction", "prompt", "context", "passage", "premise", "hypothesis"}
 _LISTS_IN_A_PROMPT = {"contexts", "passages", "choices", "options"}
@@ -27,13 +27,15 @@ _ABOUT_THE_RECORD = regex.compile(r"label|^(date|time|timestamp|createdat|licen[
 
 
 class UnreadText(NamedTuple):
+    """This describes a column of text that the task would not read."""
+
     file: str
     column: str
     read: str
-    """The column that the task's input comes from."""
+    """This is the column that the task's input comes from."""
     comes_first: bool
     role: str
-    """The task's name for `read`."""
+    """This is the task's name for `read`."""
 
 
 def find_unread_text(
@@ -87,7 +89,7 @@ def _is_prose(values: list[object]) -> bool:
 
 
 def _adds_text(key: str, read: list[str], rows: list[dict[str, object]]) -> bool:
-    """Whether its texts are mostly not within the columns that are read, as a copy of a chat's first message is."""
+    """Tells whether a column's texts are mostly absent from those read, unlike a copy of a chat's first message."""
     adds = []
     for row in rows:
         if texts := [text.strip() for text in passages(row.get(key)) if text.strip()]:
@@ -97,7 +99,7 @@ def _adds_text(key: str, read: list[str], rows: list[dict[str, object]]) -> bool
 
 
 def _unquoted(text: str) -> Iterator[str]:
-    """The text and, if it is a table's cell of JSON, those inside it."""
+    """Yields the text and, if it is a table's cell of JSON, those inside it."""
     yield text
     with suppress(ValueError):
         yield from passages(from_json(text))

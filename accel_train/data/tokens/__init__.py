@@ -1,1 +1,1 @@
-"""From records to token ids on disk."""
+"""This package turns records into token ids on disk."""

@@ -12,9 +12,11 @@ from tokenizers import Tokenizer
 
 
 class PromptTokens(NamedTuple):
+    """These are the token ids of a prompt."""
+
     ids: list[int]
     owes_space: bool
-    """Whether the text's last space is left for the next token to begin with."""
+    """This tells whether the text's last space is left for the next token to begin with."""
 
 
 def encode_prompt(backend: Tokenizer, text: str) -> PromptTokens:

@@ -36,7 +36,7 @@ def write_cache(
     characters: int = 0,
     skip: bool = False,
 ) -> None:
-    """`characters` is about how many the records hold, for the look at the free disk. `skip` is for bad records."""
+    """Encodes records into `folder`. `characters`, about how many they hold, is for the check of the free disk."""
     dtype = "<u2" if vocab_size <= 2**16 else "<u4"
     columns: dict[str, ColumnWriter] = {}
     kept = RecordWriter(folder)
@@ -70,7 +70,7 @@ def write_cache(
 
 
 def _sifted(encode: Encode, skip: bool, records: Sequence[Record]) -> list[_Outcome]:
-    """Runs of good records with their rows, and each bad one with its fault. Halving spares tasks the search."""
+    """Returns runs of good records with their rows, and bad ones with their faults. Halving spares tasks the search."""
     try:
         return [(records, encode(records))]
     except BadRecord as bad:
@@ -83,7 +83,7 @@ def _sifted(encode: Encode, skip: bool, records: Sequence[Record]) -> list[_Outc
 
 
 def _encoded(chunks: Iterable[Chunk], encode: Callable[[Sequence[Record]], T]) -> Iterator[tuple[Chunk, T]]:
-    """In order. The first chunk runs alone, as its fault or its size may end the build; so does a huge one."""
+    """Encodes chunks in order. The first runs alone, as its fault or its size may end the build; so does a huge one."""
     pending: deque[tuple[Chunk, Future[T]]] = deque()
     turn = threading.Lock()
 

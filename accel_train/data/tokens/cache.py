@@ -1,4 +1,4 @@
-"""Records as token ids on disk: written once, then memory-mapped."""
+"""Keeps records as token ids on disk, which are written once and then memory-mapped."""
 
 import json
 import mmap
@@ -16,7 +16,7 @@ from accel_train.errors import UserError
 from accel_train.files import read_json
 
 VERSION = 4
-"""Part of every cache key. Raise it when the files change their layout."""
+"""This is part of every cache key. Raise it when the files change their layout."""
 SKIPS_SHOWN = 5
 _RECORDS = "kept-records"
 _WIDER = ("<i4", "<i8", "<f8")
@@ -24,7 +24,7 @@ _VALUES_AT_ONCE = 1 << 22
 
 
 class TokenColumn:
-    """One row of ids for each record. End to end they are also a stream, to be cut anywhere."""
+    """Holds one row of ids for each record. End to end they are also a stream, to be cut anywhere."""
 
     def __init__(self, folder: Path, name: str, dtype: str) -> None:
         self._ids, self._offsets = _mapped(folder / f"{name}.ids"), _mapped(folder / f"{name}.offsets")
@@ -38,7 +38,7 @@ class TokenColumn:
         return self.offsets[indices + 1] - self.offsets[indices]
 
     def rows(self, indices: Ints, most: Ints | int) -> Ragged:
-        """The first `most` ids of these records."""
+        """Returns the first `most` ids of these records."""
         return self.cut(self.offsets[indices], np.minimum(self.lengths(indices), most))
 
     def cut(self, starts: Ints, lengths: Ints) -> Ragged:
@@ -55,7 +55,7 @@ class TokenColumn:
 
 
 class ColumnWriter:
-    """Starts with `dtype`, and goes over to a wider one at the first value that it would wrap or round."""
+    """Writes a column as `dtype`, and goes over to a wider type at the first value that it would wrap or round."""
 
     def __init__(self, folder: Path, name: str, dtype: str) -> None:
         self._ids, self._offsets, self.dtype = folder / f"{name}.ids", folder / f"{name}.offsets", dtype
@@ -89,7 +89,7 @@ class ColumnWriter:
 
 
 class KeptRecords(Sequence[Record]):
-    """Records as they were read. Each is parsed only when it is asked for."""
+    """Holds records on disk as they were read. Each is parsed only when it is asked for."""
 
     def __init__(self, folder: Path) -> None:
         self._column = TokenColumn(folder, _RECORDS, "u1")
@@ -106,6 +106,8 @@ class KeptRecords(Sequence[Record]):
 
 
 class RecordWriter:
+    """Writes the files that `KeptRecords` reads."""
+
     def __init__(self, folder: Path) -> None:
         self._column = ColumnWriter(folder, _RECORDS, "u1")
 
@@ -115,6 +117,8 @@ class RecordWriter:
 
 
 class TokenCache:
+    """A token cache holds, by name, the columns that a task's `encode` made of a source's records."""
+
     def __init__(self, folder: Path) -> None:
         """Maps every file now, so that clearing the cache takes nothing from a run."""
         self.folder = folder
@@ -122,14 +126,14 @@ class TokenCache:
         self.columns = {name: TokenColumn(folder, name, dtype) for name, dtype in facts["columns"].items()}
         self._records = KeptRecords(folder)
         self.skipped: Ints = np.load(folder / "skipped.npy")
-        """The numbers of the bad records, which have no row."""
+        """These are the numbers of the bad records, which have no row."""
         self.first_skips: list[str] = facts["first_skips"]
 
     def __getitem__(self, name: str) -> TokenColumn:
         return self.columns[name]
 
     def records(self) -> Sequence[Record]:
-        """The records as they were read, if they were kept."""
+        """Returns the records as they were read, if they were kept."""
         return self._records
 
 

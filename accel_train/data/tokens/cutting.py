@@ -15,12 +15,12 @@ from tokenizers import Tokenizer
 PIECE_CHARACTERS = 1 << 16
 MAX_UNCUT_CHARACTERS = 1 << 22
 _CONTEXT = 128
-"""Characters on each side of a cut. Normalizers, added tokens and the rules for words look no farther."""
+"""This many characters on each side of a cut are checked. No normalizer, added token or word rule looks farther."""
 _UP_TO_A_SPACE = re.compile(r".*\S(?= )", re.DOTALL)
 
 
 class Piece(NamedTuple):
-    """`text[start:end]`. Its first `lead` tokens belong to the piece before, and are to be dropped.
+    """A piece is `text[start:end]`. Its first `lead` tokens belong to the piece before, and are to be dropped.
 
     They are there so that what a tokenizer does to a text's start, such as adding a space, is dropped with them.
     """
@@ -35,6 +35,8 @@ class Uncuttable(Exception):
 
 
 class Cutter:
+    """Finds the places at which a text can be cut without changing one tokenizer's ids."""
+
     def __init__(self, backend: Tokenizer) -> None:
         self._backend = backend
 
@@ -52,7 +54,7 @@ class Cutter:
         yield Piece(start, len(text), lead)
 
     def _barriers(self, text: str, at: int) -> Iterator[int]:
-        """Places soon after `at` that no token can span: between words, or symbols that no entry has side by side."""
+        """Yields places soon after `at` that no token spans: between words, or symbols that no entry has together."""
         window = self._backend.encode(text[at - _CONTEXT : at + 3 * _CONTEXT], add_special_tokens=False)
         tokens, words = window.tokens, window.word_ids
         for before, (_, end) in enumerate(window.offsets[:-1]):
@@ -65,7 +67,7 @@ class Cutter:
                 yield cut
 
     def _holds(self, text: str, cut: int) -> bool:
-        """Whether what follows the cut leaves the tokens before it alone, and is the same from several starts."""
+        """Tells whether what follows the cut leaves the tokens before it alone, and is the same from several starts."""
         rests = set()
         for start in range(cut - _CONTEXT, cut - _CONTEXT + 3):
             left, both = self._ids(text[start:cut]), self._ids(text[start : cut + _CONTEXT])
@@ -79,7 +81,7 @@ class Cutter:
 
     @cached_property
     def _neighbours(self) -> set[str] | None:
-        """The pairs of symbols within the vocabulary's entries; None if the model needs its words whole."""
+        """Gives the pairs of symbols within the vocabulary's entries; None if the model needs its words whole."""
         model = json.loads(self._backend.to_str())["model"]
         if model["type"] == "BPE" and not (model["continuing_subword_prefix"] or model["end_of_word_suffix"]):
             entries = list(model["vocab"])
@@ -97,7 +99,7 @@ class Cutter:
 
 
 def passages(value: object) -> Iterator[str]:
-    """The texts in a record's value, however deep. A long one comes in pieces, cut before a space if it has any."""
+    """Yields the texts in a record's value, however deep. A long one comes in pieces, cut before a space if any."""
     if isinstance(value, list | dict):
         for each in value.values() if isinstance(value, dict) else value:
             yield from passages(each)

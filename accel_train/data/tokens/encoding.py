@@ -1,4 +1,4 @@
-"""Records' text to token ids, with no special tokens: framing is the task's."""
+"""Turns records' text and prompts into token ids. It adds no special tokens, since framing is the task's job."""
 
 import json
 from array import array
@@ -25,10 +25,10 @@ _PIECES_AT_ONCE = 32
 
 
 class Frame(NamedTuple):
-    """The special tokens that a tokenizer puts around one text, or around and between two."""
+    """A frame is the special tokens that a tokenizer puts around one text, or around and between two."""
 
     gaps: list[list[int]]
-    """Before the first text, and after each."""
+    """These stand before the first text, and after each."""
     gap_types: list[list[int]]
     text_types: list[int]
 
@@ -50,19 +50,21 @@ class Frame(NamedTuple):
 
 
 class Encoder:
+    """Tokenises texts of any length without a frame, and reads special tokens in them only if it is asked to."""
+
     def __init__(self, tokenizer: Any, *, parse_special_tokens: bool) -> None:
         self._tokenizer, self._parse_special_tokens = tokenizer, parse_special_tokens
         self.vocab_size = len(tokenizer)
 
     @cached_property
     def key(self) -> str:
-        """Changes whenever the ids could."""
+        """Gives a key that changes whenever the ids could."""
         return fingerprint([self._definition, self._parse_special_tokens])
 
     def column(
         self, records: Sequence[Record], name: str, prefix: str = "", markers: Collection[int] | None = None
     ) -> Ragged:
-        """The ids of one column, whose values are texts or lists of ids.
+        """Returns the ids of one column, whose values are texts or lists of ids.
 
         `markers` are the tokens that the task puts around each, by default the tokenizer's frame. A value that has
         them at its ends already loses them there.
@@ -85,7 +87,7 @@ class Encoder:
         return _ragged(rows)
 
     def words(self, records: Sequence[Record], name: str, markers: Collection[int] = ()) -> tuple[Ragged, Ragged]:
-        """The ids of one column of text, and for each whether it begins a word."""
+        """Returns the ids of one column of text, and for each whether it begins a word."""
         texts = [record.values[name] for record in records]
         rows, starts = [array("i") for _ in records], [bytearray() for _ in records]
         for row, encoding, lead in self._in_pieces(cast(list[str], texts), records, self.backend.encode_batch):
@@ -100,7 +102,7 @@ class Encoder:
         return ids, Ragged(np.frombuffer(b"".join(starts), bool), ids.lengths)
 
     def unframed(self, ids: list[int], markers: Collection[int]) -> list[int]:
-        """The ids without any of `markers` at either end, nor the padding or spaces beyond those."""
+        """Returns the ids without any of `markers` at either end, nor the padding or spaces beyond those."""
         start, end = self._inside(ids, markers)
         return ids if end - start == len(ids) else ids[start:end]
 
@@ -108,13 +110,13 @@ class Encoder:
         return self.backend.encode(text, add_special_tokens=False).ids
 
     def opening(self, value: Any, tokens: int) -> list[str]:
-        """The start of a record's text, as it was typed, cut after each of its first tokens."""
+        """Returns the start of a record's text, as it was typed, cut after each of its first tokens."""
         text = self.text(value)[: 50 * tokens]
         ends = sorted({end for _, end in self.backend.encode(text, add_special_tokens=False).offsets[:tokens]})
         return [text[start:end] for start, end in pairwise([0, *ends])]
 
     def text(self, value: Any) -> str:
-        """A record's value, or a model's output, as text."""
+        """Returns a record's value, or a model's output, as text."""
         if not isinstance(value, list):
             return str(value)
         if value and isinstance(value[0], dict):
@@ -123,7 +125,7 @@ class Encoder:
         return self._tokenizer.decode(shown, clean_up_tokenization_spaces=False)
 
     def frame(self, texts: int = 1) -> Frame:
-        """Read off a framed probe, since each kind of tokenizer describes its template in its own way."""
+        """Reads the frame off a probe, since each kind of tokenizer describes its template in its own way."""
         probe: Encoding = self.backend.encode("a", "a" if texts == 2 else None)
         frame, current = Frame([[]], [[]], []), None
         for token, kind, text in zip(probe.ids, probe.type_ids, probe.sequence_ids, strict=True):
@@ -144,12 +146,12 @@ class Encoder:
 
     @cached_property
     def unspaced_ids(self) -> list[int]:
-        """The tokens that do not begin with a space."""
+        """Lists the tokens that begin with no space. Each is decoded after a word, as a text's first may lose it."""
         return unspaced_ids(self.backend)
 
     @cached_property
     def unparsed(self) -> list[str]:
-        """The special tokens that a text cannot hold unless they are parsed."""
+        """Lists the special tokens that a text cannot hold unless they are parsed."""
         tokens = self._tokenizer.convert_ids_to_tokens(sorted(self._unwritten))
         spellings = [token.removeprefix("▁") for token in tokens]  # mT5's sentinels begin with a space
         return [each for each in spellings if each and self._unwritten.isdisjoint(self.ids(each))]
@@ -165,7 +167,7 @@ class Encoder:
 
     @cached_property
     def _unwritten(self) -> set[int]:
-        """The special ids, but for the unknown token: dropping that would hide that a word is missing."""
+        """Gives the special ids, but for the unknown token: dropping that would hide that a word is missing."""
         return set(self.special_ids) - ({self._tokenizer.unk_token_id} - {self._tokenizer.eos_token_id})
 
     @cached_property
@@ -189,7 +191,7 @@ class Encoder:
         return cutting.Cutter(self.backend)
 
     def _inside(self, ids: Sequence[int], markers: Collection[int]) -> tuple[int, int]:
-        """Where the ids between the markers at their two ends start and end."""
+        """Returns where the ids between the markers at their two ends start and end."""
         end = len(ids) - self._margin(reversed(ids), markers)
         return min(self._margin(ids, markers), end), end
 
@@ -203,7 +205,7 @@ class Encoder:
         return margin
 
     def _after(self, prefix: str, value: Any, record: Record, markers: Collection[int]) -> Value:
-        """The value behind the prefix, which must not come between the start of a frame and the text."""
+        """Puts the prefix before a value. It must not come between the start of a frame and the text."""
         if isinstance(value, list):
             return self.ids(prefix.rstrip()) + self.unframed(self._checked(value, record), markers)
         for marker in markers if self._parse_special_tokens else ():
@@ -213,7 +215,7 @@ class Encoder:
     def _in_pieces(
         self, texts: Sequence[str], records: Sequence[Record], encode: Callable[..., list[Encoding]]
     ) -> Iterator[tuple[int, Encoding, int]]:
-        """For each piece of each text: which text, its encoding, and how many tokens to drop from its start."""
+        """Yields, for each piece of each text, the text's index, the encoding, and how many first tokens to drop."""
         pieces = ((row, piece) for row, text in enumerate(texts) for piece in self._pieces(text, records[row]))
         while batch := list(islice(pieces, len(texts) + _PIECES_AT_ONCE)):
             encodings = _batch(encode, [texts[row][piece.start : piece.end] for row, piece in batch])
@@ -262,7 +264,7 @@ def _keep(row: "array[int] | bytearray", start: int, end: int) -> None:
 
 
 def _ragged(rows: Sequence["array[int]"]) -> Ragged:
-    """One huge row is not copied, nor widened."""
+    """Joins rows into a ragged array. One huge row is not copied, nor widened."""
     values = np.frombuffer(rows[0] if len(rows) == 1 else b"".join(rows), np.int32)
     wide = len(values) <= cutting.MAX_UNCUT_CHARACTERS
     return Ragged(values.astype(np.int64) if wide else values, np.fromiter(map(len, rows), np.int64, len(rows)))

@@ -13,7 +13,7 @@ from accel_train.data.tokens.encoding import Encoder
 from accel_train.errors import UserError
 
 _RECORDS = 1000
-"""Of each source, the first that are looked at."""
+"""This many records at the start of each source are looked at."""
 _FEWEST_SEPARATORS = 5
 
 
@@ -32,13 +32,13 @@ def refuse_spelled_tokens(tokenizer: Any, corpus: Corpus) -> None:
 
 
 def refuse_spelled_setting(encoder: Encoder, key: str, text: str) -> None:
-    """The same for a setting whose text goes into every example."""
+    """Stops at a special token in a setting whose text goes into every example."""
     if text and (token := any_of(encoder.unparsed).search(text)):
         raise _refusal(f"{key} holds the special token {token[0]}")
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of these that stands at a place."""
+    """Returns a pattern that matches the longest of these that stands at a place."""
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 

@@ -1,1 +1,1 @@
-"""Each format turns a file into numbered rows; `detect` chooses among them."""
+"""Each format turns a file into numbered rows."""

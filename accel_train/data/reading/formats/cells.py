@@ -20,7 +20,7 @@ csv.field_size_limit(MAX_RECORD_CHARACTERS)
 
 
 def read_cells(text: Text, fields: Fields, format: str) -> tuple[str, Iterator[Cells]]:
-    """The separator, and the rows that are not blank."""
+    """Returns the separator, and the rows that are not blank."""
     lines = text.lines()
     sample = list(islice(lines, SAMPLE_LINES))
     lines = chain(sample, lines)
@@ -37,7 +37,7 @@ def read_cells(text: Text, fields: Fields, format: str) -> tuple[str, Iterator[C
 
 
 def _separator(sample: list[Line], fields: Fields, suffix: str, format: str) -> str:
-    """The one that reveals a header. Failing that a tab or, in a CSV, the one that gives most rows one width."""
+    """Picks the separator that reveals a header, or else a tab or, in a CSV, the one that gives most rows one width."""
     is_csv = format == "csv" or suffix == ".csv"
     tables = {each: _roughly(sample, each) for each in (",;\t" if is_csv and suffix != ".tsv" else "\t,;")}
     headers = {each: len(next(filter(fields.all_in, rows), [])) for each, rows in tables.items()}
@@ -49,14 +49,14 @@ def _separator(sample: list[Line], fields: Fields, suffix: str, format: str) -> 
 
 
 def _roughly(sample: list[Line], separator: str) -> list[list[str]]:
-    """Each line on its own, so that a stray quote spoils no other."""
+    """Parses each line on its own, so that a stray quote spoils no other."""
     return [
         next(csv.reader([line[:4096].replace("\r", "").replace("\n", "")], delimiter=separator)) for _, line in sample
     ]
 
 
 def _is_padded(sample: list[Line], separator: str) -> bool:
-    """Whether a space follows every separator, and so belongs to it. Lines with quotes count only if all have them."""
+    """Tells whether a space follows, and so belongs to, every separator. Quoted lines count only if all are such."""
     plain = [line for line in sample if '"' not in line[1] and separator in line[1]]
     cells = [cell for row in _roughly(plain if len(plain) > 1 else sample, separator) for cell in row[1:]]
     return len(cells) > 1 and all(cell.startswith(" ") for cell in cells)
@@ -89,7 +89,7 @@ def _quoted(text: Text, lines: Iterator[Line], separator: str, padded: bool = Fa
 
 
 def _bare_or_quoted(text: Text, lines: Iterator[Line]) -> Iterator[Cells]:
-    """Scripts write TSV without quoting, and spreadsheets with it. The two agree until the first quote."""
+    """Reads TSV, which scripts write without quoting and spreadsheets with it. The two agree until the first quote."""
     for first in lines:
         if '"' in first[1]:
             break

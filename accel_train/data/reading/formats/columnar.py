@@ -1,4 +1,4 @@
-"""Parquet, and Arrow as a file or as a stream. A row's number stands for its line."""
+"""Reads Parquet, and Arrow as a file or as a stream. A row's number stands for its line."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def _wanted(schema: Schema, fields: Fields) -> list[str]:
 
 
 def _label_names(schema: Schema, fields: Fields) -> list[str]:
-    """Those of a `ClassLabel`, which `datasets` keeps in the file's metadata."""
+    """Returns the names of a `ClassLabel`, which `datasets` keeps in the file's metadata."""
     path = next((fields.find(column, schema.names) for column in fields.schema if column.name == "label"), [])
     feature = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features")
     for key in path:
@@ -76,7 +76,7 @@ def _as_json(value: Any, kind: DataType) -> Any:
 
 
 def _differs_from_json(kind: DataType) -> bool:
-    """A list of numbers does not, and is too long to go through in vain."""
+    """Tells whether a type needs `_as_json`. A list of numbers does not, and is too long to go through in vain."""
     if kind.num_fields and hasattr(kind, "value_type"):
         return _differs_from_json(kind.value_type)
     return _is_json(kind) or kind.num_fields > 0

@@ -46,7 +46,7 @@ def read_table(text: Text, fields: Fields, settings: ReadingSettings) -> Iterato
 
 
 def _refuse_one_column(text: Text, first_rows: list[list[str]], width: int) -> None:
-    """Skipping is no remedy here: it would leave only the lines that hold a separator by chance."""
+    """Refuses a file of one column. Skipping is no remedy: it would leave the lines with a separator by chance."""
     if any(len(cells) > 1 for cells in first_rows):
         return
     lines = [cells[0] for cells in first_rows]
@@ -57,5 +57,5 @@ def _refuse_one_column(text: Text, first_rows: list[list[str]], width: int) -> N
 
 
 def _trimmed(cells: list[str]) -> list[str]:
-    """Without the empty cells that spreadsheets leave at the end of a row."""
+    """Drops the empty cells that spreadsheets leave at the end of a row."""
     return cells[: max(index for index, cell in enumerate(cells, 1) if cell.strip())]

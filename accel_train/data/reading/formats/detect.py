@@ -77,13 +77,13 @@ def _text(file: File, content: Iterator[bytes], settings: ReadingSettings) -> Te
 
 
 def _is_page(file: File, head: bytes) -> bool:
-    """A corpus of pages, one after another, is not one."""
+    """Tells whether a file is a web page in place of the data. A corpus of pages, one after another, is not."""
     is_markup = _PAGE.match(head) or (file.media_type == "text/html" and head.lstrip().startswith(b"<"))
     return bool(is_markup) and file.suffix not in (".html", ".htm") and head.lower().count(b"</html>") < 2
 
 
 def _format(text: Text, lines: list[str], fields: Fields, settings: ReadingSettings) -> Format | Literal["fasttext"]:
-    """`data.format` holds for all of a run's files, so a choice of quoting makes no table of one that is JSON."""
+    """Picks the format. `data.format` holds for all files, so `csv` or `tsv` makes no table of one that is JSON."""
     has_columns = is_numbered(fields) or _names_columns(lines[0], fields)
     if settings.format == "auto" and not has_columns and fasttext.is_fasttext(lines):
         return "fasttext"
@@ -93,7 +93,7 @@ def _format(text: Text, lines: list[str], fields: Fields, settings: ReadingSetti
 
 
 def _detect(text: Text, lines: list[str], fields: Fields) -> Format:
-    """`csv` stands for any table here: `cells` tells the separator and the quoting."""
+    """Tells the format by the content, and by the name only where that leaves a choice. `csv` stands for any table."""
     # The last line may be cut short, by the head's end or the file's.
     whole = sum(bool(_OBJECT.match(line)) and (line.endswith("}") or line is lines[-1]) for line in lines)
     if objects.ARCHIVE.match(text.head) or _DOCUMENT.match(text.head):
@@ -114,5 +114,5 @@ def _names_columns(line: str, fields: Fields) -> bool:
 
 
 def _is_header(line: str, fields: Fields) -> bool:
-    """It is stricter than `_names_columns`, as a sentence with commas has to stay a text."""
+    """Tests for a header more strictly than `_names_columns`, as a sentence with commas has to stay a text."""
     return bool(re.fullmatch(r'"?\w*"?([,;\t]"?\w+"?)+', line)) and fields.all_in(re.findall(r"\w+", line))

@@ -14,12 +14,12 @@ _LABELLED = re.compile(rf"{_PREFIX}[^\s,]+(\s|$)|[^\t]* {_PREFIX}\S+$")
 
 
 def is_fasttext(lines: Sequence[str]) -> bool:
-    """Labels after a tab do not count: those are a table's column."""
+    """Tells whether most lines have a fastText label. One after a tab does not count, as it is a table's column."""
     return 2 * sum(bool(_LABELLED.match(line)) for line in lines) >= len(lines)
 
 
 def read_labelled(text: Text, fields: Fields) -> Iterator[Row]:
-    """A task that reads no label gets the texts alone."""
+    """Reads fastText's lines, such as `__label__spam Buy now`. A task that reads no label gets the texts alone."""
     text_key, label_key = (fields.given.get(name, name) for name in (fields.bare or "text", "label"))
     for number, line in read_lines(text):
         labels, rest = set(_LABEL.findall(str(line))), _LABEL.sub("", str(line)).strip()

@@ -11,16 +11,18 @@ from accel_train.data.reading.formats.stream import Text
 from accel_train.errors import UserError
 
 Top = list[tuple[int, list[str]]]
-"""The first rows that are not blank, by line."""
+"""These are the first rows that are not blank, by line."""
 
 
 class Header(NamedTuple):
+    """A header names a table's columns. A file without one is given one that stands in for it."""
+
     line: int
     """It is 0 if the file has none."""
     keys: list[str]
-    """What each cell of a row goes by: its column's name or its number."""
+    """Each cell of a row goes by one of these: its column's name or its number."""
     cells: list[str]
-    """The header as it is written, or would be. It is empty where no row may be taken for one."""
+    """This is the header as it is written, or would be. It is empty where no row may be taken for one."""
 
 
 class Repeats:
@@ -31,10 +33,10 @@ class Repeats:
         self._keys = {spelling(cell): key for cell, key in zip(header.cells, header.keys, strict=False) if cell}
         names = ("[\\s_-]*".join(map(re.escape, name)) for name in self._keys)
         self.is_name = re.compile(rf"\s*+(?:{'|'.join(names) or '(?!)'})\s*", re.IGNORECASE).fullmatch
-        """A quick test of a cell. A row in which none passes is no header."""
+        """This is a quick test of a cell. A row in which none passes is no header."""
 
     def keys_of(self, cells: list[str]) -> list[str] | None:
-        """The keys for the rows below, if this one is a header."""
+        """Returns the keys for the rows below, if this one is a header."""
         spelled = list(map(spelling, cells))
         keys = dict(self._keys)
         if set(filter(None, spelled)) != set(keys):
@@ -87,14 +89,14 @@ def _numbered(text: Text, top: Top, fields: Fields, header: bool | None) -> Head
 
 
 def _has_usual_names(row: dict[str, str], fields: Fields) -> bool:
-    """Whether each column that is read by number, or else the labels' one, holds a name that it usually has."""
+    """Tells whether each column that is read by number, or else the labels' one, holds a name that it usually has."""
     usual = Fields(fields.schema, ReadingSettings())
     named = [each for each in fields.required if usual.find(each, [row.get(fields.given.get(each.name, ""), "")])]
     return len(named) == len(fields.required) or any(each.name == "label" for each in named)
 
 
 def _no_header(text: Text, top: Top, fields: Fields) -> UserError:
-    """It offers only the readings that the rows' shape allows."""
+    """Returns the error for a missing header, which offers only the readings that the rows' shape allows."""
     line, cells = top[0]
     bad = fields.missing(cells)
     message = (
@@ -107,7 +109,7 @@ def _no_header(text: Text, top: Top, fields: Fields) -> UserError:
 
 
 def _check(text: Text, top: Top, fields: Fields, header: bool | None) -> None:
-    """Of `top`, the last row is the header, and any others should be a title."""
+    """Checks the header, which is the last row of `top`, and that any rows above it are a title."""
     *above, (line, names) = top
     for column in fields.columns:
         if (path := fields.find(column, names)) and names.count(path[0]) > 1:

@@ -1,4 +1,4 @@
-"""JSON: an object a line, an array of objects, and the X archive's array behind a JavaScript assignment."""
+"""Reads JSON: an object a line, an array of objects, or the X archive's array behind a JavaScript assignment."""
 
 import json
 import re
@@ -22,14 +22,14 @@ def read_lines(text: Text) -> Iterator[Row]:
 
 
 def read_document(text: Text) -> Iterator[Row]:
-    """The items of arrays, and objects that follow one another, however they are laid out."""
+    """Yields the items of arrays, and objects that follow one another, however they are laid out."""
     archive = ARCHIVE.match(text.head)
     for line, source in _items(text, archive.end() if archive else 0):
         yield line, _tweet(_parse(source)) if archive else _parse(source)
 
 
 def _remedy(text: Text) -> str:
-    """Read as anything else, a file of JSON with one fault would be trained on with its braces and keys."""
+    """Suggests another format only for what is unlike JSON, or JSON with one fault would be trained on as text."""
     if ARCHIVE.match(text.head) or re.search(r'[{\[]\s*["{]', text.head):
         return "Correct it"
     return "If the file is not JSON, rename it to end in .txt, .csv or .tsv"
@@ -51,7 +51,7 @@ def _tweet(entry: object) -> object:
 
 
 def _items(text: Text, at: int) -> Iterator[tuple[int, str]]:
-    """The line and source of each item from `at` on, holding little more than one item in memory."""
+    """Yields the line and source of each item from `at` on, holding little more than one item in memory."""
     buffer, in_array, ended = next(text.chunks), False, False
     line = 1 + buffer.count(text.newline, 0, at)
     while True:
@@ -72,7 +72,7 @@ def _items(text: Text, at: int) -> Iterator[tuple[int, str]]:
 
 
 def _end_of_value(text: Text, buffer: str, start: int, line: int, ended: bool) -> int:
-    """Where the value at `start` ends, or 0 if it may go on past the buffer."""
+    """Returns where the value at `start` ends, or 0 if it may go on past the buffer."""
     try:
         end = _DECODER.raw_decode(buffer, start)[1]
     except RecursionError:
@@ -88,7 +88,7 @@ def _end_of_value(text: Text, buffer: str, start: int, line: int, ended: bool) -
 
 
 def _take(chunks: Iterator[str], characters: int) -> str:
-    """Over that many characters, or as many as are left."""
+    """Joins chunks until they have over that many characters, or none is left."""
     taken = []
     while characters >= 0 and (chunk := next(chunks, "")):
         taken.append(chunk)

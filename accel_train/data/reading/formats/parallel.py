@@ -1,4 +1,4 @@
-"""Parallel files, such as `train.en` and `train.de`: line for line, one has the sources and the other the targets."""
+"""Reads parallel files, such as `train.en` and `train.de`: line for line, one has sources and the other targets."""
 
 import posixpath
 import re
@@ -21,7 +21,7 @@ _LANGUAGE = r"(?!txt|csv|tsv|tab|dat|gz|xz|bz2|zst)[a-z]{2,3}(?:[_-][A-Z][A-Za-z
 
 
 def paired(sources: Sequence[Source], fields: Fields) -> list[Source]:
-    """With each side of a pair replaced by the pair. A source that only holds the other sides of earlier ones goes."""
+    """Replaces each side of a pair by the pair. A source that only holds the other sides of earlier ones is dropped."""
     if not _reads_pairs(fields):
         return list(sources)
     pool = {_key(file.path): file for source in sources for file in source.files}
@@ -49,7 +49,7 @@ def read_pairs(source: Text, target: Text, fields: Fields) -> Iterator[Row]:
 
 
 def refuse_lone_side(file: File, fields: Fields) -> None:
-    """For a file of plain lines that has not been paired, if it is named for a language."""
+    """Refuses a file of plain lines that is named for a language, and has not been paired."""
     if not (_reads_pairs(fields) and (own := _tag(file.path, _LANGUAGE))):
         return
     for source, target in _directions(fields):
@@ -90,7 +90,7 @@ def _pair(file: File, pool: dict[str, File], fields: Fields) -> File | None:
 
 
 def _find(beside: File, path: str, pool: dict[str, File]) -> File | None:
-    """Among the files that were named, which may each have their own signature, or else in the same folder."""
+    """Looks for a file among those that were named, which may each have their own signature, then in the folder."""
     if _key(path) in pool:
         return pool[_key(path)]
     with reading(File(beside.fs, path).name, path), suppress(FileNotFoundError):

@@ -21,7 +21,7 @@ def read_file(text: Text) -> Iterator[Row]:
 
 
 def _joined(text: Text, lines: Iterable[Line]) -> Iterator[Row]:
-    """The lines as one record, unless all are blank."""
+    """Yields the lines as one record, unless all are blank."""
     start, size, parts = 0, 0, []
     for number, line in lines:
         start, size = start or number, size + len(line) + 1

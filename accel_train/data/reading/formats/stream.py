@@ -1,4 +1,4 @@
-"""From a file to bytes, text and lines, within the limits on size."""
+"""Streams a file as bytes, text or lines, within the limits on size."""
 
 import codecs
 import io
@@ -22,7 +22,7 @@ Line = tuple[int, str]
 
 
 class _Unnamed(io.RawIOBase):
-    """A stream without its name, which `xopen` would trust over the content. It counts what is read."""
+    """Hides a stream's name, which `xopen` would trust over the content, and counts what is read."""
 
     def __init__(self, stream: Any) -> None:
         self.stream = io.BufferedReader(stream)
@@ -40,7 +40,7 @@ class _Unnamed(io.RawIOBase):
 
 
 def read_bytes(file: File) -> Iterator[bytes]:
-    """The content in chunks, decompressed."""
+    """Yields the content in chunks, decompressed."""
     with file.open() as opened, xopen(cast(BinaryIO, packed := _Unnamed(opened)), "rb", threads=0) as stream:
         size = 0
         while chunk := stream.read(CHUNK_BYTES):
@@ -54,7 +54,7 @@ def read_bytes(file: File) -> Iterator[bytes]:
 
 
 class Text:
-    """A file's text, to be read once, as `chunks` or as `lines`."""
+    """This is a file's decoded text, to be read once, as `chunks` or as `lines`."""
 
     def __init__(self, file: File, content: Iterable[bytes], encoding: str) -> None:
         self.name, self.suffix = file.name, file.suffix
@@ -66,7 +66,7 @@ class Text:
         self.newline = "\r" if lone_returns > self.head.count("\n") else "\n"
 
     def lines(self) -> Iterator[Line]:
-        """Numbered and without `newline`. The CR of a CRLF stays, as inside a quoted cell it is text."""
+        """Yields numbered lines without `newline`. The CR of a CRLF stays, as inside a quoted cell it is text."""
         lines = chain.from_iterable(self._split())
         return enumerate(map(str.removeprefix, lines, repeat("\ufeff")), 1)  # files that were joined keep their marks
 
@@ -119,7 +119,7 @@ class Text:
         return UserError(f"{place}: byte {error.object[error.start]:#04x} is not {error.encoding} text. {remedy}.")
 
     def _unless_utf8(self, content: Iterable[bytes], encoding: str) -> Iterator[bytes]:
-        """`data.encoding` holds for all of a run's files, and would garble one that is UTF-8 without any error."""
+        """Refuses a UTF-8 file under another `data.encoding`, which holds for all files and would garble it."""
         chunks = iter(content)
         for chunk in chunks if encoding != "utf-8" else ():
             if chunk.isascii() and not encoding.startswith("utf-16"):
@@ -136,12 +136,12 @@ class Text:
 
 
 def _has_utf8_lines(decodable: bytes) -> bool:
-    """Only whole lines count, as a character or two of another encoding may pass for UTF-8."""
+    """Tells whether whole lines hold more than ASCII. A character or two of another encoding may pass for UTF-8."""
     return not decodable.rpartition(b"\n")[0].isascii()
 
 
 def _is_utf8(chunk: bytes) -> bool:
-    """It may end in the middle of a character."""
+    """Tells whether a chunk is UTF-8, though it may end in the middle of a character."""
     try:
         text = codecs.getincrementaldecoder("utf-8")().decode(chunk)
     except UnicodeDecodeError:
