@@ -19,12 +19,10 @@ HERE = {"data.cache_dir": "cache"}
 BUILDER = """
 import sys
 from pathlib import Path
-from accel_train.data import cache_folder, ragged
-from accel_train.data import records
-from accel_train.data import records
+from accel_train.data import cache_folder, ragged, records
 from accel_train.data.tokens import building, cache
 
-def records():
+def read():
     for number in range(100):
         if number == 50:
             print("halfway", flush=True)
@@ -36,7 +34,7 @@ def encode(chunk):
 
 records.RECORDS = 4
 print("started", flush=True)
-build = lambda draft: building.write_cache(draft, records(), encode, 100, keep_records=False)
+build = lambda draft: building.write_cache(draft, read(), encode, 100, keep_records=False)
 print(cache.TokenCache(cache_folder.stored(Path("cache"), "tokens", "key", "numbers", build))["text"].stream.tolist())
 """
 WHOLE = f"{list(range(100))}\n"

@@ -436,10 +436,11 @@ def test_text_formats_need_no_heavy_library():
     script = """
 import sys
 from accel_train.config.settings import ReadingSettings
-from accel_train.data import records
-from accel_train.data.reading import records, sources
-source = sources.find_source("a.csv", "data.train")
-list(records.read_records(source, (records.Column("text"),), ReadingSettings(), print))
+from accel_train.data.reading.records import read_records
+from accel_train.data.reading.sources import find_source
+from accel_train.data.records import Column
+source = find_source("a.csv", "data.train")
+list(read_records(source, (Column("text"),), ReadingSettings(), print))
 print({"torch", "datasets", "pyarrow"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
