@@ -11,14 +11,14 @@ from accel_train.config.privacy import DATA_KEYS, require_secrets
 from accel_train.config.settings import DataSettings, ReadingSettings, Settings
 from accel_train.console import track, warn
 from accel_train.data.cache_folder import remembered, stored
-from accel_train.data.catalog import SPLITS, Catalog, Split
 from accel_train.data.chat.columns import UNREAD_IN_0_1
+from accel_train.data.data_files import SPLITS, Catalog, Split
 from accel_train.data.hashing import Ints, key_of, permute
 from accel_train.data.reading.records import read_records
 from accel_train.data.reading.sources import Source, search
 from accel_train.data.records import Record, Schema
 from accel_train.data.sample import sample_folder
-from accel_train.data.survey import Survey, Surveyed, take_survey, threshold
+from accel_train.data.scan import Survey, Surveyed, take_survey, threshold
 from accel_train.data.tokens import cache
 from accel_train.errors import UserError
 from accel_train.files import fingerprint

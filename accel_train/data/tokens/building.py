@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -15,7 +16,6 @@ from rich.filesize import decimal
 from accel_train.data.ragged import Ragged
 from accel_train.data.records import CHARACTERS, BadRecord, Chunk, Record, chunks
 from accel_train.data.tokens.cache import SKIPS_SHOWN, ColumnWriter, RecordWriter
-from accel_train.data.tokens.turns import taking
 from accel_train.errors import RunError
 from accel_train.files import write_json
 
@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 _THREADS = 2
 """The tokenizer spreads a chunk over all cores. A second keeps them busy while Python handles the first."""
+_held = threading.local()
 
 
 def write_cache(
@@ -115,3 +116,25 @@ def _check_room(folder: Path, share_done: float) -> None:
             f"The tokens need about {decimal(needed)} in {folder.parent}, and its disk has {decimal(free)} free. "
             "Give another data.cache_dir, or make room: `accel-train cache` lists what is there."
         )
+
+
+@contextmanager
+def taking(turn: threading.Lock) -> Iterator[None]:
+    with turn:
+        _held.turn = turn
+        try:
+            yield
+        finally:
+            _held.turn = None
+
+
+@contextmanager
+def giving_way() -> Iterator[None]:
+    """Another thread may have this one's turn meanwhile, if it has any."""
+    if turn := getattr(_held, "turn", None):
+        turn.release()
+    try:
+        yield
+    finally:
+        if turn:
+            turn.acquire()

@@ -16,7 +16,7 @@ from accel_train.data.ragged import Ragged
 from accel_train.data.records import BadRecord, Record, Value
 from accel_train.data.tokens import cutting
 from accel_train.data.tokens.boundary import unspaced_ids
-from accel_train.data.tokens.turns import giving_way
+from accel_train.data.tokens.building import giving_way
 from accel_train.errors import UserError
 from accel_train.files import fingerprint
 

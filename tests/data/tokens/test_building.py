@@ -8,8 +8,7 @@ import pytest
 from accel_train.data.ragged import Ragged
 from accel_train.data.records import BadRecord, Record
 from accel_train.data.tokens import cache
-from accel_train.data.tokens.building import write_cache
-from accel_train.data.tokens.turns import giving_way
+from accel_train.data.tokens.building import giving_way, write_cache
 from accel_train.errors import UserError
 from accel_train.files import built_once
 

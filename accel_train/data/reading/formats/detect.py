@@ -7,14 +7,17 @@ from typing import Literal
 
 from accel_train.config.settings import Format, ReadingSettings
 from accel_train.data.reading.fields import Fields
-from accel_train.data.reading.formats import columnar, delimited, fasttext, objects, parallel, plain
-from accel_train.data.reading.formats.headers import is_numbered
+from accel_train.data.reading.formats.arrow import SIGNATURES, read_arrow
+from accel_train.data.reading.formats.csv import is_numbered, read_csv
+from accel_train.data.reading.formats.json import ARCHIVE, read_json, read_jsonl
+from accel_train.data.reading.formats.parallel import read_pairs, refuse_lone_side
 from accel_train.data.reading.formats.stream import Text, read_bytes
+from accel_train.data.reading.formats.text import is_fasttext, read_fasttext, read_file, read_lines, read_paragraphs
 from accel_train.data.reading.stores import File
 from accel_train.data.records import Row
 from accel_train.errors import UserError
 
-_PLAIN = {"text": plain.read_lines, "paragraph": plain.read_paragraphs, "file": plain.read_file}
+_PLAIN = {"text": read_lines, "paragraph": read_paragraphs, "file": read_file}
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _FOREIGN = {
     rb"PK\x03\x04": "a zip archive or a workbook. Unpack it, or save it as CSV",
@@ -40,27 +43,27 @@ _DOCUMENT = re.compile(r"\s*(\[\s*\{|\{\s*[\r\n])" + _KEY)
 def read_rows(file: File, fields: Fields, settings: ReadingSettings) -> Iterator[Row]:
     content = read_bytes(file)
     head = next(content, b"")
-    if head.startswith(columnar.SIGNATURES):
-        return columnar.read_table(file, head, fields)
+    if head.startswith(SIGNATURES):
+        return read_arrow(file, head, fields)
     text = _text(file, chain([head], content), settings)
     if file.target:
-        return parallel.read_pairs(text, _text(file.target, read_bytes(file.target), settings), fields)
+        return read_pairs(text, _text(file.target, read_bytes(file.target), settings), fields)
     lines = [line.strip() for line in text.head.lstrip().split(text.newline, 20)[:20] if line.strip()] or [""]
     format = _format(text, lines, fields, settings)
     if format == "fasttext":
-        return fasttext.read_labelled(text, fields)
+        return read_fasttext(text, fields)
     if format in _PLAIN:
         if not fields.bare:
             needs = " and ".join(column.name for column in fields.required)
             raise UserError(f"data.format={format} finds one text in a record, but this run needs {needs}. Unset it.")
         return _PLAIN[format](text)
     if format == "jsonl":
-        return objects.read_lines(text)
+        return read_jsonl(text)
     if format == "json":
-        return objects.read_document(text)
+        return read_json(text)
     if settings.format == "auto" and not _looks_tabular(lines, fields):
-        parallel.refuse_lone_side(file, fields)
-    return delimited.read_table(text, fields, settings)
+        refuse_lone_side(file, fields)
+    return read_csv(text, fields, settings)
 
 
 def _text(file: File, content: Iterator[bytes], settings: ReadingSettings) -> Text:
@@ -85,7 +88,7 @@ def _is_page(file: File, head: bytes) -> bool:
 def _format(text: Text, lines: list[str], fields: Fields, settings: ReadingSettings) -> Format | Literal["fasttext"]:
     """Picks the format. `data.format` holds for all files, so `csv` or `tsv` makes no table of one that is JSON."""
     has_columns = is_numbered(fields) or _names_columns(lines[0], fields)
-    if settings.format == "auto" and not has_columns and fasttext.is_fasttext(lines):
+    if settings.format == "auto" and not has_columns and is_fasttext(lines):
         return "fasttext"
     found = _detect(text, lines, fields)
     is_json = found in ("json", "jsonl") and text.suffix in _JSON_SUFFIXES
@@ -96,7 +99,7 @@ def _detect(text: Text, lines: list[str], fields: Fields) -> Format:
     """Tells the format by the content, and by the name only where that leaves a choice. `csv` stands for any table."""
     # The last line may be cut short, by the head's end or the file's.
     whole = sum(bool(_OBJECT.match(line)) and (line.endswith("}") or line is lines[-1]) for line in lines)
-    if objects.ARCHIVE.match(text.head) or _DOCUMENT.match(text.head):
+    if ARCHIVE.match(text.head) or _DOCUMENT.match(text.head):
         return "json"
     if 2 * whole >= len(lines):
         return "jsonl"

@@ -16,12 +16,12 @@ _SPACE = re.compile(r"[\s,\ufeff]*")
 _DECODER = json.JSONDecoder(parse_int=str)  # It only finds where a value ends, and `int` refuses long numbers.
 
 
-def read_lines(text: Text) -> Iterator[Row]:
+def read_jsonl(text: Text) -> Iterator[Row]:
     remedy = _remedy(text)
     return ((number, _parse(line, remedy)) for number, line in text.lines() if line and not line.isspace())
 
 
-def read_document(text: Text) -> Iterator[Row]:
+def read_json(text: Text) -> Iterator[Row]:
     """Yields the items of arrays, and objects that follow one another, however they are laid out."""
     archive = ARCHIVE.match(text.head)
     for line, source in _items(text, archive.end() if archive else 0):

@@ -17,7 +17,7 @@ PARQUET, ARROW_FILE, ARROW_STREAM = SIGNATURES = (b"PAR1\x15", b"ARROW1\0\0", b"
 BATCH_ROWS = 256
 
 
-def read_table(file: File, head: bytes, fields: Fields) -> Iterator[Row]:
+def read_arrow(file: File, head: bytes, fields: Fields) -> Iterator[Row]:
     import pyarrow.ipc
     import pyarrow.parquet
 
