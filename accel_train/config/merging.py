@@ -10,7 +10,7 @@ from accel_train.config.recipes import Given, Layer, Recipe, read_recipe, value_
 from accel_train.config.settings import GenerationSettings, Settings
 from accel_train.files import shipped
 
-RIVALS = [("train.steps", "train.epochs"), ("model.name", "model.type")]
+EXCLUSIVE_KEYS = [("train.steps", "train.epochs"), ("model.name", "model.type")]
 _HIGHEST_LORA_RATE = Decimal("1e-3")
 
 
@@ -67,7 +67,7 @@ def _stack(layers: list[Layer]) -> Layer:
 def _displaced(merged: Layer, layer: Layer) -> list[str]:
     """Returns the keys of `merged` that go back to their defaults when `layer` is laid over it."""
     keys = []
-    for one, other in [*RIVALS, *(pair[::-1] for pair in RIVALS)]:
+    for one, other in [*EXCLUSIVE_KEYS, *(pair[::-1] for pair in EXCLUSIVE_KEYS)]:
         if value_of(layer, one) is not None:
             keys.append(other)
     if value_of(layer, "model.name") is not None:

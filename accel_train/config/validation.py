@@ -8,7 +8,7 @@ from pydantic import ValidationError, create_model
 
 from accel_train.config.identity import PLUGIN_TASK, changed_values
 from accel_train.config.keys import FAMILIES, family_member, key_types, nested, read_value
-from accel_train.config.merging import RIVALS
+from accel_train.config.merging import EXCLUSIVE_KEYS
 from accel_train.config.privacy import without_secrets
 from accel_train.config.recipes import Layer, value_of
 from accel_train.config.settings import WHOLE_RUN, Section, Settings, Stage
@@ -57,7 +57,7 @@ class SettingsValidator:
         stages = {name: stage for name in names if (stage := self._stage(name, values))}
         settings = Settings.model_construct(**{**dict(base), "stages": stages})
         mistaken = {key for key in own if key not in values}
-        self.problems += conflicts(settings, mistaken)
+        self.problems += _conflicts(settings, mistaken)
         if settings.demo and not (settings.data.train or TASKS[settings.task.name].sample):
             self.problems.append(f"The task {settings.task.name} has no sample for a demo. Add data.train=PATH.")
         return settings
@@ -162,10 +162,10 @@ def _nearest(key: str, types: dict[str, Any], prefix: str) -> str:
     return offer if group or prefix or offer.endswith("?") else "`accel-train config` prints all that there are."
 
 
-def conflicts(settings: Settings, mistaken: set[str]) -> Iterator[str]:
+def _conflicts(settings: Settings, mistaken: set[str]) -> Iterator[str]:
     """Yields the problems between settings. Keys in `mistaken` are reported already, and stand at their defaults."""
     model = settings.model
-    for keys in RIVALS:
+    for keys in EXCLUSIVE_KEYS:
         values = attrgetter(*keys)(settings)
         if None not in values:
             yield f"{keys[0]}={values[0]} and {keys[1]}={values[1]} are both given. Give one of them."
@@ -185,7 +185,7 @@ def conflicts(settings: Settings, mistaken: set[str]) -> Iterator[str]:
     yield from _stage_conflicts(settings)
     yield from _early_stopping_conflicts(settings)
     yield from _unknown_callbacks(settings)
-    yield from _unread(settings)
+    yield from _unused_settings(settings)
 
 
 def _stage_conflicts(settings: Settings) -> Iterator[str]:
@@ -220,7 +220,7 @@ def _unknown_callbacks(settings: Settings) -> Iterator[str]:
                 yield f"{key}={name}: there is no such {kind}. {suggest(name, CALLBACKS.names())}"
 
 
-def _unread(settings: Settings) -> Iterator[str]:
+def _unused_settings(settings: Settings) -> Iterator[str]:
     task = TASKS[settings.task.name]
     for key, value in changed_values(settings, incidental=True).items():
         if not task.reads(key.split(".", 2)[2] if key.startswith("stages.") else key):

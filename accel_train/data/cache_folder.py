@@ -22,6 +22,7 @@ from accel_train.files import Unwritable, built_once, fingerprint, read_json, wr
 from accel_train.urls import redacted
 
 Kind = Literal["tokens", "tokenizers", "surveys", "facts", "digests", "synthetic"]
+"""These are the cache's subfolders. `surveys` holds the scans of sources."""
 
 _FORMAT = 2
 """This is part of every entry's name. Raise it when the label changes its layout."""
@@ -33,13 +34,13 @@ SAMPLES, SAMPLE_BYTES = 32, 1 << 14
 
 def stored(cache: Path, kind: Kind, key: object, origin: str, build: Callable[[Path], object]) -> Path:
     """Returns an entry's folder, which `build` fills unless it is intact. Open its files at once: it may be cleared."""
-    folder = kept_intact(cache / kind / fingerprint([_FORMAT, key]), redacted(origin), build)
+    folder = verified_folder(cache / kind / fingerprint([_FORMAT, key]), redacted(origin), build)
     with suppress(OSError):  # a cache that is shared read-only still serves
         os.utime(folder)
     return folder
 
 
-def kept_intact(folder: Path, origin: str, build: Callable[[Path], object]) -> Path:
+def verified_folder(folder: Path, origin: str, build: Callable[[Path], object]) -> Path:
     """Returns `folder`, which is built if it is missing, and again if its files are not as `build` wrote them."""
 
     def labelled(draft: Path) -> None:

@@ -12,13 +12,13 @@ from accel_train.config.settings import DataSettings, ReadingSettings, Settings
 from accel_train.console import track, warn
 from accel_train.data.cache_folder import remembered, stored
 from accel_train.data.chat.columns import UNREAD_IN_0_1
-from accel_train.data.data_files import SPLITS, Catalog, Split
+from accel_train.data.data_files import SPLITS, DataFiles, Split
 from accel_train.data.hashing import Ints, key_of, permute
 from accel_train.data.reading.records import read_records
 from accel_train.data.reading.sources import Source, search
 from accel_train.data.records import Record, Schema
 from accel_train.data.sample import sample_folder
-from accel_train.data.scan import Survey, Surveyed, take_survey, threshold
+from accel_train.data.scan import SourceScan, SourceStats, holdout_threshold, scan_source
 from accel_train.data.tokens import cache
 from accel_train.errors import UserError
 from accel_train.files import fingerprint
@@ -32,17 +32,17 @@ _DRAWS_AT_ONCE = 1 << 16
 class Corpus:
     """A corpus is a run's records. A method's `source` is an index into `names(split)`; None means all, in order."""
 
-    def __init__(self, settings: DataSettings, schema: Schema, seed: int, *, choosy: bool = True) -> None:
+    def __init__(self, settings: DataSettings, schema: Schema, seed: int, *, filtered: bool = True) -> None:
         """Finds the sources, and reads no record yet."""
         self._settings, self.schema, self._seed = settings, schema, seed
-        self._catalog = Catalog(settings, schema, choosy=choosy)
-        self._sources = self._catalog.sources
-        self._surveys: dict[Split, list[Surveyed]] = {}
+        self._files = DataFiles(settings, schema, filtered=filtered)
+        self._sources = self._files.sources
+        self._scans: dict[Split, list[SourceScan]] = {}
         self._columns = [column.key for column in schema]  # once, since a plugin may be edited while the run starts
 
     @property
     def digests(self) -> dict[Split, list[str]]:
-        return self._catalog.digests
+        return self._files.digests
 
     @cached_property
     def as_in_0_1(self) -> "Corpus":
@@ -51,7 +51,7 @@ class Corpus:
         leaves_out_files = any(source.left_out for split in SPLITS for source in self._sources[split])
         if schema == tuple(self.schema) and not leaves_out_files:
             return self
-        return Corpus(self._settings, schema, self._seed, choosy=False)
+        return Corpus(self._settings, schema, self._seed, filtered=False)
 
     def sources(self, split: Split) -> list[Source]:
         """Returns the sources that `data.<split>` names."""
@@ -63,7 +63,7 @@ class Corpus:
 
     def also_trained_on(self, split: Split) -> list[str]:
         """Returns the files of `data.<split>` that `data.train` reads too, as it names them outright."""
-        return self._catalog.also_trained_on(split)
+        return self._files.also_trained_on(split)
 
     def count(self, split: Split, source: int | None = None) -> int:
         if split == "train":
@@ -71,13 +71,13 @@ class Corpus:
         elif self._origin(split) == "train":
             counts = [len(each) for each in self._held_out]
         else:
-            counts = [each.survey.records for each in self._surveyed(split)]
+            counts = [each.stats.records for each in self._scanned(split)]
         return sum(counts[each] for each in self._chosen(split, source))
 
     def characters(self, split: Split, source: int | None = None) -> int:
         """Estimates how many characters the records hold."""
-        surveys = {each: self._surveyed(self._origin(split))[each].survey for each in self._chosen(split, source)}
-        return sum(survey.characters * self.count(split, each) // survey.records for each, survey in surveys.items())
+        totals = {each: self._scanned(self._origin(split))[each].stats for each in self._chosen(split, source)}
+        return sum(stats.characters * self.count(split, each) // stats.records for each, stats in totals.items())
 
     def records(self, split: Split, source: int | None = None) -> Iterator[Record]:
         return chain.from_iterable(self._records(split, each) for each in self._chosen(split, source))
@@ -99,9 +99,9 @@ class Corpus:
         """Returns a key that changes whenever `records` could."""
         return fingerprint([self._key(split, each) for each in self._chosen(split, source)])
 
-    def survey(self, split: Split) -> Survey:
+    def survey(self, split: Split) -> SourceStats:
         """Returns the total counts of the sources that `data.<split>` names."""
-        return sum((each.survey for each in self._surveyed(split)), Survey())
+        return sum((each.stats for each in self._scanned(split)), SourceStats())
 
     def remembered(self, key: object, find: Callable[[], object]) -> Any:
         """Returns, as JSON, what `find` learns from the training records. It is cached, so a warm start reads none."""
@@ -109,16 +109,16 @@ class Corpus:
         def checked() -> object:
             found = find()  # it may have stopped short of the check that ends a pass
             for source in self._sources["train"]:
-                self._catalog.check_unchanged(source)
+                self._files.check_unchanged(source)
             return found
 
         return remembered(self._settings.cache, [self.key("train"), key], ", ".join(self.names("train")), checked)
 
     def report_skips(self, splits: Iterable[Split]) -> None:
         for split in splits:
-            if (survey := self.survey(split)).skipped:
-                listed = "".join(f"\n  {message}" for message in survey.first_skips)
-                warn(f"Bad records skipped in data.{split}: {survey.skipped:,}, starting with{listed}")
+            if (stats := self.survey(split)).skipped:
+                listed = "".join(f"\n  {message}" for message in stats.first_skips)
+                warn(f"Bad records skipped in data.{split}: {stats.skipped:,}, starting with{listed}")
 
     def _origin(self, split: Split) -> Split:
         return "train" if split == "validation" and not self._sources["validation"] else split
@@ -136,14 +136,14 @@ class Corpus:
     @cached_property
     def _held_out(self) -> list[Ints]:
         """Tells, for each training source, which of its candidates are held out."""
-        hashes = [each.hashes for each in self._surveyed("train")]
-        limit = threshold(hashes, self._fraction("train"))
+        hashes = [each.hashes for each in self._scanned("train")]
+        limit = holdout_threshold(hashes, self._fraction("train"))
         return [np.flatnonzero(each < limit) for each in hashes]
 
     @cached_property
     def _available(self) -> list[int]:
-        surveys = zip(self._surveyed("train"), self._held_out, strict=True)
-        return [each.survey.records - len(held_out) for each, held_out in surveys]
+        scans = zip(self._scanned("train"), self._held_out, strict=True)
+        return [each.stats.records - len(held_out) for each, held_out in scans]
 
     @cached_property
     def _quotas(self) -> list[int]:
@@ -157,15 +157,15 @@ class Corpus:
     def _records(self, split: Split, source: int) -> Iterator[Record]:
         if self._origin(split) != "train":
             return self._read(split, source, set())
-        surveyed, held_out = self._surveyed("train")[source], self._held_out[source]
+        scan, held_out = self._scanned("train")[source], self._held_out[source]
         if split == "validation":
-            return (surveyed.candidates[place] for place in held_out)
-        records = self._read(split, source, set(surveyed.numbers[held_out].tolist()))
+            return (scan.candidates[place] for place in held_out)
+        records = self._read(split, source, set(scan.numbers[held_out].tolist()))
         return self.sampled(records, self._available[source], self._quotas[source])
 
     def _read(self, split: Split, source: int, without: set[int]) -> Iterator[Record]:
         found = self._sources[split][source]
-        self._surveyed(split)
+        self._scanned(split)
         for number, record in enumerate(self._checked(found, split, lambda _: None)):
             if number not in without:
                 yield record
@@ -174,36 +174,36 @@ class Corpus:
         try:
             yield from read_records(source, self.schema, self._reading(split), on_skip)
         except UserError:
-            self._catalog.check_unchanged(source)  # which is the better explanation of a record cut in two
+            self._files.check_unchanged(source)  # which is the better explanation of a record cut in two
             raise
-        self._catalog.check_unchanged(source)
+        self._files.check_unchanged(source)
 
     def _key(self, split: Split, source: int) -> list[object]:
         origin = self._origin(split)
         if origin != "train":
-            return self._survey_key(split, source)
+            return self._scan_key(split, source)
         sampling = split == "train" and self._quotas[source] < self._available[source]
         side = [split, len(self._held_out[source]), sampling and [self._quotas[source], self._seed]]
-        return [*self._survey_key(origin, source), *side]
+        return [*self._scan_key(origin, source), *side]
 
-    def _survey_key(self, split: Split, source: int) -> list[object]:
+    def _scan_key(self, split: Split, source: int) -> list[object]:
         reading = self._reading(split).model_dump(mode="json", include=set(ReadingSettings.model_fields))
         content = self.digests[split][source]
         return [_READER_VERSION, cache.VERSION, content, reading, self._columns, self._fraction(split)]
 
-    def _surveyed(self, split: Split) -> list[Surveyed]:
-        if split not in self._surveys:
-            self._surveys[split] = [self._survey_of(split, each) for each in range(len(self._sources[split]))]
-        return self._surveys[split]
+    def _scanned(self, split: Split) -> list[SourceScan]:
+        if split not in self._scans:
+            self._scans[split] = [self._scan(split, each) for each in range(len(self._sources[split]))]
+        return self._scans[split]
 
-    def _survey_of(self, split: Split, source: int) -> Surveyed:
+    def _scan(self, split: Split, source: int) -> SourceScan:
         found = self._sources[split][source]
 
         def read(on_skip: Callable[[str], None]) -> Iterator[Record]:
             return track(self._checked(found, split, on_skip), f"Reading {found.name}")
 
-        build = partial(take_survey, read=read, fraction=self._fraction(split))
-        return Surveyed(stored(self._settings.cache, "surveys", self._survey_key(split, source), found.name, build))
+        build = partial(scan_source, read=read, fraction=self._fraction(split))
+        return SourceScan(stored(self._settings.cache, "surveys", self._scan_key(split, source), found.name, build))
 
 
 def find_corpus(settings: Settings) -> Corpus:

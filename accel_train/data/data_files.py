@@ -8,7 +8,7 @@ from accel_train.config.settings import DataSettings
 from accel_train.data.reading.digests import Digest, combined, file_digests, first_changed
 from accel_train.data.reading.fields import Fields
 from accel_train.data.reading.formats.parallel import paired
-from accel_train.data.reading.selection import Reason
+from accel_train.data.reading.selection import SkipReason
 from accel_train.data.reading.sources import Source, search
 from accel_train.data.reading.stores import LOCAL, File, uncompressed
 from accel_train.data.records import Schema
@@ -18,17 +18,17 @@ Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 
 
-class Catalog:
-    """Holds each split's sources. If it is `choosy`, a training folder or glob loses the files that are also scored."""
+class DataFiles:
+    """Holds each split's sources. If `filtered`, a training folder or glob loses the files that are also scored."""
 
-    def __init__(self, settings: DataSettings, schema: Schema, *, choosy: bool = True) -> None:
+    def __init__(self, settings: DataSettings, schema: Schema, *, filtered: bool = True) -> None:
         self._cache = settings.cache
         self._digests: dict[File, Digest] = {}
-        found = _search_all(settings, choosy)
+        found = _search_all(settings, filtered)
         self.sources = {split: paired(found[split], Fields(schema, settings)) for split in SPLITS}
         if settings.weights and len(self.sources["train"]) < len(found["train"]):
             raise UserError("Parallel files are one source, with one of data.weights. Name only one of the two.")
-        if choosy:
+        if filtered:
             self.sources["train"] = [self._unscored(source) for source in self.sources["train"]]
             for split in SPLITS:
                 for source in self.sources[split]:
@@ -39,8 +39,8 @@ class Catalog:
         return {split: [combined(each, self._digested(each)) for each in self.sources[split]] for split in SPLITS}
 
     def also_trained_on(self, split: Split) -> list[str]:
-        trained = {_whereabouts(file) for source in self.sources["train"] for file in source.sides}
-        return [file.name for source in self.sources[split] for file in source.sides if _whereabouts(file) in trained]
+        trained = {_real_location(file) for source in self.sources["train"] for file in source.sides}
+        return [file.name for source in self.sources[split] for file in source.sides if _real_location(file) in trained]
 
     def check_unchanged(self, source: Source) -> None:
         """Refuses a source that has changed. Call it after reading, before what was read is cached under its digest."""
@@ -57,26 +57,28 @@ class Catalog:
         scored = [*self.sources["validation"], *self.sources["test"]]
         if source.is_named or not scored:
             return source
-        marks = {mark for each in scored for marks in self._marks(each).values() for mark in marks}
-        return source.without((file for file, own in self._marks(source).items() if own & marks), Reason.SCORED)
+        marks = {mark for each in scored for marks in self._identifiers(each).values() for mark in marks}
+        return source.without(
+            (file for file, own in self._identifiers(source).items() if own & marks), SkipReason.SCORED
+        )
 
-    def _marks(self, source: Source) -> dict[File, set[str]]:
+    def _identifiers(self, source: Source) -> dict[File, set[str]]:
         """Returns what each file shares with a link to it, a copy of it, or its compressed twin."""
         digests = self._digested(source)
         return {
-            file: {mark for side in file.sides for mark in (digests[side].sha256, uncompressed(_whereabouts(side)))}
+            file: {mark for side in file.sides for mark in (digests[side].sha256, uncompressed(_real_location(side)))}
             for file in source.files
         }
 
 
-def _search_all(settings: DataSettings, choosy: bool) -> dict[Split, list[Source]]:
+def _search_all(settings: DataSettings, filtered: bool) -> dict[Split, list[Source]]:
     """Finds the sources of all splits, and reports every entry that fails at once."""
     found: dict[Split, list[Source]] = {split: [] for split in SPLITS}
     problems: list[str] = []
     for split in SPLITS:
         for entry in getattr(settings, split):
             try:
-                found[split].append(search(entry, f"data.{split}", choosy=choosy))
+                found[split].append(search(entry, f"data.{split}", filtered=filtered))
             except UserError as error:
                 problems += error.problems
     if problems:
@@ -84,5 +86,5 @@ def _search_all(settings: DataSettings, choosy: bool) -> dict[Split, list[Source
     return found
 
 
-def _whereabouts(file: File) -> str:
+def _real_location(file: File) -> str:
     return os.path.realpath(file.path) if file.fs is LOCAL else file.key

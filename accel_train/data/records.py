@@ -14,8 +14,8 @@ from accel_train.errors import UserError
 from accel_train.gc_tuning import reduced_gc
 
 Value = str | int | list[Any]
-CHARACTERS = 1 << 20  # enough to keep the tokenizer's threads busy, at some 100 MB of its objects
-RECORDS = 8192
+CHUNK_CHARACTERS = 1 << 20  # enough to keep the tokenizer's threads busy, at some 100 MB of its objects
+CHUNK_RECORDS = 8192
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def _chunks(records: Iterable[Record]) -> Iterator[Chunk]:
         size = 0
         for value in record.values.values():
             size += len(value if type(value) is str else _spelled(value))
-        if held and (total + size > CHARACTERS or len(held) == RECORDS):
+        if held and (total + size > CHUNK_CHARACTERS or len(held) == CHUNK_RECORDS):
             yield Chunk(held, total)
             held, total = [], 0
         held.append(record)

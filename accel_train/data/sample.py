@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from accel_train.data.cache_folder import kept_intact
+from accel_train.data.cache_folder import verified_folder
 from accel_train.data.hashing import key_of
 
 _VERSION = 4
@@ -19,7 +19,7 @@ _LABELLED = ("asyncio", "email", "tkinter")
 
 def sample_folder(cache: Path) -> Path:
     """Returns the folder of prose.txt, tweets.jsonl, summaries.jsonl, pairs.tsv, labels.jsonl and chats.jsonl."""
-    return kept_intact(cache / "sample" / f"v{_VERSION}-python{platform.python_version()}", "the sample", _write)
+    return verified_folder(cache / "sample" / f"v{_VERSION}-python{platform.python_version()}", "the sample", _write)
 
 
 def _write(folder: Path) -> None:

@@ -8,14 +8,14 @@ import numpy as np
 
 from accel_train.data.hashing import Bits, Ints
 from accel_train.data.records import Record, chunks
-from accel_train.data.tokens.cache import SKIPS_SHOWN, KeptRecords, RecordWriter
+from accel_train.data.tokens.cache import SKIPS_SHOWN, RecordWriter, StoredRecords
 from accel_train.files import read_json, write_json
 
 MOST_HELD_OUT = 10_000
 
 
 @dataclass
-class Survey:
+class SourceStats:
     """These are the counts of a source's records, and the reasons for the first that were skipped."""
 
     records: int = 0
@@ -28,8 +28,8 @@ class Survey:
         if len(self.first_skips) < SKIPS_SHOWN:
             self.first_skips.append(message)
 
-    def __add__(self, other: "Survey") -> "Survey":
-        return Survey(
+    def __add__(self, other: "SourceStats") -> "SourceStats":
+        return SourceStats(
             self.records + other.records,
             self.characters + other.characters,
             self.skipped + other.skipped,
@@ -37,39 +37,39 @@ class Survey:
         )
 
 
-class Surveyed:
+class SourceScan:
     """Holds a source's counts and its candidates for validation: the records with the lowest hashes, in order.
 
     The hash is of the content, so that copies of a record land on one side, and it stays there as the data grows.
     """
 
     def __init__(self, folder: Path) -> None:
-        self.survey = Survey(**read_json(folder / "survey.json"))
-        self.candidates = KeptRecords(folder)
+        self.stats = SourceStats(**read_json(folder / "survey.json"))
+        self.candidates = StoredRecords(folder)
         self.hashes: Bits = np.load(folder / "hashes.npy")
         self.numbers: Ints = np.load(folder / "numbers.npy")
         """These say where each candidate stands among the source's records."""
 
 
-def take_survey(folder: Path, read: Callable[[Callable[[str], None]], Iterable[Record]], fraction: float) -> None:
+def scan_source(folder: Path, read: Callable[[Callable[[str], None]], Iterable[Record]], fraction: float) -> None:
     """Scans the records into `folder`. `read` is given the function to call for each record that it skips."""
-    survey, candidates = Survey(), RecordWriter(folder)
+    stats, candidates = SourceStats(), RecordWriter(folder)
     hashes = np.empty(0, np.uint64)
     numbers = np.empty(0, np.int64)
-    limit = threshold([], fraction)
-    for chunk in chunks(read(survey.skip)):
+    limit = holdout_threshold([], fraction)
+    for chunk in chunks(read(stats.skip)):
         if limit and len(low := np.flatnonzero((own := chunk.hashes(by_group=True)) < limit)):
             candidates.append([chunk.records[place] for place in low])
-            hashes, numbers = np.append(hashes, own[low]), np.append(numbers, survey.records + low)
-            limit = threshold([hashes], fraction)
-        survey.records += len(chunk.records)
-        survey.characters += chunk.characters
+            hashes, numbers = np.append(hashes, own[low]), np.append(numbers, stats.records + low)
+            limit = holdout_threshold([hashes], fraction)
+        stats.records += len(chunk.records)
+        stats.characters += chunk.characters
     np.save(folder / "hashes.npy", hashes)
     np.save(folder / "numbers.npy", numbers)
-    write_json(folder / "survey.json", asdict(survey))
+    write_json(folder / "survey.json", asdict(stats))
 
 
-def threshold(candidates: Sequence[Bits], fraction: float) -> int:
+def holdout_threshold(candidates: Sequence[Bits], fraction: float) -> int:
     """Returns the hash below which a record is held out."""
     if sum(map(len, candidates)) <= MOST_HELD_OUT:
         return int(fraction * 2**64)

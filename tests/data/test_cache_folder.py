@@ -32,7 +32,7 @@ def read():
 def encode(chunk):
     return {"text": ragged.Ragged.of([each.values["text"] for each in chunk])}
 
-records.RECORDS = 4
+records.CHUNK_RECORDS = 4
 print("started", flush=True)
 build = lambda draft: building.write_cache(draft, read(), encode, 100, keep_records=False)
 print(cache.TokenCache(cache_folder.stored(Path("cache"), "tokens", "key", "numbers", build))["text"].stream.tolist())
@@ -206,7 +206,7 @@ def test_a_file_in_the_way_of_the_cache_is_named(job):
 
 def test_a_build_that_would_not_fit_is_refused_at_its_start(job, monkeypatch):
     settings, usage = job("bert", lines=600) | HERE, shutil.disk_usage(".")
-    monkeypatch.setattr(records, "CHARACTERS", 20_000)
+    monkeypatch.setattr(records, "CHUNK_CHARACTERS", 20_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
     assert "has 1.0 kB free. Give another data.cache_dir" in cli("prepare", status=1, **settings).stderr
     assert "tokens" not in kinds()

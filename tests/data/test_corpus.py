@@ -51,7 +51,7 @@ def test_only_training_files_need_the_group():
     assert [texts(grouped, split) for split in own] == [["validation"], ["test"]]
 
 
-def test_a_parser_may_be_any_callable_and_its_arguments_key_the_survey():
+def test_a_parser_may_be_any_callable_and_its_arguments_key_the_scan():
     class Repeat:
         def __init__(self, times):
             self.times = times
@@ -76,7 +76,7 @@ def test_what_is_held_out_is_capped(monkeypatch):
 
 def test_the_split_and_its_cap_are_the_same_however_the_records_are_divided_into_sources(monkeypatch):
     monkeypatch.setattr(scan, "MOST_HELD_OUT", 50)
-    monkeypatch.setattr(records, "RECORDS", 64)
+    monkeypatch.setattr(records, "CHUNK_RECORDS", 64)
     divided = corpus(train=[write_lines("a.txt", LINES[:1500]), write_lines("b.txt", LINES[1500:])])
     assert texts(divided, "validation") == texts(corpus(), "validation")
     assert texts(divided, "train") == texts(corpus(), "train")
@@ -97,9 +97,7 @@ def test_a_file_that_grows_between_two_passes_is_refused():
         texts(growing, "train")
 
 
-@pytest.mark.parametrize(
-    "first", [lambda each: each.digests, lambda each: each.count("train")], ids=["digest", "survey"]
-)
+@pytest.mark.parametrize("first", [lambda each: each.digests, lambda each: each.count("train")], ids=["digest", "scan"])
 @pytest.mark.parametrize("use", [lambda each: texts(each, "train"), lambda each: each.remembered("key", int)])
 def test_an_edit_that_keeps_the_size_and_the_count_leaves_nothing_in_the_cache(first, use):
     edited = corpus()

@@ -39,10 +39,10 @@ def test_a_warm_start_opens_no_source(job, name, monkeypatch):
 
 
 def test_a_validation_parses_only_the_records_that_it_generates_for(job, monkeypatch):
-    parsed, original = [], cache.KeptRecords.__getitem__
+    parsed, original = [], cache.StoredRecords.__getitem__
     settings = job("t5") | {"data.validation_fraction": 0.5, "eval.every": 0, "checkpoint.best": None}
     cli("prepare", **settings)
-    monkeypatch.setattr(cache.KeptRecords, "__getitem__", lambda *given: parsed.append(1) or original(*given))
+    monkeypatch.setattr(cache.StoredRecords, "__getitem__", lambda *given: parsed.append(1) or original(*given))
     assert train("run", settings).values("eval/loss")
     assert not parsed
 

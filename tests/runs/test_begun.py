@@ -14,7 +14,7 @@ from accel_train.tasks.chat import InstructionTuning
 def as_in_release_0_1():
     identify = naming.identify
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(Corpus.__init__.__kwdefaults__, "choosy", False)
+        patch.setitem(Corpus.__init__.__kwdefaults__, "filtered", False)
         patch.setattr(InstructionTuning, "schema", CHATS[: -len(UNREAD_IN_0_1)])
         patch.setattr(naming, "identify", lambda *given: {k: v for k, v in identify(*given).items() if k != "plugins"})
         yield

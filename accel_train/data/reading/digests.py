@@ -57,10 +57,12 @@ def file_digests(source: Source, cache_dir: Path) -> dict[File, Digest]:
 
 def first_changed(files: Iterable[File], digests: Digests) -> File | None:
     """Returns the first file that is no longer what was digested."""
-    return next((file for file in files if _digest(_afresh(file), digests[file]).sha256 != digests[file].sha256), None)
+    return next(
+        (file for file in files if _digest(_refreshed(file), digests[file]).sha256 != digests[file].sha256), None
+    )
 
 
-def _afresh(file: File) -> File:
+def _refreshed(file: File) -> File:
     """Returns the file with the version that its store gives now."""
     if file.fs is LOCAL:
         return file

@@ -9,7 +9,7 @@ from json import JSONDecodeError
 from pathlib import Path
 
 from accel_train.console import say, track
-from accel_train.data.reading.stores import is_passing, retried
+from accel_train.data.reading.stores import is_transient, retried
 from accel_train.errors import UserError
 from accel_train.files import fingerprint, read_json, write_json
 from accel_train.urls import HUB_DATA
@@ -33,7 +33,7 @@ def download(entry: str, default_split: str) -> list[str]:
     try:
         sizes = fetch() if can_serve or datasets.config.HF_HUB_OFFLINE else retried(fetch)
     except Exception as error:
-        if not (can_serve and (is_passing(error) or isinstance(error, JSONDecodeError))):  # a proxy's page, say
+        if not (can_serve and (is_transient(error) or isinstance(error, JSONDecodeError))):  # a proxy's page, say
             raise
         say(f"The Hub is out of reach, so {entry} is read as it was last downloaded.")
         return list(last)

@@ -10,7 +10,7 @@ from accel_train.data.cache_folder import Kind
 from accel_train.data.reading.stores import Info, uncompressed
 
 
-class Reason(StrEnum):
+class SkipReason(StrEnum):
     """These are the reasons for leaving a file or a folder out, as the user is told them."""
 
     LEFTOVER = "left behind by a program"
@@ -25,20 +25,20 @@ class Reason(StrEnum):
 
 
 _BY_NAME = {
-    Reason.LEFTOVER: r"""(?ix)
+    SkipReason.LEFTOVER: r"""(?ix)
         _(success|temporary|metadata|common_metadata|spark_metadata|delta_log|logs|(started|committed)_\w+)
         | __macosx | __pycache__ | node_modules | lost\+found | thumbs\.db | desktop\.ini | icon\r | nohup\.out
         | ~\$.* | .*_\$folder\$ | .*:zone\.identifier | (md5|sha\d+|check)sums?(\.txt)?
         | .*\.(crc|md5|sha\d+|lock|lck|swp|pyc|te?mp|gstmp|aria2|_copying_|incomplete|inprogress)
         | .*\.(part|partial|filepart|(cr|op)?download)""",
-    Reason.BACKUP: r"(?i).*~|\#.*\#|backups?|.*\.(bak|backup|bkp|orig|old|rej|save)([._-]?\d[\d._-]*)?",
-    Reason.CARD: r"""(?x)
+    SkipReason.BACKUP: r"(?i).*~|\#.*\#|backups?|.*\.(bak|backup|bkp|orig|old|rej|save)([._-]?\d[\d._-]*)?",
+    SkipReason.CARD: r"""(?x)
         ( (?i:readme([._-]\w{2,5})?|licen[cs]es?|data(set)?[_-]?(card|sheet))
         | (README|LICEN[CS]E|COPYING)[._-][\w.-]+
         | COPYING|COPYRIGHT|NOTICE|CITATION|CHANGELOG|CHANGES|AUTHORS|CONTRIBUTING|CODE_OF_CONDUCT|SOURCE|MANIFEST
         ) (?i:\.(md|txt|rst|cff|bib|html|pdf))?
         | dataset[_-](infos?|metadata)\.json | (croissant|metadata)\.json | (requirements|vocab|merges)\.txt""",
-    Reason.OUTPUT: r"(offline-)?run-\d{8}_\d{6}-\w+|events\.out\.tfevents\..*",
+    SkipReason.OUTPUT: r"(offline-)?run-\d{8}_\d{6}-\w+|events\.out\.tfevents\..*",
 }
 _SCRIPT = re.compile(
     r"(?i)makefile|dockerfile|.*\.(py|ipynb|sh|bash|bat|ps1|r|sql|ya?ml|toml|cfg|ini|dvc|log|html?|png|jpe?g|gif|svg)"
@@ -59,19 +59,19 @@ _FILLERS = {"set", "data", "dataset", "split", "part", "shard", "v"}
 _SHARD = re.compile(r"-\d+-of-\d+(-[0-9a-f]+)?")
 
 
-def by_name(name: str) -> Reason | None:
+def reason_by_name(name: str) -> SkipReason | None:
     return next((reason for reason, pattern in _BY_NAME.items() if re.fullmatch(pattern, uncompressed(name))), None)
 
 
-def among(name: str, siblings: Mapping[str, Info]) -> Reason | None:
+def reason_by_siblings(name: str, siblings: Mapping[str, Info]) -> SkipReason | None:
     """Returns a reason for leaving a name out that only the other names in its folder show."""
     if f"{name}.aria2" in siblings:  # aria2 downloads under the final name
-        return Reason.LEFTOVER
+        return SkipReason.LEFTOVER
     if (original := _COPY.sub("", name, count=1)) != name and original in siblings:
-        return Reason.BACKUP
+        return SkipReason.BACKUP
     if (original := _AGAIN.sub("", name, count=1)) != name and siblings.keys() >= {name, original}:
-        return Reason.BACKUP if siblings[original].get("size") == siblings[name].get("size") else None
-    return Reason.OUTPUT if name in _OF_A_RUN and _is_run(siblings) else None
+        return SkipReason.BACKUP if siblings[original].get("size") == siblings[name].get("size") else None
+    return SkipReason.OUTPUT if name in _OF_A_RUN and _is_run(siblings) else None
 
 
 def is_output(folder: str, names: Collection[str]) -> bool:

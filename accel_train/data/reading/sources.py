@@ -18,7 +18,7 @@ from fsspec import AbstractFileSystem
 
 from accel_train.console import abridged, say
 from accel_train.data.reading import hub, selection
-from accel_train.data.reading.selection import Reason
+from accel_train.data.reading.selection import SkipReason
 from accel_train.data.reading.stores import LOCAL, File, Info, info_of, name_of, reading, retried, uncompressed
 from accel_train.errors import UserError, suggest
 from accel_train.urls import HIDDEN, HUB_DATA, bare, is_redacted, redacted
@@ -37,14 +37,14 @@ class Source:
     files: tuple[File, ...]
     is_named: bool = True
     """This tells whether the entry names its files outright, as against a folder or a glob."""
-    left_out: Mapping[str, Reason] = field(default_factory=dict)
+    left_out: Mapping[str, SkipReason] = field(default_factory=dict)
 
     @property
     def sides(self) -> list[File]:
         """Lists its files, with the target side of each pair of parallel ones."""
         return [side for file in self.files for side in file.sides]
 
-    def without(self, files: Iterable[File], reason: Reason) -> Self:
+    def without(self, files: Iterable[File], reason: SkipReason) -> Self:
         gone = dict.fromkeys(files)
         left_out = {**self.left_out, **{side.name: reason for file in gone for side in file.sides}}
         return replace(self, files=tuple(file for file in self.files if file not in gone), left_out=left_out)
@@ -68,8 +68,8 @@ def find_source(entry: str, key: str) -> Source:
     return source
 
 
-def search(entry: str, key: str, *, choosy: bool = True) -> Source:
-    """Finds a source without reporting on it. Unless it is `choosy`, it leaves out only runs, models and caches."""
+def search(entry: str, key: str, *, filtered: bool = True) -> Source:
+    """Finds a source without reporting on it. Unless it is `filtered`, it leaves out only runs, models and caches."""
     split, name = key.rpartition(".")[2], redacted(entry) if "://" in entry else entry
     if is_redacted(entry):
         raise UserError(f"{key}={name} was saved without its secret. Type it again, with that in place of {HIDDEN}.")
@@ -78,7 +78,7 @@ def search(entry: str, key: str, *, choosy: bool = True) -> Source:
             return Source(name, tuple(File(LOCAL, path) for path in hub.download(entry, split)))
         fs, path = fsspec.url_to_fs(entry) if "://" in entry else (LOCAL, os.path.expanduser(entry))  # noqa: PTH111
         fs.invalidate_cache()
-        source = _Search(fs, path, split, choosy).source(name, folders_only=entry.endswith("/"))
+        source = _Search(fs, path, split, filtered).source(name, folders_only=entry.endswith("/"))
     if not (source.files or source.left_out):
         raise UserError(f"{key}={name} matches no file. Check the path; hidden files in a folder do not count.")
     return source
@@ -87,13 +87,13 @@ def search(entry: str, key: str, *, choosy: bool = True) -> Source:
 class _Search:
     """Walks a folder or a glob for data files. It judges only the names that it finds, never those that were typed."""
 
-    def __init__(self, fs: AbstractFileSystem, pattern: str, split: str, choosy: bool) -> None:
-        self._fs, self._pattern, self._split, self._choosy = fs, pattern, split, choosy
+    def __init__(self, fs: AbstractFileSystem, pattern: str, split: str, filtered: bool) -> None:
+        self._fs, self._pattern, self._split, self._filtered = fs, pattern, split, filtered
         self._root = pattern
         self._typed: list[str] = []
         """These are the parts of a glob from its first wildcard on."""
         self._listings: dict[str, dict[str, Info]] = {}
-        self._left_out: dict[str, Reason] = {}
+        self._left_out: dict[str, SkipReason] = {}
         self._is_kept = cache(self._judge)  # a glob asks about a folder for each match in it
 
     def source(self, name: str, folders_only: bool) -> Source:
@@ -102,7 +102,7 @@ class _Search:
         found = (file for path in sorted(matches) if self._admits(path) for file in self._walk(path, matches[path]))
         files = tuple(dict.fromkeys(found))  # `**` matches a folder, and then its files again
         source = Source(name, files, bool(info and info["type"] == "file"), self._left_out)
-        return self._chosen(source) if self._choosy and not source.is_named else source
+        return self._chosen(source) if self._filtered and not source.is_named else source
 
     def _existing(self) -> Info | None:
         if self._fs is LOCAL:
@@ -165,11 +165,11 @@ class _Search:
         path = posixpath.join(folder, name)
         if name in self._typed:
             return True
-        reason = selection.by_name(name) or selection.among(name, self._children(folder))
+        reason = selection.reason_by_name(name) or selection.reason_by_siblings(name, self._children(folder))
         if not reason and is_folder and selection.is_output(path, self._children(path)):
-            reason = Reason.OUTPUT
-        is_asked_for = any(selection.by_name(each) is reason for each in self._typed_names())
-        if not reason or is_asked_for or not (self._choosy or reason is Reason.OUTPUT):
+            reason = SkipReason.OUTPUT
+        is_asked_for = any(selection.reason_by_name(each) is reason for each in self._typed_names())
+        if not reason or is_asked_for or not (self._filtered or reason is SkipReason.OUTPUT):
             return True
         self._left_out[name_of(self._fs, path)] = reason
         return False
@@ -220,10 +220,10 @@ class _Search:
         """Leaves out what shows only beside the source's other files."""
         paths = {file.path for file in source.files}
         copies = (file for file in source.files if file.path != uncompressed(file.path) in paths)
-        source = _without_scripts(source.without(copies, Reason.COMPRESSED))
+        source = _without_scripts(source.without(copies, SkipReason.COMPRESSED))
         if self._split in ("train", "validation", "test") and not any(selection.splits_of(self._typed_names())):
             others = selection.of_other_splits([self._below_root(file.path) for file in source.files], self._split)
-            source = source.without(compress(source.files, others), Reason.SPLIT)
+            source = source.without(compress(source.files, others), SkipReason.SPLIT)
         return source
 
 
@@ -236,4 +236,4 @@ def _without_scripts(source: Source) -> Source:
             f"{source.name} holds {len(scripts):,} scripts or pages, such as {scripts[0].name}, beside {others:,} "
             f"other files. Say which are the data with a glob, such as '**/*{scripts[0].suffix}' or '**/*.txt'."
         )
-    return source.without(scripts, Reason.SCRIPT) if others else source
+    return source.without(scripts, SkipReason.SCRIPT) if others else source

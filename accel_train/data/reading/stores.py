@@ -1,4 +1,4 @@
-"""Opens files on a disk or in a remote store. A store's passing errors are retried, and its others explained."""
+"""Opens files on a disk or in a remote store. A store's transient errors are retried, and its others explained."""
 
 import io
 import re
@@ -83,13 +83,13 @@ class File:
     @contextmanager
     def open(self) -> Iterator[Any]:
         with reading(self.name, self.path):
-            stream = LOCAL.open(self.path, "rb") if self.fs is LOCAL else _Resuming(self)
+            stream = LOCAL.open(self.path, "rb") if self.fs is LOCAL else _RetryingStream(self)
             with stream:
                 yield stream
 
 
-class _Resuming(io.RawIOBase):
-    """Reads a remote file, and goes on from where it stood after a passing error."""
+class _RetryingStream(io.RawIOBase):
+    """Reads a remote file, and goes on from where it stood after a transient error."""
 
     def __init__(self, file: File) -> None:
         self._file, self._position = file, 0
@@ -145,13 +145,13 @@ def retried(call: Callable[[], T]) -> T:
         try:
             return _unmasked(call)
         except Exception as error:
-            if not is_passing(error):
+            if not is_transient(error):
                 raise
             time.sleep(max(seconds, _asked_wait(error)))
     return _unmasked(call)
 
 
-def is_passing(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Tells whether an error is an outage: a server that is busy or broken, a timeout, or a connection that failed."""
     if status := _status(error):
         return status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS) or status >= 500
@@ -178,7 +178,7 @@ def reading(name: str, location: str) -> Iterator[None]:
 def _remedy(error: Exception, is_remote: bool) -> str:
     if _status(error) in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
         return "Access is denied: check your credentials, or renew the URL's signature."
-    if is_passing(error):
+    if is_transient(error):
         return "The server is busy or out of reach: check the address and the connection, or try again later."
     access = "the address, the connection, your credentials" if is_remote else "the path, its permissions"
     return f"Check {access}, and that the data is whole."
@@ -195,7 +195,7 @@ def _unmasked(call: Callable[[], T]) -> T:
     try:
         return call()
     except FileNotFoundError as error:
-        if error.__cause__ and (is_passing(error) or _status(error) not in (None, HTTPStatus.NOT_FOUND)):
+        if error.__cause__ and (is_transient(error) or _status(error) not in (None, HTTPStatus.NOT_FOUND)):
             raise error.__cause__ from None
         raise
 

@@ -14,7 +14,7 @@ import numpy as np
 from rich.filesize import decimal
 
 from accel_train.data.ragged import Ragged
-from accel_train.data.records import CHARACTERS, BadRecord, Chunk, Record, chunks
+from accel_train.data.records import CHUNK_CHARACTERS, BadRecord, Chunk, Record, chunks
 from accel_train.data.tokens.cache import SKIPS_SHOWN, ColumnWriter, RecordWriter
 from accel_train.errors import RunError
 from accel_train.files import write_json
@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 _THREADS = 2
 """The tokenizer spreads a chunk over all cores. A second keeps them busy while Python handles the first."""
-_held = threading.local()
+_thread = threading.local()
 
 
 def write_cache(
@@ -51,7 +51,9 @@ def write_cache(
                 columns[name] = ColumnWriter(folder, name, dtype)
             columns[name].append(rows)
 
-    for number, (chunk, outcomes) in enumerate(_encoded(chunks(records), partial(_sifted, encode, skip))):
+    for number, (chunk, outcomes) in enumerate(
+        _encode_in_threads(chunks(records), partial(_encode_bisecting, encode, skip))
+    ):
         for some, outcome in outcomes:
             if isinstance(outcome, BadRecord):
                 skipped.append(done)
@@ -61,7 +63,7 @@ def write_cache(
                 if keep_records:
                     kept.append(some)
             done += len(some)
-        if number == 0 and chunk.characters > CHARACTERS / 100:  # less says little of the rest
+        if number == 0 and chunk.characters > CHUNK_CHARACTERS / 100:  # less says little of the rest
             _check_room(folder, chunk.characters / max(characters, chunk.characters))
     if skipped and not columns:
         append(encode([]))
@@ -70,7 +72,19 @@ def write_cache(
     write_json(folder / "cache.json", {"columns": dtypes, "first_skips": first_skips})
 
 
-def _sifted(encode: Encode, skip: bool, records: Sequence[Record]) -> list[_Outcome]:
+@contextmanager
+def encode_lock_released() -> Iterator[None]:
+    """Lets another thread run the task's `encode` meanwhile. Only the tokenizer's own work is safe inside."""
+    if lock := getattr(_thread, "lock", None):
+        lock.release()
+    try:
+        yield
+    finally:
+        if lock:
+            lock.acquire()
+
+
+def _encode_bisecting(encode: Encode, skip: bool, records: Sequence[Record]) -> list[_Outcome]:
     """Returns runs of good records with their rows, and bad ones with their faults. Halving spares tasks the search."""
     try:
         return [(records, encode(records))]
@@ -80,16 +94,17 @@ def _sifted(encode: Encode, skip: bool, records: Sequence[Record]) -> list[_Outc
                 raise bad.unskipped(records[0].place) from None
             return [(records, bad.with_traceback(None))]
     half = len(records) // 2
-    return _sifted(encode, skip, records[:half]) + _sifted(encode, skip, records[half:])
+    return _encode_bisecting(encode, skip, records[:half]) + _encode_bisecting(encode, skip, records[half:])
 
 
-def _encoded(chunks: Iterable[Chunk], encode: Callable[[Sequence[Record]], T]) -> Iterator[tuple[Chunk, T]]:
+def _encode_in_threads(chunks: Iterable[Chunk], encode: Callable[[Sequence[Record]], T]) -> Iterator[tuple[Chunk, T]]:
     """Encodes chunks in order. The first runs alone, as its fault or its size may end the build; so does a huge one."""
     pending: deque[tuple[Chunk, Future[T]]] = deque()
-    turn = threading.Lock()
+    lock = threading.Lock()
 
-    def in_turn(chunk: Chunk) -> T:
-        with taking(turn):  # a task need not be thread-safe; Transformers' chat templates are not
+    def locked(chunk: Chunk) -> T:
+        with lock:  # a task need not be thread-safe; Transformers' chat templates are not
+            _thread.lock = lock
             return encode(chunk.records)
 
     def finished(left: int) -> Iterator[tuple[Chunk, T]]:
@@ -99,11 +114,11 @@ def _encoded(chunks: Iterable[Chunk], encode: Callable[[Sequence[Record]], T]) -
 
     with ThreadPoolExecutor(_THREADS, "tokenising") as threads:
         for number, chunk in enumerate(chunks):
-            if number == 0 or chunk.characters > 8 * CHARACTERS:
+            if number == 0 or chunk.characters > 8 * CHUNK_CHARACTERS:
                 yield from finished(0)
                 yield chunk, encode(chunk.records)
             else:
-                pending.append((chunk, threads.submit(in_turn, chunk)))
+                pending.append((chunk, threads.submit(locked, chunk)))
                 yield from finished(_THREADS)
         yield from finished(0)
 
@@ -116,25 +131,3 @@ def _check_room(folder: Path, share_done: float) -> None:
             f"The tokens need about {decimal(needed)} in {folder.parent}, and its disk has {decimal(free)} free. "
             "Give another data.cache_dir, or make room: `accel-train cache` lists what is there."
         )
-
-
-@contextmanager
-def taking(turn: threading.Lock) -> Iterator[None]:
-    with turn:
-        _held.turn = turn
-        try:
-            yield
-        finally:
-            _held.turn = None
-
-
-@contextmanager
-def giving_way() -> Iterator[None]:
-    """Another thread may have this one's turn meanwhile, if it has any."""
-    if turn := getattr(_held, "turn", None):
-        turn.release()
-    try:
-        yield
-    finally:
-        if turn:
-            turn.acquire()

@@ -88,7 +88,7 @@ class ColumnWriter:
         self.dtype = dtype
 
 
-class KeptRecords(Sequence[Record]):
+class StoredRecords(Sequence[Record]):
     """Holds records on disk as they were read. Each is parsed only when it is asked for."""
 
     def __init__(self, folder: Path) -> None:
@@ -106,7 +106,7 @@ class KeptRecords(Sequence[Record]):
 
 
 class RecordWriter:
-    """Writes the files that `KeptRecords` reads."""
+    """Writes the files that `StoredRecords` reads."""
 
     def __init__(self, folder: Path) -> None:
         self._column = ColumnWriter(folder, _RECORDS, "u1")
@@ -124,7 +124,7 @@ class TokenCache:
         self.folder = folder
         facts = read_json(folder / "cache.json")
         self.columns = {name: TokenColumn(folder, name, dtype) for name, dtype in facts["columns"].items()}
-        self._records = KeptRecords(folder)
+        self._records = StoredRecords(folder)
         self.skipped: Ints = np.load(folder / "skipped.npy")
         """These are the numbers of the bad records, which have no row."""
         self.first_skips: list[str] = facts["first_skips"]

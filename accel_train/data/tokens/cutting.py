@@ -30,11 +30,11 @@ class Piece(NamedTuple):
     lead: int
 
 
-class Uncuttable(Exception):
+class UnsplittableText(Exception):
     """A text has over `MAX_UNCUT_CHARACTERS` in a row with no safe cut."""
 
 
-class Cutter:
+class TextSplitter:
     """Finds the places at which a text can be cut without changing one tokenizer's ids."""
 
     def __init__(self, backend: Tokenizer) -> None:
@@ -44,7 +44,7 @@ class Cutter:
         start, lead, at = 0, 0, PIECE_CHARACTERS + _CONTEXT
         while at + 3 * _CONTEXT <= len(text):
             if at - start > MAX_UNCUT_CHARACTERS:
-                raise Uncuttable
+                raise UnsplittableText
             cut = next((each for each in self._barriers(text, at) if self._holds(text, each)), None)
             if cut is None:
                 at += 2 * _CONTEXT

@@ -16,7 +16,7 @@ from accel_train.data.ragged import Ragged
 from accel_train.data.records import BadRecord, Record, Value
 from accel_train.data.tokens import cutting
 from accel_train.data.tokens.boundary import unspaced_ids
-from accel_train.data.tokens.building import giving_way
+from accel_train.data.tokens.building import encode_lock_released
 from accel_train.errors import UserError
 from accel_train.files import fingerprint
 
@@ -187,8 +187,8 @@ class Encoder:
         return backend
 
     @cached_property
-    def _cutter(self) -> cutting.Cutter:
-        return cutting.Cutter(self.backend)
+    def _splitter(self) -> cutting.TextSplitter:
+        return cutting.TextSplitter(self.backend)
 
     def _inside(self, ids: Sequence[int], markers: Collection[int]) -> tuple[int, int]:
         """Returns where the ids between the markers at their two ends start and end."""
@@ -223,8 +223,8 @@ class Encoder:
 
     def _pieces(self, text: str, record: Record) -> Iterator[cutting.Piece]:
         try:
-            yield from self._cutter.pieces(text)
-        except cutting.Uncuttable:
+            yield from self._splitter.pieces(text)
+        except cutting.UnsplittableText:
             raise BadRecord(
                 f"this record has over {cutting.MAX_UNCUT_CHARACTERS:,} characters in a row that the tokenizer must "
                 "take at once, which would need gigabytes",
@@ -253,7 +253,7 @@ def _hide_special_tokens(definition: dict[str, Any], unknown: str | None, end: s
 
 
 def _batch(encode: Callable[..., list[Encoding]], texts: list[str]) -> list[Encoding]:
-    with giving_way():
+    with encode_lock_released():
         return encode(texts, add_special_tokens=False)
 
 

@@ -8,7 +8,7 @@ import pytest
 from accel_train.data.ragged import Ragged
 from accel_train.data.records import BadRecord, Record
 from accel_train.data.tokens import cache
-from accel_train.data.tokens.building import giving_way, write_cache
+from accel_train.data.tokens.building import encode_lock_released, write_cache
 from accel_train.errors import UserError
 from accel_train.files import built_once
 
@@ -21,7 +21,7 @@ def records(*values):
 
 @pytest.mark.parametrize("largest", [2**16 - 1, 2**16])
 def test_rows_come_back_from_the_cache_across_chunks(largest, tmp_path, monkeypatch):
-    monkeypatch.setattr("accel_train.data.records.RECORDS", 1)
+    monkeypatch.setattr("accel_train.data.records.CHUNK_RECORDS", 1)
     rows = [[], [1, largest], [], [3], [4, 5, 6]]
 
     def encode(chunk):
@@ -35,7 +35,7 @@ def test_rows_come_back_from_the_cache_across_chunks(largest, tmp_path, monkeypa
 
 @pytest.mark.parametrize("late", [[-100], [70_000], [-100, 2**40 + 1], [2**63 - 1], [0.1, -2.5], [1e300], [np.inf]])
 def test_values_that_are_no_token_ids_come_back_exactly(late, tmp_path, monkeypatch):
-    monkeypatch.setattr("accel_train.data.records.RECORDS", 1)
+    monkeypatch.setattr("accel_train.data.records.CHUNK_RECORDS", 1)
     rows = [[1, 65_535], [], late, [7]]
 
     def encode(chunk):
@@ -50,14 +50,14 @@ def test_values_that_are_no_token_ids_come_back_exactly(late, tmp_path, monkeypa
 
 @pytest.mark.parametrize("rows", [[[2**63]], [[2**60 + 1, 0.5]], [[2**60 + 1], [0.5]], [[0.5], [2**60 + 1]]])
 def test_values_that_no_type_holds_are_refused(rows, tmp_path, monkeypatch):
-    monkeypatch.setattr("accel_train.data.records.RECORDS", 1)
+    monkeypatch.setattr("accel_train.data.records.CHUNK_RECORDS", 1)
     with pytest.raises(UserError, match="exactly"):
         write_cache(tmp_path, records(*rows), lambda chunk: {"a": Ragged.of([chunk[0].values["text"]])}, 9, False)
 
 
 @pytest.mark.parametrize("bad", [[], [0], [3, 4, 19], range(1, 20, 2), range(20)])
 def test_records_that_cannot_be_encoded_are_left_out_and_noted(bad, tmp_path, monkeypatch):
-    monkeypatch.setattr("accel_train.data.records.RECORDS", 7)
+    monkeypatch.setattr("accel_train.data.records.CHUNK_RECORDS", 7)
     given = records(*([number] for number in range(20)))
 
     def encode(chunk):
@@ -73,12 +73,12 @@ def test_records_that_cannot_be_encoded_are_left_out_and_noted(bad, tmp_path, mo
 
 
 def test_chunks_overlap_in_the_tokenizer_and_nowhere_else(tmp_path, monkeypatch):
-    monkeypatch.setattr("accel_train.data.records.RECORDS", 1)
+    monkeypatch.setattr("accel_train.data.records.CHUNK_RECORDS", 1)
     both, inside = threading.Barrier(2, timeout=60), []
 
     def encode(chunk):
         [ids] = (record.values["text"] for record in chunk)
-        with giving_way():
+        with encode_lock_released():
             if ids != [0]:
                 both.wait()
         inside.append(ids)

@@ -74,7 +74,7 @@ def test_a_text_in_pieces_has_the_tokens_and_words_of_the_whole(kind):
         starts = encoder.words(records, "text")[1].tolist()[1]
         assert starts == (np.diff(whole.word_ids, prepend=-1) != 0).tolist()
         if (kind, fragments) != ("unigram", JAPANESE):
-            assert len(list(cutting.Cutter(encoder.backend).pieces(text))) > 2
+            assert len(list(cutting.TextSplitter(encoder.backend).pieces(text))) > 2
 
 
 def test_unigram_scores_are_the_tokenizers_own_to_the_last_bit():

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from accel_train.config.settings import ReadingSettings
 from accel_train.console import say
 from accel_train.data.reading.fields import Fields, spelling
-from accel_train.data.reading.formats.stream import MAX_RECORD_CHARACTERS, Line, Text
+from accel_train.data.reading.formats.stream import MAX_RECORD_CHARACTERS, Line, TextStream
 from accel_train.data.records import BadRecord, Row
 from accel_train.errors import UserError
 
@@ -18,19 +18,19 @@ HEADER_WITHIN = 20
 SAMPLE_LINES = 200
 _QUOTED_CELL = re.compile(r'(?<![^\t\n])"((?:[^"]++|"")*+)"(?=\t|\r*$)', re.MULTILINE)
 
-Cells = tuple[int, list[str] | BadRecord]
-Top = list[tuple[int, list[str]]]
+_Cells = tuple[int, list[str] | BadRecord]
+_Top = list[tuple[int, list[str]]]
 """These are the first rows that are not blank, by line."""
 
 csv.field_size_limit(MAX_RECORD_CHARACTERS)
 
 
-def read_csv(text: Text, fields: Fields, settings: ReadingSettings) -> Iterator[Row]:
-    separator, rows = read_cells(text, fields, settings.format)
+def read_csv(text: TextStream, fields: Fields, settings: ReadingSettings) -> Iterator[Row]:
+    separator, rows = _read_cells(text, fields, settings.format)
     first = list(islice(rows, HEADER_WITHIN))
     top = [(line, _trimmed(cells)) for line, cells in first if not isinstance(cells, BadRecord)]
-    header = find_header(text, top, fields, settings.header, separator) if top else Header(0, [], [])
-    keys, width, repeats, has_repeated = header.keys, len(header.keys), Repeats(header, fields), False
+    header = _find_header(text, top, fields, settings.header, separator) if top else _Header(0, [], [])
+    keys, width, repeats, has_repeated = header.keys, len(header.keys), _RepeatedHeader(header, fields), False
     if width > 1 and not header.line:
         _refuse_one_column(text, first_rows=[cells for _, cells in first if isinstance(cells, list)], width=width)
     remedy = (
@@ -59,7 +59,7 @@ def is_numbered(fields: Fields) -> bool:
     return any(name.isdecimal() for name in fields.given.values())
 
 
-def _refuse_one_column(text: Text, first_rows: list[list[str]], width: int) -> None:
+def _refuse_one_column(text: TextStream, first_rows: list[list[str]], width: int) -> None:
     """Refuses a file of one column. Skipping is no remedy: it would leave the lines with a separator by chance."""
     if any(len(cells) > 1 for cells in first_rows):
         return
@@ -75,7 +75,7 @@ def _trimmed(cells: list[str]) -> list[str]:
     return cells[: max(index for index, cell in enumerate(cells, 1) if cell.strip())]
 
 
-def read_cells(text: Text, fields: Fields, format: str) -> tuple[str, Iterator[Cells]]:
+def _read_cells(text: TextStream, fields: Fields, format: str) -> tuple[str, Iterator[_Cells]]:
     """Returns the separator, and the rows that are not blank."""
     lines = text.lines()
     sample = list(islice(lines, SAMPLE_LINES))
@@ -84,18 +84,18 @@ def read_cells(text: Text, fields: Fields, format: str) -> tuple[str, Iterator[C
         format = "csv"  # the setting is there for another of the run's files
     separator = "\t" if format == "tsv" else _separator(sample, fields, text.suffix, format)
     if format == "tsv":
-        rows = _bare(lines)
+        rows = _unquoted_rows(lines)
     elif separator == "\t" and format == "auto":
-        rows = _bare_or_quoted(text, lines)
+        rows = _tsv_rows(text, lines)
     else:
-        rows = _quoted(text, lines, separator, _is_padded(sample, separator))
+        rows = _quoted_rows(text, lines, separator, _is_padded(sample, separator))
     return separator, (row for row in rows if isinstance(row[1], BadRecord) or any(map(str.strip, row[1])))
 
 
 def _separator(sample: list[Line], fields: Fields, suffix: str, format: str) -> str:
     """Picks the separator that reveals a header, or else a tab or, in a CSV, the one that gives most rows one width."""
     is_csv = format == "csv" or suffix == ".csv"
-    tables = {each: _roughly(sample, each) for each in (",;\t" if is_csv and suffix != ".tsv" else "\t,;")}
+    tables = {each: _split_each_line(sample, each) for each in (",;\t" if is_csv and suffix != ".tsv" else "\t,;")}
     headers = {each: len(next(filter(fields.all_in, rows), [])) for each, rows in tables.items()}
     if any(headers.values()) or not is_csv:
         return max(tables, key=headers.__getitem__)
@@ -104,7 +104,7 @@ def _separator(sample: list[Line], fields: Fields, suffix: str, format: str) -> 
     return max(agreeing, key=agreeing.__getitem__, default=",")
 
 
-def _roughly(sample: list[Line], separator: str) -> list[list[str]]:
+def _split_each_line(sample: list[Line], separator: str) -> list[list[str]]:
     """Parses each line on its own, so that a stray quote spoils no other."""
     return [
         next(csv.reader([line[:4096].replace("\r", "").replace("\n", "")], delimiter=separator)) for _, line in sample
@@ -114,15 +114,15 @@ def _roughly(sample: list[Line], separator: str) -> list[list[str]]:
 def _is_padded(sample: list[Line], separator: str) -> bool:
     """Tells whether a space follows, and so belongs to, every separator. Quoted lines count only if all are such."""
     plain = [line for line in sample if '"' not in line[1] and separator in line[1]]
-    cells = [cell for row in _roughly(plain if len(plain) > 1 else sample, separator) for cell in row[1:]]
+    cells = [cell for row in _split_each_line(plain if len(plain) > 1 else sample, separator) for cell in row[1:]]
     return len(cells) > 1 and all(cell.startswith(" ") for cell in cells)
 
 
-def _bare(lines: Iterable[Line]) -> Iterator[Cells]:
+def _unquoted_rows(lines: Iterable[Line]) -> Iterator[_Cells]:
     return ((number, line.rstrip("\r").split("\t")) for number, line in lines)
 
 
-def _quoted(text: Text, lines: Iterator[Line], separator: str, padded: bool = False) -> Iterator[Cells]:
+def _quoted_rows(text: TextStream, lines: Iterator[Line], separator: str, padded: bool = False) -> Iterator[_Cells]:
     span: list[int] = []
 
     def feed() -> Iterator[str]:
@@ -144,7 +144,7 @@ def _quoted(text: Text, lines: Iterator[Line], separator: str, padded: bool = Fa
         yield span[0], cells
 
 
-def _bare_or_quoted(text: Text, lines: Iterator[Line]) -> Iterator[Cells]:
+def _tsv_rows(text: TextStream, lines: Iterator[Line]) -> Iterator[_Cells]:
     """Reads TSV, which scripts write without quoting and spreadsheets with it. The two agree until the first quote."""
     for first in lines:
         if '"' in first[1]:
@@ -159,10 +159,10 @@ def _bare_or_quoted(text: Text, lines: Iterator[Line]) -> Iterator[Cells]:
         if len(sample) >= SAMPLE_LINES and quotes % 2 == 0:  # Not in the middle of a quoted cell.
             break
     lines = chain(sample, lines)
-    yield from _quoted(text, lines, "\t") if _is_quoted(text, sample) else _bare(lines)
+    yield from _quoted_rows(text, lines, "\t") if _is_quoted(text, sample) else _unquoted_rows(lines)
 
 
-def _is_quoted(text: Text, sample: list[Line]) -> bool:
+def _is_quoted(text: TextStream, sample: list[Line]) -> bool:
     lines = [line for _, line in sample if line.strip()]
     source = "\n".join(lines)
     if '"' in _QUOTED_CELL.sub("", source):
@@ -178,7 +178,7 @@ def _is_quoted(text: Text, sample: list[Line]) -> bool:
     )
 
 
-class Header(NamedTuple):
+class _Header(NamedTuple):
     """A header names a table's columns. A file without one is given one that stands in for it."""
 
     line: int
@@ -189,10 +189,10 @@ class Header(NamedTuple):
     """This is the header as it is written, or would be. It is empty where no row may be taken for one."""
 
 
-class Repeats:
+class _RepeatedHeader:
     """Recognises the header of a file that was joined on, whatever its letter case and its order of columns."""
 
-    def __init__(self, header: Header, fields: Fields) -> None:
+    def __init__(self, header: _Header, fields: Fields) -> None:
         self._fields, self._first = fields, header.keys
         self._keys = {spelling(cell): key for cell, key in zip(header.cells, header.keys, strict=False) if cell}
         names = ("[\\s_-]*".join(map(re.escape, name)) for name in self._keys)
@@ -213,9 +213,9 @@ class Repeats:
         return [keys.get(name, cell) for name, cell in zip(spelled, cells, strict=True)]
 
 
-def find_header(text: Text, top: Top, fields: Fields, header: bool | None, separator: str) -> Header:
+def _find_header(text: TextStream, top: _Top, fields: Fields, header: bool | None, separator: str) -> _Header:
     if is_numbered(fields):
-        return _numbered(text, top, fields, header)
+        return _numbered_header(text, top, fields, header)
     line, cells = top[0]
     if header is False and len(fields.required) > 1 and fields.all_in(cells):
         raise UserError(
@@ -224,8 +224,8 @@ def find_header(text: Text, top: Top, fields: Fields, header: bool | None, separ
         )
     for index, (line, names) in enumerate(top if header is not False else []):
         if fields.all_in(names):
-            _check(text, top[: index + 1], fields, header)
-            return Header(line, names, names)
+            _check_header(text, top[: index + 1], fields, header)
+            return _Header(line, names, names)
     # Only TSV commonly comes without a header; in a CSV, unknown names are more likely than none.
     named = fields.given or any(fields.find(column, cells) for column in fields.columns)
     if header is False or (header is None and separator == "\t" and not named):
@@ -234,18 +234,18 @@ def find_header(text: Text, top: Top, fields: Fields, header: bool | None, separ
         columns = max(required, fields.schema, key=lambda each: widths[len(each)])
         if widths[len(columns)] or len(cells) < len(columns):
             keys = [fields.given.get(column.name, column.name) for column in columns]
-            return Header(0, keys, keys if header is None and len(keys) > 1 else [])
+            return _Header(0, keys, keys if header is None and len(keys) > 1 else [])
     raise _no_header(text, top, fields)
 
 
-def _numbered(text: Text, top: Top, fields: Fields, header: bool | None) -> Header:
+def _numbered_header(text: TextStream, top: _Top, fields: Fields, header: bool | None) -> _Header:
     line, cells = top[0]
     width = Counter(len(cells) for _, cells in top).most_common(1)[0][0]
     keys = [str(number) for number in range(1, width + 1)]
     if header is None and _has_usual_names(dict(zip(keys, cells, strict=False)), fields):
         say(f"{text.name}:{line} is left out as a header. If it is a record, set data.header=false.")
         header = True
-    return Header(line, keys, cells) if header else Header(0, keys, [])
+    return _Header(line, keys, cells) if header else _Header(0, keys, [])
 
 
 def _has_usual_names(row: dict[str, str], fields: Fields) -> bool:
@@ -255,7 +255,7 @@ def _has_usual_names(row: dict[str, str], fields: Fields) -> bool:
     return len(named) == len(fields.required) or any(each.name == "label" for each in named)
 
 
-def _no_header(text: Text, top: Top, fields: Fields) -> UserError:
+def _no_header(text: TextStream, top: _Top, fields: Fields) -> UserError:
     """Returns the error for a missing header, which offers only the readings that the rows' shape allows."""
     line, cells = top[0]
     bad = fields.missing(cells)
@@ -268,7 +268,7 @@ def _no_header(text: Text, top: Top, fields: Fields) -> UserError:
     return UserError(message)
 
 
-def _check(text: Text, top: Top, fields: Fields, header: bool | None) -> None:
+def _check_header(text: TextStream, top: _Top, fields: Fields, header: bool | None) -> None:
     """Checks the header, which is the last row of `top`, and that any rows above it are a title."""
     *above, (line, names) = top
     for column in fields.columns:

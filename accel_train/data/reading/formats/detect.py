@@ -11,7 +11,7 @@ from accel_train.data.reading.formats.arrow import SIGNATURES, read_arrow
 from accel_train.data.reading.formats.csv import is_numbered, read_csv
 from accel_train.data.reading.formats.json import ARCHIVE, read_json, read_jsonl
 from accel_train.data.reading.formats.parallel import read_pairs, refuse_lone_side
-from accel_train.data.reading.formats.stream import Text, read_bytes
+from accel_train.data.reading.formats.stream import TextStream, read_bytes
 from accel_train.data.reading.formats.text import is_fasttext, read_fasttext, read_file, read_lines, read_paragraphs
 from accel_train.data.reading.stores import File
 from accel_train.data.records import Row
@@ -66,7 +66,7 @@ def read_rows(file: File, fields: Fields, settings: ReadingSettings) -> Iterator
     return read_csv(text, fields, settings)
 
 
-def _text(file: File, content: Iterator[bytes], settings: ReadingSettings) -> Text:
+def _text(file: File, content: Iterator[bytes], settings: ReadingSettings) -> TextStream:
     head = next(content, b"")
     for signature, kind in _FOREIGN.items():
         if re.match(signature, head):
@@ -76,7 +76,7 @@ def _text(file: File, content: Iterator[bytes], settings: ReadingSettings) -> Te
             f"{file.name} is a web page, such as a server sends to ask for a login or to report an error. Give the "
             "data's direct link, with your credentials. A page that is itself the data needs a name that ends in .html."
         )
-    return Text(file, chain([head], content), settings.encoding)
+    return TextStream(file, chain([head], content), settings.encoding)
 
 
 def _is_page(file: File, head: bytes) -> bool:
@@ -85,7 +85,9 @@ def _is_page(file: File, head: bytes) -> bool:
     return bool(is_markup) and file.suffix not in (".html", ".htm") and head.lower().count(b"</html>") < 2
 
 
-def _format(text: Text, lines: list[str], fields: Fields, settings: ReadingSettings) -> Format | Literal["fasttext"]:
+def _format(
+    text: TextStream, lines: list[str], fields: Fields, settings: ReadingSettings
+) -> Format | Literal["fasttext"]:
     """Picks the format. `data.format` holds for all files, so `csv` or `tsv` makes no table of one that is JSON."""
     has_columns = is_numbered(fields) or _names_columns(lines[0], fields)
     if settings.format == "auto" and not has_columns and is_fasttext(lines):
@@ -95,7 +97,7 @@ def _format(text: Text, lines: list[str], fields: Fields, settings: ReadingSetti
     return found if settings.format == "auto" or (is_json and settings.format in ("csv", "tsv")) else settings.format
 
 
-def _detect(text: Text, lines: list[str], fields: Fields) -> Format:
+def _detect(text: TextStream, lines: list[str], fields: Fields) -> Format:
     """Tells the format by the content, and by the name only where that leaves a choice. `csv` stands for any table."""
     # The last line may be cut short, by the head's end or the file's.
     whole = sum(bool(_OBJECT.match(line)) and (line.endswith("}") or line is lines[-1]) for line in lines)

@@ -7,7 +7,7 @@ from xml.sax.saxutils import unescape
 
 from pydantic_core import from_json
 
-from accel_train.data.reading.formats.stream import Text
+from accel_train.data.reading.formats.stream import TextStream
 from accel_train.data.records import BadRecord, Row
 from accel_train.errors import UserError
 
@@ -16,19 +16,19 @@ _SPACE = re.compile(r"[\s,\ufeff]*")
 _DECODER = json.JSONDecoder(parse_int=str)  # It only finds where a value ends, and `int` refuses long numbers.
 
 
-def read_jsonl(text: Text) -> Iterator[Row]:
+def read_jsonl(text: TextStream) -> Iterator[Row]:
     remedy = _remedy(text)
     return ((number, _parse(line, remedy)) for number, line in text.lines() if line and not line.isspace())
 
 
-def read_json(text: Text) -> Iterator[Row]:
+def read_json(text: TextStream) -> Iterator[Row]:
     """Yields the items of arrays, and objects that follow one another, however they are laid out."""
     archive = ARCHIVE.match(text.head)
     for line, source in _items(text, archive.end() if archive else 0):
         yield line, _tweet(_parse(source)) if archive else _parse(source)
 
 
-def _remedy(text: Text) -> str:
+def _remedy(text: TextStream) -> str:
     """Suggests another format only for what is unlike JSON, or JSON with one fault would be trained on as text."""
     if ARCHIVE.match(text.head) or re.search(r'[{\[]\s*["{]', text.head):
         return "Correct it"
@@ -50,7 +50,7 @@ def _tweet(entry: object) -> object:
     return tweet
 
 
-def _items(text: Text, at: int) -> Iterator[tuple[int, str]]:
+def _items(text: TextStream, at: int) -> Iterator[tuple[int, str]]:
     """Yields the line and source of each item from `at` on, holding little more than one item in memory."""
     buffer, in_array, ended = next(text.chunks), False, False
     line = 1 + buffer.count(text.newline, 0, at)
@@ -71,7 +71,7 @@ def _items(text: Text, at: int) -> Iterator[tuple[int, str]]:
             buffer, ended = buffer + more, not more
 
 
-def _end_of_value(text: Text, buffer: str, start: int, line: int, ended: bool) -> int:
+def _end_of_value(text: TextStream, buffer: str, start: int, line: int, ended: bool) -> int:
     """Returns where the value at `start` ends, or 0 if it may go on past the buffer."""
     try:
         end = _DECODER.raw_decode(buffer, start)[1]

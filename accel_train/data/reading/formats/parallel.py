@@ -8,8 +8,8 @@ from dataclasses import replace
 from itertools import product, zip_longest
 
 from accel_train.data.reading.fields import Fields
-from accel_train.data.reading.formats.stream import Text
-from accel_train.data.reading.selection import Reason
+from accel_train.data.reading.formats.stream import TextStream
+from accel_train.data.reading.selection import SkipReason
 from accel_train.data.reading.sources import Source
 from accel_train.data.reading.stores import File, info_of, reading, uncompressed
 from accel_train.data.records import Row
@@ -35,7 +35,7 @@ def paired(sources: Sequence[Source], fields: Fields) -> list[Source]:
     return result
 
 
-def read_pairs(source: Text, target: Text, fields: Fields) -> Iterator[Row]:
+def read_pairs(source: TextStream, target: TextStream, fields: Fields) -> Iterator[Row]:
     keys = [fields.given.get(name, name) for name in ("source", "target")]
     for first, second in zip_longest(source.lines(), target.lines()):
         if first and second:
@@ -103,7 +103,9 @@ def _without_other_languages(source: Source) -> Source:
         return (match := _tag(file.path, _LANGUAGE)) and file.path[: match.start("tag")]
 
     stems = {stem(file) for file in source.files if file.target} - {None}
-    return source.without((file for file in source.files if not file.target and stem(file) in stems), Reason.LANGUAGE)
+    return source.without(
+        (file for file in source.files if not file.target and stem(file) in stems), SkipReason.LANGUAGE
+    )
 
 
 def _tag(path: str, tags: str) -> re.Match[str] | None:

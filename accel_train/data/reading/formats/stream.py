@@ -21,7 +21,7 @@ FREE_BYTES = 32 << 20
 Line = tuple[int, str]
 
 
-class _Unnamed(io.RawIOBase):
+class _CountingStream(io.RawIOBase):
     """Hides a stream's name, which `xopen` would trust over the content, and counts what is read."""
 
     def __init__(self, stream: Any) -> None:
@@ -41,7 +41,7 @@ class _Unnamed(io.RawIOBase):
 
 def read_bytes(file: File) -> Iterator[bytes]:
     """Yields the content in chunks, decompressed."""
-    with file.open() as opened, xopen(cast(BinaryIO, packed := _Unnamed(opened)), "rb", threads=0) as stream:
+    with file.open() as opened, xopen(cast(BinaryIO, packed := _CountingStream(opened)), "rb", threads=0) as stream:
         size = 0
         while chunk := stream.read(CHUNK_BYTES):
             size += len(chunk)
@@ -53,7 +53,7 @@ def read_bytes(file: File) -> Iterator[bytes]:
             yield chunk
 
 
-class Text:
+class TextStream:
     """This is a file's decoded text, to be read once, as `chunks` or as `lines`."""
 
     def __init__(self, file: File, content: Iterable[bytes], encoding: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
 from accel_train.data.reading.fields import Fields
-from accel_train.data.reading.formats.stream import Line, Text
+from accel_train.data.reading.formats.stream import Line, TextStream
 from accel_train.data.records import BadRecord, Row
 
 _PREFIX = "__label__"
@@ -13,20 +13,20 @@ _LABEL = re.compile(rf"(?<!\S){_PREFIX}(\S+)\s*")
 _LABELLED = re.compile(rf"{_PREFIX}[^\s,]+(\s|$)|[^\t]* {_PREFIX}\S+$")
 
 
-def read_lines(text: Text) -> Iterator[Row]:
+def read_lines(text: TextStream) -> Iterator[Row]:
     return ((number, line.rstrip("\r")) for number, line in text.lines() if line and not line.isspace())
 
 
-def read_paragraphs(text: Text) -> Iterator[Row]:
+def read_paragraphs(text: TextStream) -> Iterator[Row]:
     for _, lines in groupby(text.lines(), key=lambda line: not line[1].strip()):
         yield from _joined(text, lines)
 
 
-def read_file(text: Text) -> Iterator[Row]:
+def read_file(text: TextStream) -> Iterator[Row]:
     return _joined(text, text.lines())
 
 
-def _joined(text: Text, lines: Iterable[Line]) -> Iterator[Row]:
+def _joined(text: TextStream, lines: Iterable[Line]) -> Iterator[Row]:
     """Yields the lines as one record, unless all are blank."""
     start, size, parts = 0, 0, []
     for number, line in lines:
@@ -42,7 +42,7 @@ def is_fasttext(lines: Sequence[str]) -> bool:
     return 2 * sum(bool(_LABELLED.match(line)) for line in lines) >= len(lines)
 
 
-def read_fasttext(text: Text, fields: Fields) -> Iterator[Row]:
+def read_fasttext(text: TextStream, fields: Fields) -> Iterator[Row]:
     """Reads fastText's lines, such as `__label__spam Buy now`. A task that reads no label gets the texts alone."""
     text_key, label_key = (fields.given.get(name, name) for name in (fields.bare or "text", "label"))
     for number, line in read_lines(text):
