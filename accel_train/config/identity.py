@@ -49,15 +49,6 @@ def identify(settings: Settings, digests: Mapping[str, Sequence[str]]) -> Identi
     return without_secrets(identity) | _query_digests(identity) | contents
 
 
-def _query_digests(identity: Identity) -> Identity:
-    """Digests the URLs' queries, since a query is hidden whole and yet a part of it may choose the result."""
-    return {
-        key + DIGEST: fingerprint([bare(value), lasting_query(value)])
-        for key, value in identity.items()
-        if isinstance(value, str) and is_url(value) and is_redacted(without_secrets(value))
-    }
-
-
 def short_hash(identity: Identity) -> str:
     """Returns the hash that ends a run's default name."""
     counted = {key: value for key, value in identity.items() if key + DIGEST not in identity and key != _FROM_PLUGINS}
@@ -98,6 +89,15 @@ def as_recipe(settings: Settings, *, saved_in_stage: str | None = None) -> str:
         name: {key: value for key, value in stage.items() if value != {}} for name, stage in values["stages"].items()
     }
     return yaml.safe_dump(values | more, sort_keys=False, allow_unicode=True)
+
+
+def _query_digests(identity: Identity) -> Identity:
+    """Digests the URLs' queries, since a query is hidden whole and yet a part of it may choose the result."""
+    return {
+        key + DIGEST: fingerprint([bare(value), lasting_query(value)])
+        for key, value in identity.items()
+        if isinstance(value, str) and is_url(value) and is_redacted(without_secrets(value))
+    }
 
 
 def _changed(value: Any, key: str, incidental: bool) -> Iterator[tuple[str, Any]]:

@@ -30,6 +30,20 @@ def unraised_rate(recipe: Recipe, typed: Layer, *, demo_by_default: bool) -> flo
     return None if rate is None else float(rate)
 
 
+def with_choices_marked(settings: Settings, merged: Layer) -> Settings:
+    """Returns `settings` with only the user's own choices in `generation.model_fields_set`.
+
+    A file that lists every option, as `accel-train config` and a run write them, chooses those that it changes.
+    """
+    values = settings.generation.model_dump()
+    given = {name: each for name in values if (each := merged.get(f"generation.{name}"))}
+    chosen = {name for name, each in given.items() if not each.is_shipped}
+    if chosen == values.keys():
+        usual = _usual_for(settings.task.name, demo=settings.demo)
+        chosen = {name for name in chosen if not given[name].place or values[name] != usual[name]}
+    return settings.model_copy(update={"generation": GenerationSettings.model_construct(chosen, **values)})
+
+
 def _layered(recipe: Recipe, typed: Layer, demo_by_default: bool) -> Layer:
     undemoed = _stack([*recipe.layers, typed])
     if value_of(undemoed, "demo") is None:
@@ -101,20 +115,6 @@ def _truth(layer: Layer, key: str) -> bool | None:
         return TypeAdapter(bool).validate_python(value_of(layer, key))
     except ValidationError:
         return None
-
-
-def with_choices_marked(settings: Settings, merged: Layer) -> Settings:
-    """Returns `settings` with only the user's own choices in `generation.model_fields_set`.
-
-    A file that lists every option, as `accel-train config` and a run write them, chooses those that it changes.
-    """
-    values = settings.generation.model_dump()
-    given = {name: each for name in values if (each := merged.get(f"generation.{name}"))}
-    chosen = {name for name, each in given.items() if not each.is_shipped}
-    if chosen == values.keys():
-        usual = _usual_for(settings.task.name, demo=settings.demo)
-        chosen = {name for name in chosen if not given[name].place or values[name] != usual[name]}
-    return settings.model_copy(update={"generation": GenerationSettings.model_construct(chosen, **values)})
 
 
 def _usual_for(task: str, *, demo: bool) -> dict[str, Any]:

@@ -38,10 +38,6 @@ class Given(NamedTuple):
 Layer = dict[str, Given]
 
 
-def value_of(layer: Layer, key: str) -> Any:
-    return layer[key].value if key in layer else None
-
-
 @dataclass
 class Recipe:
     """A recipe holds the settings of one YAML file and of those that it extends."""
@@ -58,6 +54,10 @@ class Recipe:
     """In the settings beside saved weights, this names the stage that those are from."""
 
 
+def value_of(layer: Layer, key: str) -> Any:
+    return layer[key].value if key in layer else None
+
+
 def read_words(words: Sequence[str]) -> tuple[Layer, list[str]]:
     """Returns the settings in `key=value` or `--key=value` words, and what is wrong with the other words."""
     layer, problems = {}, []
@@ -67,6 +67,20 @@ def read_words(words: Sequence[str]) -> tuple[Layer, list[str]]:
             layer[key] = Given(None if value in ("null", "None") else value)
         else:
             problems.append(f"{word!r} is not a setting. Write key=value with no spaces, such as train.steps=100.")
+    return layer, problems
+
+
+def read_mapping(settings: Mapping[str, Any]) -> tuple[Layer, list[str]]:
+    """Returns the settings under nested or dotted keys, and what is wrong with the others. A key's last value wins."""
+    if not isinstance(settings, Mapping):
+        return {}, [f'The settings are a {type(settings).__name__}. Give a dict, such as {{"train.steps": 100}}.']
+    layer, problems = {}, []
+    for key, value in dotted(settings).items():
+        try:
+            layer[key] = Given(_as_text(value))
+        except TypeError as error:
+            remedy = "Save it to a file, and give the path" if key.startswith("data.") else "Give text or a number"
+            problems.append(f"{key}: a setting cannot hold a value of type {error}. {remedy}.")
     return layer, problems
 
 
@@ -151,20 +165,6 @@ def _untyped(node: yaml.Node) -> Any:
     if isinstance(node, yaml.MappingNode):
         return {key.value: _untyped(item) for key, item in node.value}
     return None if node.tag.endswith(":null") else node.value
-
-
-def read_mapping(settings: Mapping[str, Any]) -> tuple[Layer, list[str]]:
-    """Returns the settings under nested or dotted keys, and what is wrong with the others. A key's last value wins."""
-    if not isinstance(settings, Mapping):
-        return {}, [f'The settings are a {type(settings).__name__}. Give a dict, such as {{"train.steps": 100}}.']
-    layer, problems = {}, []
-    for key, value in dotted(settings).items():
-        try:
-            layer[key] = Given(_as_text(value))
-        except TypeError as error:
-            remedy = "Save it to a file, and give the path" if key.startswith("data.") else "Give text or a number"
-            problems.append(f"{key}: a setting cannot hold a value of type {error}. {remedy}.")
-    return layer, problems
 
 
 def _as_text(value: Any) -> Any:

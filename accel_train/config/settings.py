@@ -26,21 +26,11 @@ INCIDENTAL = object()
 """This marks, in `Annotated`, a setting that leaves the model as it is, so a run may resume with another value."""
 WHOLE_RUN = object()
 """This marks, in `Annotated`, a task's or optimizer's option that shapes what is saved. No stage or branch sets it."""
-Format = Literal["text", "paragraph", "file", "tsv", "csv", "jsonl", "json"]
 ALL_LINEAR = "all-linear"
+
 _OF_SAMPLING = {"temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"}
 _OF_BEAMS = {"length_penalty", "early_stopping", "num_return_sequences", "num_beam_groups", "diversity_penalty"}
 _OF_STRATEGY = {"do_sample", "num_beams", *_OF_SAMPLING, *_OF_BEAMS}
-
-
-class Section(BaseModel):
-    """A section is a typed, frozen group of settings. The string under a field is its documentation."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
-
-    @classmethod
-    def whole_run_keys(cls, group: str) -> list[str]:
-        return [f"{group}.{name}" for name, field in cls.model_fields.items() if WHOLE_RUN in field.metadata]
 
 
 def _scientific(value: Any) -> Any:
@@ -61,6 +51,97 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Switch = Literal["auto"] | bool
 Interval = Count | Literal["epoch"]
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
+Format = Literal["text", "paragraph", "file", "tsv", "csv", "jsonl", "json"]
+
+
+class Section(BaseModel):
+    """A section is a typed, frozen group of settings. The string under a field is its documentation."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @classmethod
+    def whole_run_keys(cls, group: str) -> list[str]:
+        return [f"{group}.{name}" for name, field in cls.model_fields.items() if WHOLE_RUN in field.metadata]
+
+
+class TaskOptions(Section):
+    """Each task adds its own options to these."""
+
+    name: str
+    """A registered task."""
+
+
+class LoraSettings(Section):
+    """These settings describe the low-rank adapters that are trained in place of the model's weights."""
+
+    rank: Count | None = None
+    """Turns LoRA on: the model is frozen, and each linear layer learns an update of this rank."""
+    alpha: PositiveFloat | None = None
+    """The update is multiplied by alpha / rank. By default twice the rank."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """On each adapter's input."""
+    target_modules: list[str] = Field(default=[ALL_LINEAR], min_length=1)
+    """Patterns of the linear layers that get an adapter, such as `q_proj,v_proj`. The output layer gets none."""
+    use_rslora: bool = False
+    """Multiplies the update by alpha / √rank instead."""
+
+    @model_validator(mode="after")
+    def _nothing_ignored(self) -> Self:
+        if not self.rank and (given := self.model_dump(exclude={"rank"}, exclude_defaults=True)):
+            key, value = given.popitem()
+            raise ValueError(f"model.lora.{key}={value} has no effect without a rank; add model.lora.rank=16")
+        return self
+
+
+class ModelSettings(Section):
+    """These settings say which model a run starts from, and which parts of it are trained."""
+
+    name: str | None = None
+    """A Hub id, a model folder or a run folder. Giving it loads those weights and that tokenizer."""
+    type: str | None = None
+    """In place of `name`: a Transformers model type such as `bert`, built from its defaults with no download."""
+    pretrained: bool = True
+    """False takes only the architecture, and starts from random weights."""
+    strict: bool = True
+    """False lets weights of the model's body be missing from the checkpoint, or left over, as when layers are cut."""
+    revision: str | None = None
+    """A branch, tag or commit on the Hub."""
+    trust_remote_code: Annotated[bool, INCIDENTAL] = False
+    """Lets the model's repository run its own code."""
+    config: dict[str, Any] = Field(default={})
+    """Overrides fields of the Transformers config."""
+    freeze: list[str] = Field(default=[])
+    """Patterns of the parameters that are not trained, such as `embeddings` or `layer.[0-5]`."""
+    lora: LoraSettings = LoraSettings()
+
+    @model_validator(mode="after")
+    def _lora_has_a_base(self) -> Self:
+        if self.lora.rank and not self.pretrained:
+            raise ValueError(
+                f"model.lora.rank={self.lora.rank} adapts pretrained weights, and this run's are random "
+                "(model.pretrained=false); give model.name, or remove model.lora.rank"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _strict_has_weights(self) -> Self:
+        if not (self.strict or self.pretrained):
+            raise ValueError("model.strict=false has no effect on random weights (model.pretrained=false); remove it")
+        return self
+
+
+class TokenizerSettings(Section):
+    """These settings choose the tokenizer, or have a new one trained."""
+
+    name: str | None = None
+    """A Hub id, a model folder or a run folder; by default the model's."""
+    vocab_size: PositiveCount | None = None
+    """Trains a new tokenizer of the same kind, and of this size, on the training text."""
+    max_records: PositiveCount = 1_000_000
+    """A new tokenizer learns from a seeded sample of at most this many records."""
+    parse_special_tokens: bool | Literal["never"] = False
+    """Whether `[SEP]` or `<|endoftext|>` in the data is that token. By default it is text like any other, but a new run
+    stops if most records hold one. With `never` it is text even then."""
 
 
 class ReadingSettings(Section):
@@ -142,63 +223,80 @@ class DataSettings(ReadingSettings):
         return expanded(self.cache_dir or default)
 
 
-class LoraSettings(Section):
-    """These settings describe the low-rank adapters that are trained in place of the model's weights."""
+class TrainSettings(Section):
+    """These settings give the length of a run, the size of its steps, and how they are computed."""
 
-    rank: Count | None = None
-    """Turns LoRA on: the model is frozen, and each linear layer learns an update of this rank."""
-    alpha: PositiveFloat | None = None
-    """The update is multiplied by alpha / rank. By default twice the rank."""
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """On each adapter's input."""
-    target_modules: list[str] = Field(default=[ALL_LINEAR], min_length=1)
-    """Patterns of the linear layers that get an adapter, such as `q_proj,v_proj`. The output layer gets none."""
-    use_rslora: bool = False
-    """Multiplies the update by alpha / √rank instead."""
+    steps: PositiveCount | None = None
+    """The length of the run in optimizer steps. Giving it replaces `epochs`."""
+    epochs: PositiveFloat | None = None
+    """The length of the run in passes over the data. Giving it replaces `steps`."""
+    batch_size: PositiveCount = 32
+    """Examples in one optimizer step, over all processes."""
+    micro_batch_size: Annotated[PositiveCount | Literal["auto"], INCIDENTAL] = "auto"
+    """Most examples in one forward pass on one process."""
+    precision: Literal["auto"] | Precision = "auto"
+    """`auto` takes the launcher's mixed precision, or else the fastest that is safe here. `tf32` is fp32 with the
+    rounded products of a GPU's tensor cores."""
+    fast_path: Annotated[Switch, INCIDENTAL] = "auto"
+    """Whether to run without padding. For a model that cannot, `auto` falls back and `true` refuses."""
+    compile: Annotated[Switch, INCIDENTAL] = "auto"
+    """Whether to run each layer through `torch.compile`. `auto` does in a long GPU run, or if the launcher asks."""
+    gradient_checkpointing: Annotated[bool, INCIDENTAL] = False
+    """Recomputes each layer in the backward pass, trading time for memory."""
+    stop_after: Annotated[PositiveCount | None, INCIDENTAL] = None
+    """Saves and stops after this step, the schedule unchanged."""
+    max_minutes: Annotated[PositiveFloat | None, INCIDENTAL] = None
+    """Saves and stops after this long."""
+    early_stopping: PositiveCount | None = None
+    """Finishes the run after this many validations in a row that do not improve on `checkpoint.best`."""
 
-    @model_validator(mode="after")
-    def _nothing_ignored(self) -> Self:
-        if not self.rank and (given := self.model_dump(exclude={"rank"}, exclude_defaults=True)):
-            key, value = given.popitem()
-            raise ValueError(f"model.lora.{key}={value} has no effect without a rank; add model.lora.rank=16")
-        return self
+
+class Stage(Section):
+    """A stage is a consecutive part of a run. Its overrides have the shape of the settings that they replace."""
+
+    share: Share | None = None
+    """Its share of the steps or epochs; 0 skips it. The last stage takes the rest."""
+    task: dict[str, Any] = Field(default={})
+    data: dict[str, Any] = Field(default={})
+    train: dict[str, Any] = Field(default={})
 
 
-class ModelSettings(Section):
-    """These settings say which model a run starts from, and which parts of it are trained."""
+class OptimizerSettings(Section):
+    """Each optimizer is a subclass that adds its own options and builds itself."""
 
-    name: str | None = None
-    """A Hub id, a model folder or a run folder. Giving it loads those weights and that tokenizer."""
-    type: str | None = None
-    """In place of `name`: a Transformers model type such as `bert`, built from its defaults with no download."""
-    pretrained: bool = True
-    """False takes only the architecture, and starts from random weights."""
-    strict: bool = True
-    """False lets weights of the model's body be missing from the checkpoint, or left over, as when layers are cut."""
-    revision: str | None = None
-    """A branch, tag or commit on the Hub."""
-    trust_remote_code: Annotated[bool, INCIDENTAL] = False
-    """Lets the model's repository run its own code."""
-    config: dict[str, Any] = Field(default={})
-    """Overrides fields of the Transformers config."""
-    freeze: list[str] = Field(default=[])
-    """Patterns of the parameters that are not trained, such as `embeddings` or `layer.[0-5]`."""
-    lora: LoraSettings = LoraSettings()
+    name: str = "adamw"
+    """A registered optimizer."""
+    lr: NonNegativeFloat = 5e-5
+    """The peak learning rate."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Applies to matrices; vectors (biases, norms) get none."""
+    max_grad_norm: NonNegativeFloat = 1.0
+    """Gradients are clipped to this norm; 0 turns clipping off."""
 
-    @model_validator(mode="after")
-    def _lora_has_a_base(self) -> Self:
-        if self.lora.rank and not self.pretrained:
-            raise ValueError(
-                f"model.lora.rank={self.lora.rank} adapts pretrained weights, and this run's are random "
-                "(model.pretrained=false); give model.name, or remove model.lora.rank"
-            )
-        return self
 
-    @model_validator(mode="after")
-    def _strict_has_weights(self) -> Self:
-        if not (self.strict or self.pretrained):
-            raise ValueError("model.strict=false has no effect on random weights (model.pretrained=false); remove it")
-        return self
+class ScheduleSettings(Section):
+    """Each schedule is a subclass that gives the curve after the warm-up."""
+
+    name: str = "linear"
+    """A registered schedule."""
+    warmup: NonNegativeFloat = 0
+    """Steps of linear warm-up or, below 1, their share of the run (rounded up)."""
+    min_lr: NonNegativeFloat = 0.0
+    """After the warm-up, the rate never falls below this."""
+
+
+class EvalSettings(Section):
+    """These settings say how often the model is validated, and on how much."""
+
+    every: Interval = "epoch"
+    """Steps between validations, `epoch`, or 0 for only at the end."""
+    max_examples: PositiveCount | None = 2000
+    """The loss is taken over a fixed sample of this many validation examples; null takes all."""
+    generate_examples: Count = 200
+    """Outputs are generated for this many; 0 leaves out the metrics that need them. A classifier's metrics take all
+    of `max_examples`."""
+    metrics: list[str] = Field(default=[])
+    """More metrics of the outputs: registered ones, or `evaluate` names or paths."""
 
 
 class GenerationSettings(Section):
@@ -271,15 +369,17 @@ class GenerationSettings(Section):
         return options
 
 
-def _idle(options: Mapping[str, Any]) -> set[str]:
-    """Returns the options that do not apply, given `do_sample` and `num_beams` among these."""
-    if options.get("do_sample"):
-        return {"num_beams", *_OF_BEAMS}
-    return _OF_SAMPLING | (_OF_BEAMS if options.get("num_beams", 1) == 1 else set())
+class CheckpointSettings(Section):
+    """These settings say when checkpoints are saved, and which are kept."""
 
-
-def _without(options: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if name not in names}
+    every: Annotated[Interval, INCIDENTAL] = 1000
+    """Steps between checkpoints, `epoch`, or 0 for only at the end of each stage."""
+    minutes: Annotated[PositiveFloat | None, INCIDENTAL] = 30
+    """Also saves when this long has passed since the last one."""
+    keep: Annotated[Count | None, INCIDENTAL] = 2
+    """How many of the newest to keep; null keeps all. With 0 only a run that stops or fails has one."""
+    best: str | None = None
+    """A validation metric. Its best checkpoint is kept as well, and becomes the final model."""
 
 
 class LogSettings(Section):
@@ -306,121 +406,6 @@ class LogSettings(Section):
     @property
     def wandb_project(self) -> str:
         return self.project or os.environ.get("WANDB_PROJECT") or "accel-train"
-
-
-def sweep_trial() -> str | None:
-    """Returns the id of the run that a W&B sweep's agent started this process for."""
-    return os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
-
-
-class TaskOptions(Section):
-    """Each task adds its own options to these."""
-
-    name: str
-    """A registered task."""
-
-
-class TokenizerSettings(Section):
-    """These settings choose the tokenizer, or have a new one trained."""
-
-    name: str | None = None
-    """A Hub id, a model folder or a run folder; by default the model's."""
-    vocab_size: PositiveCount | None = None
-    """Trains a new tokenizer of the same kind, and of this size, on the training text."""
-    max_records: PositiveCount = 1_000_000
-    """A new tokenizer learns from a seeded sample of at most this many records."""
-    parse_special_tokens: bool | Literal["never"] = False
-    """Whether `[SEP]` or `<|endoftext|>` in the data is that token. By default it is text like any other, but a new run
-    stops if most records hold one. With `never` it is text even then."""
-
-
-class TrainSettings(Section):
-    """These settings give the length of a run, the size of its steps, and how they are computed."""
-
-    steps: PositiveCount | None = None
-    """The length of the run in optimizer steps. Giving it replaces `epochs`."""
-    epochs: PositiveFloat | None = None
-    """The length of the run in passes over the data. Giving it replaces `steps`."""
-    batch_size: PositiveCount = 32
-    """Examples in one optimizer step, over all processes."""
-    micro_batch_size: Annotated[PositiveCount | Literal["auto"], INCIDENTAL] = "auto"
-    """Most examples in one forward pass on one process."""
-    precision: Literal["auto"] | Precision = "auto"
-    """`auto` takes the launcher's mixed precision, or else the fastest that is safe here. `tf32` is fp32 with the
-    rounded products of a GPU's tensor cores."""
-    fast_path: Annotated[Switch, INCIDENTAL] = "auto"
-    """Whether to run without padding. For a model that cannot, `auto` falls back and `true` refuses."""
-    compile: Annotated[Switch, INCIDENTAL] = "auto"
-    """Whether to run each layer through `torch.compile`. `auto` does in a long GPU run, or if the launcher asks."""
-    gradient_checkpointing: Annotated[bool, INCIDENTAL] = False
-    """Recomputes each layer in the backward pass, trading time for memory."""
-    stop_after: Annotated[PositiveCount | None, INCIDENTAL] = None
-    """Saves and stops after this step, the schedule unchanged."""
-    max_minutes: Annotated[PositiveFloat | None, INCIDENTAL] = None
-    """Saves and stops after this long."""
-    early_stopping: PositiveCount | None = None
-    """Finishes the run after this many validations in a row that do not improve on `checkpoint.best`."""
-
-
-class OptimizerSettings(Section):
-    """Each optimizer is a subclass that adds its own options and builds itself."""
-
-    name: str = "adamw"
-    """A registered optimizer."""
-    lr: NonNegativeFloat = 5e-5
-    """The peak learning rate."""
-    weight_decay: NonNegativeFloat = 0.0
-    """Applies to matrices; vectors (biases, norms) get none."""
-    max_grad_norm: NonNegativeFloat = 1.0
-    """Gradients are clipped to this norm; 0 turns clipping off."""
-
-
-class ScheduleSettings(Section):
-    """Each schedule is a subclass that gives the curve after the warm-up."""
-
-    name: str = "linear"
-    """A registered schedule."""
-    warmup: NonNegativeFloat = 0
-    """Steps of linear warm-up or, below 1, their share of the run (rounded up)."""
-    min_lr: NonNegativeFloat = 0.0
-    """After the warm-up, the rate never falls below this."""
-
-
-class EvalSettings(Section):
-    """These settings say how often the model is validated, and on how much."""
-
-    every: Interval = "epoch"
-    """Steps between validations, `epoch`, or 0 for only at the end."""
-    max_examples: PositiveCount | None = 2000
-    """The loss is taken over a fixed sample of this many validation examples; null takes all."""
-    generate_examples: Count = 200
-    """Outputs are generated for this many; 0 leaves out the metrics that need them. A classifier's metrics take all
-    of `max_examples`."""
-    metrics: list[str] = Field(default=[])
-    """More metrics of the outputs: registered ones, or `evaluate` names or paths."""
-
-
-class CheckpointSettings(Section):
-    """These settings say when checkpoints are saved, and which are kept."""
-
-    every: Annotated[Interval, INCIDENTAL] = 1000
-    """Steps between checkpoints, `epoch`, or 0 for only at the end of each stage."""
-    minutes: Annotated[PositiveFloat | None, INCIDENTAL] = 30
-    """Also saves when this long has passed since the last one."""
-    keep: Annotated[Count | None, INCIDENTAL] = 2
-    """How many of the newest to keep; null keeps all. With 0 only a run that stops or fails has one."""
-    best: str | None = None
-    """A validation metric. Its best checkpoint is kept as well, and becomes the final model."""
-
-
-class Stage(Section):
-    """A stage is a consecutive part of a run. Its overrides have the shape of the settings that they replace."""
-
-    share: Share | None = None
-    """Its share of the steps or epochs; 0 skips it. The last stage takes the rest."""
-    task: dict[str, Any] = Field(default={})
-    data: dict[str, Any] = Field(default={})
-    train: dict[str, Any] = Field(default={})
 
 
 class Settings(Section):
@@ -478,3 +463,19 @@ class Settings(Section):
         return self.model_copy(
             update={name: getattr(self, name).model_copy(update=values) for name, values in groups.items()}
         )
+
+
+def sweep_trial() -> str | None:
+    """Returns the id of the run that a W&B sweep's agent started this process for."""
+    return os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
+
+
+def _idle(options: Mapping[str, Any]) -> set[str]:
+    """Returns the options that do not apply, given `do_sample` and `num_beams` among these."""
+    if options.get("do_sample"):
+        return {"num_beams", *_OF_BEAMS}
+    return _OF_SAMPLING | (_OF_BEAMS if options.get("num_beams", 1) == 1 else set())
+
+
+def _without(options: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in names}

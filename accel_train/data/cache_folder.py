@@ -23,13 +23,13 @@ from accel_train.urls import redacted
 
 Kind = Literal["tokens", "tokenizers", "surveys", "facts", "digests", "synthetic"]
 """These are the cache's subfolders. `surveys` holds the scans of sources."""
+SAMPLES, SAMPLE_BYTES = 32, 1 << 14
 
 _FORMAT = 2
 """This is part of every entry's name. Raise it when the label changes its layout."""
 _LABEL = "entry.json"
 _NAME = re.compile(r"[0-9a-f]{32}|\.([0-9a-f]{32})\.draft")
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError)
-SAMPLES, SAMPLE_BYTES = 32, 1 << 14
 
 
 def stored(cache: Path, kind: Kind, key: object, origin: str, build: Callable[[Path], object]) -> Path:
@@ -38,6 +38,15 @@ def stored(cache: Path, kind: Kind, key: object, origin: str, build: Callable[[P
     with suppress(OSError):  # a cache that is shared read-only still serves
         os.utime(folder)
     return folder
+
+
+def remembered(cache: Path, key: object, origin: str, find: Callable[[], object]) -> Any:
+    """Returns what `find` gives, through JSON. It is called once or, where the cache cannot be written, each time."""
+    try:
+        folder = stored(cache, "facts", key, origin, lambda draft: write_json(draft / "facts.json", find()))
+    except Unwritable:
+        return json.loads(json.dumps(find()))
+    return read_json(folder / "facts.json")
 
 
 def verified_folder(folder: Path, origin: str, build: Callable[[Path], object]) -> Path:
@@ -55,41 +64,16 @@ def verified_folder(folder: Path, origin: str, build: Callable[[Path], object]) 
     return built_once(folder, labelled)
 
 
-def _is_intact(folder: Path) -> bool:
-    # Where the result of a full read cannot be noted, it would be repeated at every start.
-    in_full = os.access(folder, os.W_OK)
-    try:
-        label = read_json(folder / _LABEL)
-        noted = {name: Checksum(*values) for name, values in label["files"].items()}
-        found = {name: checksum.confirmed(folder / name, in_full=in_full) for name, checksum in noted.items()}
-    except _UNREADABLE:
-        return False
-    if None in found.values():
-        return False
-    if found != noted:
-        with suppress(OSError):
-            write_json(folder / _LABEL, label | {"files": found})
-    return True
-
-
-def _discard(folder: Path) -> None:
-    try:
-        with FileLock(folder.with_name(f".{folder.name}.lock")):
-            if folder.is_dir() and not _is_intact(folder):  # another process may have rebuilt it meanwhile
-                _remove(folder)
-                say(f"The cache entry {folder} is damaged, so it is built again.")
-    except OSError as error:
-        raise Unwritable(
-            f"The cache entry {folder} is damaged, and cannot be replaced: {error.strerror}. "
-            "Give another data.cache_dir, or have its owner run `accel-train prepare` with these settings."
-        ) from None
-
-
-def _remove(folder: Path) -> None:
-    """Renames a folder before deleting it, so that a kill leaves no half of it under its own name."""
-    draft = folder.with_name(f".{folder.name}.draft")
-    shutil.rmtree(draft, ignore_errors=True)
-    shutil.rmtree(folder.rename(draft))
+def code_key(thing: object) -> object:
+    """Describes a class or a function for a cache's key, by its name and its source files outside this package."""
+    if isinstance(thing, partial):
+        keywords = {name: code_key(value) for name, value in thing.keywords.items()}
+        return [*map(code_key, (thing.func, *thing.args)), keywords]
+    if not callable(thing):
+        return repr(thing)
+    if not hasattr(thing, "__qualname__"):  # an object that can be called
+        return [code_key(type(thing)), repr(getattr(thing, "__dict__", thing))]
+    return [thing.__qualname__, *filter(None, map(_source_digest, getattr(thing, "__mro__", [thing])))]
 
 
 @dataclass(frozen=True)
@@ -135,22 +119,6 @@ def entries(cache: Path) -> Iterator[Entry]:
                     yield Entry(folder, name[1] or name[0], _origin(label), size, folder.stat().st_mtime)
 
 
-def _origin(label: Path) -> str:
-    try:
-        return redacted(read_json(label)["origin"])
-    except _UNREADABLE:
-        return "unknown, damaged"
-
-
-def remembered(cache: Path, key: object, origin: str, find: Callable[[], object]) -> Any:
-    """Returns what `find` gives, through JSON. It is called once or, where the cache cannot be written, each time."""
-    try:
-        folder = stored(cache, "facts", key, origin, lambda draft: write_json(draft / "facts.json", find()))
-    except Unwritable:
-        return json.loads(json.dumps(find()))
-    return read_json(folder / "facts.json")
-
-
 class Checksum(NamedTuple):
     """A checksum shows whether a file of the cache is still as it was written."""
 
@@ -180,6 +148,50 @@ class Checksum(NamedTuple):
         return self._replace(mtime_ns=stat.st_mtime_ns) if _crc(path) == self.whole else None
 
 
+def _is_intact(folder: Path) -> bool:
+    # Where the result of a full read cannot be noted, it would be repeated at every start.
+    in_full = os.access(folder, os.W_OK)
+    try:
+        label = read_json(folder / _LABEL)
+        noted = {name: Checksum(*values) for name, values in label["files"].items()}
+        found = {name: checksum.confirmed(folder / name, in_full=in_full) for name, checksum in noted.items()}
+    except _UNREADABLE:
+        return False
+    if None in found.values():
+        return False
+    if found != noted:
+        with suppress(OSError):
+            write_json(folder / _LABEL, label | {"files": found})
+    return True
+
+
+def _discard(folder: Path) -> None:
+    try:
+        with FileLock(folder.with_name(f".{folder.name}.lock")):
+            if folder.is_dir() and not _is_intact(folder):  # another process may have rebuilt it meanwhile
+                _remove(folder)
+                say(f"The cache entry {folder} is damaged, so it is built again.")
+    except OSError as error:
+        raise Unwritable(
+            f"The cache entry {folder} is damaged, and cannot be replaced: {error.strerror}. "
+            "Give another data.cache_dir, or have its owner run `accel-train prepare` with these settings."
+        ) from None
+
+
+def _remove(folder: Path) -> None:
+    """Renames a folder before deleting it, so that a kill leaves no half of it under its own name."""
+    draft = folder.with_name(f".{folder.name}.draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    shutil.rmtree(folder.rename(draft))
+
+
+def _origin(label: Path) -> str:
+    try:
+        return redacted(read_json(label)["origin"])
+    except _UNREADABLE:
+        return "unknown, damaged"
+
+
 def _sampled_crc(path: Path, size: int) -> int:
     """Returns the CRC of evenly spread blocks, the first and the last among them. They cover all of a small file."""
     last = max(0, size - SAMPLE_BYTES)
@@ -194,18 +206,6 @@ def _crc(path: Path) -> int:
         for block in iter(partial(file.read, 1 << 20), b""):
             crc = zlib.crc32(block, crc)
     return crc
-
-
-def code_key(thing: object) -> object:
-    """Describes a class or a function for a cache's key, by its name and its source files outside this package."""
-    if isinstance(thing, partial):
-        keywords = {name: code_key(value) for name, value in thing.keywords.items()}
-        return [*map(code_key, (thing.func, *thing.args)), keywords]
-    if not callable(thing):
-        return repr(thing)
-    if not hasattr(thing, "__qualname__"):  # an object that can be called
-        return [code_key(type(thing)), repr(getattr(thing, "__dict__", thing))]
-    return [thing.__qualname__, *filter(None, map(_source_digest, getattr(thing, "__mro__", [thing])))]
 
 
 def _source_digest(thing: type) -> str | None:
