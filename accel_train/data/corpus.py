@@ -164,9 +164,8 @@ class Corpus:
         return self.sampled(records, self._available[source], self._quotas[source])
 
     def _read(self, split: Split, source: int, without: set[int]) -> Iterator[Record]:
-        found = self._sources[split][source]
         self._scanned(split)
-        for number, record in enumerate(self._checked(found, split, lambda _: None)):
+        for number, record in enumerate(self._checked(self._sources[split][source], split, lambda _: None)):
             if number not in without:
                 yield record
 

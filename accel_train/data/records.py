@@ -100,24 +100,20 @@ class Chunk(NamedTuple):
 
 def chunks(records: Iterable[Record]) -> Iterator[Chunk]:
     """Groups records into chunks of a bounded size. A record that fills a chunk has it to itself."""
-    with reduced_gc():  # which halves the time to read
-        yield from _chunks(records)
-
-
-def _chunks(records: Iterable[Record]) -> Iterator[Chunk]:
     held: list[Record] = []
     total = 0
-    for record in records:
-        size = 0
-        for value in record.values.values():
-            size += len(value if type(value) is str else _spelled(value))
-        if held and (total + size > CHUNK_CHARACTERS or len(held) == CHUNK_RECORDS):
+    with reduced_gc():  # which halves the time to read
+        for record in records:
+            size = 0
+            for value in record.values.values():
+                size += len(value if type(value) is str else _spelled(value))
+            if held and (total + size > CHUNK_CHARACTERS or len(held) == CHUNK_RECORDS):
+                yield Chunk(held, total)
+                held, total = [], 0
+            held.append(record)
+            total += size
+        if held:
             yield Chunk(held, total)
-            held, total = [], 0
-        held.append(record)
-        total += size
-    if held:
-        yield Chunk(held, total)
 
 
 def _spelled(value: Value) -> str:

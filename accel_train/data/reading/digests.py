@@ -28,15 +28,12 @@ class Digest(NamedTuple):
     """This tells whether the stamp alone can be trusted."""
 
 
-Digests = Mapping[File, Digest]
-
-
 def digest(source: Source, cache_dir: Path) -> str:
     """Returns a digest of a source's content, wherever that lies."""
     return combined(source, file_digests(source, cache_dir))
 
 
-def combined(source: Source, digests: Digests) -> str:
+def combined(source: Source, digests: Mapping[File, Digest]) -> str:
     return fingerprint([(file.suffix, digests[file].sha256) for file in source.sides])
 
 
@@ -55,7 +52,7 @@ def file_digests(source: Source, cache_dir: Path) -> dict[File, Digest]:
     return found
 
 
-def first_changed(files: Iterable[File], digests: Digests) -> File | None:
+def first_changed(files: Iterable[File], digests: Mapping[File, Digest]) -> File | None:
     """Returns the first file that is no longer what was digested."""
     return next(
         (file for file in files if _digest(_refreshed(file), digests[file]).sha256 != digests[file].sha256), None
@@ -75,15 +72,11 @@ def _digest(file: File, known: Digest | None) -> Digest:
     stamp, is_settled = _local_stamp(file) if file.fs is LOCAL else (file.version, file.version is not None)
     if known and known.is_settled and known.stamp == stamp:
         return known
-    return Digest(_sha256(file), stamp, is_settled)
+    with file.open() as stream:
+        return Digest(hashlib.file_digest(stream, "sha256").hexdigest(), stamp, is_settled)
 
 
 def _local_stamp(file: File) -> tuple[str, bool]:
     with reading(file.name, file.path):
         stat = Path(file.path).stat()
     return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}", time.time() - stat.st_ctime > SETTLING_SECONDS
-
-
-def _sha256(file: File) -> str:
-    with file.open() as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
