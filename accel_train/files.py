@@ -20,6 +20,8 @@ _PACKAGE = Path(__file__).parent
 class Unwritable(UserError):
     """The cache cannot take a new entry. What is quick to find again can do without one."""
 
+    REMEDY = "Give another data.cache_dir, or have its owner run `accel-train prepare` with these settings."
+
 
 def shipped(folder: str) -> dict[str, Path]:
     """Returns a top-level folder's YAML files by name. It is inside the package in a wheel, beside it in a checkout."""
@@ -118,8 +120,7 @@ def built_once(path: Path, build: Callable[[Path], object]) -> Path:
             draft = held.enter_context(new_folder(path))
         except OSError as error:
             raise Unwritable(
-                f"The cache lacks an entry, and {path.parent} cannot be written: {error.strerror}. "
-                "Give another data.cache_dir, or have its owner run `accel-train prepare` with these settings."
+                f"The cache lacks an entry, and {path.parent} cannot be written: {error.strerror}. {Unwritable.REMEDY}"
             ) from None
         build(draft)
     return path

@@ -132,8 +132,9 @@ class SettingsValidator:
                     if error["type"] == "missing" and key != path:
                         reason = "it needs more values, as a,b"
                     reasons.setdefault(key, []).append(reason.split(", unable to")[0].rstrip("."))
-                for key, each in reasons.items():
-                    self._note(sources.get(key, key), ", or".join([each[0], *_alternatives(each[1:])]) + ".")
+                for key, (first, *others) in reasons.items():
+                    alternatives = (each.removeprefix("it should be ") for each in others)
+                    self._note(sources.get(key, key), ", or ".join([first, *alternatives]) + ".")
                 if not reasons.keys() <= values.keys():
                     return None
                 for key in reasons:
@@ -144,10 +145,6 @@ class SettingsValidator:
         place = f"{given.place}: " if given and given.place else ""
         value = f"={'null' if given.value is None else without_secrets(given.value, key)}" if given else ""
         self.problems.append(f"{place}{key}{value}: {problem}")
-
-
-def _alternatives(reasons: list[str]) -> list[str]:
-    return [" " + reason.removeprefix("it should be ") for reason in reasons]
 
 
 def _nearest(key: str, types: dict[str, Any], prefix: str) -> str:

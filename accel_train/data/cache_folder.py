@@ -173,8 +173,7 @@ def _discard(folder: Path) -> None:
                 say(f"The cache entry {folder} is damaged, so it is built again.")
     except OSError as error:
         raise Unwritable(
-            f"The cache entry {folder} is damaged, and cannot be replaced: {error.strerror}. "
-            "Give another data.cache_dir, or have its owner run `accel-train prepare` with these settings."
+            f"The cache entry {folder} is damaged, and cannot be replaced: {error.strerror}. {Unwritable.REMEDY}"
         ) from None
 
 

@@ -35,7 +35,8 @@ def encode(chunk):
 records.CHUNK_RECORDS = 4
 print("started", flush=True)
 build = lambda draft: building.write_cache(draft, read(), encode, 100, keep_records=False)
-print(cache.TokenCache(cache_folder.stored(Path("cache"), "tokens", "key", "numbers", build))["text"].stream.tolist())
+folder = cache_folder.stored(Path("cache"), "tokens", "key", "numbers", build)
+print(cache.TokenCache(folder)["text"].stream.tolist())
 """
 WHOLE = f"{list(range(100))}\n"
 

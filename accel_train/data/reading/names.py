@@ -4,9 +4,10 @@ import glob
 import re
 from collections.abc import Sequence
 
+from accel_train.data.reading.stores import COMPRESSION_SUFFIX
 from accel_train.urls import bare
 
-_EXTENSIONS = re.compile(r"(?<=.)(\.[a-z]\w{0,6})?(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
+_EXTENSIONS = re.compile(rf"(?<=.)(\.[a-z]\w{{0,6}})?({COMPRESSION_SUFFIX})?$", re.IGNORECASE)
 
 
 def short_names(entries: Sequence[str]) -> list[str]:

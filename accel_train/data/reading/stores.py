@@ -23,12 +23,13 @@ T = TypeVar("T")
 Info = dict[str, Any]
 
 LOCAL = fsspec.filesystem("file")
+COMPRESSION_SUFFIX = r"\.(gz|bz2|xz|zst)"
 BLOCK_BYTES = 8 << 20
 RETRY_SECONDS = (0.5, 1, 2, 4, 8)
 LONGEST_WAIT = 60
 """A server's `Retry-After` is granted this many seconds at most."""
 
-_COMPRESSION = re.compile(r"\.(gz|bz2|xz|zst)$", re.IGNORECASE)
+_COMPRESSION = re.compile(rf"{COMPRESSION_SUFFIX}$", re.IGNORECASE)
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "LastModified", "Last-Modified", "mtime")
 _BROKEN_CONNECTIONS = {
     "aiohttp": ("ClientConnectionError", "ClientPayloadError"),

@@ -37,7 +37,7 @@ def write_cache(
     characters: int = 0,
     skip: bool = False,
 ) -> None:
-    """Encodes records into `folder`. `characters`, about how many they hold, is for the check of the free disk."""
+    """Encodes records into `folder`. `skip` leaves out bad ones; `characters` is their size, to check the disk."""
     dtype = "<u2" if vocab_size <= 2**16 else "<u4"
     columns: dict[str, ColumnWriter] = {}
     kept = RecordWriter(folder)

@@ -11,12 +11,12 @@ from accel_train.data.reading.fields import Fields
 from accel_train.data.reading.formats.stream import TextStream
 from accel_train.data.reading.selection import SkipReason
 from accel_train.data.reading.sources import Source
-from accel_train.data.reading.stores import File, info_of, reading, uncompressed
+from accel_train.data.reading.stores import COMPRESSION_SUFFIX, File, info_of, reading, uncompressed
 from accel_train.data.records import Row
 from accel_train.errors import UserError
 
 _SAID_BY_EXTENSION = (("source", "target"), ("src", "tgt"), ("src", "trg"))
-_ENDING = r"(\.txt)?(\.(gz|bz2|xz|zst))?(\?.*)?$"
+_ENDING = rf"(\.txt)?({COMPRESSION_SUFFIX})?(\?.*)?$"
 _LANGUAGE = r"(?!txt|csv|tsv|tab|dat|gz|xz|bz2|zst)[a-z]{2,3}(?:[_-][A-Z][A-Za-z]{1,3})?"
 
 
