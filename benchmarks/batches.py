@@ -8,7 +8,7 @@ from common import workload
 from accel_train.bench.workloads import DEFAULT_RECIPES
 from accel_train.data.sampler import MicroBatchLimit, split_step
 from accel_train.distributed.world import World
-from accel_train.models.fast_path import build_network, choose_network
+from accel_train.models.fast_path import choose_network
 from accel_train.models.transformers_log import relay_warnings
 
 BATCH_SIZES = {"bert_mlm": 256, "gpt2_tweets": 32, "gpt_summarization": 64, "t5_denoising": 32}
@@ -19,7 +19,7 @@ CPU = torch.device("cpu")
 def tokens_per_second(recipe: str, world: World) -> float:
     blueprint, plan = workload(recipe, f"train.batch_size={BATCH_SIZES[recipe]}", steps=300).prepare(world)
     chosen = choose_network(blueprint.skeleton, blueprint.kind, True, CPU, torch.float32)
-    network, dataset = build_network(chosen, blueprint.skeleton, True), plan.stages[0].train
+    network, dataset = chosen(blueprint.skeleton, fused=True), plan.stages[0].train
     tokens, started = 0, time.perf_counter()
     for step in plan.sampler.steps():
         dataset.prefetch(step.indices)

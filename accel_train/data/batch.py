@@ -1,8 +1,9 @@
-"""A micro-batch as a task builds it: flat, on the host, with every index worked out."""
+"""A task builds each micro-batch flat, on the host, with every index worked out."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,24 +14,29 @@ from accel_train.data.ragged import Ragged
 
 @dataclass(frozen=True)
 class Batch:
+    """A batch holds sequences of tokens end to end, and says at which of those tokens the loss is taken."""
+
     tokens: Ragged
-    """What the encoder or decoder that feeds the loss reads. Attention stays within each row."""
-    rows: Ints
-    """[labels]: the indices into `tokens.values` whose hidden states the loss reads."""
-    targets: Ints
-    """[labels]: the token or class to predict there."""
-    weights: NDArray[np.float32] | None = None
-    """[labels]: each one's weight in the loss, if not 1."""
-    positions: Ints | None = None
-    """[tokens]: position ids, if they do not count from 0 in each row."""
-    token_types: Ints | None = None
-    """[tokens]: token type ids, where the model is given any."""
+    """These are read by the encoder or decoder that feeds the loss. Attention stays within each sequence."""
+    rows: Ints  # [labels]
+    """The loss reads the hidden states at these indices into `tokens.values`."""
+    targets: NDArray[Any]  # [labels, ...]
+    """These are the tokens or classes to predict there or, for a task's own loss, any numbers."""
+    weights: NDArray[np.float32] | None = None  # [labels]
+    """Each label counts this much in the loss, by default 1."""
+    positions: Ints | None = None  # [tokens]
+    """By default the position ids count from 0 in each sequence."""
+    token_types: Ints | None = None  # [tokens]
     source: Ragged | None = None
-    """What an encoder-decoder's encoder reads: a row for each row of `tokens`."""
+    """An encoder-decoder's encoder reads these: a sequence for each one of `tokens`."""
+    extras: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    """These reach the loss on the device, in their own types. Batches are joined along their first axis."""
+    divisor: float | None = None
+    """This is the batch's part of what the step's loss is divided by. By default it is the labels' total weight."""
 
     @classmethod
     def of_pairs(cls, source: Ragged, target: Ragged, start: int) -> Self:
-        """For an encoder-decoder: the decoder reads `start` and then the target, and predicts all of the target."""
+        """Returns an encoder-decoder's batch, whose decoder reads `start` and the target, and predicts the target."""
         tokens = target.like(np.where(target.column == 0, start, np.roll(target.values, 1)))
         return cls(tokens, np.arange(len(target.values)), target.values, source=source)
 
@@ -40,6 +46,8 @@ class Batch:
 
     @property
     def weight(self) -> float:
+        if self.divisor is not None:
+            return float(self.divisor)
         return len(self.rows) if self.weights is None else float(self.weights.sum(dtype=np.float64))
 
     @property
@@ -47,7 +55,7 @@ class Batch:
         return len(self.tokens.values) + (len(self.source.values) if self.source else 0)
 
     def sequences(self) -> Iterator["Batch"]:
-        """Yields a batch for each row of `tokens`. It is not for encoder-decoders."""
+        """Yields a batch for each sequence, without the extras. It is not for encoder-decoders."""
         for start, length in zip(self.tokens.starts, self.tokens.lengths, strict=True):
             span, labels = slice(start, start + length), (start <= self.rows) & (self.rows < start + length)
             yield Batch(
@@ -62,3 +70,32 @@ class Batch:
     def weightless(self) -> "Batch":
         """The same work with no effect, for a rank that must keep in step with the others."""
         return replace(self, weights=np.zeros(len(self.rows), np.float32))
+
+
+def concatenate(batches: Sequence[Batch]) -> Batch:
+    """Returns one batch with the examples of all these, which one task made."""
+    if len(batches) == 1:
+        return batches[0]
+
+    def any_has(name: str) -> bool:
+        return any(getattr(each, name) is not None for each in batches)
+
+    starts = accumulate((len(each.tokens.values) for each in batches[:-1]), initial=0)
+    weights = [np.ones(len(each.rows), np.float32) if each.weights is None else each.weights for each in batches]
+    types = [each.token_types for each in batches if each.token_types is not None]
+    sources = [each.source for each in batches if each.source]
+    return Batch(
+        tokens=_concatenate_rows([each.tokens for each in batches]),
+        rows=np.concatenate([start + each.rows for start, each in zip(starts, batches, strict=True)]),
+        targets=np.concatenate([each.targets for each in batches]),
+        weights=np.concatenate(weights) if any_has("weights") else None,
+        positions=np.concatenate([each.position_ids for each in batches]) if any_has("positions") else None,
+        token_types=np.concatenate(types) if types else None,
+        source=_concatenate_rows(sources) if sources else None,
+        extras={name: np.concatenate([each.extras[name] for each in batches]) for name in batches[0].extras},
+        divisor=sum(each.weight for each in batches) if any_has("divisor") else None,
+    )
+
+
+def _concatenate_rows(parts: Sequence[Ragged]) -> Ragged:
+    return Ragged(np.concatenate([each.values for each in parts]), np.concatenate([each.lengths for each in parts]))

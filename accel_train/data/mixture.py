@@ -8,10 +8,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from accel_train.data.batch import Batch
 from accel_train.data.examples import Examples, Overflow
 from accel_train.data.hashing import Ints, key_of, permute
-from accel_train.data.ragged import Ragged
 
 
 class ConcatExamples:
@@ -90,29 +88,3 @@ def apportion(count: int, weights: Sequence[Fraction]) -> list[int]:
     left, right = weights[: len(weights) // 2], weights[len(weights) // 2 :]
     share = int(count * sum(left, Fraction(0)) / sum(weights) + Fraction(1, 2))
     return apportion(share, left) + apportion(count - share, right)
-
-
-def concatenate(batches: Sequence[Batch]) -> Batch:
-    """One batch with the examples of all these, which one task made."""
-    if len(batches) == 1:
-        return batches[0]
-    starts = accumulate((len(each.tokens.values) for each in batches[:-1]), initial=0)
-    weights = [np.ones(len(each.rows), np.float32) if each.weights is None else each.weights for each in batches]
-    types = [each.token_types for each in batches if each.token_types is not None]
-    sources = [each.source for each in batches if each.source]
-    has_weights, has_positions = (
-        any(getattr(each, name) is not None for each in batches) for name in ("weights", "positions")
-    )
-    return Batch(
-        tokens=_stacked_rows([each.tokens for each in batches]),
-        rows=np.concatenate([start + each.rows for start, each in zip(starts, batches, strict=True)]),
-        targets=np.concatenate([each.targets for each in batches]),
-        weights=np.concatenate(weights) if has_weights else None,
-        positions=np.concatenate([each.position_ids for each in batches]) if has_positions else None,
-        token_types=np.concatenate(types) if types else None,
-        source=_stacked_rows(sources) if sources else None,
-    )
-
-
-def _stacked_rows(parts: Sequence[Ragged]) -> Ragged:
-    return Ragged(np.concatenate([each.values for each in parts]), np.concatenate([each.lengths for each in parts]))

@@ -15,7 +15,6 @@ from accel_train.distributed import launcher
 from accel_train.distributed.hardware import Hardware, ShardFractions
 from accel_train.distributed.world import World
 from accel_train.errors import UserError
-from accel_train.models.fast_path import build_network
 from accel_train.models.networks.base import Inputs, Network
 from accel_train.models.spec import ModelSpec, saved_tensors
 from accel_train.optim.optimizers import build_optimizer, optimizer_of, set_rate
@@ -133,7 +132,7 @@ class Backend(ABC):
         for name, whole in self.weights():
             if model:
                 slots[name].detach().copy_(whole)
-        yield build_network(type(setup.network), model, setup.settings.train.fast_path) if model else None
+        yield type(setup.network)(model, fused=setup.settings.train.fast_path is not False) if model else None
 
     def _new_optimizer(self) -> torch.optim.Optimizer:
         return build_optimizer(self._choice, list(self._trained.values()))

@@ -46,7 +46,7 @@ class Predictor:
 
     def scores(self, batch: Batch) -> list[list[float]]:
         """A classifier's logits for each of the batch's examples."""
-        return torch.cat([self.network(inputs) for inputs in self._loaded(batch)]).tolist()
+        return torch.cat([self.network.logits(inputs) for inputs in self._loaded(batch)]).tolist()
 
     def generate(self, prompts: Sequence[Prompt], end_ids: Sequence[int], banned_ids: Sequence[int]) -> list[list[int]]:
         """The new tokens for each prompt, less the end token."""

@@ -1,6 +1,6 @@
-"""The output layer and its cross-entropy as one operation, which never holds all the logits."""
+"""The output layer and its softmax are one operation here, which never holds all the logits."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from accel_train.kernels.matmul import product
 
 _CHUNK_ON_CPU, _CHUNK_ON_GPU = 2**26, 2**28
-"""Logits held at once. Each chunk makes a pass over the weight's gradient, so chunks are large."""
+"""This many logits are held at once. Each chunk makes a pass over the weight's gradient, so chunks are large."""
 _PIECE_ON_CPU = 2**19
 """The softmax takes a chunk in pieces that stay in the processor's cache."""
 _FP16_GAIN = 2.0**12
@@ -23,10 +23,9 @@ def linear_cross_entropy(
     targets: Tensor,  # [labels]
     weights: Tensor,  # [labels], at most 1
 ) -> tuple[Tensor, Tensor | None]:
-    """The weighted sum of the labels' losses and, where no gradient is recorded, each label's likeliest class."""
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
-    with torch.autocast(device, enabled=False):
+    """Returns the weighted sum of the labels' losses and, where no gradient is recorded, their likeliest classes."""
+    dtype = _product_dtype(hidden)
+    with torch.autocast(hidden.device.type, enabled=False):
         if torch.is_grad_enabled():
             return _LinearCrossEntropy.apply(hidden, weight, bias, targets, weights, dtype), None
         head = _Head(weight, bias, dtype)
@@ -39,8 +38,15 @@ def linear_cross_entropy(
         return loss, guesses
 
 
+def linear_log_probs(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+    """Returns each target's log-probability, in fp32. The backward pass makes the logits again."""
+    dtype = _product_dtype(hidden)
+    with torch.autocast(hidden.device.type, enabled=False):
+        return _LinearLogProbs.apply(hidden, weight, bias, targets, dtype)
+
+
 class _Head:
-    """The output layer in the precision of the products."""
+    """It holds the output layer in the precision of the products."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         self.size, self._on_cpu = len(weight), weight.device.type == "cpu"
@@ -49,19 +55,41 @@ class _Head:
         rows = -(-self.size // 64) * 64 if is_padded else self.size
         self.weight = _resized(weight, rows, dtype)
         self.bias = None if bias is None else _resized(bias, rows, dtype)
+        self.gain = _FP16_GAIN if dtype == torch.float16 else 1.0
 
     def chunks(self, labels: int) -> list[slice]:
         count = max(1, -(-labels * self.size // (_CHUNK_ON_CPU if self._on_cpu else _CHUNK_ON_GPU)))
         return [slice(labels * each // count, labels * (each + 1) // count) for each in range(count)]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """[rows, padded vocabulary]; zero in the padding."""
+        """Returns [rows, padded vocabulary], which is zero in the padding."""
         return product(hidden.to(self.weight.dtype), self.weight, self.bias)
 
     def pieces(self, logits: Tensor, *columns: Tensor) -> Iterator[tuple[Tensor, ...]]:
-        """Views of some rows of the real logits at a time, with the same rows of `columns`."""
+        """Yields views of some rows of the real logits at a time, with the same rows of `columns`."""
         rows = max(1, _PIECE_ON_CPU // self.size if self._on_cpu else len(logits))
         return zip(*(each.split(rows) for each in (logits[:, : self.size], *columns)), strict=True)
+
+    def loss_and_gradients(
+        self, hidden: Tensor, targets: Tensor, weights: Tensor, needed: Sequence[bool]
+    ) -> tuple[Tensor, list[Tensor | None]]:
+        """Returns the cross-entropy, and `gain` times its gradients for `hidden`, the weight and the bias."""
+        loss = weights.new_zeros(())
+        d_hidden, d_weight, d_bias = torch.empty_like(hidden, dtype=torch.float32), None, None
+        for chunk in self.chunks(len(hidden)):
+            rows = hidden[chunk].to(self.weight.dtype)
+            logits = self.logits(rows)
+            for piece, wanted, share in self.pieces(logits, targets[chunk, None], weights[chunk, None]):
+                log_p = piece.log_softmax(1, dtype=torch.float32)
+                loss -= (log_p.gather(1, wanted) * share).sum()
+                error = log_p.exp_().scatter_add_(1, wanted, torch.full_like(share, -1))
+                piece.copy_(error.mul_(share * self.gain))  # the logits become their own gradient
+            d_hidden[chunk] = _fp32_product(logits, self.weight.T)
+            if needed[1]:
+                d_weight = _added(d_weight, _fp32_product(logits.T, rows.T, self.size))
+            if needed[2]:
+                d_bias = _added(d_bias, logits.sum(0, dtype=torch.float32)[: self.size])
+        return loss, [d_hidden, d_weight, d_bias]
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -77,23 +105,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
         weights: Tensor,
         dtype: torch.dtype,
     ) -> Tensor:
-        head, loss = _Head(weight, bias, dtype), weights.new_zeros(())
-        ctx.gain = _FP16_GAIN if dtype == torch.float16 else 1.0
-        d_hidden, d_weight, d_bias = torch.empty_like(hidden, dtype=torch.float32), None, None
-        for chunk in head.chunks(len(hidden)):
-            rows = hidden[chunk].to(dtype)
-            logits = head.logits(rows)
-            for piece, wanted, share in head.pieces(logits, targets[chunk, None], weights[chunk, None]):
-                log_p = piece.log_softmax(1, dtype=torch.float32)
-                loss -= (log_p.gather(1, wanted) * share).sum()
-                error = log_p.exp_().scatter_add_(1, wanted, torch.full_like(share, -1))
-                piece.copy_(error.mul_(share * ctx.gain))  # the logits become their own gradient
-            d_hidden[chunk] = _fp32_product(logits, head.weight.T)
-            if ctx.needs_input_grad[1]:
-                d_weight = _added(d_weight, _fp32_product(logits.T, rows.T, head.size))
-            if ctx.needs_input_grad[2]:
-                d_bias = _added(d_bias, logits.sum(0, dtype=torch.float32)[: head.size])
-        ctx.gradients = d_hidden, d_weight, d_bias
+        head = _Head(weight, bias, dtype)
+        loss, ctx.gradients = head.loss_and_gradients(hidden, targets, weights, ctx.needs_input_grad)
+        ctx.gain = head.gain
         return loss
 
     @staticmethod
@@ -103,8 +117,37 @@ class _LinearCrossEntropy(torch.autograd.Function):
         return *(each if each is None else each.mul_(grad / ctx.gain) for each in gradients), None, None, None
 
 
+class _LinearLogProbs(torch.autograd.Function):
+    """Its gradient is that of a cross-entropy whose weights arrive only in the backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        head, log_probs = _Head(weight, bias, dtype), torch.empty_like(targets, dtype=torch.float32)
+        for chunk in head.chunks(len(hidden)):
+            for piece, wanted, own in head.pieces(head.logits(hidden[chunk]), targets[chunk], log_probs[chunk]):
+                own.copy_(-torch.nn.functional.cross_entropy(piece.float(), wanted, reduction="none"))
+        ctx.save_for_backward(hidden, weight, bias, targets)
+        ctx.dtype = dtype
+        return log_probs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets = ctx.saved_tensors
+        head = _Head(weight, bias, ctx.dtype)
+        largest = torch.cat([grad.abs(), grad.new_full((1,), 1e-30)]).max()  # weights above 1 would overflow fp16
+        _, gradients = head.loss_and_gradients(hidden, targets, grad / largest, ctx.needs_input_grad)
+        return *(each if each is None else each.mul_(-largest / head.gain) for each in gradients), None, None
+
+
+def _product_dtype(hidden: Tensor) -> torch.dtype:
+    device = hidden.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+
+
 def _fp32_product(a: Tensor, b: Tensor, rows: int | None = None) -> Tensor:
-    """The first `rows` of `a @ b.T`, in fp32: sums over thousands of labels overflow fp16."""
+    """Returns the first `rows` of `a @ b.T`, in fp32: sums over thousands of labels overflow fp16."""
     if a.is_cuda and a.dtype != torch.float32:
         return torch.mm(a, b.T, out_dtype=torch.float32)[:rows]
     if a.dtype == torch.bfloat16:  # cut before the cast, since autograd copies a gradient that is a view

@@ -18,12 +18,11 @@ from accel_train.data.ragged import Ragged, counting
 from accel_train.errors import UserError
 from accel_train.kernels.attention import Pattern, flash_attention, grouped_attention, suits_flash
 from accel_train.kernels.layout import plan_layout
-from accel_train.models.fused_modules import fuse_modules
 from accel_train.models.kinds import ModelKind
 from accel_train.models.lora import adapt_alike
 from accel_train.models.networks.base import Network
 from accel_train.models.networks.flat import Flat, FlatClassifier, FlatWithStockHead
-from accel_train.models.networks.openai_gpt import OpenAIGPT, widen_causal_mask
+from accel_train.models.networks.openai_gpt import OpenAIGPT
 from accel_train.models.networks.padded import Padded
 from accel_train.models.networks.t5 import T5
 from accel_train.models.overrides import edited
@@ -39,11 +38,13 @@ _GENERAL_NETWORKS: dict[ModelKind, list[type[Network]]] = {
     ModelKind.CAUSAL: [Flat, FlatWithStockHead],
     ModelKind.CLASSIFIER: [FlatClassifier],
     ModelKind.TAGGER: [Flat],
+    ModelKind.EMBEDDER: [Flat],
     ModelKind.SEQ2SEQ: [],
 }
 _LENGTHS = np.array([2, 23, 7, 19])
 _VOCABULARY, _SPECIALS, _POSITIONS = 100, 10, 64
 _TOLERANCE = 1e-3
+_CPU = torch.device("cpu")
 _SMALL = {
     "vocab_size": _VOCABULARY,
     "num_attention_heads": 4,
@@ -58,6 +59,7 @@ _REACH = re.compile(r"sliding_window|window_size|local_attention|attention_chunk
 def choose_network(
     model: PreTrainedModel, kind: ModelKind, fast_path: Switch, device: torch.device, dtype: torch.dtype
 ) -> type[Network]:
+    """Returns the first candidate that passes the check, or else `Padded`. It reads none of the model's weights."""
     if fast_path is False:
         return Padded
     own = _OWN_NETWORKS.get((model.config.model_type, kind))
@@ -78,40 +80,35 @@ def choose_network(
     return Padded
 
 
-def build_network(network: type[Network], model: PreTrainedModel, fast_path: Switch) -> Network:
-    if fast_path is not False:
-        fuse_modules(model)
-    if network is Padded and model.config.model_type == "openai-gpt":
-        widen_causal_mask(model)
-    return network(model)
-
-
 class Mismatch(Exception):
-    pass
+    """A fast network or kernel has given another result than the stock one."""
 
 
 @muted()
 def check_network(network: type[Network], model: PreTrainedModel, kind: ModelKind) -> None:
     """Raises unless `network` matches a small copy of `model` run one example at a time, in fp32 without dropout."""
     stock = _small_copy(model)
-    fast = copy.deepcopy(stock)
-    fuse_modules(fast)
-    examples = np.arange(len(_LENGTHS))
-    got = _gradients(network(fast), [_batch(kind, examples)])
-    wanted = _gradients(Padded(stock), [_batch(kind, example) for example in examples[:, None]])
+    fast, plain, examples = network(copy.deepcopy(stock), fused=True), Padded(stock), np.arange(len(_LENGTHS))
+    got = _gradients(fast, kind, [_batch(kind, examples)])
+    wanted = _gradients(plain, kind, [_batch(kind, example) for example in examples[:, None]])
     noise = 1e-2 * torch.cat([each.flatten() for each in wanted.values()]).norm()  # some are zero but for rounding
     for name, gradient in wanted.items():
         error = (got.get(name, 0) - gradient).norm() / (gradient.norm() + noise)
         if not error <= _TOLERANCE:
             raise Mismatch(f"the gradient of {name} differs from the stock model's by {error:.0e}")
+    for output in ["hidden"] if kind is ModelKind.EMBEDDER else ["hidden", "logits", "log_probs"]:
+        with torch.no_grad():
+            ours, theirs = (getattr(each, output)(each.load(_batch(kind, examples), _CPU)) for each in (fast, plain))
+        if not (error := (ours - theirs).norm() / theirs.norm()) <= _TOLERANCE:
+            raise Mismatch(f"its `{output}` differs from the stock model's by {error:.0e}")
 
 
 @muted()
 def has_idle_parameters(model: PreTrainedModel, kind: ModelKind) -> bool:
-    """Whether some parameter may get no gradient. DDP has to be told, and is then slower."""
+    """Tells whether some parameter may get no gradient. DDP has to be told, and is then slower."""
     try:
         small = _small_copy(model)
-        return len(_gradients(Padded(small), [_batch(kind, np.arange(2))])) < len(list(small.parameters()))
+        return len(_gradients(Padded(small), kind, [_batch(kind, np.arange(2))])) < len(list(small.parameters()))
     except Exception:  # not every architecture can be made small
         return True
 
@@ -138,7 +135,7 @@ def check_flash_attention(device: torch.device, dtype: torch.dtype) -> None:
 @torch.random.fork_rng(devices=[])
 def _small_copy(model: PreTrainedModel) -> PreTrainedModel:
     torch.default_generator.manual_seed(0)
-    small = type(model)(_small_config(model.config)).float()
+    small = type(model)(small_config(model.config)).float()
     adapt_alike(small, model)  # a network that read a layer's weight without calling it would miss its adapter
     with torch.no_grad():
         # Fresh biases and norms are constants and fresh attention is nearly uniform, which would hide mistakes.
@@ -149,7 +146,7 @@ def _small_copy(model: PreTrainedModel) -> PreTrainedModel:
     return small.eval()
 
 
-def _small_config(config: PreTrainedConfig) -> PreTrainedConfig:
+def small_config(config: PreTrainedConfig) -> PreTrainedConfig:
     values = config.to_dict()
     changes: dict[str, Any] = {
         key: size for key, size in _SMALL.items() if values.get(config.attribute_map.get(key, key))
@@ -165,11 +162,13 @@ def _small_config(config: PreTrainedConfig) -> PreTrainedConfig:
             changes[key] = 8
         elif key.endswith("_token_id") and value is not None:
             changes[key] = min(value, _SPECIALS - 1) if isinstance(value, int) else _SPECIALS - 1
-    return edited(config, changes)
+    small = edited(config, changes)
+    small.num_labels = 2  # a single output, as in regression, has no cross-entropy
+    return small
 
 
 def _batch(kind: ModelKind, examples: np.ndarray) -> Batch:
-    """Made-up examples, each the same in whichever batch it stands."""
+    """Returns made-up examples, each the same in whichever batch it stands."""
 
     def ids(lengths: np.ndarray, salt: int) -> Ragged:
         bits = hashed(salt, np.repeat(examples, lengths), counting(lengths))
@@ -184,8 +183,12 @@ def _batch(kind: ModelKind, examples: np.ndarray) -> Batch:
     return Batch(tokens, rows, targets % 2 if kind.has_labels else targets, source=source)
 
 
-def _gradients(network: Network, batches: Iterable[Batch]) -> dict[str, Tensor]:
+def _gradients(network: Network, kind: ModelKind, batches: Iterable[Batch]) -> dict[str, Tensor]:
     with torch.enable_grad():
         for batch in batches:
-            network.cross_entropy(network.load(batch, torch.device("cpu")))[0].backward()
+            inputs = network.load(batch, _CPU)
+            loss = (
+                network.hidden(inputs).sin().sum() if kind is ModelKind.EMBEDDER else network.cross_entropy(inputs)[0]
+            )
+            loss.backward()
     return {name: each.grad for name, each in network.model.named_parameters() if each.grad is not None}

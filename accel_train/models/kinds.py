@@ -11,20 +11,21 @@ NO_LABEL = -100
 
 
 class ModelKind(Enum):
-    """Each is a Transformers auto class, and the words for it in messages."""
+    """A kind names a Transformers auto class, and has the words for it in messages."""
 
     MASKED = ("AutoModelForMaskedLM", "an encoder, such as google-bert/bert-base-uncased")
     CAUSAL = ("AutoModelForCausalLM", "a decoder, such as openai-community/gpt2")
     SEQ2SEQ = ("AutoModelForSeq2SeqLM", "an encoder-decoder, such as google/flan-t5-base")
     CLASSIFIER = ("AutoModelForSequenceClassification", "an encoder or a decoder, such as FacebookAI/roberta-base")
     TAGGER = ("AutoModelForTokenClassification", "an encoder, such as google-bert/bert-base-cased")
+    EMBEDDER = ("AutoModel", "an encoder or a decoder, such as sentence-transformers/all-MiniLM-L6-v2")
 
     def __init__(self, auto_class: str, description: str) -> None:
         self.auto_class, self.description = auto_class, description
 
     @property
     def has_labels(self) -> bool:
-        """Whether the classes that it predicts are the config's labels, rather than tokens."""
+        """Tells whether the classes that it predicts are the config's labels, rather than tokens."""
         return self in (ModelKind.CLASSIFIER, ModelKind.TAGGER)
 
 
@@ -37,14 +38,16 @@ def as_list(ids: int | list[int] | None) -> list[int]:
 
 
 def stock_example(batch: Batch, kind: ModelKind, first_position: int) -> dict[str, Any]:
-    """The one example that `batch` holds, in lists and unpadded."""
+    """Returns the one example that `batch` holds, unpadded and in lists, as the stock model takes it."""
     tokens = batch.tokens
-    labels = np.full(len(tokens.values), NO_LABEL)
-    labels[batch.rows + (kind is ModelKind.CAUSAL)] = batch.targets  # the stock model shifts them back
-    example = {
-        "input_ids": (batch.source or tokens).values,
-        "labels": batch.targets[0] if kind is ModelKind.CLASSIFIER else labels,
-    }
+    example = {"input_ids": (batch.source or tokens).values}
+    if kind is ModelKind.CLASSIFIER:
+        example["labels"] = batch.targets[0]
+    elif kind is not ModelKind.EMBEDDER:
+        shape = (len(tokens.values) + 1, *batch.targets.shape[1:])
+        labels = np.full(shape, NO_LABEL, np.result_type(batch.targets, np.int64))
+        labels[batch.rows + (kind is ModelKind.CAUSAL)] = batch.targets  # the stock model shifts them back
+        example["labels"] = labels[:-1]
     if batch.positions is not None or len(tokens.lengths) > 1:
         example["position_ids"] = batch.position_ids + first_position
     if batch.token_types is not None:

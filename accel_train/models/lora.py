@@ -31,6 +31,7 @@ _TASK_TYPES = {
     ModelKind.SEQ2SEQ: "SEQ_2_SEQ_LM",
     ModelKind.CLASSIFIER: "SEQ_CLS",
     ModelKind.TAGGER: "TOKEN_CLS",
+    ModelKind.EMBEDDER: "FEATURE_EXTRACTION",
 }
 
 

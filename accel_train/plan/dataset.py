@@ -10,12 +10,12 @@ import numpy as np
 
 from accel_train.config.settings import Settings
 from accel_train.console import track
-from accel_train.data.batch import Batch
+from accel_train.data.batch import Batch, concatenate
 from accel_train.data.cache_folder import code_key, stored
 from accel_train.data.corpus import Corpus, Split
 from accel_train.data.examples import Examples, Kept
 from accel_train.data.hashing import Ints, key_of
-from accel_train.data.mixture import ConcatExamples, concatenate
+from accel_train.data.mixture import ConcatExamples
 from accel_train.data.reading.names import short_names
 from accel_train.data.tokens import cache
 from accel_train.data.tokens.building import write_cache

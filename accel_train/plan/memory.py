@@ -28,7 +28,6 @@ from accel_train.data.hashing import sample
 from accel_train.data.sampler import MicroBatchLimit
 from accel_train.distributed.hardware import Hardware, ShardFractions
 from accel_train.generation.rope import rope_switch
-from accel_train.models.fast_path import build_network
 from accel_train.models.networks.base import Network
 from accel_train.optim.optimizers import optimizer_of
 from accel_train.plan.dataset import Dataset
@@ -122,7 +121,7 @@ def _traced(blueprint: Blueprint, hardware: Hardware, real: Network, task: Task,
     skeleton, settings = blueprint.skeleton_as_trained, blueprint.settings
     with FakeTensorMode(allow_non_fake_inputs=True), torch.random.fork_rng(devices=[]):
         model = _copy_on(hardware.device, skeleton)
-        network = build_network(type(real), model, settings.train.fast_path).train()
+        network = type(real)(model, fused=settings.train.fast_path is not False).train()
         if settings.train.gradient_checkpointing:
             network.checkpoint_blocks()
         peaks = []

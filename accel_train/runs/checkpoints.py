@@ -1,7 +1,5 @@
 """Finds, verifies, commits and prunes a run's checkpoints, and defines the state that each holds besides tensors."""
 
-from pydantic import BaseModel
-from accel_train.config.identity import Identity
 import re
 import shlex
 import shutil
@@ -9,6 +7,10 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from pydantic import BaseModel
+
+from accel_train.config.identity import Identity
 from accel_train.console import warn
 from accel_train.errors import UserError
 from accel_train.files import file_digest, follow_umask, read_json, sync, unused, write_json

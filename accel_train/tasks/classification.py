@@ -13,12 +13,11 @@ from pydantic import Field, field_validator
 
 from accel_train.config.settings import WHOLE_RUN, ReadingSettings, TaskOptions
 from accel_train.console import abridged
-from accel_train.data.batch import Batch
+from accel_train.data.batch import Batch, concatenate
 from accel_train.data.corpus import Corpus
 from accel_train.data.examples import WholeRecords
 from accel_train.data.hashing import Ints
 from accel_train.data.labels import Label, class_key, count_labels, find_classes, saved_numbers, with_unseen
-from accel_train.data.mixture import concatenate
 from accel_train.data.ragged import Ragged
 from accel_train.data.reading.records import saved_class_names
 from accel_train.data.records import BadRecord, Column, Record, Schema, Value

@@ -14,7 +14,7 @@ from accel_train.distributed.backend import Backend, Setup, Tensors
 from accel_train.distributed.hardware import Hardware
 from accel_train.distributed.world import World
 from accel_train.errors import RunError
-from accel_train.models.fast_path import build_network, choose_network
+from accel_train.models.fast_path import choose_network
 from accel_train.models.freezing import folded, unfolded
 from accel_train.models.networks.base import Network
 from accel_train.models.spec import ModelSpec
@@ -40,7 +40,7 @@ class Engine:
         if model is None:
             model = self.outline.blank()
         verdicts = world.gather(choose_network(model, blueprint.kind, train.fast_path, hardware.device, hardware.dtype))
-        self.network = build_network(max(verdicts, key=lambda each: each.pads), model, train.fast_path).train()
+        self.network = max(verdicts, key=lambda each: each.pads)(model, fused=train.fast_path is not False).train()
         if train.gradient_checkpointing:
             self.network.checkpoint_blocks()
         with out_of_memory(1):

@@ -30,6 +30,7 @@ _PIPELINES = {  # Transformers 5 has none for encoder-decoders
     ModelKind.CAUSAL: "text-generation",
     ModelKind.CLASSIFIER: "text-classification",
     ModelKind.TAGGER: "token-classification",
+    ModelKind.EMBEDDER: "feature-extraction",
 }
 
 

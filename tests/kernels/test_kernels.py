@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 from accel_train.kernels import attention, cross_entropy, matmul
 from accel_train.kernels.attention import Pattern, attend
-from accel_train.kernels.cross_entropy import linear_cross_entropy
+from accel_train.kernels.cross_entropy import linear_cross_entropy, linear_log_probs
 from accel_train.kernels.dropout import dropout
 from accel_train.kernels.layout import plan_layout
 from accel_train.models.fast_path import check_flash_attention
@@ -129,6 +129,21 @@ def test_linear_cross_entropy_in_half_precision(device, dtype, tolerance):
         loss, _ = linear_cross_entropy(*leaves, targets, weights)
     for got, wanted in zip(with_gradients(loss, *leaves), with_gradients(expected, *leaves), strict=True):
         assert 0 < (got - wanted).norm() / wanted.norm() < tolerance
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-5), (torch.bfloat16, 2e-2), (torch.float16, 2e-3)])
+def test_log_probabilities_take_any_gradient_for_each_row(device, dtype, tolerance, monkeypatch):
+    for name in ("_CHUNK_ON_CPU", "_CHUNK_ON_GPU"):
+        monkeypatch.setattr(cross_entropy, name, 5000)
+    leaves, targets, weights, _ = head_case(300, device)
+    probe = (weights - 0.5) * 2**16  # as under a loss scale
+    with torch.autocast(device, dtype, enabled=dtype is not None):
+        ours = linear_log_probs(*leaves, targets)
+    theirs = -F.cross_entropy(F.linear(*leaves), targets, reduction="none")
+    results = ([each, *torch.autograd.grad(each, leaves, probe)] for each in (ours, theirs))
+    for got, wanted in zip(*results, strict=True):
+        assert (got - wanted).norm() / wanted.norm() < tolerance
 
 
 @pytest.mark.parametrize("transposed", [False, True])

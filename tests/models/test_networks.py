@@ -13,7 +13,7 @@ from accel_train.data.batch import Batch
 from accel_train.data.ragged import Ragged
 from accel_train.errors import UserError
 from accel_train.kernels import attention
-from accel_train.models.fast_path import build_network, choose_network
+from accel_train.models.fast_path import choose_network
 from accel_train.models.fused_modules import FusedRMSNorm, fuse_modules
 from accel_train.models.kinds import ModelKind
 from accel_train.models.loading import grow_embeddings, random_model
@@ -21,7 +21,7 @@ from accel_train.models.networks import flat
 from accel_train.models.networks.padded import Padded
 
 CPU = torch.device("cpu")
-MASKED, CAUSAL, SEQ2SEQ, CLASSIFIER, TAGGER = ModelKind
+MASKED, CAUSAL, SEQ2SEQ, CLASSIFIER, TAGGER, EMBEDDER = ModelKind
 WIDE = {"vocab_size": 99, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 48}
 GROUPED = {**WIDE, "num_key_value_heads": 2, "head_dim": 8}
 GPT = {"vocab_size": 99, "n_embd": 32, "n_layer": 2, "n_head": 4}
@@ -63,19 +63,24 @@ MODELS = {
     "mean-pooling classifier": (CLASSIFIER, "FlatClassifier", tf.ModernBertConfig(**MODERN, classifier_pooling="mean")),
     "gpt2 classifier": (CLASSIFIER, "FlatClassifier", tf.GPT2Config(**GPT, **IDS)),
 }
+EMBEDDERS = {
+    f"{name} embedder": (EMBEDDER, "Padded" if name in ("deberta", "openai-gpt") else "Flat", MODELS[name][2])
+    for name in ("bert", "modernbert", "qwen3", "deberta", "openai-gpt")
+}
+ALL = MODELS | EMBEDDERS
 SIZES = {"one token": [1], "equal": [6, 6], "one huge": [2, 300, 1, 9, 8], "no labels": [4, 3]}
 
 
 def stock_model(name):
-    kind, _, config = MODELS[name]
+    kind, _, config = ALL[name]
     torch.manual_seed(0)
     model = random_model(kind, config).eval()
     return model if kind is SEQ2SEQ else roughened(model)  # T5's own attention is far from uniform already
 
 
 def network_for(name, model, device=CPU):
-    chosen = choose_network(model, MODELS[name][0], "auto", device, torch.float32)
-    return build_network(chosen, copy.deepcopy(model), "auto").to(device)
+    chosen = choose_network(model, ALL[name][0], "auto", device, torch.float32)
+    return chosen(copy.deepcopy(model), fused=True).to(device)
 
 
 def make_batch(kind, lengths, labelled=True):
@@ -88,12 +93,29 @@ def make_batch(kind, lengths, labelled=True):
     return Batch(tokens, rows, random.integers(99, size=len(rows)), random.random(len(rows), np.float32), source=source)
 
 
-def stock_loss(model, batch):
+def stock_outputs(model, batch):
     inputs = [{"input_ids": ids} for ids in (batch.source or batch.tokens).tolist()]
     if batch.source:
         inputs = [{**each, "decoder_input_ids": ids} for each, ids in zip(inputs, batch.tokens.tolist(), strict=True)]
-    logits = [model(**{key: torch.tensor([ids]) for key, ids in each.items()}).logits for each in inputs]
-    logits = torch.cat(logits) if logits[0].ndim == 2 else torch.cat(logits, 1)[0, batch.rows]
+    return [model(**{key: torch.tensor([each[key]]) for key in each}, output_hidden_states=True) for each in inputs]
+
+
+def stock_hidden(model, batch):
+    key = "decoder_hidden_states" if batch.source else "hidden_states"
+    return torch.cat([each[key][-1] for each in stock_outputs(model, batch)], 1)[0, batch.rows]
+
+
+def stock_logits(model, batch):
+    logits = [each.logits for each in stock_outputs(model, batch)]
+    return torch.cat(logits) if logits[0].ndim == 2 else torch.cat(logits, 1)[0, batch.rows]
+
+
+def stock_log_probs(model, batch):
+    return stock_logits(model, batch).log_softmax(1)[np.arange(len(batch.rows)), batch.targets]
+
+
+def stock_loss(model, batch):
+    logits = stock_logits(model, batch)
     losses = torch.nn.functional.cross_entropy(logits, torch.tensor(batch.targets), reduction="none")
     return losses.sum() if batch.weights is None else losses @ torch.tensor(batch.weights)
 
@@ -116,6 +138,34 @@ def test_loss_and_gradients_are_the_stock_models(name, device):
         assert loss.item() == pytest.approx(expected.item(), rel=1e-5), size
         got, wanted = gradient(network, loss), gradient(stock, expected)
         assert (got - wanted).norm() <= 1e-4 * wanted.norm(), size
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
+@pytest.mark.parametrize("name", ALL)
+def test_hidden_states_logits_and_log_probabilities_are_the_stock_models(name):
+    (kind, expected_network, _), stock = ALL[name], stock_model(name)
+    network, batch = network_for(name, stock), make_batch(kind, [2, 30, 1, 9])
+    assert type(network).__name__ == expected_network
+    outputs = {"hidden": stock_hidden, "logits": stock_logits, "log_probs": stock_log_probs}
+    for output in ["hidden"] if kind is EMBEDDER else outputs:
+        ours, theirs = getattr(network, output)(network.load(batch, CPU)), outputs[output](stock, batch)
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4, msg=output)
+        probe = 50 * torch.randn_like(theirs)
+        got, wanted = gradient(network, (ours * probe).sum()), gradient(stock, (theirs * probe).sum())
+        assert (got - wanted).norm() <= 1e-4 * wanted.norm(), output
+
+
+@pytest.mark.parametrize("output", ["hidden", "logits", "log_probs"])
+def test_the_start_up_check_covers_each_output(output, monkeypatch):
+    right = getattr(flat.Flat, output)
+    monkeypatch.setattr(flat.Flat, output, lambda *arguments: 1.01 * right(*arguments))
+    with pytest.raises(UserError, match=f"`{output}` differs"):
+        choose_network(stock_model("bert"), MASKED, True, CPU, torch.float32)
+
+
+def test_a_model_with_one_output_takes_the_fast_path():
+    model = random_model(CLASSIFIER, tf.BertConfig(**WIDE, num_labels=1))
+    assert choose_network(model, CLASSIFIER, True, CPU, torch.float32) is flat.FlatClassifier
 
 
 @pytest.mark.parametrize("name", ["bert", "modernbert", "gpt2", "llama", "openai-gpt", "t5"])

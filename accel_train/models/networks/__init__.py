@@ -1,1 +1,1 @@
-"""The ways of running a Transformers model on a `Batch`."""
+"""Each network is one way of running a Transformers model on a `Batch`."""

@@ -23,8 +23,10 @@ _FEW_ROWS = 0.75
 
 
 class Flat(Network):
-    def __init__(self, model: PreTrainedModel) -> None:
-        super().__init__(model)
+    """Runs all of a batch's sequences as one, with an attention that keeps them apart."""
+
+    def __init__(self, model: PreTrainedModel, *, fused: bool = False) -> None:
+        super().__init__(model, fused=fused)
         self._stock_attention = model.config._attn_implementation
         model.set_attn_implementation(_ATTENTION)
         if model.config._attn_implementation != _ATTENTION:  # Transformers only warns
@@ -32,17 +34,16 @@ class Flat(Network):
         # It looks for padding, which there never is, by reading ids back from the device.
         model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
         self._narrowed: dict[nn.Module, Forward] = {}
-        """The last block, with its stock forward pass."""
+        """It holds the last block, with its stock forward pass."""
         if len(self.blocks) == model.config.num_hidden_layers:  # ALBERT runs one block for all its layers
             last = self.blocks[-1]
             self._narrowed[last] = last.forward
             self._run_as(last, partial(run_narrowed, last, last.forward))
 
-    def compile_blocks(self, compiler: Callable[[Forward], Forward]) -> None:
-        """Gives up narrowing, under which the last block would be compiled again for every batch."""
+    def keep_all_rows(self) -> None:
         if self._narrowed:
-            self._run_as(*self._narrowed.popitem())
-        super().compile_blocks(compiler)
+            block, self._forwards[block] = self._narrowed.popitem()
+            self._wrap_blocks()
 
     def arguments(self, batch: Batch, device: torch.device) -> dict[str, Any]:
         arrays = {
@@ -62,15 +63,17 @@ class Flat(Network):
         def narrow(_module: nn.Module, _arguments: Any, output: Any) -> None:
             output["last_hidden_state"] = output["last_hidden_state"].index_select(1, inputs.rows)
 
-        arguments = inputs.arguments
-        if self._narrowed and len(inputs.rows) <= _FEW_ROWS * arguments["input_ids"].numel():
-            arguments = {**arguments, "flat_rows": inputs.rows}
+        arguments = self._backbone_arguments(inputs)
         with self.model.base_model.register_forward_hook(narrow):
             if self.head is None:
                 return self.model(**arguments).logits.squeeze(0)
             with _passed_over(self.head) as given:
                 self.model(**arguments)
         return given[0].squeeze(0)
+
+    def hidden(self, inputs: Inputs) -> Tensor:
+        states = self.model.base_model(**self._backbone_arguments(inputs)).last_hidden_state
+        return states.squeeze(0).index_select(0, inputs.rows).float()
 
     @contextmanager
     def stock(self) -> Iterator[PreTrainedModel]:
@@ -81,13 +84,87 @@ class Flat(Network):
         finally:
             self.model.set_attn_implementation(_ATTENTION)
 
+    def _backbone_arguments(self, inputs: Inputs) -> dict[str, Any]:
+        is_sparse = len(inputs.rows) <= _FEW_ROWS * inputs.arguments["input_ids"].numel()
+        return inputs.arguments | ({"flat_rows": inputs.rows} if self._narrowed and is_sparse else {})
+
 
 class FlatWithStockHead(Flat):
-    """For models that go on to cap or scale their logits."""
+    """Keeps the output layer of a model that goes on to cap or scale its logits."""
 
     @property
     def head(self) -> None:
         return None
+
+
+class FlatClassifier(Flat):
+    """Runs the backbone flat, and gives the stock head a padded view, since each head pools in its own way."""
+
+    def arguments(self, batch: Batch, device: torch.device) -> dict[str, Any]:
+        places = batch.tokens.like(np.arange(len(batch.tokens.values))).padded(0)  # [examples, longest]
+        return {
+            "flat": super().arguments(batch, device),
+            "padded": padded_arguments(batch.tokens, self.model.config, device),
+            "places": to_device(places, device),
+        }
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        given, backbone = inputs.arguments, self.model.base_model
+
+        def padded(hidden: Tensor) -> Tensor:  # [1, tokens, width] to [examples, longest, width]
+            return nn.functional.embedding(given["places"], hidden.squeeze(0))
+
+        def run_flat(*_: Any) -> tuple[tuple[()], dict[str, Any]]:
+            return (), given["flat"]
+
+        def pad_output(_module: nn.Module, _arguments: Any, output: Any) -> None:
+            output["last_hidden_state"] = padded(output["last_hidden_state"])
+
+        with ExitStack() as hooks:
+            hooks.enter_context(backbone.register_forward_pre_hook(run_flat, prepend=True, with_kwargs=True))
+            hooks.enter_context(backbone.register_forward_hook(pad_output))
+            if pooler := getattr(backbone, "pooler", None):  # BERT's head begins inside its backbone
+                hooks.enter_context(pooler.register_forward_pre_hook(lambda _, arguments: padded(*arguments)))
+            return self.model(**given["padded"]).logits
+
+    def _backbone_arguments(self, inputs: Inputs) -> dict[str, Any]:
+        return inputs.arguments["flat"]
+
+
+def run_narrowed(
+    block: nn.Module, forward: Forward, *arguments: Any, flat_rows: Tensor | None = None, **options: Any
+) -> Any:
+    """Runs a stock block, whose output is then right only at `flat_rows`.
+
+    After the last attention no token reads another, so the products that follow are made for those rows, and are zero
+    elsewhere. No shape changes, so the block's own code need not be known.
+    """
+    if flat_rows is None:
+        return forward(*arguments, **options)
+    attended, tokens = list[bool](), options["flat_layout"].queries.tokens
+
+    def narrowed(whole: Forward, x: Tensor) -> Tensor:
+        if not attended or x.shape[:-1] != (1, tokens):  # an expert of a mixture has only some of the tokens
+            return whole(x)
+        some = whole(x.index_select(1, flat_rows))
+        return some.new_zeros(1, tokens, some.shape[-1]).index_copy_(1, flat_rows, some)
+
+    with ExitStack() as changes:
+        for module in block.modules():
+            if hasattr(module, "is_causal"):
+                changes.enter_context(module.register_forward_hook(lambda *_: attended.append(True)))
+            elif isinstance(module, nn.Linear | Conv1D):
+                changes.enter_context(_run_through(narrowed, module))
+        return forward(*arguments, **options)
+
+
+@contextmanager
+def _run_through(wrapper: Callable[[Forward, Tensor], Tensor], layer: nn.Module) -> Iterator[None]:
+    layer.forward = partial(wrapper, layer.forward)
+    try:
+        yield
+    finally:
+        del layer.forward
 
 
 @contextmanager
@@ -129,67 +206,3 @@ def _flat_attention(
 
 
 AttentionInterface.register(_ATTENTION, _flat_attention)
-
-
-class FlatClassifier(Flat):
-    """Heads take the first token, the last, or a mean, each finding it in its own way."""
-
-    def arguments(self, batch: Batch, device: torch.device) -> dict[str, Any]:
-        places = batch.tokens.like(np.arange(len(batch.tokens.values))).padded(0)  # [examples, longest]
-        return {
-            "flat": super().arguments(batch, device),
-            "padded": padded_arguments(batch.tokens, self.model.config, device),
-            "places": to_device(places, device),
-        }
-
-    def forward(self, inputs: Inputs) -> Tensor:
-        given, backbone = inputs.arguments, self.model.base_model
-
-        def padded(hidden: Tensor) -> Tensor:  # [1, tokens, width] to [examples, longest, width]
-            return nn.functional.embedding(given["places"], hidden.squeeze(0))
-
-        def pad_output(_module: nn.Module, _arguments: Any, output: Any) -> None:
-            output["last_hidden_state"] = padded(output["last_hidden_state"])
-
-        with ExitStack() as hooks:
-            hooks.enter_context(backbone.register_forward_pre_hook(lambda *_: ((), given["flat"]), with_kwargs=True))
-            hooks.enter_context(backbone.register_forward_hook(pad_output))
-            if pooler := getattr(backbone, "pooler", None):  # BERT's head begins inside its backbone
-                hooks.enter_context(pooler.register_forward_pre_hook(lambda _, arguments: padded(*arguments)))
-            return self.model(**given["padded"]).logits
-
-
-def run_narrowed(
-    block: nn.Module, forward: Forward, *arguments: Any, flat_rows: Tensor | None = None, **options: Any
-) -> Any:
-    """Runs a stock block, whose output is then right only at `flat_rows`.
-
-    Once its attention has returned, its products are made for those rows, and are zero elsewhere. So no shape changes,
-    and the block's own code need not be known.
-    """
-    if flat_rows is None:
-        return forward(*arguments, **options)
-    attended, tokens = list[bool](), options["flat_layout"].queries.tokens
-
-    def narrowed(whole: Forward, x: Tensor) -> Tensor:
-        if not attended or x.shape[:-1] != (1, tokens):  # an expert of a mixture has only some of the tokens
-            return whole(x)
-        some = whole(x.index_select(1, flat_rows))
-        return some.new_zeros(1, tokens, some.shape[-1]).index_copy_(1, flat_rows, some)
-
-    with ExitStack() as changes:
-        for module in block.modules():
-            if hasattr(module, "is_causal"):
-                changes.enter_context(module.register_forward_hook(lambda *_: attended.append(True)))
-            elif isinstance(module, nn.Linear | Conv1D):
-                changes.enter_context(_run_through(narrowed, module))
-        return forward(*arguments, **options)
-
-
-@contextmanager
-def _run_through(wrapper: Callable[[Forward, Tensor], Tensor], layer: nn.Module) -> Iterator[None]:
-    layer.forward = partial(wrapper, layer.forward)
-    try:
-        yield
-    finally:
-        del layer.forward

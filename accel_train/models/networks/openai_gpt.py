@@ -1,4 +1,4 @@
-"""The first GPT on a flat batch. Its stock attention cannot be replaced."""
+"""The first GPT has a flat forward pass of ours, since its stock attention cannot be replaced."""
 
 from functools import partial
 from typing import Any
@@ -14,8 +14,10 @@ from accel_train.models.networks.base import Inputs, Network
 
 
 class OpenAIGPT(Network):
-    def __init__(self, model: PreTrainedModel) -> None:
-        super().__init__(model)
+    """Runs the stock layers of OpenAI GPT on a flat batch."""
+
+    def __init__(self, model: PreTrainedModel, *, fused: bool = False) -> None:
+        super().__init__(model, fused=fused)
         for block in self.blocks:
             self._run_as(block, partial(_block, block))
 
@@ -38,13 +40,8 @@ class OpenAIGPT(Network):
             x = block(x, given["layout"])
         return last(x, given["layout"], inputs.rows)
 
-
-def widen_causal_mask(model: PreTrainedModel) -> None:
-    """The stock mask has a row for each position, yet a sequence whose positions restart is up to twice as long."""
-    size = 2 * model.config.n_positions
-    mask = torch.ones(1, 1, size, size).tril()
-    for block in model.transformer.h:
-        block.attn.bias = mask
+    def hidden(self, inputs: Inputs) -> Tensor:
+        return self(inputs).float()
 
 
 def _block(block: Any, x: Tensor, layout: Layout, rows: Tensor | None = None) -> Tensor:

@@ -1,10 +1,10 @@
-"""The model's own forward pass on a padded batch: slower, and right for anything."""
+"""The model's own forward pass on a padded batch is slower than the fast path, and right for anything."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from accel_train.data.batch import Batch
 from accel_train.data.hashing import Ints
@@ -14,7 +14,14 @@ from accel_train.models.networks.base import Inputs, Network
 
 
 class Padded(Network):
+    """Runs the stock model as it is."""
+
     pads = True
+
+    def __init__(self, model: PreTrainedModel, *, fused: bool = False) -> None:
+        super().__init__(model, fused=fused)
+        if model.config.model_type == "openai-gpt":
+            _widen_causal_mask(model)
 
     @property
     def head(self) -> None:
@@ -37,6 +44,13 @@ class Padded(Network):
         is_classifier = logits.ndim == 2
         return logits if is_classifier else logits.flatten(0, 1).index_select(0, inputs.rows)
 
+    def hidden(self, inputs: Inputs) -> Tensor:
+        if self.model.config.is_encoder_decoder:  # some have no backbone that runs both halves
+            states = self.model(**inputs.arguments, output_hidden_states=True).decoder_hidden_states[-1]
+        else:
+            states = self.model.base_model(**inputs.arguments).last_hidden_state
+        return states.flatten(0, 1).index_select(0, inputs.rows).float()
+
     def _rows(self, batch: Batch) -> Ints:
         tokens = batch.tokens
         return tokens.row[batch.rows] * tokens.lengths.max() + tokens.column[batch.rows]
@@ -45,3 +59,11 @@ class Padded(Network):
 def padded_arguments(tokens: Ragged, config: PreTrainedConfig, device: torch.device) -> dict[str, Any]:
     ids, mask = tokens.padded(getattr(config, "pad_token_id", None) or 0), tokens.like(1).padded(0)
     return {"input_ids": to_device(ids, device), "attention_mask": to_device(mask, device)}
+
+
+def _widen_causal_mask(model: PreTrainedModel) -> None:
+    """The stock mask has a row for each position, yet a sequence whose positions restart is up to twice as long."""
+    size = 2 * model.config.n_positions
+    mask = torch.ones(1, 1, size, size).tril()
+    for block in model.base_model.h:
+        block.attn.bias = mask

@@ -1,4 +1,4 @@
-"""T5, v1.1, Flan-T5 and mT5 on a flat batch. The stock forward pass would build a [tokens, tokens] bias."""
+"""The T5 family has a flat forward pass of ours, since the stock one would build a [tokens, tokens] bias."""
 
 from functools import partial
 from typing import Any
@@ -14,8 +14,10 @@ from accel_train.models.networks.base import Inputs, Network
 
 
 class T5(Network):
-    def __init__(self, model: PreTrainedModel) -> None:
-        super().__init__(model)
+    """Runs the stock layers of T5, v1.1, Flan-T5 or mT5 on a flat batch."""
+
+    def __init__(self, model: PreTrainedModel, *, fused: bool = False) -> None:
+        super().__init__(model, fused=fused)
         for block in self.blocks:
             self._run_as(block, partial(_block, block))
         self._scale = model.model_dim**-0.5 if getattr(model.config, "scale_decoder_outputs", False) else 1.0
@@ -32,14 +34,20 @@ class T5(Network):
         }
 
     def forward(self, inputs: Inputs) -> Tensor:
+        return self._decoded(inputs) * self._scale
+
+    def hidden(self, inputs: Inputs) -> Tensor:
+        return self._decoded(inputs).float()
+
+    def _decoded(self, inputs: Inputs) -> Tensor:
         given = inputs.arguments
         memory = _stack(self.model.encoder, given["source"], given["within_source"])
         hidden = _stack(self.model.decoder, given["target"], given["within_target"], memory, given["across"])
-        return hidden.index_select(0, inputs.rows) * self._scale
+        return hidden.index_select(0, inputs.rows)
 
 
 def _stack(stack: Any, ids: Tensor, within: Layout, *across: Any) -> Tensor:
-    """[tokens] to [tokens, width]"""
+    """Takes [tokens] to [tokens, width]."""
     first, *others = stack.block
     x, bias = first(stack.dropout(stack.embed_tokens(ids)), None, within, *across)
     for block in others:
