@@ -261,7 +261,7 @@ def test_a_minimum_beyond_the_maximum_is_refused():
 
 
 def test_prompts_need_no_torch():
-    script = "import sys, accel_train.inference.prompt; sys.exit('torch' in sys.modules)"
+    script = "import sys, accel_train.generation.prompt; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 

@@ -44,10 +44,10 @@ def passes(monkeypatch):
     ],
 )
 def test_auto_fills_a_small_memory_without_passing_it(job, passes, monkeypatch, name, own):
-    memory, settings = 4 * 2**20, job(name, dropout=0.1, lines=200) | {"train.batch_size": 64, "train.steps": 1}
-    monkeypatch.setattr(Hardware, "memory", lambda _: memory)
+    size, settings = 4 * 2**20, job(name, dropout=0.1, lines=200) | {"train.batch_size": 64, "train.steps": 1}
+    monkeypatch.setattr(Hardware, "memory", lambda _: size)
     run = train("run", settings | own | {"optimizer.name": "adamw"})
-    room = memory.USABLE * memory - (4 if own else 16) * sum(each.numel() for each in run.weights().values())
+    room = memory.USABLE * size - (4 if own else 16) * sum(each.numel() for each in run.weights().values())
     assert "cannot be traced" not in run.messages
     assert room / 4 < max(kept for tokens, kept in passes if tokens > 64) < room
 

@@ -421,6 +421,7 @@ def test_a_request_that_is_under_way_at_a_stop_is_answered(trained, model):
         assert answer.result()[0] == 200
 
 
+@pytest.mark.slow
 def test_the_command_serves_an_export_on_loopback_to_those_with_the_key(trained):
     cli("export", trained("labels").folder, "out")
     command = [sys.executable, "-m", "accel_train", "serve", "out", "--port", "0"]
