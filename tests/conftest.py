@@ -25,6 +25,14 @@ hypothesis.settings.load_profile("seeded")
 SUMMARY_TOKENS = ["_start_", "_delimiter_", "_classify_", "_article_", "_summary_"]
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """A file stays on one worker, so that its tests share their launches, servers and references."""
+    from xdist.scheduler import LoadFileScheduling
+
+    return LoadFileScheduling(config, log)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
