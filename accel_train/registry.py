@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from accel_train.console import say
@@ -87,9 +88,14 @@ class Registry:
         self._announced = {(name, module) for name, module in self._announced if module not in modules}
 
     def _import_built_ins(self) -> None:
-        module = importlib.import_module(self._package)
-        for child in pkgutil.iter_modules(getattr(module, "__path__", [])):
-            importlib.import_module(f"{self._package}.{child.name}")
+        for module in _modules_in(self._package):
+            importlib.import_module(module)
+
+
+@cache  # a command looks up some 200 names
+def _modules_in(package: str) -> list[str]:
+    folders = getattr(importlib.import_module(package), "__path__", [])
+    return [package, *(f"{package}.{child.name}" for child in pkgutil.iter_modules(folders))]
 
 
 def _calling_module() -> str:

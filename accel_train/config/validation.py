@@ -1,6 +1,7 @@
 """Validates merged settings, one by one and together, and words each mistake."""
 
 from collections.abc import Iterator
+from functools import cache
 from operator import attrgetter
 from typing import Any, get_origin
 
@@ -42,8 +43,7 @@ class SettingsValidator:
         self._layer, self._plugin_advice = layer, plugin_advice
         self._members = {family: member for family in FAMILIES if (member := self._member(family))}
         self._types = key_types(Settings, self._members)
-        fields: dict[str, Any] = {family: (member, ...) for family, member in self._members.items()}
-        self._model = create_model("Settings", __base__=Settings, **fields)
+        self._model = _settings_type(**self._members)
 
     def settings(self) -> Settings | None:
         lost = tuple(f"{family}." for family in FAMILIES if family not in self._members)
@@ -145,6 +145,12 @@ class SettingsValidator:
         place = f"{given.place}: " if given and given.place else ""
         value = f"={'null' if given.value is None else without_secrets(given.value, key)}" if given else ""
         self.problems.append(f"{place}{key}{value}: {problem}")
+
+
+@cache
+def _settings_type(**members: type[Section]) -> type[Settings]:
+    fields: dict[str, Any] = {family: (member, ...) for family, member in members.items()}
+    return create_model("Settings", __base__=Settings, **fields)
 
 
 def _nearest(key: str, types: dict[str, Any], prefix: str) -> str:
