@@ -1,4 +1,4 @@
-"""Training from Python. The `train` and `status` commands run the same code."""
+"""This trains from Python. The `train` and `status` commands run the same code."""
 
 import os
 import threading
@@ -21,7 +21,7 @@ _ONE_AT_A_TIME = threading.Lock()
 
 
 class Run:
-    """A run's folder, finished or not. Each property reads it afresh."""
+    """This is a run's folder, finished or not. Each property reads it afresh."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = expanded(folder).absolute()
@@ -42,23 +42,23 @@ class Run:
 
     @property
     def step(self) -> int:
-        """The last step that it has reported."""
+        """It is the last step that the run has reported."""
         return max(self._facts["step"], self._files.metrics.last_step())
 
     @property
     def model(self) -> Path | None:
-        """The folder for `from_pretrained`, once the run has finished."""
+        """It is the folder for `from_pretrained`, once the run has finished."""
         return self._files.model if self.status == "finished" else None
 
     @property
     def history(self) -> list[dict[str, Any]]:
-        """The lines of `metrics.jsonl`, each with its "step"."""
+        """It has the lines of `metrics.jsonl`, each with its "step"."""
         _ = self._facts  # a folder that is no run's is refused
         return self._files.metrics.rows()
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """The latest value of each metric."""
+        """It has the latest value of each metric."""
         return {key: value for row in self.history for key, value in row.items() if key != "step"}
 
     @property
@@ -85,6 +85,6 @@ def run_training(request: Request) -> RunFolder:
         say(f"This is a demo: a short run on {', '.join(corpus.names('train'))}")
     with reduced_gc():
         from accel_train.models.transformers_log import warnings_relayed
-        from accel_train.training import trainer
+        from accel_train.training import run
     with warnings_relayed():
-        return trainer.train(request, corpus, stopper)
+        return run.train(request, corpus, stopper)

@@ -1,4 +1,4 @@
-"""All that a plugin may import, besides `accel_train`'s own names. Importing it loads no torch."""
+"""A plugin may import these names, besides `accel_train`'s own names. Importing it loads no torch."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -12,11 +12,12 @@ from accel_train.data.records import BadRecord, Column, Record
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.generation.prompt import Prompt
 from accel_train.metrics.loading import LOWER_IS_BETTER
-from accel_train.models.kinds import ModelKind
-from accel_train.optim.optimizers import OptimizerChoice
+from accel_train.models.kinds import ModelKind, Role
+from accel_train.optim.optimizers import OptimizerChoice, role_of
 from accel_train.optim.schedules import Schedule
 from accel_train.registry import CALLBACKS, METRICS, OPTIMIZERS, RECIPES, SCHEDULES, TASKS
 from accel_train.tasks.base import Task
+from accel_train.tasks.outputs import Output, Span
 from accel_train.tracking.callbacks import Callback, RunInfo
 
 __all__ = [
@@ -39,16 +40,20 @@ __all__ = [
     "ModelKind",
     "Network",
     "OptimizerChoice",
+    "Output",
     "Predictor",
     "Prompt",
     "Ragged",
     "Record",
+    "Role",
     "RunInfo",
     "Schedule",
+    "Span",
     "Task",
     "TaskOptions",
     "TokenCache",
     "WholeRecords",
+    "role_of",
 ]
 
 if TYPE_CHECKING:

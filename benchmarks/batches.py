@@ -17,16 +17,16 @@ CPU = torch.device("cpu")
 
 
 def tokens_per_second(recipe: str, world: World) -> float:
-    blueprint, plan = workload(recipe, f"train.batch_size={BATCH_SIZES[recipe]}", steps=300).prepare(world)
-    chosen = choose_network(blueprint.skeleton, blueprint.kind, True, CPU, torch.float32)
-    network, dataset = chosen(blueprint.skeleton, fused=True), plan.stages[0].train
+    plan = workload(recipe, f"train.batch_size={BATCH_SIZES[recipe]}", steps=300).prepare(world)
+    chosen = choose_network(plan.spec.skeleton, plan.spec.kind, True, CPU, torch.float32)
+    network, dataset = chosen(plan.spec.skeleton, fused=True), plan.stages[0].train
     tokens, started = 0, time.perf_counter()
     for step in plan.sampler.steps():
         dataset.prefetch(step.indices)
         for places in split_step(dataset.examples.lengths(step.indices), 1, MicroBatchLimit(tokens=65_536))[0]:
             batch = dataset.collate(step.indices[places], step.key)
             network.load(batch, CPU)
-            blueprint.costs.flops(batch)
+            plan.spec.costs.flops(batch)
             tokens += batch.token_count
     return tokens / (time.perf_counter() - started)
 

@@ -8,28 +8,29 @@ from common import describe, seconds, workload
 
 from accel_train.distributed.ddp import DDP
 from accel_train.distributed.hardware import Hardware, tune_process
+from accel_train.distributed.parallelize import parallelize
 from accel_train.distributed.world import World
 from accel_train.files import sync
+from accel_train.models.spec import random_model
 from accel_train.models.transformers_log import relay_warnings
+from accel_train.plan.memory import MemoryPlanner
 from accel_train.runs.checkpoints import Checkpoints, TrainState, damage
 from accel_train.training.checkpointing import CheckpointWriter
-from accel_train.training.engine import Engine
 from accel_train.training.loop import Loop
-from accel_train.training.meter import Meter
 
 
 def main(scratch: Path) -> None:
     world, state = World(), TrainState(identity={})
-    blueprint, plan = workload("bert_mlm", "train.batch_size=1").prepare(world)
-    hardware = Hardware.choose(world.device, blueprint.settings, blueprint.config)
+    plan = workload("bert_mlm", "train.batch_size=1").prepare(world)
+    hardware = Hardware.choose(world.device, plan.settings, plan.spec.config)
     tune_process(world.device)
     describe(hardware)
-    engine = Engine(blueprint, hardware, world, DDP)
-    Loop(engine, plan, state, Meter(state, world)).run([])
+    backend = parallelize(plan.spec, plan.settings, world, hardware, DDP)
+    list(Loop(plan, backend, MemoryPlanner(plan.settings, backend), state).steps())
     checkpoints = Checkpoints(scratch / "ours")
-    writer = CheckpointWriter(checkpoints, engine)
+    writer = CheckpointWriter(checkpoints, plan.settings, backend)
 
-    accelerator, model = world.accelerator(), blueprint.model()
+    accelerator, model = world.accelerator(), random_model(plan.spec.kind, plan.spec.config)
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
     for parameter in model.parameters():
         parameter.grad = torch.ones_like(parameter)
@@ -37,7 +38,7 @@ def main(scratch: Path) -> None:
 
     def ours(step: int) -> list[float]:
         state.step = step
-        works = (lambda: writer.begin(state), lambda: writer.seal(wait=True), lambda: damage(checkpoints.path(step)))
+        works = (lambda: writer.begin(state), lambda: writer.commit(wait=True), lambda: damage(checkpoints.path(step)))
         return list(map(seconds, works))
 
     def theirs(step: int) -> list[float]:

@@ -28,8 +28,7 @@ from accel_train.data.corpus import find_corpus
 from accel_train.data.reading.digests import SETTLING_SECONDS
 from accel_train.data.sample import sample_folder
 from accel_train.models.transformers_log import relay_warnings
-from accel_train.plan.model import Blueprint
-from accel_train.plan.plan import Plan
+from accel_train.plan.plan import make_plan
 from accel_train.runs.naming import identity_of
 
 MB = 10**6
@@ -65,7 +64,7 @@ def prepare(words: list[str]) -> int:
     settings = resolve(words).settings
     corpus = find_corpus(settings)
     identity_of(settings, corpus)
-    datasets = Plan(Blueprint.new(settings, corpus), corpus).datasets()
+    datasets = make_plan(settings, corpus).datasets()
     return sum(len(each.cache["text"].stream) for each in datasets)
 
 

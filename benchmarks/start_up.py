@@ -11,6 +11,7 @@ from common import seconds, workload
 
 from accel_train.bench.workloads import DEFAULT_RECIPES
 from accel_train.distributed.world import World
+from accel_train.models.spec import random_model
 from accel_train.models.transformers_log import relay_warnings
 from accel_train.runs.folder import JsonLinesLog
 
@@ -37,12 +38,12 @@ def until_first_step(words: list[str]) -> float:
 
 def measure(recipe: str, world: World, model: str) -> None:
     job = workload(recipe)
-    blueprint, _ = job.prepare(world)
-    blueprint.model().save_pretrained(model)
-    blueprint.tokenizer.save_pretrained(model)
+    spec = job.prepare(world).spec
+    random_model(spec.kind, spec.config).save_pretrained(model)
+    spec.tokenizer.save_pretrained(model)
     data = [f"data.train={job.settings.data.train[0]}", "data.validation_fraction=0.02"]
     words = [f"recipe={recipe}", f"model.name={model}", *data, "train.batch_size=1", "log.every=1", "log.trackers=[]"]
-    loading = [sys.executable, "-c", LOADING, blueprint.kind.auto_class, model]
+    loading = [sys.executable, "-c", LOADING, spec.kind.auto_class, model]
     rounds = [
         (until_first_step(words), seconds(lambda: subprocess.run(loading, check=True, capture_output=True)))
         for _ in range(3)

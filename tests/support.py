@@ -19,17 +19,25 @@ from safetensors.torch import load_file
 
 from accel_train.cli.main import main
 from accel_train.files import shipped
-from accel_train.training import hooks
+from accel_train.training import metrics
 
 ROOT = Path(__file__).parents[1]
 PATIENCE = 600  # seconds; only a hang takes this long
+OBJECTIVES = (ROOT / "tests/objectives.py").read_text().split("\n")
 ADAM = {"optimizer.name": "adamw", "optimizer.lr": 1e-3, "optimizer.eps": 1e-5, "optimizer.weight_decay": 0.1}
 
-hooks.peak_flops = functools.cache(hooks.peak_flops)  # measuring it takes longer than a tiny run's steps
+metrics.peak_flops = functools.cache(metrics.peak_flops)  # measuring it takes longer than a tiny run's steps
 
 
 def words(settings):
     return [f"{key}={'null' if value is None else value}" for key, value in settings.items()]
+
+
+def with_objective(job, name, **options):
+    """Settings for a task of objectives.py, which has to be in the working folder."""
+    settings = job({"neighbours": "bert", "likelihood": "llama", "regression": "bert"}[name], **options)
+    recipe = "causal_lm" if name == "likelihood" else "mlm_continue"
+    return settings | {"recipe": recipe, "plugins": "./objectives.py", "task.name": name, "data.shuffle": False}
 
 
 def cli(*arguments, status=0, **settings):

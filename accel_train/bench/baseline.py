@@ -17,8 +17,8 @@ from accel_train.bench.job import Job, Stopwatch
 from accel_train.distributed.hardware import Hardware
 from accel_train.distributed.world import World
 from accel_train.models.kinds import NO_LABEL, stock_example
-from accel_train.models.loading import first_position
-from accel_train.plan.model import Blueprint
+from accel_train.models.structure import first_position
+from accel_train.models.weights import assign, open_weights
 from accel_train.plan.plan import Plan
 
 with redirect_stdout(io.StringIO()):  # under WANDB_MODE=offline it prints a line, among our results
@@ -32,23 +32,23 @@ _OPTIMIZERS = {"adafactor": "adafactor", "sgd": "sgd"}
 
 def run_script(job: Job, stopwatch: Stopwatch, world: World) -> None:
     """In fp32, with every example padded to the longest that the settings allow."""
-    blueprint, plan = job.changed("train.precision=fp32").prepare(world)
+    plan = job.changed("train.precision=fp32").prepare(world)
     lengths = plan.stages[0].train.task.positions()
     widths = dict.fromkeys(["input_ids", "labels"], sum(lengths.values()))
-    if blueprint.config.is_encoder_decoder:
+    if plan.spec.config.is_encoder_decoder:
         widths = {"input_ids": lengths["data.max_length"], "labels": lengths.get("data.max_target_length", 0)}
-    _train(blueprint, _batches(blueprint, plan), partial(pad, widths=widths), stopwatch, world.device)
+    _train(plan, _batches(plan), partial(pad, widths=widths), stopwatch, world.device)
 
 
 def run_tuned(job: Job, stopwatch: Stopwatch, world: World) -> None:
     """In our precision, with the timed examples sorted by length, so that padding all but vanishes."""
-    blueprint, plan = job.prepare(world)
-    batches, warm_up = _batches(blueprint, plan), job.pace.warm_up
+    plan = job.prepare(world)
+    batches, warm_up = _batches(plan), job.pace.warm_up
     timed = iter(sorted((each for batch in batches[warm_up:] for each in batch), key=lambda x: len(x["input_ids"])))
     batches[warm_up:] = [list(islice(timed, len(batch))) for batch in batches[warm_up:]]
     if len({len(each["input_ids"]) for batch in batches for each in batch}) > 1:
         torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length
-    _train(blueprint, batches, partial(pad, widths={}), stopwatch, world.device)
+    _train(plan, batches, partial(pad, widths={}), stopwatch, world.device)
 
 
 def pad(examples: Examples, widths: dict[str, int]) -> dict[str, Tensor]:
@@ -68,27 +68,28 @@ def pad(examples: Examples, widths: dict[str, int]) -> dict[str, Tensor]:
     return {key: column(key, rows) for key, rows in columns.items()}
 
 
-def _batches(blueprint: Blueprint, plan: Plan) -> list[Examples]:
-    dataset, first = plan.stages[0].train, first_position(blueprint.skeleton)
+def _batches(plan: Plan) -> list[Examples]:
+    dataset, first = plan.stages[0].train, first_position(plan.spec.skeleton)
     return [
-        [stock_example(dataset.collate(one, step.key), blueprint.kind, first) for one in step.indices[:, None]]
+        [stock_example(dataset.collate(one, step.key), plan.spec.kind, first) for one in step.indices[:, None]]
         for step in plan.sampler.steps()
     ]
 
 
 def _train(
-    blueprint: Blueprint,
+    plan: Plan,
     batches: list[Examples],
     collate: Callable[[Examples], dict[str, Tensor]],
     stopwatch: Stopwatch,
     device: torch.device,
 ) -> None:
-    settings, model = blueprint.settings, blueprint.load(torch.float32)[0]  # with any adapters and frozen weights
-    hardware = Hardware.choose(device, settings, blueprint.config)
+    settings, (spec, weights) = plan.settings, open_weights(plan.spec, plan.settings)
+    model = assign(spec.build(), weights, torch.device("cpu"))  # with any adapters and frozen weights
+    hardware = Hardware.choose(device, settings, plan.spec.config)
     model.config.use_cache = False
     if settings.train.gradient_checkpointing:
         model.gradient_checkpointing_enable()
-    counted = ("input_ids", "labels") if blueprint.config.is_encoder_decoder else ("input_ids",)
+    counted = ("input_ids", "labels") if plan.spec.config.is_encoder_decoder else ("input_ids",)
     tokens = [sum(len(each[key]) for each in batch for key in counted) for batch in batches]
     with tempfile.TemporaryDirectory() as scratch:
         arguments = TrainingArguments(

@@ -15,8 +15,8 @@ from accel_train.bench.results import Result, Row
 from accel_train.bench.worker import Runner, Worker
 from accel_train.bench.workloads import DEFAULT_RECIPES
 from accel_train.console import say, track
-from accel_train.distributed.backend import launched_backend
 from accel_train.distributed.hardware import Hardware, ShardFractions, library_versions, use_all_cores
+from accel_train.distributed.parallelize import launched_backend
 from accel_train.distributed.world import World
 from accel_train.errors import RunError, UserError
 from accel_train.files import write_output
@@ -79,9 +79,9 @@ def _measure(recipe: str, job: Job, world: World, options: Options) -> Result:
 class Benchmark:
     def __init__(self, recipe: str, job: Job, world: World) -> None:
         use_all_cores(world.device)
-        blueprint, plan = job.prepare(world)
-        settings, self._world = blueprint.settings, world
-        self._hardware = hardware = Hardware.choose(world.device, settings, blueprint.config)
+        plan, self._world = job.prepare(world), world
+        settings, spec = plan.settings, plan.spec
+        self._hardware = hardware = Hardware.choose(world.device, settings, spec.config)
         self._job = job.changed(f"train.precision={hardware.precision}")
         onednn = hardware.prefers_onednn(settings.data.cache)
         hardware.choose_kernels(onednn=onednn)
@@ -89,24 +89,22 @@ class Benchmark:
         dataset, steps = plan.stages[0].train, plan.sampler.steps(after=job.pace.warm_up)
         batches = [dataset.collate(step.indices, step.key) for step in steps]
         tokens = sum(batch.token_count for batch in batches)
-        self._flops_per_token = sum(map(blueprint.costs.flops, batches)) / tokens
-        network = choose_network(
-            blueprint.skeleton, blueprint.kind, settings.train.fast_path, hardware.device, hardware.dtype
-        )
+        self._flops_per_token = sum(map(spec.costs.flops, batches)) / tokens
+        network = choose_network(spec.skeleton, spec.kind, settings.train.fast_path, hardware.device, hardware.dtype)
         self._techniques = {
             Technique.PRECISION: hardware.is_half,
             Technique.MEMORY: hardware.device.type == "cpu",
             Technique.LEAVES: settings.train.fast_path is not False,
             Technique.ONEDNN: onednn,
             Technique.FLAT: not network.pads,
-            Technique.ROWS: not network.pads and blueprint.kind not in (ModelKind.CLASSIFIER, ModelKind.SEQ2SEQ),
+            Technique.ROWS: not network.pads and spec.kind not in (ModelKind.CLASSIFIER, ModelKind.SEQ2SEQ),
         }
-        self._state_bytes, per_token = estimated_bytes(blueprint, settings, hardware, ShardFractions(), padded=True)
+        self._state_bytes, per_token = estimated_bytes(spec, settings, hardware, ShardFractions(), padded=True)
         self._step_bytes = per_token * tokens // len(batches)
         self.result = Result(
             recipe=recipe,
-            model=type(blueprint.skeleton).__name__,
-            parameters=blueprint.costs.parameters,
+            model=type(spec.skeleton).__name__,
+            parameters=spec.costs.parameters,
             batch_size=settings.train.batch_size,
             tokens_per_step=tokens / len(batches),
             device=hardware.describe(),

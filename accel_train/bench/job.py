@@ -18,8 +18,7 @@ from accel_train.distributed.hardware import Hardware
 from accel_train.distributed.world import World
 from accel_train.errors import UserError
 from accel_train.models.configs import starting_config
-from accel_train.plan.model import Blueprint
-from accel_train.plan.plan import Plan
+from accel_train.plan.plan import Plan, make_plan
 from accel_train.registry import TASKS
 
 _IDLE = (
@@ -83,11 +82,9 @@ class Job:
     def settings(self) -> Settings:
         return resolve([*self.words, f"train.steps={self.pace.steps}"]).settings
 
-    def prepare(self, world: World) -> tuple[Blueprint, Plan]:
+    def prepare(self, world: World) -> Plan:
         settings = self.settings
-        corpus = find_corpus(settings)
-        blueprint = world.on_main(lambda: Blueprint.new(settings, corpus))
-        return blueprint, Plan(blueprint, corpus)
+        return make_plan(settings, find_corpus(settings), world)
 
 
 def _data_words(workload: Workload, settings: Settings, pace: Pace, has_data: bool) -> list[str]:

@@ -8,14 +8,15 @@ import numpy as np
 
 from accel_train.bench.job import Job, Stopwatch
 from accel_train.data.batch import Batch
-from accel_train.distributed.backend import launched_backend
 from accel_train.distributed.hardware import Hardware, keep_freed_memory, use_all_cores
+from accel_train.distributed.parallelize import launched_backend, parallelize
 from accel_train.distributed.world import World
 from accel_train.models.fused_modules import fuse_modules
+from accel_train.plan.memory import MemoryPlanner
 from accel_train.runs.checkpoints import Totals, TrainState
-from accel_train.training.engine import Engine
+from accel_train.tasks.base import overrides
 from accel_train.training.loop import Loop
-from accel_train.training.meter import Meter
+from accel_train.training.metrics import Meter
 
 
 class Technique(Enum):
@@ -32,28 +33,31 @@ class Technique(Enum):
 def run_product(job: Job, stopwatch: Stopwatch, world: World, without: Collection[Technique] = ()) -> None:
     switches = {Technique.PRECISION: "train.precision=fp32"}
     switches |= dict.fromkeys([Technique.LEAVES, Technique.FLAT], "train.fast_path=false")
-    blueprint, plan = job.changed(*(word for each, word in switches.items() if each in without)).prepare(world)
-    hardware = Hardware.choose(world.device, blueprint.settings, blueprint.config)
+    plan = job.changed(*(word for each, word in switches.items() if each in without)).prepare(world)
+    settings, hardware = plan.settings, Hardware.choose(world.device, plan.settings, plan.spec.config)
     use_all_cores(world.device)
     if Technique.MEMORY not in without:
         keep_freed_memory(world.device)
-    onednn = Technique.ONEDNN not in without and hardware.prefers_onednn(blueprint.settings.data.cache)
-    hardware.choose_kernels(onednn=onednn)
+    hardware.choose_kernels(onednn=Technique.ONEDNN not in without and hardware.prefers_onednn(settings.data.cache))
 
-    engine, state = Engine(blueprint, hardware, world, launched_backend()), TrainState(identity={})
+    custom_loss = overrides(plan.stages[0].train.task, "loss", "step_loss")
+    backend = parallelize(plan.spec, settings, world, hardware, launched_backend(), custom_loss=custom_loss)
     if Technique.FLAT in without and Technique.LEAVES not in without:
-        fuse_modules(engine.network.model)
+        fuse_modules(backend.network.model)
     if Technique.ROWS in without and Technique.FLAT not in without:
-        load = engine.network.load
-        engine.network.load = lambda batch, device: load(_with_every_row(batch), device)  # type: ignore[method-assign]
+        load = backend.network.load
+        backend.network.load = lambda batch, device: load(_with_every_row(batch), device)  # type: ignore[method-assign]
+    state = TrainState(identity={})
     meter = Meter(state, world)
 
     def since_last() -> tuple[float, float]:
-        meter.settle()
-        tally, state.unlogged = state.unlogged, Totals()
-        return tally.tokens, tally.waited
+        meter.flush()
+        totals, state.unlogged = state.unlogged, Totals()
+        return totals.tokens, totals.waited
 
-    Loop(engine, plan, state, meter).run([lambda _: stopwatch.step_done(hardware, since_last)])
+    for info in Loop(plan, backend, MemoryPlanner(settings, backend), state).steps():
+        meter.add(info)
+        stopwatch.step_done(hardware, since_last)
 
 
 def _with_every_row(batch: Batch) -> Batch:

@@ -57,14 +57,15 @@ def preview(words: tuple[str, ...], count: int, as_json: bool) -> None:
     request = resolve(words)
     corpus = find_corpus(request.settings)
     import_transformers()
+    from accel_train.plan.plan import make_plan
     from accel_train.plan.preview import Preview
 
-    shown = Preview(request, corpus)
+    shown = Preview(make_plan(request.settings, corpus))
     if as_json:
         for example in shown.examples(count):
             print_json(example)
     else:
-        shown.show(count)
+        shown.show(count, request)
 
 
 @click.command()

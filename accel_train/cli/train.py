@@ -29,18 +29,17 @@ def prepare(words: tuple[str, ...]) -> None:
     request = resolve(words)
     corpus = find_corpus(request.settings)
     import_transformers()
-    from accel_train.plan.model import Blueprint
-    from accel_train.plan.plan import Plan
+    from accel_train.models.pretrained import download_pretrained
+    from accel_train.plan.plan import make_plan
     from accel_train.plan.summary import describe_plan
 
-    blueprint = Blueprint.new(request.settings, corpus)
-    plan = Plan(blueprint, corpus)
-    describe_plan(request, blueprint, corpus, plan)
-    if blueprint.weights:
-        blueprint.model()
+    plan = make_plan(request.settings, corpus)
+    describe_plan(plan, request)
+    if (spec := plan.spec).source:
+        download_pretrained(spec.kind, spec.config, spec.source, strict=spec.settings.strict)
     if name := request.settings.model.name:
         print(f"model: {_local_copy(name, request.settings.model.revision)}")
-    print(f"tokenizer: {_local_copy(blueprint.tokenizer.name_or_path, None)}")
+    print(f"tokenizer: {_local_copy(spec.tokenizer.name_or_path, None)}")
     for split, folder in dict.fromkeys((each.split, each.cache.folder) for each in plan.datasets()):
         print(f"{split} tokens: {folder}")
 

@@ -35,7 +35,7 @@ def eval(run: str, words: tuple[str, ...], checkpoint: str | None, predictions: 
     evaluation = evaluate(trained, predict_all=predictions is not None)
     print_json(evaluation.metrics)
     if predictions:
-        rows = [each._asdict() for each in evaluation.predictions]
+        rows = [each.as_texts() | each.output.as_json() for each in evaluation.predictions]
         lines = [json.dumps(rows, indent=2)] if predictions.suffix.lower() == ".json" else map(json.dumps, rows)
         write_output(predictions, "".join(f"{line}\n" for line in lines))
 
@@ -45,20 +45,20 @@ def eval(run: str, words: tuple[str, ...], checkpoint: str | None, predictions: 
 @checkpoint_option
 @click.option("--prompt", "prompts", multiple=True, help="An input; give it again for more.")
 @click.option("--input", "file", metavar="FILE", help="Inputs in any format that training reads.")
-@click.option("--json", "as_json", is_flag=True, help='Print {"input", "output"} a line.')
+@click.option("--json", "as_json", is_flag=True, help='Print {"input", "output"} a line, with any scores or entities.')
 def generate(
     run: str, words: tuple[str, ...], checkpoint: str | None, prompts: tuple[str, ...], file: str | None, as_json: bool
 ) -> None:
     """Run the task on new inputs. RUN may also be a Hub id, with recipe=NAME."""
     results = generate_outputs(_noting_secrets(find_generator(run, words, checkpoint)), prompts, file)
-    parted = len(results) > 1 and any("\n" in output for _, output in results)
+    parted = len(results) > 1 and any("\n" in output.text for _, output in results)
     for number, (given, output) in enumerate(results, 1):
         if as_json:
-            print_json({"input": given, "output": output})
+            print_json({"input": given, **output.as_json()})
             continue
         if parted:
             say(f"--- {number} of {len(results)}")
-        print(printable(output), flush=True)
+        print(printable(output.text), flush=True)
 
 
 @command_with_settings

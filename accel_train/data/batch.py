@@ -1,7 +1,7 @@
 """A task builds each micro-batch flat, on the host, with every index worked out."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, Self
 
@@ -66,10 +66,6 @@ class Batch:
                 self.position_ids[span],
                 None if self.token_types is None else self.token_types[span],
             )
-
-    def weightless(self) -> "Batch":
-        """The same work with no effect, for a rank that must keep in step with the others."""
-        return replace(self, weights=np.zeros(len(self.rows), np.float32))
 
 
 def concatenate(batches: Sequence[Batch]) -> Batch:

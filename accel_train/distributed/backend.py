@@ -1,73 +1,58 @@
-"""A backend holds a network on its devices: it loads weights, runs passes, and steps the optimizer."""
+"""A backend holds a network on its devices. It loads weights, runs passes and steps the optimizer, for any task."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
+from typing import ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from accel_train.config.settings import Settings
-from accel_train.distributed import launcher
 from accel_train.distributed.hardware import Hardware, ShardFractions
 from accel_train.distributed.world import World
 from accel_train.errors import UserError
+from accel_train.models.freezing import folded, unfolded
 from accel_train.models.networks.base import Inputs, Network
-from accel_train.models.spec import ModelSpec, saved_tensors
-from accel_train.optim.optimizers import build_optimizer, optimizer_of, set_rate
-from accel_train.tasks.base import Counts, Task
+from accel_train.models.spec import ModelSpec
+from accel_train.models.structure import Tensors, parameter_roles, saved_tensors
+from accel_train.models.weights import assign
+from accel_train.optim.optimizers import OptimizerChoice, build_optimizer, optimizer_of, set_lr
 
-Tensors = Iterable[tuple[str, Tensor]]
-
-
-class Objective(nn.Module):
-    """The one module that is wrapped. The loss is made inside its `forward`, where a wrapper's hooks see it."""
-
-    def __init__(self, network: Network, hardware: Hardware) -> None:
-        super().__init__()
-        self.network, self._hardware = network, hardware
-
-    def forward(self, task: Task, inputs: Inputs) -> tuple[Tensor, Counts]:
-        with self._hardware.autocast(cache_weights=False):  # each is used once, and a cache would hold them all
-            return task.loss(self.network, inputs)
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What a backend is made from. The network is on the CPU, and has real weights only on the first rank."""
-
-    network: Network
-    outline: ModelSpec
-    settings: Settings
-    world: World
-    hardware: Hardware
-
-
-class MicroBatch(NamedTuple):
-    inputs: Inputs
-    last: bool
+T = TypeVar("T")
 
 
 class Backend(ABC):
-    """All ranks call each method together."""
+    """All ranks call each method together. Tensors go in and out whole, one at a time, under the model's own names."""
 
     name: str
-    shards_tensors: ClassVar[bool] = True
-    """Whether the optimizer sees pieces of tensors."""
-    _shards_weights = False
+    shards_optimizer: ClassVar[bool] = True
+    """Its optimizer sees only pieces of tensors."""
+    shards_weights = False
 
-    def __init__(self, setup: Setup) -> None:
-        self._setup, self._choice = setup, optimizer_of(setup.settings)
-        self._objective: nn.Module = Objective(setup.network, setup.hardware)
-        self._tensors = dict(saved_tensors(setup.network.model))
+    def __init__(
+        self,
+        spec: ModelSpec,
+        network: Network,
+        optimizer: OptimizerChoice,
+        world: World,
+        hardware: Hardware,
+        *,
+        custom_loss: bool = False,
+    ) -> None:
+        """Takes a network on `meta`, whose weights are blank until `load`. A `custom_loss` may leave parts unused."""
+        self.spec, self.network, self.world, self.hardware = spec, network, world, hardware
+        self._choice, self._custom_loss = optimizer, custom_loss
+        self._roles = parameter_roles(network.model, spec.kind)
+        self._module: nn.Module = _Root(network, hardware)
+        self._wrap()
 
     @classmethod
     def check(cls, settings: Settings) -> None:
-        """Refuses what cannot be right, and says where the launcher's config is overruled. Called before any work."""
-        if cls.shards_tensors and optimizer_of(settings).needs_whole_tensors:
+        """Refuses, before any work, what cannot be right, and says where the launcher's config is overruled."""
+        if cls.shards_optimizer and optimizer_of(settings).needs_whole_tensors:
             raise UserError(
                 f"optimizer.name={settings.optimizer.name} reads the shape and norm of whole tensors, and would be "
                 "wrong on this launch's shards. Add optimizer.name=adamw, or launch with the ddp config."
@@ -75,88 +60,106 @@ class Backend(ABC):
 
     @property
     @abstractmethod
-    def shares(self) -> ShardFractions: ...
+    def fractions(self) -> ShardFractions: ...
+
+    def forward(self, function: Callable[[Network, Inputs], T], inputs: Inputs) -> T:
+        """Calls `function(network, inputs)` under autocast, where the weights that it reads are at hand."""
+        return self._module(function, inputs)
+
+    def accumulating(self, *, last: bool) -> AbstractContextManager[object]:
+        """Surrounds a micro-batch's forward and backward passes."""
+        return nullcontext()
 
     @abstractmethod
-    def step(
-        self, task: Task, batches: Iterable[MicroBatch], total_weight: float, rate: float, loss_scale: float | None
-    ) -> tuple[Tensor, Tensor]:
-        """One update. Returns this rank's summed loss, and the gradient's norm before clipping.
+    def backward(self, loss: Tensor, factor: float, loss_scale: float | None) -> None:
+        """Adds `factor` times the gradient of `loss`, summed over the ranks, to the step's."""
+
+    @abstractmethod
+    def step(self, lr: float, loss_scale: float | None) -> Tensor:
+        """Updates the weights, and returns the gradient's norm before clipping.
 
         With a `loss_scale`, a norm that is not finite means that the update was skipped.
         """
 
+    @torch.no_grad()
+    def load(self, tensors: Tensors, *, partial: bool = False) -> None:
+        """Overwrites the weights with a stream that the first rank alone reads. It has them all, unless `partial`."""
+        slots = dict(saved_tensors(self.network.model))
+        for name, whole in unfolded(self.network.model, self.world.broadcast(tensors)):
+            slot = slots.pop(name)
+            self._overwrite(slot, whole.to(slot.dtype))
+        if slots and not partial:
+            raise RuntimeError(f"No weights were given for {', '.join(slots)}.")
+
+    def saved_weights(self) -> Tensors:
+        """Yields what a checkpoint holds: the stock model's tensors or, under LoRA, only those that are trained."""
+        if self.spec.base:
+            return ((name, self._whole(tensor).detach()) for name, tensor in self._trained.items())
+        return self._all_weights()
+
     @abstractmethod
     def optimizer_state(self) -> Tensors:
-        """Each under `<parameter>/<state>`."""
+        """Yields each tensor as `<parameter>/<state>`."""
 
     @abstractmethod
-    def set_optimizer_state(self, tensors: Tensors) -> None:
-        """Only after a step, which is what creates the state in each backend's own layout."""
-
-    @abstractmethod
-    def _whole(self, tensor: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def _overwrite(self, tensor: Tensor, whole: Tensor) -> None: ...
-
-    def score(self, task: Task, inputs: Inputs) -> tuple[Tensor, Counts]:
-        return self._objective(task, inputs)
-
-    def weights(self) -> Tensors:
-        """Under the model's own names."""
-        return ((name, self._whole(tensor).detach()) for name, tensor in self._tensors.items())
-
-    def trained_weights(self) -> Tensors:
-        """Those that are not frozen, in fp32."""
-        return ((name, self._whole(tensor).detach()) for name, tensor in self._trained.items())
-
-    @torch.no_grad()
-    def set_weights(self, tensors: Tensors) -> None:
-        for name, whole in tensors:
-            self._overwrite(self._tensors[name], whole)
+    def load_optimizer_state(self, tensors: Tensors) -> None:
+        """Overwrites the state that a step has laid out, with a stream that the first rank alone reads."""
 
     @contextmanager
-    def whole_network(self, device: torch.device | None) -> Iterator[Network | None]:
-        """The network with all its weights, for decoding and export. None on a rank that gives no `device`.
+    def evaluating(self) -> Iterator[None]:
+        """Turns dropout and gradients off meanwhile."""
+        self.network.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.network.train()
+
+    @contextmanager
+    def predicting(self) -> Iterator[Network]:
+        """Yields the whole network on this rank's device, free of the other ranks.
 
         Where weights are sharded it is a copy: gathering each layer again for every token would be far slower, and
         would tie the ranks to the same number of tokens.
         """
-        setup = self._setup
-        if not self._shards_weights:
-            yield setup.network if device else None
-            return
-        model = setup.outline.blank().to(device).eval() if device else None
-        slots = dict(saved_tensors(model)) if model else {}
-        for name, whole in self.weights():
-            if model:
-                slots[name].detach().copy_(whole)
-        yield type(setup.network)(model, fused=setup.settings.train.fast_path is not False) if model else None
-
-    def _new_optimizer(self) -> torch.optim.Optimizer:
-        return build_optimizer(self._choice, list(self._trained.values()))
-
-    @property
-    def _trained(self) -> dict[str, nn.Parameter]:
-        return {
-            name: each for name, each in self._tensors.items() if isinstance(each, nn.Parameter) and each.requires_grad
-        }
-
-
-class SteppingBackend(Backend):
-    _optimizer: torch.optim.Optimizer
+        with self.evaluating():
+            network = self.network
+            if self.shards_weights:
+                model = assign(self.spec.build(self.hardware.dtype), self._all_weights(), self.hardware.device)
+                network = network.like(model).to(self.hardware.device).eval()
+            with self.hardware.autocast():
+                yield network
 
     @abstractmethod
-    def _accumulate(self, task: Task, inputs: Inputs, factor: float, last: bool) -> Tensor:
-        """Adds the gradient of `factor` times the loss, averaged over the ranks, and returns the loss."""
+    def _wrap(self) -> None:
+        """Shards or replicates `_module`, and gives it storage."""
 
-    def step(
-        self, task: Task, batches: Iterable[MicroBatch], total_weight: float, rate: float, loss_scale: float | None
-    ) -> tuple[Tensor, Tensor]:
-        factor = self._setup.world.size * (loss_scale or 1) / total_weight
-        losses = [self._accumulate(task, inputs, factor, last).detach() for inputs, last in batches]
+    def _whole(self, tensor: Tensor) -> Tensor:
+        return tensor
 
+    def _overwrite(self, tensor: Tensor, whole: Tensor) -> None:
+        tensor.copy_(whole)
+
+    def _all_weights(self) -> Tensors:
+        model = self.network.model
+        return folded(model, ((name, self._whole(tensor).detach()) for name, tensor in saved_tensors(model)))
+
+    @cached_property
+    def _trained(self) -> dict[str, nn.Parameter]:
+        return {name: each for name, each in self.network.model.named_parameters() if each.requires_grad}
+
+    @cached_property
+    def _optimizer(self) -> torch.optim.Optimizer:
+        return build_optimizer(self._choice, {each: self._roles[name] for name, each in self._trained.items()})
+
+
+class TorchBackend(Backend):
+    """Under DDP and FSDP2, PyTorch's optimizer works on the model's own parameters."""
+
+    def backward(self, loss: Tensor, factor: float, loss_scale: float | None) -> None:
+        (loss * (factor * self.world.size * (loss_scale or 1))).backward()  # the ranks' gradients are averaged
+
+    def step(self, lr: float, loss_scale: float | None) -> Tensor:
         parameters = [each for each in self._trained.values() if each.grad is not None]
         gradients = [each.grad for each in parameters if each.grad is not None]
         if loss_scale:
@@ -165,17 +168,17 @@ class SteppingBackend(Backend):
         if not loss_scale or math.isfinite(norm):  # only fp16 waits for the device
             if self._choice.global_clip:
                 nn.utils.clip_grads_with_norm_(parameters, self._choice.global_clip, norm)
-            set_rate(self._optimizer, rate)
+            set_lr(self._optimizer, lr)
             self._optimizer.step()
         self._optimizer.zero_grad()
-        return torch.stack(losses).sum(), norm
+        return norm
 
     def optimizer_state(self) -> Tensors:
         return ((label, self._whole(tensor)) for label, tensor in self._slots().items())
 
-    def set_optimizer_state(self, tensors: Tensors) -> None:
+    def load_optimizer_state(self, tensors: Tensors) -> None:
         slots = self._slots()
-        for label, whole in tensors:
+        for label, whole in self.world.broadcast(tensors):
             if label in slots:  # ZeRO also keeps state for parameters that never get a gradient
                 self._overwrite(slots[label], whole)
 
@@ -186,16 +189,13 @@ class SteppingBackend(Backend):
         }
 
 
-def launched_backend() -> type[Backend]:
-    """Each sharding backend is imported only if it is used: they take seconds, and DeepSpeed is an extra."""
-    if launcher.asks("ACCELERATE_USE_DEEPSPEED"):
-        from accel_train.distributed.zero import ZeRO
+class _Root(nn.Module):
+    """This is the one module that is wrapped. The loss is made inside its `forward`, where a wrapper's hooks see it."""
 
-        return ZeRO
-    if launcher.asks("ACCELERATE_USE_FSDP"):
-        from accel_train.distributed.fsdp import FSDP2
+    def __init__(self, network: Network, hardware: Hardware) -> None:
+        super().__init__()
+        self.network, self._hardware = network, hardware
 
-        return FSDP2
-    from accel_train.distributed.ddp import DDP
-
-    return DDP
+    def forward(self, function: Callable[[Network, Inputs], T], inputs: Inputs) -> T:
+        with self._hardware.autocast(cache_weights=False):  # each is used once, and a cache would hold them all
+            return function(self.network, inputs)

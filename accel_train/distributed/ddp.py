@@ -1,49 +1,39 @@
-"""Every process holds the whole model: one process, or DDP."""
+"""Every process holds the whole model, whether there is one of them or many."""
 
 import warnings
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 from accelerate import DistributedDataParallelKwargs
-from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
-from accel_train.distributed.backend import Setup, SteppingBackend
+from accel_train.distributed.backend import TorchBackend
 from accel_train.distributed.hardware import ShardFractions
 from accel_train.models.fast_path import has_idle_parameters
-from accel_train.models.networks.base import Inputs
-from accel_train.models.spec import saved_tensors
-from accel_train.tasks.base import Task
+from accel_train.models.weights import allocate
 
 
-class DDP(SteppingBackend):
-    shards_tensors = False
+class DDP(TorchBackend):
+    """Averages the gradients once a step. A single process is not wrapped at all."""
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self.name = "single" if setup.world.size == 1 else "ddp"
+    shards_optimizer = False
+
+    @property
+    def fractions(self) -> ShardFractions:
+        return ShardFractions()
+
+    def accumulating(self, *, last: bool) -> AbstractContextManager[object]:
+        module = self._module
+        return module.no_sync() if isinstance(module, DistributedDataParallel) and not last else nullcontext()
+
+    def _wrap(self) -> None:
+        allocate(self._module, self.hardware.device)
+        self.name = "single" if self.world.size == 1 else "ddp"
+        if self.world.size == 1:
+            return
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # Accelerate knows no other name yet
         options = DistributedDataParallelKwargs(
             broadcast_buffers=False,
             gradient_as_bucket_view=True,
-            find_unused_parameters=setup.world.size > 1
-            and has_idle_parameters(setup.network.model, setup.outline.kind),
+            find_unused_parameters=self._custom_loss or has_idle_parameters(self.network.model, self.spec.kind),
         )
-        self._accelerator = setup.world.accelerator(kwargs_handlers=[options])
-        self._objective = self._accelerator.prepare(self._objective)  # DDP copies the first rank's weights
-        self._tensors = dict(saved_tensors(setup.network.model))
-        self._optimizer = self._new_optimizer()
-
-    @property
-    def shares(self) -> ShardFractions:
-        return ShardFractions()
-
-    def _accumulate(self, task: Task, inputs: Inputs, factor: float, last: bool) -> Tensor:
-        with nullcontext() if last else self._accelerator.no_sync(self._objective):
-            loss, _ = self._objective(task, inputs)
-            self._accelerator.backward(loss * factor)
-        return loss
-
-    def _whole(self, tensor: Tensor) -> Tensor:
-        return tensor
-
-    def _overwrite(self, tensor: Tensor, whole: Tensor) -> None:
-        tensor.copy_(whole)
+        self._module = self.world.accelerator(kwargs_handlers=[options]).prepare(self._module)

@@ -1,6 +1,7 @@
-"""FSDP2. Accelerate's preparation of it splits tied weights between groups and ignores CPUs, so it is applied here."""
+"""FSDP2 is applied here, since Accelerate's preparation of it splits tied weights between groups and ignores CPUs."""
 
 import os
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -11,32 +12,18 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from accel_train.config.settings import Settings
 from accel_train.console import say
 from accel_train.distributed import launcher
-from accel_train.distributed.backend import Setup, SteppingBackend
+from accel_train.distributed.backend import T, TorchBackend
 from accel_train.distributed.hardware import ShardFractions
 from accel_train.errors import UserError
-from accel_train.models.networks.base import Inputs
-from accel_train.models.spec import saved_tensors
-from accel_train.tasks.base import Counts, Task
+from accel_train.models.networks.base import Inputs, Network
+from accel_train.models.weights import allocate
 
 
-class FSDP2(SteppingBackend):
+class FSDP2(TorchBackend):
+    """Shards each block. It reduces after every micro-batch, since waiting would keep whole gradients on each rank."""
+
     name = "fsdp2"
-    _shards_weights = True
-
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        loaded = {name: tensor.detach() for name, tensor in self._tensors.items()}
-        mesh = init_device_mesh(setup.hardware.device.type, (setup.world.size,))
-        # Gradients are summed in fp32, and a batch's weights are not rounded.
-        policy = MixedPrecisionPolicy(setup.hardware.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        reshard = os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "true").lower() != "false"
-        for block in setup.network.blocks:
-            fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
-        fully_shard(self._objective, mesh=mesh, mp_policy=policy)  # what is left: the embeddings and the head
-
-        self._tensors = dict(saved_tensors(setup.network.model))
-        self.set_weights(setup.world.spread(loaded.items))
-        self._optimizer = self._new_optimizer()
+    shards_weights = True
 
     @classmethod
     def check(cls, settings: Settings) -> None:
@@ -51,21 +38,26 @@ class FSDP2(SteppingBackend):
             say("The launcher's config asks for the first FSDP. The run uses FSDP2, and shards each layer.")
 
     @property
-    def shares(self) -> ShardFractions:
-        return ShardFractions(*[1 / self._setup.world.size] * 3)
+    def fractions(self) -> ShardFractions:
+        return ShardFractions(*[1 / self.world.size] * 3)
 
-    def score(self, task: Task, inputs: Inputs) -> tuple[Tensor, Counts]:
-        result = super().score(task, inputs)
-        for module in self._objective.modules():  # with no backward pass, they would keep weights that go stale
-            if isinstance(module, FSDPModule):
-                module.reshard()
+    def forward(self, function: Callable[[Network, Inputs], T], inputs: Inputs) -> T:
+        result = super().forward(function, inputs)
+        if not torch.is_grad_enabled():  # with no backward pass, the modules would keep weights that go stale
+            for module in self._module.modules():
+                if isinstance(module, FSDPModule):
+                    module.reshard()
         return result
 
-    def _accumulate(self, task: Task, inputs: Inputs, factor: float, last: bool) -> Tensor:
-        """Reduces after every micro-batch: waiting for the last would keep whole gradients on each rank."""
-        loss, _ = self._objective(task, inputs)
-        (loss * factor).backward()
-        return loss
+    def _wrap(self) -> None:
+        mesh = init_device_mesh(self.hardware.device.type, (self.world.size,))
+        # Gradients are summed in fp32, and a batch's weights are not rounded.
+        policy = MixedPrecisionPolicy(self.hardware.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        reshard = os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "true").lower() != "false"
+        for block in self.network.blocks:
+            fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
+        fully_shard(self._module, mesh=mesh, mp_policy=policy)  # what is left: the embeddings and the head
+        allocate(self._module, self.hardware.device)
 
     def _whole(self, tensor: Tensor) -> Tensor:
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

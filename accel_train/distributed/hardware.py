@@ -4,7 +4,8 @@ import ctypes
 import os
 import platform
 import resource
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -19,7 +20,7 @@ from accel_train.config.settings import Precision, Settings
 from accel_train.console import counted, say
 from accel_train.data.cache_folder import remembered
 from accel_train.distributed import launcher
-from accel_train.errors import UserError
+from accel_train.errors import RunError, UserError
 from accel_train.kernels import matmul
 
 _DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -29,6 +30,8 @@ _OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5", "gemma3_text")
 
 @dataclass(frozen=True)
 class Hardware:
+    """It describes one process's device, and the precision that the run computes in."""
+
     device: torch.device
     precision: Precision
 
@@ -63,7 +66,7 @@ class Hardware:
         return torch.autocast(self.device.type, dtype, enabled=self.is_half, cache_enabled=cache_weights)
 
     def choose_kernels(self, *, onednn: bool) -> None:
-        """For this whole process."""
+        """Chooses them for this whole process."""
         matmul.use_onednn(onednn)
         if self.device.type == "cuda":
             torch.set_float32_matmul_precision("high" if self.precision == "tf32" else "highest")
@@ -75,7 +78,7 @@ class Hardware:
         return f"CPU, {counted(torch.get_num_threads(), 'thread')}"
 
     def prefers_onednn(self, cache: Path) -> bool:
-        """Measured once for each machine: the two libraries round differently, and noise must not pick."""
+        """Measures once for each machine, since the two libraries round differently and noise must not pick."""
         if self.device.type != "cpu" or self.precision != "fp32":
             return False
         machine = [platform.node(), torch.backends.cpu.get_cpu_capability(), torch.__version__, torch.get_num_threads()]
@@ -92,20 +95,34 @@ class Hardware:
         return host_memory().total // launcher.processes_on_node()
 
 
+@contextmanager
+def explaining_oom(examples: int, otherwise: str = "") -> Iterator[None]:
+    """Says what to set, if a pass of this many examples does not fit in memory."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
+            raise
+        remedy = f"Add train.micro_batch_size={examples // 2}, which leaves the result as it is"
+        if examples == 1:
+            remedy = "Add train.gradient_checkpointing=true, lower data.max_length, or launch with the fsdp2 config"
+        raise RunError(f"Out of memory, with {examples} in a micro-batch. {remedy}{otherwise}.") from error
+
+
 def library_versions() -> dict[str, str]:
     libraries = ("torch", "transformers", "accelerate", "tokenizers")
     return {"accel-train": __version__} | {name: version(name) for name in libraries}
 
 
 def _has_bf16(device: torch.device) -> bool:
-    """In hardware: emulated, it is many times slower than fp32."""
+    """Asks for it in hardware, since emulated it is many times slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 class ShardFractions(NamedTuple):
-    """The part of each that one device holds."""
+    """One device holds this part of each."""
 
     weights: float = 1
     gradients: float = 1
@@ -113,6 +130,8 @@ class ShardFractions(NamedTuple):
 
 
 class HostMemory(NamedTuple):
+    """This job may use so many bytes of the host's memory. A container or SLURM allows less than the machine has."""
+
     total: int
     available: int
 

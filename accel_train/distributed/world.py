@@ -1,4 +1,4 @@
-"""The processes of a launch, and the messages between them."""
+"""The world is all the processes of a launch, and passes small messages between them."""
 
 import atexit
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -61,7 +61,7 @@ class World:
         if self.size == 1:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.float64)
-        with self._meeting():
+        with self._collective():
             dist.all_reduce(tensor, group=self._group)
         return tensor.tolist()
 
@@ -69,34 +69,29 @@ class World:
         return self.sum([flag])[0] > 0
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, by rank."""
+        """Returns every rank's value, by rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            with self._meeting():
+            with self._collective():
                 dist.all_gather_object(values, value, group=self._group)
         return values
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Does `work` on the first rank, and gives every rank its result or its refusal."""
-        outcome: list[Any] = [None]
-        if self.is_main:
-            try:
-                outcome = [work()]
-            except (UserError, RunError) as error:
-                outcome = [error]
-        if self.size > 1:
-            with self._meeting():
-                dist.broadcast_object_list(outcome, 0, group=self._group)
-        if isinstance(outcome[0], UserError | RunError):
-            raise outcome[0]
-        return outcome[0]
+        try:
+            outcome: Any = work() if self.is_main else None
+        except (UserError, RunError) as error:
+            outcome = error
+        if isinstance(outcome := self._from_main(outcome), UserError | RunError):
+            raise outcome
+        return outcome
 
-    def spread(self, read: Callable[[], Iterable[tuple[str, Tensor]]]) -> Iterator[tuple[str, Tensor]]:
-        """The named CPU tensors that the first rank reads, on every rank, one at a time."""
-        tensors = iter(read() if self.is_main else ())
+    def broadcast(self, stream: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """Yields the first rank's stream of CPU tensors on every rank. The others' streams are not read."""
+        tensors = iter(stream if self.is_main else ())
         while True:
             name, tensor = next(tensors, (None, torch.empty(0)))
-            name, shape, dtype = self.gather((name, tensor.shape, tensor.dtype))[0]
+            name, shape, dtype = self._from_main((name, tensor.shape, tensor.dtype))
             if name is None:
                 return
             if self.size > 1:
@@ -115,7 +110,7 @@ class World:
         self._shares_errors = self.size > 1
         try:
             yield
-            with self._meeting():
+            with self._collective():
                 pass
         except Exception as error:
             in_step = not self._shares_errors
@@ -130,8 +125,15 @@ class World:
         finally:
             self._shares_errors = False
 
+    def _from_main(self, value: T) -> T:
+        values = [value]
+        if self.size > 1:
+            with self._collective():
+                dist.broadcast_object_list(values, 0, group=self._group)
+        return values[0]
+
     @contextmanager
-    def _meeting(self) -> Iterator[None]:
+    def _collective(self) -> Iterator[None]:
         """Surrounds each message. Under `on_failure`, it first asks whether a rank has failed."""
         with _peers_alive():
             if self._shares_errors and (errors := self._exchange_errors(None)):

@@ -1,4 +1,4 @@
-"""DeepSpeed ZeRO, at any stage.
+"""DeepSpeed ZeRO runs at any stage.
 
 DeepSpeed is run in fp32, with autocast inside the model and our loss scale, as the other backends are. Its own half
 precision would round the weights before it takes their master copy.
@@ -7,7 +7,8 @@ precision would round the weights before it takes their master copy.
 import logging
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import deepspeed
@@ -20,12 +21,12 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from accel_train.config.settings import Settings
 from accel_train.console import say
-from accel_train.distributed.backend import Backend, MicroBatch, Setup, Tensors
+from accel_train.distributed.backend import Backend
 from accel_train.distributed.hardware import ShardFractions
 from accel_train.errors import UserError
-from accel_train.models.spec import saved_tensors
-from accel_train.optim.optimizers import set_rate
-from accel_train.tasks.base import Task
+from accel_train.models.structure import Tensors
+from accel_train.models.weights import allocate
+from accel_train.optim.optimizers import set_lr
 
 _OURS = {
     "train_batch_size": "train.batch_size",
@@ -35,40 +36,15 @@ _OURS = {
     "scheduler": "schedule.*",
     **dict.fromkeys(["fp16", "bf16", "amp", "torch_autocast"], "train.precision"),
 }
-"""The keys of a DeepSpeed config that the recipe decides, and the settings that do."""
+"""The recipe decides these keys of a DeepSpeed config, through these settings."""
 
 
 class ZeRO(Backend):
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        # It warns that our optimizer is not its own, and at every step PyTorch warns of the names that it calls.
-        deepspeed.utils.logger.setLevel(logging.ERROR)
-        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-        plugin = DeepSpeedPlugin(zero3_init_flag=False)
-        config, self._stage = plugin.deepspeed_config, plugin.zero_stage
-        self.name, self._shards_weights = f"zero{self._stage}", self._stage == 3
-        self._offloads_weights, self._offloads_optimizer = (
-            config["zero_optimization"].get(key, {}).get("device", "none") != "none"
-            for key in ("offload_param", "offload_optimizer")
-        )
-        for key in _OURS:
-            config.pop(key, None)
-        config |= {
-            "train_batch_size": setup.world.size,  # it only has to add up: each step says where it ends
-            "train_micro_batch_size_per_gpu": 1,
-            "gradient_accumulation_steps": 1,
-            "gradient_clipping": self._choice.global_clip,  # 1.0 if absent
-            "zero_force_ds_cpu_optimizer": False,  # or offloading would swap in its own Adam
-        }
-        optimizer = self._new_optimizer()  # while the parameters have their shapes
-        if self._stage == 3:
-            self._partition()
-        self._objective.config = setup.network.model.config  # for a config's `auto` bucket sizes
-        self._accelerator = setup.world.accelerator(deepspeed_plugin=plugin)
-        unset_hf_deepspeed_config()  # or Transformers would shard every model that is built from here on
-        self._objective, _ = self._accelerator.prepare(self._objective, optimizer)
-        self._zero: Any = self._objective.optimizer
-        self._tensors = dict(saved_tensors(setup.network.model))
+    """Shards the optimizer's state at stage 1, the gradients too at 2, and the weights too at 3."""
+
+    _stage: int
+    _offloads_weights: bool
+    _offloads_optimizer: bool
 
     @classmethod
     def check(cls, settings: Settings) -> None:
@@ -88,29 +64,29 @@ class ZeRO(Backend):
                 say(f"The DeepSpeed config's {key} is set aside: {setting} holds.")
 
     @property
-    def shares(self) -> ShardFractions:
-        shard = 1 / self._setup.world.size
-        on_gpu = self._setup.hardware.device.type == "cuda"
+    def fractions(self) -> ShardFractions:
+        shard = 1 / self.world.size
+        on_gpu = self.hardware.device.type == "cuda"
         return ShardFractions(
             weights=1 if self._stage < 3 else 0 if self._offloads_weights and on_gpu else shard,
             gradients=1 if self._stage < 2 else shard,
             optimizer=0 if self._offloads_optimizer and on_gpu else 1.5 * shard,  # with its master copy of the weights
         )
 
-    def step(
-        self, task: Task, batches: Iterable[MicroBatch], total_weight: float, rate: float, loss_scale: float | None
-    ) -> tuple[Tensor, Tensor]:
-        set_rate(self._zero.optimizer, rate)  # it steps inside the last backward pass
+    @contextmanager
+    def accumulating(self, *, last: bool) -> Iterator[None]:
+        self._engine.set_gradient_accumulation_boundary(last)
+        yield
+
+    def backward(self, loss: Tensor, factor: float, loss_scale: float | None) -> None:
         if loss_scale:
             self._zero.override_loss_scale(loss_scale)
-        losses = []
-        for inputs, last in batches:
-            self._accelerator.sync_gradients = last
-            loss, _ = self._objective(task, inputs)
-            self._accelerator.backward(loss * (self._setup.world.size / total_weight))
-            losses.append(loss.detach())
-        norm = math.inf if self._zero.overflow else self._accelerator.deepspeed_engine_wrapped.get_global_grad_norm()
-        return torch.stack(losses).sum(), torch.tensor(norm)
+        self._engine.backward(loss * (factor * self.world.size))  # the ranks' gradients are averaged
+
+    def step(self, lr: float, loss_scale: float | None) -> Tensor:
+        set_lr(self._zero.optimizer, lr)
+        self._engine.step()
+        return torch.tensor(math.inf if self._zero.overflow else float(self._engine.get_global_grad_norm()))
 
     def optimizer_state(self) -> Tensors:
         self._link_state()
@@ -119,10 +95,10 @@ class ZeRO(Backend):
             for key, flat in state.items():
                 yield f"{name}/{key}", fragments.safe_get_full_optimizer_state(parameter, key) if flat.ndim else flat
 
-    def set_optimizer_state(self, tensors: Tensors) -> None:
+    def load_optimizer_state(self, tensors: Tensors) -> None:
         self._link_state()
         parameters = self._trained
-        for label, whole in tensors:
+        for label, whole in self.world.broadcast(tensors):
             name, _, key = label.rpartition("/")
             if whole.ndim == 0:  # a count of steps, which a flat shard has once for all its parameters
                 for state in self._zero.optimizer.state.values():
@@ -132,6 +108,38 @@ class ZeRO(Backend):
             else:
                 fragments.safe_set_full_optimizer_state(parameters[name], whole, key)
 
+    def _wrap(self) -> None:
+        # It warns that our optimizer is not its own, and at every step PyTorch warns of the names that it calls.
+        deepspeed.utils.logger.setLevel(logging.ERROR)
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+        plugin = DeepSpeedPlugin(zero3_init_flag=False)
+        config, self._stage = plugin.deepspeed_config, plugin.zero_stage
+        self.name, self.shards_weights = f"zero{self._stage}", self._stage == 3
+        self._offloads_weights, self._offloads_optimizer = (
+            config["zero_optimization"].get(key, {}).get("device", "none") != "none"
+            for key in ("offload_param", "offload_optimizer")
+        )
+        for key in _OURS:
+            config.pop(key, None)
+        config |= {
+            "train_batch_size": self.world.size,  # it only has to add up: each step says where it ends
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_accumulation_steps": 1,
+            "gradient_clipping": self._choice.global_clip,  # 1.0 if absent
+            "zero_force_ds_cpu_optimizer": False,  # or offloading would swap in its own Adam
+        }
+        # ZeRO-3 shards from the host, where memory that is never written costs nothing.
+        allocate(self._module, torch.device("cpu") if self.shards_weights else self.hardware.device)
+        optimizer = self._optimizer  # while the parameters have their shapes
+        if self.shards_weights:
+            self._partition()
+        self._module.config = self.spec.config  # for a config's `auto` bucket sizes
+        accelerator = self.world.accelerator(deepspeed_plugin=plugin)
+        unset_hf_deepspeed_config()  # or Transformers would shard every model that is built from here on
+        self._module, _ = accelerator.prepare(self._module, optimizer)
+        self._engine: Any = self._module
+        self._zero: Any = self._engine.optimizer
+
     def _link_state(self) -> None:
         """ZeRO-1 and -2 link each parameter to its state just once, when only the first group has taken a step."""
         if self._stage < 3:
@@ -139,18 +147,18 @@ class ZeRO(Backend):
                 fragments.lazy_init_hp_params_optimizer_state(members, flat, self._zero.optimizer.state)
 
     def _partition(self) -> None:
-        """Sends each parameter out from the first rank and shards it, before the next one goes to the device."""
+        """Shards each parameter before the next one goes to the device."""
         home = "cpu" if self._offloads_weights else None
-        deepspeed.zero.Init(self._objective, remote_device=home, dtype=torch.float32)
-        for buffer in self._objective.buffers():  # DeepSpeed moves nothing of a model that is sharded already
-            buffer.data = buffer.data.to(self._setup.hardware.device)
+        deepspeed.zero.Init(self._module, remote_device=home, dtype=torch.float32)
+        for buffer in self._module.buffers():  # DeepSpeed moves nothing of a model that is sharded already
+            buffer.data = buffer.data.to(self.hardware.device)
         # The loss reads the head's weights without calling it, and so does a PEFT wrapper those of the layer inside.
-        model = self._setup.network.model
+        model = self.network.model
         ends = filter(None, [model.get_input_embeddings(), model.get_output_embeddings()])
         wrappers = [each for each in ends if list(each.children())]
-        for layer in filter(None, [self._setup.network.head, *wrappers]):
+        for layer in filter(None, [self.network.head, *wrappers]):
             for parameter in layer.parameters():
-                deepspeed.zero.register_external_parameter(self._objective, parameter)
+                deepspeed.zero.register_external_parameter(self._module, parameter)
 
     def _whole(self, tensor: Tensor) -> Tensor:
         if self._stage < 3:
@@ -170,6 +178,6 @@ class ZeRO(Backend):
             tensor.copy_(whole)
 
     def _own_part(self, parameter: Any, whole: Tensor) -> Tensor:
-        """With its padding, which ZeRO-3's setter of whole tensors forgets."""
-        world, size = self._setup.world, parameter.ds_tensor.numel()
+        """Returns this rank's shard with its padding, which ZeRO-3's setter of whole tensors forgets."""
+        world, size = self.world, parameter.ds_tensor.numel()
         return F.pad(whole.flatten(), (0, size * world.size - whole.numel())).view(world.size, size)[world.rank]

@@ -21,7 +21,7 @@ from accel_train.errors import UserError
 from accel_train.generation.prompt import Prompt
 from accel_train.generation.rope import UnbatchedStepper, rope_switch
 from accel_train.generation.steppers import DecoderStepper, EncoderDecoderStepper, OpenAIGPTStepper, Stepper
-from accel_train.models.loading import position_limit
+from accel_train.models.structure import position_limit
 
 
 class Beam(NamedTuple):

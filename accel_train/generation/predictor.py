@@ -1,4 +1,4 @@
-"""What a task is given to run its model on new inputs."""
+"""A task is given a predictor to run its model on new inputs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,46 +14,50 @@ from accel_train.data.ragged import Ragged
 from accel_train.generation.decoding import decode
 from accel_train.generation.prompt import Prompt
 from accel_train.generation.rope import rope_switch
-from accel_train.models.loading import position_limit
 from accel_train.models.networks.base import Inputs, Network
+from accel_train.models.structure import position_limit
 
 
 @dataclass(frozen=True)
 class Predictor:
-    """For one batch of inputs."""
+    """It serves one batch of inputs, with dropout and gradients off."""
 
     network: Network
     device: torch.device
     generation: GenerationSettings
     seeds: Sequence[int]
-    """One for each input, so that what is sampled for it does not depend on its batch."""
+    """Each input has one, so that what is sampled for it does not depend on its batch."""
     truncated: set[int] = field(default_factory=set)
-    """The inputs that `cut` has shortened."""
+    """`cut` has shortened these inputs."""
 
     @property
     def longest(self) -> int | None:
         return position_limit(self.network.model)
 
     def cut(self, inputs: Ragged, most: Ints | int) -> Ragged:
-        """The first `most` tokens of each input."""
+        """Returns the first `most` tokens of each input."""
         self.truncated.update(np.flatnonzero(inputs.lengths > most).tolist())
         return inputs.where(inputs.column < np.minimum(inputs.lengths, most)[inputs.row])
 
+    def load(self, batch: Batch) -> Inputs:
+        """Returns the batch as `network` takes it, for any of that one's outputs."""
+        return self.network.load(batch, self.device)
+
     def guess(self, batch: Batch) -> list[int]:
-        """The likeliest class at each of the batch's labelled rows."""
+        """Returns the likeliest class at each of the batch's labelled rows."""
         guesses = [self.network.cross_entropy(inputs)[1] for inputs in self._loaded(batch)]
         return torch.cat(cast(list[torch.Tensor], guesses)).tolist()
 
     def scores(self, batch: Batch) -> list[list[float]]:
-        """A classifier's logits for each of the batch's examples."""
+        """Returns a classifier's logits for each of the batch's examples."""
         return torch.cat([self.network.logits(inputs) for inputs in self._loaded(batch)]).tolist()
 
     def generate(self, prompts: Sequence[Prompt], end_ids: Sequence[int], banned_ids: Sequence[int]) -> list[list[int]]:
-        """The new tokens for each prompt, less the end token."""
+        """Returns the new tokens for each prompt, less the end token."""
         with self.network.stock() as model:
             return decode(model, prompts, self.generation, end_ids=end_ids, seeds=self.seeds, banned_ids=banned_ids)
 
     def _loaded(self, batch: Batch) -> list[Inputs]:
         switch = rope_switch(self.network.model.config)
-        parts = batch.sequences() if switch and batch.tokens.lengths.max() > switch.length else [batch]
-        return [self.network.load(each, self.device) for each in parts]
+        is_split = switch and batch.tokens.lengths.max() > switch.length
+        return list(map(self.load, batch.sequences())) if is_split else [self.load(batch)]

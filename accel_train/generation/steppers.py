@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from accel_train.errors import UserError
 from accel_train.generation.prompt import Prompt
-from accel_train.models.loading import first_position
+from accel_train.models.structure import first_position
 
 
 class Stepper(Protocol):

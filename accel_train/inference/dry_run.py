@@ -15,6 +15,7 @@ from accel_train.data.records import Record
 from accel_train.generation.predictor import Predictor
 from accel_train.generation.prompt import Prompt
 from accel_train.tasks.base import Task
+from accel_train.tasks.outputs import as_output
 
 
 @dataclass
@@ -41,7 +42,7 @@ class DryRunPredictor(Predictor):
     def run(self, task: Task, record: Record) -> str | None:
         """The task's output, or None if that needs more of the model. Raises what the task would, given this input."""
         with suppress(_NeedsModel):
-            return task.predict(self, [record])[0]
+            return as_output(task.predict(self, [record])[0]).text
         return None
 
     def cut(self, inputs: Ragged, most: Ints | int) -> Ragged:
@@ -50,6 +51,9 @@ class DryRunPredictor(Predictor):
         return kept
 
     def _loaded(self, batch: Batch) -> NoReturn:
+        self.load(batch)
+
+    def load(self, batch: Batch) -> NoReturn:
         self.size.read, self.size.written = len(batch.tokens.values), len(batch.rows)
         self.size.positions = int(batch.position_ids.max(initial=0)) + 1
         raise _NeedsModel

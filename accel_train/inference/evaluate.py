@@ -24,19 +24,21 @@ def evaluate(trained: SavedModel, *, predict_all: bool) -> Evaluation:
         trained.warn_of(("data.validation", "eval.max_examples"), "on a test set, which is scored alone and whole")
     corpus = _corpus_with(split, trained)
     with reduced_gc():
-        from accel_train.inference.loading import load_engine
+        from accel_train.inference.loading import load_model
         from accel_train.plan.dataset import build_dataset
+        from accel_train.plan.memory import MemoryPlanner
         from accel_train.plan.summary import report_overflows, report_skips
         from accel_train.training.evaluation import Evaluator
 
-    engine = load_engine(trained)
-    dataset = build_dataset(engine.blueprint, trained.settings, corpus, split)
+    backend = load_model(trained)
+    dataset = build_dataset(backend.spec, trained.settings, corpus, split)
     if dataset is None:
         raise UserError(f"This model has no validation records. {_GIVE_DATA}")
     corpus.report_skips([split])
     report_skips(dataset)
-    report_overflows(dataset, corpus, engine.blueprint)
-    return Evaluator(engine, dataset.task).evaluate(dataset, predict_all=predict_all)
+    report_overflows(dataset, corpus, backend.spec)
+    evaluator = Evaluator(trained.settings, backend, MemoryPlanner(trained.settings, backend), dataset.task)
+    return evaluator.evaluate(dataset, predict_all=predict_all)
 
 
 def _corpus_with(split: Split, trained: SavedModel) -> Corpus:

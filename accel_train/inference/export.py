@@ -56,11 +56,11 @@ def _write_checkpoint(trained: SavedModel, checkpoint: Path, folder: Path) -> No
         if (name := _saved_settings(checkpoint)[family]["name"]) != getattr(trained.settings, family).name:
             raise UserError(f"{family}.name={name} is from a plugin. Add the plugins= that the run had.")
     with reduced_gc():
-        from accel_train.inference.loading import load_engine
+        from accel_train.inference.loading import load_model
         from accel_train.training.saving import write_model
 
-    engine, state = load_engine(trained), saved_state(checkpoint)
-    write_model(folder, engine, name_of(trained), state, run_of(checkpoint).scores_at(state.step))
+    backend, state = load_model(trained), saved_state(checkpoint)
+    write_model(folder, trained.settings, backend, name_of(trained), state, run_of(checkpoint).scores_at(state.step))
 
 
 def _copy_model(model: Path, folder: Path, *, link: bool) -> None:

@@ -15,8 +15,9 @@ from accel_train.inference.saved_model import SavedModel, find_saved_model
 from accel_train.registry import TASKS
 
 if TYPE_CHECKING:
+    from accel_train.distributed.backend import Backend
     from accel_train.tasks.base import Task
-    from accel_train.training.engine import Engine
+    from accel_train.tasks.outputs import Output
 
 _FOR_SCORING = ("eval.", "data.train", "data.validation", "data.test", "data.weights", "data.max_records")
 
@@ -28,7 +29,7 @@ def find_generator(run: str, words: Sequence[str], checkpoint: str | None) -> Sa
     return trained
 
 
-def generate_outputs(trained: SavedModel, prompts: Sequence[str], file: str | None) -> list[tuple[str, str]]:
+def generate_outputs(trained: SavedModel, prompts: Sequence[str], file: str | None) -> list[tuple[str, Output]]:
     """Each input as text, with its output."""
     for number, text in enumerate(prompts, 1):
         with explained(f"--prompt {number} is not UTF-8 text", "Convert it, or give --input FILE and data.encoding."):
@@ -39,14 +40,15 @@ def generate_outputs(trained: SavedModel, prompts: Sequence[str], file: str | No
             raise UserError("There is no input. Give --prompt TEXT or --input FILE.")
         prompts = [""]
     with reduced_gc():
-        from accel_train.inference.loading import load_engine
+        from accel_train.inference.loading import load_model
+        from accel_train.plan.model import build_task
         from accel_train.training.evaluation import input_text, predict
 
-    engine = load_engine(trained)
-    task = engine.blueprint.task(trained.settings)
+    backend = load_model(trained)
+    task = build_task(backend.spec, trained.settings)
     inputs = [task.prompt(text, f"--prompt {number}") for number, text in enumerate(prompts, 1)]
-    inputs += _usable_inputs(source, engine, task, trained.request.typed) if source else []
-    outputs, cut = predict(engine, task, inputs, range(len(inputs)))
+    inputs += _usable_inputs(source, backend, task, trained) if source else []
+    outputs, cut = predict(trained.settings, backend, task, inputs, range(len(inputs)))
     too_long = f"{cut} of {len(inputs)} inputs are longer than data.max_length={task.data.max_length}"
     if cut and task.data.on_too_long == "stop":
         raise UserError(f"{too_long}. Raise that, or add data.on_too_long=truncate.")
@@ -55,13 +57,14 @@ def generate_outputs(trained: SavedModel, prompts: Sequence[str], file: str | No
     return [(input_text(task, record), output) for record, output in zip(inputs, outputs, strict=True)]
 
 
-def _usable_inputs(source: Source, engine: Engine, task: Task, typed: frozenset[str]) -> Iterator[Record]:
+def _usable_inputs(source: Source, backend: Backend, task: Task, trained: SavedModel) -> Iterator[Record]:
     """Each is tried alone, so that a bad one is found before the model has run on any."""
     from accel_train.inference.dry_run import DryRunPredictor
 
+    typed = trained.request.typed
     for record in read_inputs(source, task, typed):
         try:
-            DryRunPredictor(engine.network, engine.hardware.device, engine.blueprint.settings.generation, [0]).run(
+            DryRunPredictor(backend.network, backend.hardware.device, trained.settings.generation, [0]).run(
                 task, record
             )
         except BadRecord as bad:

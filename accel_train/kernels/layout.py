@@ -57,6 +57,7 @@ class Sequences:
 
 class Layout(NamedTuple):
     """Describes both sides of attention, which are the same object in self-attention."""
+
     queries: Sequences
     keys: Sequences
 

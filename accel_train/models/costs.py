@@ -8,7 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from accel_train.data.batch import Batch
-from accel_train.models.networks.base import blocks_of
+from accel_train.models.structure import blocks_of
 
 
 @dataclass(frozen=True)

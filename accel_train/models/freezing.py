@@ -105,7 +105,7 @@ def train_token_rows(model: PreTrainedModel) -> None:
             if layer._parameters.get("weight") is matrix:
                 layer.__class__ = _with_rows(cast(type, type(layer)))
                 layer.register_parameter(_ROWS, rows)
-                layer.register_buffer("row_ids", torch.tensor(tokens), persistent=False)
+                layer.register_buffer("row_ids", torch.tensor(tokens, device="cpu"), persistent=False)
 
 
 @contextmanager

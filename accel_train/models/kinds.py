@@ -1,4 +1,4 @@
-"""What a task knows of a model without torch is its kind, its end tokens, and the form of its examples."""
+"""What a task knows of a model without torch is its kind, its roles, its end tokens and the form of its examples."""
 
 from enum import Enum
 from typing import Any
@@ -27,6 +27,19 @@ class ModelKind(Enum):
     def has_labels(self) -> bool:
         """Tells whether the classes that it predicts are the config's labels, rather than tokens."""
         return self in (ModelKind.CLASSIFIER, ModelKind.TAGGER)
+
+
+class Role(Enum):
+    """A role is what a parameter does in its model. Optimizers may treat each one differently."""
+
+    MATRIX = "matrix"
+    """It multiplies hidden states, or is a stack of such matrices, as the experts of a layer are."""
+    EMBEDDING = "embedding"
+    """Its rows are looked up. An output layer that is tied to the embeddings has this role too."""
+    HEAD = "head"
+    """It is the matrix that gives the logits."""
+    VECTOR = "vector"
+    """It is a bias, a norm's gain, or anything else."""
 
 
 def end_ids(config: object) -> list[int]:

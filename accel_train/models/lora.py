@@ -3,13 +3,12 @@
 import copy
 import hashlib
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from huggingface_hub import try_to_load_from_cache
 from pydantic import BaseModel
 from torch import Tensor, nn
@@ -19,10 +18,10 @@ from transformers.pytorch_utils import Conv1D
 from accel_train.config.settings import ALL_LINEAR, ModelSettings
 from accel_train.errors import UserError, require_extra
 from accel_train.files import expanded, fingerprint, read_json, write_json
-from accel_train.models.freezing import freeze, matching, named_by, train_token_rows
+from accel_train.models.freezing import matching, named_by
 from accel_train.models.kinds import ModelKind
+from accel_train.models.pretrained import BASE_FILE, StoredModel, map_pretrained, report_fresh
 from accel_train.models.source import ModelSource
-from accel_train.models.weights import BASE_FILE, load_weights, report_fresh
 
 PeftModel = Any
 
@@ -36,16 +35,18 @@ _TASK_TYPES = {
 
 
 class LoraBase(BaseModel, frozen=True):
+    """A checkpoint leaves out the pretrained model under its adapters, and says with this how to find it again."""
+
     name: str
-    """A Hub id or an absolute path."""
+    """It is a Hub id or an absolute path."""
     revision: str | None
-    """On the Hub, the commit, so that a later upload does not orphan the run."""
+    """On the Hub it is the commit, so that a later upload does not orphan the run."""
     vocab_size: int
-    """Its own, before any token was added."""
+    """It is the size before any token was added."""
     added_tokens: list[int]
-    """The tokens whose rows are trained: those that the task adds, and the markers that the base never trained."""
+    """These tokens' rows are trained: those that the task adds, and the markers that the base never trained."""
     fresh: list[str] = []
-    """The parameters that it has no weights for. Known, as is the digest, once it has been loaded."""
+    """It has no weights for these parameters. They are known, as is the digest, once it has been opened."""
     digest: str | None = None
 
     @classmethod
@@ -60,29 +61,29 @@ class LoraBase(BaseModel, frozen=True):
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
-        """None if the folder holds a whole model."""
+        """Returns None if the folder holds a whole model."""
         return cls(**read_json(folder / BASE_FILE)) if (folder / BASE_FILE).is_file() else None
 
     def write(self, folder: Path) -> None:
         write_json(folder / BASE_FILE, self.model_dump())
 
-    def load(self, kind: ModelKind, config: PreTrainedConfig, settings: ModelSettings) -> tuple[PreTrainedModel, Self]:
-        """The model in fp32, and what is now known of it. After the first time, it has to be the same."""
+    def open(self, kind: ModelKind, config: PreTrainedConfig, settings: ModelSettings) -> tuple[StoredModel, Self]:
+        """Returns the model, and what is now known of it. After the first time, it has to be the same."""
         config = copy.deepcopy(config)
         config.vocab_size = self.vocab_size
         origin = ModelSource("model.name", self._place(settings), self.revision, settings.trust_remote_code)
         try:
-            model, fresh = load_weights(kind, config, origin, strict=settings.strict and self.digest is None)
+            stored = map_pretrained(kind, config, origin, strict=settings.strict and self.digest is None)
         except UserError as error:
             if self.digest is None:
                 raise
             raise UserError(self._lost("can no longer be loaded"), *error.problems) from error
-        digest = _digest(model, fresh)
+        digest = _digest(stored)
         if self.digest is None:
-            report_fresh(origin, fresh)
+            report_fresh(origin, stored.fresh)
         elif digest != self.digest:
             raise UserError(self._lost("now has other weights"))
-        return model, self.model_copy(update={"name": origin.name, "fresh": fresh, "digest": digest})
+        return stored, self.model_copy(update={"name": origin.name, "fresh": stored.fresh, "digest": digest})
 
     def _place(self, settings: ModelSettings) -> str:
         if not Path(self.name).is_absolute() or Path(self.name).exists():
@@ -97,27 +98,6 @@ class LoraBase(BaseModel, frozen=True):
             f"This run saves only its LoRA adapters, and their base model, {self.name}, {how}. "
             "Put the original back there, or train anew with resume=restart."
         )
-
-
-def _digest(model: PreTrainedModel, fresh: Collection[str]) -> str:
-    """Of the values, so that the format of the files does not matter."""
-
-    def digest(tensor: Tensor) -> str:
-        return hashlib.sha256(tensor.detach().contiguous().numpy().data).hexdigest()
-
-    drawn = {each for name, each in model.named_parameters(remove_duplicate=False) if name in fresh}
-    loaded = {name: each for name, each in model.named_parameters() if each not in drawn}
-    with ThreadPoolExecutor() as threads:
-        return fingerprint(dict(zip(loaded, threads.map(digest, loaded.values()), strict=True)))
-
-
-def choose_trained(model: PreTrainedModel, kind: ModelKind, settings: ModelSettings, base: LoraBase | None) -> None:
-    """Leaves a gradient only to what is trained. There is a `base` under LoRA, until the adapters are merged."""
-    if base:
-        add_adapters(model, kind, settings, base)
-    else:
-        freeze(model, settings.freeze)
-        train_token_rows(model)
 
 
 def add_adapters(model: PreTrainedModel, kind: ModelKind, settings: ModelSettings, base: LoraBase) -> PeftModel:
@@ -169,27 +149,29 @@ def adapt_alike(copy: PreTrainedModel, model: PreTrainedModel) -> None:
         copy.requires_grad_(True)
 
 
-def halve_base(model: PreTrainedModel, *, blank: bool = False) -> None:
+def halve_base(model: PreTrainedModel) -> None:
     """Holds the frozen matrices in bf16, to which autocast would round them at every pass."""
     for each in model.parameters():
         if not each.requires_grad and each.ndim > 1:
-            each.data = torch.empty_like(each, dtype=torch.bfloat16) if blank else each.data.bfloat16()
-
-
-@torch.no_grad()
-def set_trained(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> None:
-    trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
-    if odd := [name for name in trained | dict(tensors) if _shape(trained, name) != _shape(tensors, name)]:
-        raise UserError(
-            f"The saved adapters do not fit model.lora.*, first at {odd[0]}. Restore the checkpoint as it was written."
-        )
-    for name, parameter in trained.items():
-        parameter.copy_(tensors[name])
+            each.data = each.data.bfloat16()
 
 
 def merged(wrapper: PeftModel) -> PreTrainedModel:
     with _peft():
         return wrapper.merge_and_unload()
+
+
+def _digest(stored: StoredModel) -> str:
+    """Hashes the values in fp32, so that the format of the files does not matter."""
+    model = stored.model
+
+    def digest(tensor: Tensor) -> str:
+        return hashlib.sha256(stored.value_of(tensor).float().contiguous().numpy().data).hexdigest()
+
+    drawn = {each for name, each in model.named_parameters(remove_duplicate=False) if name in stored.fresh}
+    loaded = {name: each for name, each in model.named_parameters() if each not in drawn}
+    with ThreadPoolExecutor() as threads:
+        return fingerprint(dict(zip(loaded, threads.map(digest, loaded.values()), strict=True)))
 
 
 def _targets(model: PreTrainedModel, settings: ModelSettings, whole: list[str]) -> dict[str, nn.Module]:
@@ -205,7 +187,7 @@ def _targets(model: PreTrainedModel, settings: ModelSettings, whole: list[str]) 
 
 
 def _trained_whole(model: PreTrainedModel, kind: ModelKind, base: LoraBase) -> list[str]:
-    """A classifier's head, and the layers that start from random weights."""
+    """Returns a classifier's head, and the layers that start from random weights."""
     heads = [
         name
         for name, child in model.named_children()
@@ -213,7 +195,7 @@ def _trained_whole(model: PreTrainedModel, kind: ModelKind, base: LoraBase) -> l
     ]
 
     def is_fresh(name: str, layer: nn.Module) -> bool:
-        """Wholly: PEFT trains a copy, which would untie an output layer that lacks only its bias."""
+        """All of it must be, since PEFT trains a copy, which would untie a head that lacks only its bias."""
         own = {f"{name}.{each}" for each, _ in layer.named_parameters()}
         return bool(own) and own <= fresh and not list(layer.children())
 
@@ -223,7 +205,7 @@ def _trained_whole(model: PreTrainedModel, kind: ModelKind, base: LoraBase) -> l
 
 
 def _with_added_tokens(model: PreTrainedModel, base: LoraBase) -> list[str]:
-    """The layers with a row for each token. PEFT itself finds those that are tied to the embeddings."""
+    """Returns the layers with a row for each token. PEFT itself finds those that are tied to the embeddings."""
     if not base.added_tokens:
         return []
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
@@ -235,13 +217,9 @@ def _is_within(name: str, parents: list[str]) -> bool:
     return any(f"{name}.".startswith(f"{parent}.") for parent in parents)
 
 
-def _shape(tensors: Mapping[str, Tensor], name: str) -> torch.Size | None:
-    return tensors[name].shape if name in tensors else None
-
-
 @contextmanager
 def _peft() -> Iterator[Any]:
-    """The library, less its warnings about layouts and ties, which are seen to here."""
+    """Yields the library, less its warnings about layouts and ties, which are seen to here."""
     require_extra("lora", "model.lora.rank", "peft")
     import peft
 

@@ -1,4 +1,4 @@
-"""Where a model's or a tokenizer's files come from."""
+"""Finds the files of a model or a tokenizer."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,16 +16,17 @@ from accel_train.runs.folder import RunFolder
 
 @dataclass(frozen=True)
 class ModelSource:
+    """A source is a Hub id, a model folder or a run folder."""
+
     key: str
-    """The setting that names it, for messages."""
+    """Messages cite this setting."""
     name: str
-    """A Hub id, a model folder or a run folder."""
     revision: str | None = None
     trust_remote_code: bool = False
 
     @contextmanager
     def opened(self) -> Iterator[dict[str, Any]]:
-        """The arguments for `from_pretrained`. What goes wrong with them inside is the user's to mend."""
+        """Yields the arguments for `from_pretrained`. What goes wrong with them inside is the user's to mend."""
         try:
             yield {
                 "pretrained_model_name_or_path": self.location(),
@@ -39,17 +40,22 @@ class ModelSource:
             reason = str(error).strip().partition("\n")[0]
             raise UserError(f"{self.key}={self.name} cannot be loaded: {reason} {remedy}") from error
 
-    def json(self, name: str) -> dict[str, Any]:
-        """The content of one of its files, which is empty if it has no such file."""
+    def file(self, name: str) -> Path | None:
+        """Returns one of its files, downloaded if need be, or None if it has no such file."""
         with self.opened():
-            file = cached_file(
+            found = cached_file(
                 self.location(),
                 name,
                 revision=self.revision,
                 _raise_exceptions_for_missing_entries=False,
                 _raise_exceptions_for_connection_errors=False,
             )
-            return read_json(Path(file)) if file else {}
+        return Path(found) if found else None
+
+    def json(self, name: str) -> dict[str, Any]:
+        """Returns the content of one of its files, which is empty if it has no such file."""
+        with self.opened():
+            return read_json(file) if (file := self.file(name)) else {}
 
     def location(self) -> str:
         folder = expanded(self.name)

@@ -12,7 +12,7 @@ from accel_train.console import warn
 _SEEN_TO = re.compile(
     "|".join(
         [
-            r"LOAD REPORT|but both are absent from the checkpoint",  # `load_weights` judges the same findings
+            r"LOAD REPORT|but both are absent from the checkpoint",  # `pretrained.py` judges the same findings
             r"The new (embeddings|lm_head weights) will be initialized",  # which is what `grow_embeddings` asks for
             r"specifies to tie shared\.weight to lm_head\.weight",  # every T5 config claims a tied head
             r"Token indices sequence length is longer",  # a text is cut into examples after it is tokenised

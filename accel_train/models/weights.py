@@ -1,145 +1,140 @@
-"""Loading a checkpoint's weights, and refusing a checkpoint that does not hold the model that its config describes."""
+"""A model's weights are a stream of named tensors, which fills a model that was built on `meta`.
+
+Pretrained, resumed and random weights all arrive this way, under the names that a checkpoint gives them.
+"""
 
 import copy
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
-import transformers
-from transformers import PreTrainedConfig, PreTrainedModel
+from safetensors import safe_open
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
+from accel_train.config.settings import Settings
 from accel_train.console import abridged, say
 from accel_train.errors import UserError
-from accel_train.models.configs import TEXT_WEIGHTS, dequantizing, forget_quantization, is_multimodal, read_config
-from accel_train.models.kinds import ModelKind
-from accel_train.models.loading import claims_false_tie
-from accel_train.models.source import ModelSource
-
-BASE_FILE = "base.json"
-"""Marks a LoRA checkpoint, and names the model that it adapts."""
-
-_WRAPPERS = {r"^(?:module\.|_orig_mod\.)+": "", r"\._orig_mod\.": "."}
-"""What DDP and `torch.compile` put into the names of a model that is saved inside them."""
-_HEADS_INSIDE = ("pooler", "mtp")
-"""Heads that are kept within the backbone: BERT's, and those that predict several tokens."""
-_OF_PRETRAINING = re.compile(r"(^|\.)(pooler|seq_relationship)\.")
-"""The heads that most checkpoints of BERT's kin hold, and that their masked language model has no use for."""
-_CONSTANT = re.compile(
-    r"\.(masked_bias|causal_mask|inv_freq|position_ids|token_type_ids|version|_float_tensor|_weight)$"
-    r"|\.(attn|attention)\.bias$"
-)
-"""The tensors that older releases of Transformers saved, and that a model makes for itself."""
+from accel_train.models.configs import generation_config
+from accel_train.models.freezing import TOKENS_FIELD, unfolded
+from accel_train.models.lora import LoraBase, add_adapters
+from accel_train.models.pretrained import StoredModel, map_pretrained, report_fresh
+from accel_train.models.spec import ModelSpec, random_model
+from accel_train.models.structure import Tensors, claims_false_tie, saved_tensors
+from accel_train.models.untrained_tokens import TaskTokens, prepare_untrained
 
 
-def saved_model(kind: ModelKind, config: PreTrainedConfig, origin: ModelSource, *, strict: bool) -> PreTrainedModel:
-    model, fresh = load_weights(kind, config, origin, strict=strict)
-    report_fresh(origin, fresh)
+def open_weights(spec: ModelSpec, settings: Settings) -> tuple[ModelSpec, Tensors]:
+    """Returns the spec with what its weights tell of it, and their stream. A tensor may come in its stored type."""
+    torch.manual_seed(settings.seed)  # all is drawn on the CPU, so it is the same for any device
+    stored, base = _open(spec)
+    model = stored.model
+    if spec.source:
+        grow_embeddings(model, len(spec.tokenizer))
+    if spec.tokens:
+        base = _note_untrained(spec, model, base, spec.tokens)
+    opened = _completed(spec, model, base, settings)
+    if base:
+        add_adapters(model, spec.kind, spec.settings, base)
+    tensors = {name: stored.value_of(tensor) for name, tensor in saved_tensors(model)}
+    if spec.adapters:
+        tensors |= _read_adapters(spec.adapters, model)
+    return opened, ((name, tensors.pop(name)) for name in list(tensors))  # each is let go once it has been read
+
+
+def read_tensors(checkpoint: Path, part: str) -> Iterator[tuple[str, Tensor]]:
+    """Yields the `model` or the `optimizer` of a checkpoint."""
+    for path in sorted(checkpoint.glob(f"{part}*.safetensors")):
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118
+                yield name, file.get_tensor(name)
+
+
+def assign(model: PreTrainedModel, tensors: Tensors, device: torch.device) -> PreTrainedModel:
+    """Gives a model on `meta` these very tensors, if they have its types and are on `device`, or else copies."""
+    slots = dict(saved_tensors(model))
+    for name, tensor in unfolded(model, tensors):
+        _swap(slots[name], tensor.to(device, slots[name].dtype))
+    for buffer in model.buffers():
+        if not buffer.is_meta:
+            _swap(buffer, buffer.to(device))
     return model
 
 
-def load_weights(
-    kind: ModelKind, config: PreTrainedConfig, origin: ModelSource, *, strict: bool
-) -> tuple[PreTrainedModel, list[str]]:
-    """The model in fp32, and the names of the parameters that were drawn at random instead."""
-    if Path(origin.location(), BASE_FILE).is_file():
-        raise UserError(
-            f"{origin.key}={origin.name} is a LoRA checkpoint, which holds only adapters. "
-            "Merge it with `accel-train export RUN DEST --checkpoint STEP`, and name DEST."
-        )
-    stored, config = read_config(origin), copy.deepcopy(config)
-    is_part = is_multimodal(stored) and not is_multimodal(config)
-    config.update(dequantizing(stored))
-    model, report = _from_pretrained(kind, config, origin, _WRAPPERS | (TEXT_WEIGHTS if is_part else {}))
-
-    reshaped = [name for name, *_ in report["mismatched_keys"]]
-    # A classifier may get a head for other labels; anything else that does not fit would be thrown away.
-    if lost := [name for name in reshaped if not kind.has_labels or _is_in_body(name, model)]:
-        raise UserError(
-            f"The weights of {origin.key}={origin.name} do not have the shapes that its config and model.config.* ask "
-            f"for ({_modules(lost)}). Leave those settings out, or add model.pretrained=false."
-        )
-    unexpected = set(report["unexpected_keys"]) - dict(model.named_buffers()).keys()  # it makes those for itself
-    left_over = [name for name in unexpected if _is_essential(name, model, kind, among_others=is_part)]
-    if strict:
-        lacking = [name for name in report["missing_keys"] if _is_essential(name, model, kind)]
-        _refuse_mismatch(model, origin, lacking, left_over)
-    if not is_part and type(model).__name__ in (stored.architectures or ()):  # or it has another task's head
-        left_over += [name for name in unexpected if not _CONSTANT.search(name) and not _OF_PRETRAINING.search(name)]
-    if left_over:
-        say(f"These weights of {origin.name} are left out, as the model has no place for them: {_modules(left_over)}.")
-    if kind is ModelKind.CAUSAL and claims_false_tie(model):  # other readers would drop the output layer
-        model.config.tie_word_embeddings = False
-    return model, sorted([*report["missing_keys"], *reshaped])
+def allocate(model: nn.Module, device: torch.device) -> None:
+    """Gives a model on `meta` blank storage. `Module.to_empty` would also undo its ties and wipe its constants."""
+    for tensor in [*model.parameters(), *model.buffers()]:
+        _swap(tensor, torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device))
 
 
-def report_fresh(origin: ModelSource, fresh: list[str]) -> None:
-    if fresh:
-        say(f"These start from random weights, as {origin.name} has none that fit: {_modules(fresh)}.")
-
-
-def _from_pretrained(
-    kind: ModelKind, config: PreTrainedConfig, origin: ModelSource, renames: Mapping[str, str]
-) -> tuple[PreTrainedModel, dict[str, Any]]:
-    try:
-        with origin.opened() as arguments:
-            model, report = getattr(transformers, kind.auto_class).from_pretrained(
-                **arguments,
-                config=config,
-                dtype=torch.float32,  # or a bf16 checkpoint would be trained in bf16
-                key_mapping=renames,
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-            )
-    except RuntimeError as error:
-        if "conversion of the weights" not in str(error):
-            raise
-        raise UserError(
-            f"{origin.key}={origin.name} has weights that Transformers cannot put together, such as experts of which "
-            "some are missing. Give a whole checkpoint."
-        ) from error
-    model._weight_conversions = None  # or saving would give the weights their old names again
-    forget_quantization(model.config)
-    return model.float(), report  # some quantizations are undone into bf16
-
-
-def _refuse_mismatch(model: PreTrainedModel, origin: ModelSource, lacking: list[str], left_over: list[str]) -> None:
-    faults = [f"has no weights for {_modules(lacking)}"] if lacking else []
-    faults += [f"has weights that the model has no place for ({_modules(left_over)})"] if left_over else []
-    if not faults:
+def grow_embeddings(model: PreTrainedModel, size: int) -> None:
+    """Makes room for added tokens, each starting near the mean of the others."""
+    if size <= model.get_input_embeddings().num_embeddings:
         return
-    remedy = "Check its files, and any model.config.* that changes the layers."
-    if lacking == [f"{_output_layer(model)}.weight"] and not left_over:
-        remedy = "If its output layer is tied to its embeddings, add model.config.tie_word_embeddings=true."
-    raise UserError(
-        f"{origin.key}={origin.name} {', and '.join(faults)}. {remedy} "
-        "To draw what is missing at random and drop what is left over, add model.strict=false."
-    )
+    # T5's config always claims a tied head, and resizing would then overwrite Flan-T5's separate one.
+    head, claimed = model.get_output_embeddings(), model.config.tie_word_embeddings
+    model.config.tie_word_embeddings = claimed if head is None else head.weight is model.get_input_embeddings().weight
+    model.resize_token_embeddings(size)
+    model.config.tie_word_embeddings = claimed
 
 
-def _is_essential(name: str, model: PreTrainedModel, kind: ModelKind, *, among_others: bool = False) -> bool:
-    """An encoder or a classifier may get a new head, but a decoder's output layer is part of what it has learned."""
-    is_output = kind in (ModelKind.CAUSAL, ModelKind.SEQ2SEQ) and name.startswith(f"{_output_layer(model)}.")
-    return is_output or _is_in_body(name, model, among_others=among_others)
+def _open(spec: ModelSpec) -> tuple[StoredModel, LoraBase | None]:
+    if spec.base:
+        return spec.base.open(spec.kind, spec.config, spec.settings)
+    if spec.source is None:
+        return StoredModel(random_model(spec.kind, spec.config, spec.settings.trust_remote_code), {}, []), None
+    stored = map_pretrained(spec.kind, spec.config, spec.source, strict=spec.settings.strict)
+    report_fresh(spec.source, stored.fresh)
+    return stored, None
 
 
-def _output_layer(model: PreTrainedModel) -> str | None:
-    head = model.get_output_embeddings()
-    return next((name for name, each in model.named_modules() if each is head), None)
+def _completed(spec: ModelSpec, model: PreTrainedModel, base: LoraBase | None, settings: Settings) -> ModelSpec:
+    """Returns the spec that builds this stock model exactly."""
+    config, saved = copy.deepcopy(model.config), model.state_dict()
+    config.architectures = [type(model).__name__]
+    first = {each: name for name, each in model.named_parameters()}
+    ties = {name: first[each] for name, each in model.named_parameters(remove_duplicate=False) if name != first[each]}
+    buffers = {name: each for name, each in model.named_buffers(remove_duplicate=False) if name not in saved}
+    generation = spec.generation_config
+    if generation is None and model.can_generate():
+        generation = generation_config(model, settings, spec.adapters)
+    spec = replace(spec, config=config, base=base, adapters=None, tokens=None)
+    return replace(spec, ties=ties, buffers=buffers, generation_config=generation)
 
 
-def _is_in_body(name: str, model: PreTrainedModel, *, among_others: bool = False) -> bool:
-    """Whether a weight of this name is the backbone's, and no head's. `among_others`, it may be another backbone's."""
-    inner = name.removeprefix(f"{model.base_model_prefix}.")
-    first, body = inner.partition(".")[0], model.base_model
-    if first.startswith(_HEADS_INSIDE) or _CONSTANT.search(name):
-        return False
-    parts = [*dict(body.named_children()), *dict(body.named_parameters(recurse=False))]
-    is_outside = body is not model and inner == name and hasattr(model, first)
-    return (first in parts and not is_outside) or (inner != name and not among_others)
+def _note_untrained(
+    spec: ModelSpec, model: PreTrainedModel, base: LoraBase | None, tokens: TaskTokens
+) -> LoraBase | None:
+    """Lists the tokens whose rows are trained even in a frozen matrix, where a checkpoint will keep the list."""
+    if markers := prepare_untrained(model, tokens, spec.config.vocab_size):
+        names = spec.tokenizer.convert_ids_to_tokens(markers)
+        fact = f"{spec.settings.name} has not learned the tokens {abridged(names, 6)}"
+        if base and claims_false_tie(model):  # PEFT would put a marker's embedding in place of its output row
+            raise UserError(
+                f"{fact}, and LoRA cannot train their rows, as PEFT takes this model's output layer for tied. "
+                "Add model.lora.rank=null, with model.freeze to train fewer weights, or do without those tokens."
+            )
+        say(f"{fact}, so this run trains their rows.")
+    if base:
+        return base.model_copy(update={"added_tokens": markers + tokens.added})
+    if spec.settings.freeze and (markers or tokens.added):
+        setattr(model.config, TOKENS_FIELD, markers + tokens.added)
+    return None
 
 
-def _modules(parameters: Iterable[str]) -> str:
-    names = sorted({name.rpartition(".")[0] or name for name in parameters})
-    return abridged(names, 4)
+def _read_adapters(checkpoint: Path, model: PreTrainedModel) -> Mapping[str, Tensor]:
+    tensors = dict(read_tensors(checkpoint, "model"))
+    wanted = {(name, each.shape) for name, each in model.named_parameters() if each.requires_grad}
+    if odd := wanted ^ {(name, each.shape) for name, each in tensors.items()}:
+        raise UserError(
+            f"The saved adapters do not fit model.lora.*, first at {min(odd)[0]}. "
+            "Restore the checkpoint as it was written."
+        )
+    return tensors
+
+
+def _swap(slot: Tensor, value: Tensor) -> None:
+    """Changes the tensor itself, so that every module which holds it sees the value."""
+    value = nn.Parameter(value, slot.requires_grad) if isinstance(slot, nn.Parameter) else value.detach()
+    torch.utils.swap_tensors(slot, value)

@@ -1,4 +1,4 @@
-"""The optimizers that `optimizer.name` can choose, each with its own options.
+"""`optimizer.name` chooses among these optimizers, each with its own options.
 
 Torch is imported only to build one, so that settings are checked without it.
 """
@@ -6,12 +6,13 @@ Torch is imported only to build one, so that settings are checked without it.
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import Field, NegativeFloat, NonNegativeFloat, PositiveFloat, model_validator
 
 from accel_train.config.settings import WHOLE_RUN, OptimizerSettings, Settings
+from accel_train.models.kinds import Role
 from accel_train.registry import OPTIMIZERS
 
 if TYPE_CHECKING:
@@ -19,31 +20,31 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
-_RATIO = "ratio_to_base_lr"
+_RATIO, _ROLE = "ratio_to_base_lr", "accel_train_role"
 
 
 class OptimizerChoice(OptimizerSettings):
-    """Settings that build their optimizer. The schedule scales the `lr` of all its groups alike."""
+    """These settings build their optimizer. The schedule scales the `lr` of all its groups alike."""
 
     needs_whole_tensors: ClassVar[bool] = True
-    """False only if the update reads no tensor's shape or norm. One that does would be silently wrong on shards."""
+    """Clear it only if the update reads no tensor's shape or norm, which would be silently wrong on shards."""
 
     @abstractmethod
     def build(self, parameters: Sequence[Parameter]) -> Optimizer:
-        """An optimizer whose state for each parameter is made of tensors alone."""
+        """Returns an optimizer whose state for each parameter is made of tensors alone."""
 
     @property
     def state_floats(self) -> int:
-        """How many floats of state it keeps for each weight; by default as many as Adam."""
+        """It keeps this many floats of state for each weight, by default as many as Adam."""
         return 2
 
     @property
     def global_clip(self) -> float:
-        """The norm to which the loop clips all the gradients together; 0 for none."""
+        """The step clips all the gradients together to this norm, unless it is 0."""
         return self.max_grad_norm
 
     def groups(self, parameters: Sequence[Parameter], *, decay_vectors: bool = False) -> list[dict[str, Any]]:
-        """The matrices, then the vectors. An empty group is left out, since it cannot be flattened into shards."""
+        """Returns the matrices, then the vectors. An empty group is left out, since it cannot be sharded."""
         matrices = [parameter for parameter in parameters if parameter.ndim > 1]
         vectors = [parameter for parameter in parameters if parameter.ndim <= 1]
         decays = [(matrices, self.weight_decay), (vectors, self.weight_decay if decay_vectors else 0.0)]
@@ -175,9 +176,16 @@ class OpenAIAdamChoice(OptimizerChoice):
         return OpenAIAdam(groups, **self.model_dump(exclude={"name", "decay_vectors"}))
 
 
-def build_optimizer(choice: OptimizerChoice, parameters: Sequence[Parameter]) -> Optimizer:
-    """Builds it for `set_rate`. Each group holds its own ratio, since ZeRO copies groups and drops empty ones."""
-    optimizer = choice.build(parameters)
+def role_of(parameter: Parameter) -> Role:
+    """Returns the role of one of the parameters that `OptimizerChoice.build` is given."""
+    return getattr(parameter, _ROLE)
+
+
+def build_optimizer(choice: OptimizerChoice, roles: Mapping[Parameter, Role]) -> Optimizer:
+    """Builds it for `set_lr`. Each group holds its own ratio, since ZeRO copies groups and drops empty ones."""
+    for parameter, role in roles.items():
+        setattr(parameter, _ROLE, role)
+    optimizer = choice.build(list(roles))
     # Where no group is set apart, their rate may be PyTorch's default, which `optimizer.lr` is to replace.
     differ = any(group.get("lr") != optimizer.defaults.get("lr") for group in optimizer.param_groups)
     for group in optimizer.param_groups:
@@ -185,10 +193,10 @@ def build_optimizer(choice: OptimizerChoice, parameters: Sequence[Parameter]) ->
     return optimizer
 
 
-def set_rate(optimizer: Optimizer, rate: float) -> None:
-    """`rate` is for a group that was built with `optimizer.lr`; the others keep their ratios to it."""
+def set_lr(optimizer: Optimizer, lr: float) -> None:
+    """Gives `lr` to a group that was built with `optimizer.lr`. The others keep their ratios to it."""
     for group in optimizer.param_groups:
-        group["lr"] = rate * group[_RATIO]
+        group["lr"] = lr * group[_RATIO]
 
 
 def optimizer_of(settings: Settings) -> OptimizerChoice:

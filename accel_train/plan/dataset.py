@@ -1,5 +1,6 @@
-"""A split's records, tokenised and ready to be collated."""
+"""A data set is a split's records, tokenised and ready to be collated."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -17,17 +18,19 @@ from accel_train.data.examples import Examples, Kept
 from accel_train.data.hashing import Ints, key_of
 from accel_train.data.mixture import ConcatExamples
 from accel_train.data.reading.names import short_names
+from accel_train.data.sampler import MicroBatchLimit, split_step
 from accel_train.data.tokens import cache
 from accel_train.data.tokens.building import write_cache
 from accel_train.errors import UserError
-from accel_train.plan.model import Blueprint
+from accel_train.models.spec import ModelSpec
+from accel_train.plan.model import build_task
 from accel_train.tasks.base import Task
 
 SKIPPED_ALL = "See why the records are skipped with data.on_bad_record=stop"
 
 
 class Part(NamedTuple):
-    """One of a split's sources or, with no `source`, all of them as one."""
+    """A part is one of a split's sources or, with no `source`, all of them as one."""
 
     source: int | None
     name: str
@@ -37,7 +40,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Dataset:
-    """One split, as one stage's task sees it. The task sees one part at a time."""
+    """This is one split as one stage's task sees it. The task sees one part at a time."""
 
     split: Split
     task: Task
@@ -49,17 +52,17 @@ class Dataset:
 
     @property
     def cache(self) -> cache.TokenCache:
-        """Of a dataset with one part."""
+        """Only a data set with one part has one cache."""
         [part] = self.parts
         return part.cache
 
     @property
     def skipped(self) -> int:
-        """Records that could be read, and that the task found bad."""
+        """This many records could be read, and the task found them bad."""
         return sum(len(part.cache.skipped) for part in self.parts)
 
     def apart(self) -> list[Self]:
-        """A dataset for each part."""
+        """Returns a data set for each part."""
         return [replace(self, parts=(part,)) for part in self.parts]
 
     def collate(self, indices: Ints, key: int) -> Batch:
@@ -71,6 +74,14 @@ class Dataset:
                 for source, number, _, own in self.examples.groups(indices)
             ]
         )
+
+    def micro_batches(
+        self, indices: Ints, key: int, limit: MicroBatchLimit, rank: int, ranks: int
+    ) -> Iterator[tuple[Batch, int]]:
+        """Yields one rank's part of a step, each batch with its number of examples. That is 0 for a filler."""
+        lengths = self.examples.lengths(indices)
+        for places in split_step(lengths, ranks, limit)[rank]:
+            yield self.collate(indices[places if len(places) else [lengths.argmin()]], key), len(places)
 
     def prefetch(self, indices: Ints) -> None:
         """Asks the kernel to fetch the pages that `collate` will read, since the cache may be on a network disk."""
@@ -84,9 +95,9 @@ class Dataset:
 
 
 def build_dataset(
-    blueprint: Blueprint, settings: Settings, corpus: Corpus, split: Split, *, mixed: bool = False
+    spec: ModelSpec, settings: Settings, corpus: Corpus, split: Split, *, mixed: bool = False
 ) -> Dataset | None:
-    """Tokenises the split unless it is cached. None if it has no records.
+    """Tokenises the split unless it is cached. Returns None if it has no records.
 
     Sources that are scored are kept apart, as are training sources that are `mixed`.
     """
@@ -94,7 +105,7 @@ def build_dataset(
         return None
     if split == "test" and settings.data.on_too_long == "skip":  # a test set is scored whole
         settings = settings.replacing(data={"on_too_long": "truncate"})
-    task, entries = blueprint.task(settings, scoring=split != "train"), corpus.names(split)
+    task, entries = build_task(spec, settings, scoring=split != "train"), corpus.names(split)
     apart = len(entries) > 1 and (mixed or split != "train")
     names: dict[int | None, str] = dict(enumerate(short_names(entries))) if apart else {None: split}
     parts = [_part(task, corpus, split, source, name) for source, name in names.items() if corpus.count(split, source)]

@@ -1,17 +1,25 @@
-"""What a run learns from: each stage's examples, and their order."""
+"""A plan is a value: it is made once, with no weights loaded, for `train`, `preview`, `prepare` and `bench` alike."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from accel_train.config.settings import Settings
 from accel_train.data.corpus import Corpus, Split
 from accel_train.data.sampler import Sampler, StageShape
+from accel_train.distributed.world import World
 from accel_train.errors import UserError
+from accel_train.models.router_loss import RouterLoss, find_router_loss
+from accel_train.models.spec import ModelSpec
 from accel_train.plan.dataset import SKIPPED_ALL, Dataset, build_dataset
-from accel_train.plan.model import Blueprint
+from accel_train.plan.model import build_task, new_spec
+from accel_train.registry import TASKS
+from accel_train.runs.checkpoints import saved_state
 
 
 @dataclass(frozen=True)
 class PreparedStage:
+    """It holds one stage's settings and data sets."""
+
     name: str
     share: float | None
     settings: Settings
@@ -24,39 +32,68 @@ class PreparedStage:
         return StageShape(self.share, sum(sizes), self.settings.train.batch_size, sizes, self.settings.data.weights)
 
 
+@dataclass(frozen=True)
 class Plan:
-    def __init__(self, blueprint: Blueprint, corpus: Corpus) -> None:
-        planned = blueprint.settings.active_stages
-        staged = {name: blueprint.settings.in_stage(stage) for name, stage in planned.items()}
-        for settings in staged.values():  # a length that cannot work is refused before any is tokenised
-            blueprint.task(settings)
-        mixed = any(settings.data.weights for settings in staged.values())
+    """It says what a run trains, on what, and in which order."""
 
-        self.stages: list[PreparedStage] = []
-        for name, settings in staged.items():
-            train = build_dataset(blueprint, settings, corpus, "train", mixed=mixed)
-            if train is None:
-                raise UserError(
-                    f"data.train has no record left to train on: {corpus.count('validation')} are held out and "
-                    f"{corpus.survey('train').skipped} skipped. Give more data, or add data.validation_fraction=0."
-                )
-            if mixed:
-                _check_mixture(train, corpus)
-            validation = build_dataset(blueprint, settings, corpus, "validation")
-            self.stages.append(PreparedStage(name, planned[name].share, settings, train, validation))
-        self.sampler = Sampler(blueprint.settings, [stage.shape for stage in self.stages])
-        last = max(number for number, span in enumerate(self.sampler.spans) if span.steps)
-        self.test = build_dataset(blueprint, self.stages[last].settings, corpus, "test")
+    settings: Settings
+    spec: ModelSpec
+    corpus: Corpus
+    stages: tuple[PreparedStage, ...]
+    sampler: Sampler
+    test: Dataset | None
+    router_loss: RouterLoss | None
 
     def skipped(self, split: Split) -> int:
-        """Of the corpus's records, those that the task found bad."""
+        """Counts the corpus's records that the task found bad."""
         dataset = {"train": self.stages[0].train, "validation": self.stages[0].validation, "test": self.test}[split]
         return dataset.skipped if dataset else 0
 
     def datasets(self) -> list[Dataset]:
-        """All that the run reads, each with one part."""
+        """Returns all that the run reads, each with one part."""
         every = [*(each for stage in self.stages for each in (stage.train, stage.validation)), self.test]
         return [each for dataset in every if dataset for each in dataset.apart()]
+
+
+def make_plan(settings: Settings, corpus: Corpus, world: World | None = None, checkpoint: Path | None = None) -> Plan:
+    """Plans a new run, or one that goes on from `checkpoint`, and tokenises what is not cached.
+
+    In a `world` the first rank alone reads the model, so nodes need share no disk.
+    """
+
+    def model() -> tuple[ModelSpec, RouterLoss | None]:
+        if checkpoint is None:
+            spec = new_spec(settings, corpus)
+            return spec, find_router_loss(spec.config)
+        saved = saved_state(checkpoint).router_loss
+        return ModelSpec.saved(checkpoint, TASKS[settings.task.name].kind, settings.model), saved and RouterLoss(*saved)
+
+    spec, router_loss = world.on_main(model) if world else model()
+    stages = _prepare_stages(settings, spec, corpus)
+    sampler = Sampler(settings, [stage.shape for stage in stages])
+    last = max(number for number, span in enumerate(sampler.spans) if span.steps)
+    test = build_dataset(spec, stages[last].settings, corpus, "test")
+    return Plan(settings, spec, corpus, stages, sampler, test, router_loss)
+
+
+def _prepare_stages(settings: Settings, spec: ModelSpec, corpus: Corpus) -> tuple[PreparedStage, ...]:
+    planned = settings.active_stages
+    staged = {name: settings.in_stage(stage) for name, stage in planned.items()}
+    for own in staged.values():  # a length that cannot work is refused before any is tokenised
+        build_task(spec, own)
+    mixed, stages = any(own.data.weights for own in staged.values()), []
+    for name, own in staged.items():
+        train = build_dataset(spec, own, corpus, "train", mixed=mixed)
+        if train is None:
+            raise UserError(
+                f"data.train has no record left to train on: {corpus.count('validation')} are held out and "
+                f"{corpus.survey('train').skipped} skipped. Give more data, or add data.validation_fraction=0."
+            )
+        if mixed:
+            _check_mixture(train, corpus)
+        validation = build_dataset(spec, own, corpus, "validation")
+        stages.append(PreparedStage(name, planned[name].share, own, train, validation))
+    return tuple(stages)
 
 
 def _check_mixture(train: Dataset, corpus: Corpus) -> None:

@@ -1,4 +1,4 @@
-"""The first examples of a run, and the figures that say whether its settings suit its data."""
+"""Shows the first examples of a run, and the figures that say whether its settings suit its data."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -10,16 +10,14 @@ from rich.text import Text
 
 from accel_train.config.resolving import Request
 from accel_train.console import plain_console, printable
-from accel_train.data.corpus import Corpus
 from accel_train.data.duplicates import count_duplicates
 from accel_train.data.examples import WholeRecords
 from accel_train.data.hashing import sample
 from accel_train.distributed.hardware import Hardware, ShardFractions
 from accel_train.distributed.world import device_type
 from accel_train.models.kinds import NO_LABEL, ModelKind, stock_example
-from accel_train.models.loading import first_position
-from accel_train.plan.memory import capacity_for, estimated_bytes
-from accel_train.plan.model import Blueprint
+from accel_train.models.structure import first_position
+from accel_train.plan.memory import estimated_bytes, limit_for
 from accel_train.plan.plan import Plan, PreparedStage
 from accel_train.plan.summary import describe_plan, text_columns, tokenizer_changes, unknown_rate
 
@@ -27,39 +25,45 @@ _LABELLED = "bold green"
 
 
 class Preview:
-    def __init__(self, request: Request, corpus: Corpus) -> None:
-        self._request, self._corpus = request, corpus
-        self._blueprint = Blueprint.new(request.settings, corpus)
-        self._plan = Plan(self._blueprint, corpus)
-        self._first_position = first_position(self._blueprint.skeleton)
+    """Shows a plan's examples exactly as training will see them."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._spec, self._corpus = plan, plan.spec, plan.corpus
+        self._first_position = first_position(plan.spec.skeleton)
 
     def examples(self, count: int) -> Iterator[dict[str, Any]]:
-        """In training order, with the keys that the stock model takes."""
+        """Yields them in training order, with the keys that the stock model takes."""
         stages, steps = self._plan.stages, self._plan.sampler.steps()
         batches = (stages[step.stage].train.collate(one, step.key) for step in steps for one in step.indices[:, None])
-        return (stock_example(batch, self._blueprint.kind, self._first_position) for batch in islice(batches, count))
+        return (stock_example(batch, self._spec.kind, self._first_position) for batch in islice(batches, count))
 
-    def show(self, count: int) -> None:
+    def show(self, count: int, request: Request) -> None:
         console = plain_console(stderr=False)
         for number, example in enumerate(self.examples(count), 1):
             console.print(f"Example {number}, {len(example['input_ids'])} tokens", style="bold")
             console.print(self._coloured(example), end="\n\n")
-        describe_plan(self._request, self._blueprint, self._corpus, self._plan, console)
+        describe_plan(self._plan, request, console)
         for stage in self._plan.stages:
             console.print(self._statistics(stage))
-        if self._request.settings.stages:
+        if self._plan.settings.stages:
             console.print("All stages")
         for line in self._text_statistics():
             console.print(printable(line))
 
     def _coloured(self, example: dict[str, Any]) -> Text:
-        kind, ids, labels = self._blueprint.kind, example["input_ids"], example["labels"]
+        kind, ids, labels = (
+            self._spec.kind,
+            example["input_ids"],
+            example.get("labels", [NO_LABEL] * len(example["input_ids"])),
+        )
 
         def spelled(token: int) -> str:
-            return printable(self._blueprint.tokenizer.convert_ids_to_tokens(token))
+            return printable(self._spec.tokenizer.convert_ids_to_tokens(token))
 
-        def named(label: int) -> str:
-            return printable(self._blueprint.config.id2label[label]) if kind.has_labels else spelled(label)
+        def named(label: Any) -> str:
+            if not isinstance(label, int):  # a task's own loss may have any numbers for targets
+                return str(label)
+            return printable(self._spec.config.id2label.get(label, str(label))) if kind.has_labels else spelled(label)
 
         def marked(token: int, label: int) -> Text:
             if label == NO_LABEL:
@@ -84,19 +88,19 @@ class Preview:
             yield f"  leaked      {count:,} of {corpus.count(split):,} {split} records also occur in training"
 
     def _statistics(self, stage: PreparedStage) -> str:
-        blueprint, settings, examples = self._blueprint, stage.settings, stage.train.examples
+        spec, settings, examples = self._spec, stage.settings, stage.train.examples
         lengths = examples.lengths(sample(len(examples), 100_000, 0))
         median, most = np.quantile(lengths, [0.5, 0.99], method="higher")
         over = [max((each.records for each in part.examples.overflows), default=0) for part in stage.train.parts]
         cut = sum(over) / self._corpus.count("train")
         can_be_cut = cut or isinstance(stage.train.parts[0].examples, WholeRecords)
 
-        hardware = Hardware.choose(torch.device(device_type()), settings, blueprint.config)
+        hardware = Hardware.choose(torch.device(device_type()), settings, spec.config)
         padded = settings.train.fast_path is False
-        fixed, per_token = estimated_bytes(blueprint, settings, hardware, ShardFractions(), padded=padded)
-        capacity = capacity_for(settings, hardware, fixed, per_token, padded=padded)
-        tokens = min(capacity.examples or np.inf, settings.train.batch_size) * lengths.max()
-        tokens = min(tokens, max(capacity.tokens or tokens, lengths.max()))
+        fixed, per_token = estimated_bytes(spec, settings, hardware, ShardFractions(), padded=padded)
+        limit = limit_for(settings, hardware, fixed, per_token, padded=padded)
+        tokens = min(limit.examples or np.inf, settings.train.batch_size) * lengths.max()
+        tokens = min(tokens, max(limit.tokens or tokens, lengths.max()))
         return (
             (f"Stage {stage.name}\n" if settings.stages else "")
             + f"  lengths     {lengths.min()} to {lengths.max()} tokens; median {median}, 99% within {most}\n"

@@ -12,9 +12,9 @@ from accel_train.console import abbreviated, counted, printable, say, terminal, 
 from accel_train.data.corpus import SPLITS, Corpus
 from accel_train.data.hashing import sample
 from accel_train.data.tokens.cutting import passages
-from accel_train.models.loading import position_limit
+from accel_train.models.spec import ModelSpec
+from accel_train.models.structure import position_limit
 from accel_train.plan.dataset import Dataset
-from accel_train.plan.model import Blueprint
 from accel_train.plan.plan import Plan, PreparedStage
 from accel_train.tasks.base import Task
 
@@ -23,48 +23,42 @@ _MANY_CUT, _MANY_UNKNOWN, _MANY_CHANGED = 0.05, 0.01, 0.01
 _RECORDS, _TEXTS_A_RECORD, _CHARACTERS = 500, 6, 2000
 
 
-def describe_plan(
-    request: Request, blueprint: Blueprint, corpus: Corpus, plan: Plan, console: Console = terminal
-) -> None:
+def describe_plan(plan: Plan, request: Request, console: Console = terminal) -> None:
+    """Prints the plan, and then the warnings."""
+
     def describe(label: str, text: str) -> None:
         console.print(printable(f"  {label:<11} {text}"))
 
-    settings, order = blueprint.settings, plan.sampler
+    settings, spec, corpus, sampler = plan.settings, plan.spec, plan.corpus, plan.sampler
     start = settings.model.name if settings.model.pretrained else "random weights"
-    size = f"{abbreviated(blueprint.costs.parameters)} parameters, {len(blueprint.tokenizer):,} tokens"
-    describe("model", f"{type(blueprint.skeleton).__name__} from {start}, {size}")
-    if (trained := blueprint.costs.trained) < blueprint.costs.parameters:
-        how = f"by LoRA of rank {settings.model.lora.rank}" if blueprint.base else "the rest frozen"
+    size = f"{abbreviated(spec.costs.parameters)} parameters, {len(spec.tokenizer):,} tokens"
+    describe("model", f"{type(spec.skeleton).__name__} from {start}, {size}")
+    if (trained := spec.costs.trained) < spec.costs.parameters:
+        how = f"by LoRA of rank {settings.model.lora.rank}" if spec.base else "the rest frozen"
         describe("trained", f"{trained:,} parameters, {how}")
+    if plan.router_loss:
+        describe("router loss", f"{plan.router_loss.coefficient:g} times the load-balancing loss of each whole step")
     counts = {split: corpus.count(split) - plan.skipped(split) for split in SPLITS}
     describe("records", ", ".join(f"{count:,} {split}" for split, count in counts.items() if count))
     for heading, text in plan.stages[0].train.task.describe(corpus).items():
         describe(heading, text)
-    for stage, span in zip(plan.stages, order.spans, strict=True):
+    for stage, span in zip(plan.stages, sampler.spans, strict=True):
         batches = f"{counted(span.steps, 'step')} of {span.batch_size:,}"
         examples = f"{counted(len(stage.train.examples), 'example')} of up to {stage.settings.data.max_length:,} tokens"
         describe(f"stage {stage.name}" if settings.stages else "examples", f"{examples}; {batches}")
-    mixed = len(order.passes) > 1
+    mixed = len(sampler.passes) > 1
     for source, name in enumerate(corpus.names("train") if mixed else []):
         shares = ", then ".join(f"{_share(stage, source):.1%}" for stage in plan.stages)
         records = counted(corpus.count("train", source), "record")
         describe(
-            "source", f"{name}: {records}; {shares} of the examples; {counted(order.passes[source], 'pass', 'passes')}"
+            "source",
+            f"{name}: {records}; {shares} of the examples; {counted(sampler.passes[source], 'pass', 'passes')}",
         )
-    passes = f"{counted(order.epochs, 'pass', 'passes')} over the data"
-    epochs = f"{counted(order.epochs, 'epoch')} of the mixture"
-    describe("in all", f"{counted(order.total_steps, 'step')}, {epochs if mixed else passes}")
-
-    corpus.report_skips(SPLITS)
-    datasets = plan.datasets()
-    for dataset in {(each.split, each.cache.folder): each for each in datasets}.values():
-        report_skips(dataset)
-    if settings.data.train:  # how the built-in sample fits a demo is nothing for its user to mend
-        distinct = {(each.split, each.parts[0].source, *each.examples.overflows): each for each in datasets}
-        for dataset in distinct.values():
-            report_overflows(dataset, corpus, blueprint)
-        _warn_of_tokenizer(plan.stages[0], corpus)
-    _warn_of_settings(request, corpus, plan)
+    passes = f"{counted(sampler.epochs, 'pass', 'passes')} over the data"
+    epochs = f"{counted(sampler.epochs, 'epoch')} of the mixture"
+    describe("in all", f"{counted(sampler.total_steps, 'step')}, {epochs if mixed else passes}")
+    _warn_of_data(plan)
+    _warn_of_settings(plan, request)
 
 
 def report_skips(dataset: Dataset) -> None:
@@ -74,8 +68,8 @@ def report_skips(dataset: Dataset) -> None:
             warn(f"Bad {dataset.split} records skipped as they were tokenised: {count:,}, starting with{listed}")
 
 
-def report_overflows(dataset: Dataset, corpus: Corpus, blueprint: Blueprint) -> None:
-    limit = position_limit(blueprint.skeleton)
+def report_overflows(dataset: Dataset, corpus: Corpus, spec: ModelSpec) -> None:
+    limit = position_limit(spec.skeleton)
     fate = "skipped" if dataset.task.data.on_too_long == "skip" else "truncated"
     for part in dataset.parts:
         total = corpus.count(dataset.split, part.source)
@@ -95,6 +89,19 @@ def _share(stage: PreparedStage, source: int) -> float:
     return weights[source] / sum(weights)
 
 
+def _warn_of_data(plan: Plan) -> None:
+    settings, spec, corpus = plan.settings, plan.spec, plan.corpus
+    corpus.report_skips(SPLITS)
+    datasets = plan.datasets()
+    for dataset in {(each.split, each.cache.folder): each for each in datasets}.values():
+        report_skips(dataset)
+    if settings.data.train:  # how the built-in sample fits a demo is nothing for its user to mend
+        distinct = {(each.split, each.parts[0].source, *each.examples.overflows): each for each in datasets}
+        for dataset in distinct.values():
+            report_overflows(dataset, corpus, spec)
+        _warn_of_tokenizer(plan.stages[0], corpus)
+
+
 def _warn_of_tokenizer(stage: PreparedStage, corpus: Corpus) -> None:
     task, remedy = stage.train.task, "Choose a model whose tokenizer suits this text, or train one with random weights."
     if (rate := unknown_rate(stage.train, corpus)) > _MANY_UNKNOWN:
@@ -111,8 +118,8 @@ def _warn_of_tokenizer(stage: PreparedStage, corpus: Corpus) -> None:
         )
 
 
-def _warn_of_settings(request: Request, corpus: Corpus, plan: Plan) -> None:
-    settings, stages = request.settings, plan.stages
+def _warn_of_settings(plan: Plan, request: Request) -> None:
+    settings, corpus, stages = plan.settings, plan.corpus, plan.stages
     mixed = len(plan.sampler.passes) > 1
     for name, passes in zip(corpus.names("train") if mixed else ["the data"], plan.sampler.passes, strict=True):
         if passes > _MANY_PASSES and not settings.demo:
@@ -146,12 +153,12 @@ def _warn_of_settings(request: Request, corpus: Corpus, plan: Plan) -> None:
 
 
 class Changes(NamedTuple):
-    """Of the first texts of each source, those that do not come back from their tokens as they were."""
+    """It counts, of the first texts of each source, those that do not come back from their tokens as they were."""
 
     texts: int
     changed: int
     garbled: int
-    """Changed in more than letter case and spacing."""
+    """These changed in more than letter case and spacing."""
     example: str
 
 
@@ -161,7 +168,7 @@ def text_columns(task: Task) -> list[str]:
 
 
 def unknown_rate(dataset: Dataset, corpus: Corpus) -> float:
-    """The share of the training text's tokens that are the unknown token, in a sample of them."""
+    """Returns the share of the unknown token in a sample of the training tokens."""
     task, unknown = dataset.task, dataset.task.tokenizer.unk_token_id
     if unknown in (None, task.tokenizer.eos_token_id):
         return 0.0

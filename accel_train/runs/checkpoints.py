@@ -21,7 +21,7 @@ _NAME = re.compile(r"step-(\d+)")
 
 
 class Totals(BaseModel):
-    """Sums over consecutive steps and all ranks."""
+    """These are sums over consecutive steps and all ranks."""
 
     steps: int = 0
     loss: float = 0.0
@@ -30,16 +30,20 @@ class Totals(BaseModel):
     flops: float = 0.0
     seconds: float = 0.0
     waited: float = 0.0
-    """The part of `seconds` spent waiting for data."""
+    """This part of `seconds` was spent waiting for data."""
+    counts: dict[str, Any] = {}
+    """Each of the task's counts is a number, or nested lists of them."""
 
 
 class Best(BaseModel):
+    """This validation has been the best so far."""
+
     step: int
     value: float
 
 
 class LossScale(BaseModel):
-    """For fp16. One rule for every backend, so that each skips the same steps and resumes another's checkpoint."""
+    """In fp16 all backends follow this one rule, so each skips the same steps and resumes another's checkpoint."""
 
     value: float = 2.0**16
     steps_since_overflow: int = 0
@@ -53,28 +57,34 @@ class LossScale(BaseModel):
 
 
 class TrainState(BaseModel):
+    """A run must remember this besides its tensors. It is saved with each checkpoint, as JSON."""
+
     identity: Identity
     step: int = 0
     stage: str = ""
     unvalidated: bool = False
     """A validation was due at this step and was interrupted, so a resumed run begins with it."""
     warmup_horizon: int | None = None
-    """The number of steps that `schedule.warmup` is a share of. An extended run keeps its parent's."""
+    """`schedule.warmup` is a share of this many steps. An extended run keeps its parent's."""
     tokens: int = 0
     unlogged: Totals = Totals()
-    """The steps since the last line of metrics, so that a resumed run writes the line that an unbroken one would."""
+    """It sums the steps since the last line of metrics, so that resuming changes no line."""
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
     best: Best | None = None
     unimproved: int = 0
-    """Validations in a row that have not improved on `best`."""
+    """This many validations in a row have not improved on `best`."""
     loss_scale: LossScale = LossScale()
     precision: str | None = None
     onednn: bool = False
-    """Measured at the start and kept, since the two libraries round differently."""
+    """It is measured at the start and kept, since the two libraries round differently."""
+    router_loss: tuple[float, int] | None = None
+    """A mixture of experts keeps the `RouterLoss` that it began with. One that began in release 0.1 has none."""
 
 
 class Checkpoints:
+    """Manages the folders of a run's checkpoints, without reading their tensors."""
+
     def __init__(self, folder: Path) -> None:
         self.folder, self.damaged = folder, folder / "damaged"
 
@@ -82,11 +92,11 @@ class Checkpoints:
         return self.folder / f"step-{step:06d}"
 
     def steps(self) -> list[int]:
-        """By number, since `step-1000000` sorts before `step-999000` as text."""
+        """Sorts them by number, since `step-1000000` sorts before `step-999000` as text."""
         return sorted(int(match[1]) for path in self.folder.glob("step-*") if (match := _NAME.fullmatch(path.name)))
 
     def newest_whole(self) -> Path | None:
-        """If there is one, newer ones that are damaged are moved aside, so that their steps can be saved again."""
+        """Returns it, if any, and then moves damaged newer ones aside, so that their steps can be saved again."""
         faults = dict[Path, str]()
         for path in map(self.path, reversed(self.steps())):
             if (fault := damage(path)) is None:
@@ -102,7 +112,7 @@ class Checkpoints:
             warn(f"The checkpoint {path.name} is passed over, and kept as {aside}: {fault}.")
 
     def draft(self, step: int) -> Path:
-        """Where a checkpoint is written, until it is sealed."""
+        """Returns where a checkpoint is written, until it is committed."""
         return self.folder / f".step-{step}.draft"
 
     @contextmanager
@@ -133,7 +143,7 @@ class Checkpoints:
                 self.discard(step)
 
     def clear_leftovers(self) -> None:
-        """Of a run that ended while it saved or pruned."""
+        """Removes those of a run that ended while it saved or pruned."""
         for leftover in self.folder.glob(".step-*"):
             shutil.rmtree(leftover, ignore_errors=True)
 
@@ -147,7 +157,7 @@ def saved_state(checkpoint: Path) -> TrainState:
 
 
 def damage(checkpoint: Path) -> str | None:
-    """What is wrong with it, if anything."""
+    """Says what is wrong with it, if anything is."""
     try:
         manifest = read_json(checkpoint / MANIFEST)
         if manifest["format"] > FORMAT:

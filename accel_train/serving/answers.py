@@ -7,11 +7,11 @@ from typing import Literal, NamedTuple
 from accel_train.config.settings import GenerationSettings
 from accel_train.data.hashing import key_of
 from accel_train.data.records import Record
+from accel_train.distributed.backend import Backend
 from accel_train.generation.decoding import Search
 from accel_train.inference.dry_run import DryRunPredictor, Size
 from accel_train.serving.bodies import ApiError, Body
 from accel_train.tasks.base import Task
-from accel_train.training.engine import Engine
 
 
 class Piece(NamedTuple):
@@ -40,10 +40,10 @@ class PendingRequest:
 
 
 class Answer:
-    def __init__(self, engine: Engine, task: Task, pending: PendingRequest, choice: int, record: Record) -> None:
+    def __init__(self, backend: Backend, task: Task, pending: PendingRequest, choice: int, record: Record) -> None:
         """Raises what the task would, given this input."""
         self.pending, self.record, self.seed = pending, record, key_of(pending.seed, choice)
-        self._engine, self._task, self._choice = engine, task, choice
+        self._backend, self._task, self._choice = backend, task, choice
         self._sent, self._is_finished, self._ran_out = "", False, False
         self.size = Size()
         self._replay([], self.size)
@@ -94,6 +94,6 @@ class Answer:
         return self._replay([tokens], Size())
 
     def _replay(self, outputs: list[list[int]], size: Size) -> str | None:
-        network, device = self._engine.network, self._engine.hardware.device
+        network, device = self._backend.network, self._backend.hardware.device
         dry_run = DryRunPredictor(network, device, self.pending.generation, [self.seed], outputs=outputs, size=size)
         return dry_run.run(self._task, self.record)

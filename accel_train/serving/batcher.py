@@ -6,18 +6,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from queue import SimpleQueue
 from threading import Thread
-from typing import Any
+from typing import Any, Literal
 
 from accel_train.console import warn
+from accel_train.distributed.backend import Backend
 from accel_train.errors import UserError
 from accel_train.generation.decoding import decoding_steps
 from accel_train.generation.predictor import Predictor
 from accel_train.generation.prompt import Prompt
-from accel_train.models.loading import position_limit
+from accel_train.models.structure import position_limit
 from accel_train.serving.answers import Answer, PendingRequest
 from accel_train.serving.bodies import ApiError
 from accel_train.tasks.base import Task
-from accel_train.training.engine import Engine
+from accel_train.tasks.outputs import as_output
 
 MOST_WAITING = 1024
 _BATCH_INPUTS, _BATCH_TOKENS = 32, 2**15
@@ -43,10 +44,9 @@ class _Followed(Predictor):
 
 
 class Batcher:
-    def __init__(self, engine: Engine, task: Task, most_tokens: int) -> None:
-        self._engine, self.task, self.most_tokens = engine, task, most_tokens
-        size = engine.blueprint.settings.train.micro_batch_size
-        self._batch_size = _BATCH_INPUTS if size == "auto" else size
+    def __init__(self, backend: Backend, task: Task, most_tokens: int, batch_size: int | Literal["auto"]) -> None:
+        self._backend, self.task, self.most_tokens = backend, task, most_tokens
+        self._batch_size = _BATCH_INPUTS if batch_size == "auto" else batch_size
         self._arrivals: SimpleQueue[PendingRequest | None] = SimpleQueue()
         self._waiting: list[Answer] = []
         self._is_running = False
@@ -86,12 +86,12 @@ class Batcher:
         with _failing(pending):
             records = [record for record in pending.body.inputs(self.task) for _ in range(pending.body.n)]
             self._waiting += [
-                self._checked(Answer(self._engine, self.task, pending, choice, record))
+                self._checked(Answer(self._backend, self.task, pending, choice, record))
                 for choice, record in enumerate(records)
             ]
 
     def _checked(self, answer: Answer) -> Answer:
-        size, data, positions = answer.size, self.task.data, position_limit(self._engine.network.model)
+        size, data, positions = answer.size, self.task.data, position_limit(self._backend.network.model)
         if size.read + size.cut_off > self.most_tokens:
             limit = f"this server's {self.most_tokens}"
         elif positions and size.positions > positions:
@@ -130,14 +130,14 @@ class Batcher:
                     self._predict([answer])
 
     def _predict(self, batch: list[Answer]) -> None:
-        device = self._engine.hardware.device
+        device = self._backend.hardware.device
         generation = batch[0].pending.generation
         seeds = [one.seed for one in batch]
-        with self._engine.predicting() as network:
+        with self._backend.predicting() as network:
             predictor = _Followed(network, device, generation, seeds, answers=batch)
             outputs = self.task.predict(predictor, [answer.record for answer in batch])
         for answer, output in zip(batch, outputs, strict=True):
-            answer.finish(output)
+            answer.finish(as_output(output).text)
 
 
 def _way(answer: Answer) -> dict[str, Any]:

@@ -96,12 +96,13 @@ def listen(host: str, port: int) -> socket.socket:
 def model_server(trained: SavedModel, api_key: str | None, most_tokens: int | None) -> Iterator[Server]:
     """A server that is ready to run, with the model's thread behind it."""
     with reduced_gc():
-        from accel_train.inference.loading import load_engine
+        from accel_train.inference.loading import load_model
+        from accel_train.plan.model import build_task
         from accel_train.serving.batcher import Batcher
         from accel_train.serving.routes import Api
 
-    settings, engine = trained.settings, load_engine(trained)
+    settings, backend = trained.settings, load_model(trained)
     most_tokens = most_tokens or max(_USUAL_MOST_TOKENS, settings.data.max_length, settings.generation.max_new_tokens)
-    batcher = Batcher(engine, engine.blueprint.task(settings), most_tokens)
+    batcher = Batcher(backend, build_task(backend.spec, settings), most_tokens, settings.train.micro_batch_size)
     with batcher.running():
         yield Server(Api(batcher, trained.request, name_of(trained), api_key), batcher)

@@ -1,4 +1,4 @@
-"""What a task is. The loop and the commands know nothing more of any task than this."""
+"""This says what a task is. The loop and the commands know nothing more of any task."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ from accel_train.data.tokens.encoding import Encoder
 from accel_train.errors import UserError
 from accel_train.metrics.loading import Scorer
 from accel_train.models.kinds import ModelKind
+from accel_train.tasks.outputs import Output
 
 if TYPE_CHECKING:  # settings are checked against the tasks, and that must not wait for torch
     from torch import Tensor
@@ -36,12 +37,13 @@ if TYPE_CHECKING:  # settings are checked against the tasks, and that must not w
     from accel_train.models.networks.base import Inputs, Network
 
 Counts = Mapping[str, Any]
-"""Tensors or arrays that add up over batches and ranks."""
+"""These tensors or arrays add up over batches and ranks."""
 
 TEXT = Column("text", ("content", "body", "document"))
-"""Running text, to pretrain on."""
+"""This column holds running text, to pretrain on."""
 
 _QUESTION_TOKENS = 16
+_TOTALS = ("loss", "weight")
 _SET_BY_LABELS = tuple(f"model.config.{name}" for name in ("num_labels", "id2label", "label2id", "problem_type"))
 
 OptionsT = TypeVar("OptionsT", bound=TaskOptions)
@@ -49,17 +51,17 @@ ExamplesT = TypeVar("ExamplesT", bound=Examples)
 
 
 class Task(ABC, Generic[OptionsT, ExamplesT]):
-    """A dataset builder, a collator and a loss. Each stage of a run has its own instance."""
+    """A task is a dataset builder, a collator and a loss. Each stage of a run has its own instance."""
 
     Options: ClassVar[type[TaskOptions]] = TaskOptions
     kind: ClassVar[ModelKind]
     schema: ClassVar[Schema]
     sample: ClassVar[str | Path] = ""
-    """What a demo trains on, if anything: a file of the built-in sample, or an absolute path."""
+    """A demo trains on this, if there is one: a file of the built-in sample, or an absolute path."""
     reference: ClassVar[str | None] = None
-    """The column that outputs are compared with. The others are the input."""
+    """Outputs are compared with this column. The others are the input."""
     validation_options: ClassVar[Mapping[str, Any]] = {}
-    """Options that hold whenever the model is scored, so that scores compare across stages and runs."""
+    """These options hold whenever the model is scored, so that scores compare across stages and runs."""
 
     def __init__(self, settings: Settings, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> None:
         self.options: OptionsT = settings.task  # type: ignore[assignment]
@@ -68,7 +70,7 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
 
     @classmethod
     def reads(cls, key: str) -> bool:
-        """Whether the setting has any effect on this task."""
+        """Tells whether the setting has any effect on this task."""
         generates = cls.kind in (ModelKind.CAUSAL, ModelKind.SEQ2SEQ)
         if key.endswith("_field") and key.startswith("data."):
             return key in [f"data.{name}_field" for name in ("group", *(column.name for column in cls.schema))]
@@ -79,72 +81,86 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         return generates if key.startswith("generation.") else key != "eval.metrics" or cls.reference is not None
 
     def customise(self, corpus: Corpus | None) -> None:
-        """Called once, before a new model is built, to add to `tokenizer` and `config` what the task needs.
+        """Runs once, before a new model is built, to add to `tokenizer` and `config` what the task needs.
 
         There is no corpus when a model from elsewhere is only being tried.
         """
 
     def describe(self, corpus: Corpus) -> dict[str, str]:
-        """The task's own lines of the plan, by heading."""
+        """Returns the task's own lines of the plan, by heading."""
         return {"classes": ", ".join(self.config.id2label.values())} if self.kind.has_labels else {}
 
     def markers(self) -> list[int]:
-        """The special tokens that the task itself writes into examples. Any that the base never trained is trained."""
+        """Returns the special tokens that it writes into examples, so that any which the base lacks is trained."""
         return sorted(self.encoder.frame().markers)
 
     def positions(self) -> dict[str, int]:
-        """How many of the model's positions each length setting takes."""
+        """Says how many of the model's positions each length setting takes."""
         return {"data.max_length": self.data.max_length}
 
     def model_arguments(self) -> dict[str, str]:
-        """What the model's `forward` must take besides its ids, each with the remedy if it does not."""
+        """Says what the model's `forward` must take besides its ids, each with the remedy if it does not."""
         return {}
 
     def encoding_options(self) -> Any:
-        """What `encode` depends on, besides the records and the tokenizer. It keys the cache."""
+        """Returns what `encode` depends on, besides the records and the tokenizer. It keys the cache."""
         return self.config.label2id if self.kind.has_labels else None
 
     @abstractmethod
     def encode(self, records: Sequence[Record]) -> dict[str, Ragged]:
-        """The columns of the token cache, with a row for each record. Raises `BadRecord` if one has none."""
+        """Returns the token cache's columns, with a row for each record. Raises `BadRecord` if one has none."""
 
     def examples(self, cache: TokenCache) -> ExamplesT:
-        """By default one for each record: its first column, between the tokenizer's special tokens."""
+        """By default makes one of each record: its first column, between the tokenizer's special tokens."""
         name = self.schema[0].name
         side = self.side("max_length", [name], self.encoder.frame().size)
         return cast(ExamplesT, self.whole_records(cache, {name: side}))
 
     @abstractmethod
     def collate(self, examples: ExamplesT, indices: Ints, key: int) -> Batch:
-        """Pure: an example's random parts depend on `key` and its index alone, never on its batch."""
+        """Returns a batch. An example's random parts must follow from `key` and its index alone."""
 
     def loss(self, network: Network, inputs: Inputs) -> tuple[Tensor, Counts]:
-        """A sum over the batch, which the loop divides once a step; and, when scoring, counts for `metrics`."""
+        """Returns a sum over the batch, which the step divides once, and counts for `metrics`."""
         loss, guesses = network.cross_entropy(inputs)
         return loss, {} if guesses is None else self.count(guesses, inputs)
+
+    def first_pass(self, network: Network, inputs: Inputs) -> Mapping[str, Tensor]:
+        """Returns a batch's part of the features that `step_loss` reads. The two then take the place of `loss`."""
+        raise NotImplementedError
+
+    def step_loss(self, features: Mapping[str, Tensor]) -> tuple[Tensor, Counts]:
+        """Returns a sum over the whole step and counts, from all its features, joined along their first axis."""
+        raise NotImplementedError
 
     def count(self, guesses: Tensor, inputs: Inputs) -> Counts:
         return {"correct": ((guesses == inputs.targets) * inputs.weights).sum()}
 
     def metrics(self, counts: Counts) -> dict[str, float]:
-        """Those besides the loss, from the totals over a data set of `count`, and of "loss" and "weight"."""
-        loss = float(counts["loss"] / counts["weight"])
-        accuracy = float(counts["correct"] / counts["weight"])
-        perplexity = {} if self.kind.has_labels else {"perplexity": float(np.exp(min(loss, 700)))}
-        return {**perplexity, "accuracy": accuracy}
+        """Returns those besides the loss, from the totals of the counts, and of "loss" and "weight"."""
+        means = {name: float(total / counts["weight"]) for name, total in counts.items() if np.ndim(total) == 0}
+        metrics = {"accuracy" if name == "correct" else name: means[name] for name in means if name not in _TOTALS}
+        is_language_model = self.kind in (ModelKind.MASKED, ModelKind.CAUSAL, ModelKind.SEQ2SEQ)
+        if is_language_model and "correct" in counts and not overrides(self, "step_loss"):
+            return {"perplexity": float(np.exp(min(means["loss"], 700))), **metrics}
+        return metrics
+
+    def score_outputs(self, outputs: Sequence[Output], records: Sequence[Record]) -> Mapping[str, float]:
+        """Returns the metrics that do not add up over batches, such as a correlation, from each record's output."""
+        return {}
 
     def scorers(self) -> list[Scorer]:
-        """The metrics of `predict`'s outputs."""
+        """Returns the metrics of `predict`'s outputs."""
         return []
 
     def question(self, record: Record) -> tuple[Record, str]:
-        """An input for `predict` made from a record, and the output that it should give."""
+        """Returns an input for `predict` made from a record, and the output that it should give."""
         assert self.reference is not None
         given = {name: value for name, value in record.values.items() if name != self.reference}
         return record._replace(values=given), self.encoder.text(record.values[self.reference])
 
     def question_with_gap(self, record: Record, gap: str) -> tuple[Record, str]:
-        """The opening of a record's text with one token taken out: a whole word, if any token is one."""
+        """Takes one token out of the opening of a record's text: a whole word, if any token is one."""
         pieces = self.encoder.opening(record.values["text"], max(1, min(_QUESTION_TOKENS, self.data.max_length - 3)))
         words = [
             at for at, (one, two) in enumerate(pairwise(pieces)) if one[:1] == two[:1] == " " and one[1:].isalpha()
@@ -154,26 +170,27 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         return record._replace(values={"text": asked}), "".join(pieces)
 
     def input_schema(self) -> Schema:
-        """The columns that `predict` reads."""
+        """Returns the columns that `predict` reads."""
         return tuple(column for column in self.schema if column.name != self.reference)
 
     def prompt(self, text: str, place: str) -> Record:
-        """An input for `predict` made from what a user typed."""
+        """Returns an input for `predict` made from what a user typed."""
         return Record({self.schema[0].name: text}, place)
 
     def conversation(self, messages: Sequence[Mapping[str, Any]], place: str) -> Record:
-        """An input for `predict` made from a chat's messages, each with its `role` and `content`."""
+        """Returns an input for `predict` made from a chat's messages, each with its `role` and `content`."""
         raise UserError(f"{place}: a model for the task {self.options.name} holds no chats. Give it a prompt instead.")
 
     @abstractmethod
-    def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> list[str]: ...
+    def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> Sequence[str | Output]:
+        """Returns an output for each input."""
 
     def usage(self) -> str:
-        """For the model card: what someone without this package must know to prompt the model."""
+        """Says, for the model card, what someone without this package must know to prompt the model."""
         return ""
 
     def token_id(self, role: str) -> int:
-        """The id of a special token that the task cannot do without."""
+        """Returns the id of a special token that the task cannot do without."""
         token = getattr(self.tokenizer, f"{role}_token_id")
         if token is None:
             raise UserError(
@@ -234,20 +251,25 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         return f"To read both, add {shlex.join([f'data.text_field={first}', f'data.text_pair_field={second}'])}."
 
     def framed_batch(self, texts: Ragged, targets: Ints) -> Batch:
-        """The texts between the tokenizer's special tokens. `targets` has one for each token, or -1 for none."""
+        """Puts the texts between the special tokens. `targets` has one for each of their tokens, or -1 for none."""
         frame, labelled = self.encoder.frame(), np.flatnonzero(targets >= 0)
         rows = labelled + len(frame.gaps[0]) + frame.size * texts.row[labelled]
         return Batch(frame.around(texts), rows, targets[labelled])
 
     def whole_records(self, cache: TokenCache, sides: Mapping[str, Side], joining: int = 0) -> WholeRecords:
-        """An example for each record, under `data.on_too_long`."""
+        """Makes an example of each record, under `data.on_too_long`."""
         return WholeRecords(cache, sides, skip=self.data.on_too_long == "skip", joining=joining)
 
     def side(self, key: str, columns: Sequence[str], framing: int) -> Side:
-        """Columns that share the length `data.<key>` with `framing` special tokens."""
+        """Describes columns that share the length `data.<key>` with `framing` special tokens."""
         self.require_length(key, framing + len(columns))
         return Side(tuple(columns), f"data.{key}", getattr(self.data, key), framing)
 
     def require_length(self, key: str, least: int) -> None:
         if (value := getattr(self.data, key)) < least:
             raise UserError(f"data.{key}={value} leaves no room beside the special tokens. Give at least {least}.")
+
+
+def overrides(task: Task, *methods: str) -> bool:
+    """Tells whether the task has its own version of any of these methods."""
+    return any(getattr(type(task), name) is not getattr(Task, name) for name in methods)

@@ -28,6 +28,7 @@ from accel_train.metrics.built_in import confusion_scores
 from accel_train.models.kinds import ModelKind
 from accel_train.registry import TASKS
 from accel_train.tasks.base import Counts, Task
+from accel_train.tasks.outputs import Output
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -126,18 +127,20 @@ class Classification(Task[ClassificationOptions, WholeRecords]):
             raise UserError(f"{place}: this model labels pairs of texts. Put a tab between the two, or use --input.")
         return Record(dict(zip(self._texts, text.split("\t", len(self._texts) - 1), strict=False)), place)
 
-    def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> list[str]:
+    def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> list[Output]:
         whole = self._encode_texts(inputs)
         texts = list(map(predictor.cut, whole, self._kept([each.lengths for each in whole])))
         return list(map(self._output, predictor.scores(self._batch(texts, np.zeros(len(inputs), np.int64)))))
 
-    def _output(self, logits: list[float]) -> str:
-        names = self.config.id2label
+    def _output(self, logits: list[float]) -> Output:
+        names, values = [name for _, name in sorted(self.config.id2label.items())], np.array(logits)
         if self._picks_one_class:
-            return names[int(np.argmax(logits))]
+            odds = np.exp(values - values.max())
+            return Output(names[values.argmax()], scores=dict(zip(names, odds / odds.sum(), strict=True)))
         if len(logits) > 1 and self.config.problem_type == "multi_label_classification":
-            return ", ".join(names[number] for number, logit in enumerate(logits) if logit > 0)
-        return " ".join(f"{logit:.6g}" for logit in logits)
+            scores = dict(zip(names, (1 + np.tanh(values / 2)) / 2, strict=True))  # a sigmoid that cannot overflow
+            return Output(", ".join(name for name in names if scores[name] > 0.5), scores=scores)
+        return Output(" ".join(f"{logit:.6g}" for logit in logits))
 
     def _class_of(self, label: Value, saved_name: str | None) -> str:
         """Returns the class that a label stands for, or the label itself if there is none."""

@@ -1,1 +1,1 @@
-"""The loop, what happens between its steps, and a run from start to end."""
+"""Trains a model: the step, the loop, what happens between steps, and a run from start to end."""

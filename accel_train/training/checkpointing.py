@@ -1,23 +1,29 @@
-"""Writes a checkpoint's tensors, and reads them back. It opens with `from_pretrained`, unless it is LoRA's."""
+"""Decides when to save, and writes each checkpoint. One opens with `from_pretrained`, unless it is LoRA's."""
 
+import math
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from accel_train.distributed.backend import Tensors
+from accel_train.config.settings import Settings
+from accel_train.console import warn
+from accel_train.distributed import launcher
+from accel_train.distributed.backend import Backend
 from accel_train.distributed.hardware import host_memory
 from accel_train.files import write_json
+from accel_train.models.structure import Tensors
 from accel_train.optim.optimizers import optimizer_of
 from accel_train.runs.checkpoints import Checkpoints, TrainState, synced_digest
-from accel_train.training.engine import Engine
+from accel_train.runs.folder import RunFolder
+from accel_train.training.loop import StepInfo
+from accel_train.training.metrics import Meter
 from accel_train.training.saving import reporting_failure, save_description
 
 _FILE_BYTES = 2**31
@@ -25,49 +31,110 @@ _FILE_BYTES = 2**31
 _USUAL_BYTES_PER_SECOND = 5e8
 
 
-class _Unsealed(NamedTuple):
+class Checkpointer:
+    """Saves a run's state, and prunes its older checkpoints. All ranks call each method together."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        settings: Settings,
+        backend: Backend,
+        state: TrainState,
+        meter: Meter,
+        stage_ends: Sequence[int],
+    ) -> None:
+        self._folder, self._settings, self._world = folder, settings.checkpoint, backend.world
+        self._state, self._meter, self._stage_ends = state, meter, stage_ends
+        self._writer = CheckpointWriter(folder.checkpoints, settings, backend)
+        self._begun_at, self._grace = time.monotonic(), launcher.grace_seconds()
+        self._quickest_step, self._steps = math.inf, 0
+
+    def is_due(self, info: StepInfo, *, last: bool) -> bool:
+        settings, best = self._settings, self._state.best
+        if best and best.step == info.step.number:  # even where none is to be kept, it has to last until the end
+            return True
+        overdue = settings.minutes is not None and time.monotonic() - self._begun_at > 60 * settings.minutes
+        due = info.falls_on(settings.every) or info.step.ends_stage or last
+        return settings.keep != 0 and (due or self._world.any(overdue))
+
+    def save(self, *, wait: bool = True) -> None:
+        """Saves the current step. If that has its checkpoint already, only the state is written again."""
+        self._meter.flush()
+        self.commit(wait=True)
+        self._begun_at = time.monotonic()
+        if self._writer.restate(self._state):
+            self._record(self._state)
+        else:
+            self._writer.begin(self._state)
+            self.commit(wait=wait)
+
+    def commit(self, *, wait: bool) -> None:
+        """Completes the checkpoint that is being written, if there is one and it is ready or is waited for."""
+        if saved := self._writer.commit(wait=wait):
+            self._record(saved)
+
+    def watch_grace(self, info: StepInfo) -> None:
+        """Warns once if the launcher would kill the run before it could end a step and save."""
+        self._quickest_step = min(self._quickest_step, info.seconds)  # the first ones include warming up
+        self._steps += 1
+        seconds = self._quickest_step + self._writer.seconds
+        if self._grace is not None and self._steps >= 3 and seconds > self._grace:
+            warn(
+                f"A step and a save take at least {seconds:.1f} s, and the launcher kills the run {self._grace:.0f} s "
+                "after SIGTERM or Ctrl-C, so the steps since the last checkpoint would be lost. "
+                + launcher.how_to_wait_longer()
+            )
+            self._grace = None
+
+    def _record(self, saved: TrainState) -> None:
+        """Prunes older checkpoints only now that the new one is whole."""
+        if self._world.is_main:
+            best = saved.best
+            self._folder.record(step=saved.step, last_checkpoint=saved.step, best=best and best.model_dump())
+            protected = [saved.step, best.step if best else None, *self._stage_ends]
+            self._folder.checkpoints.prune(self._settings.keep, protected)
+
+
+class _Pending(NamedTuple):
+    """This checkpoint is being written. The digests are those of this rank's files."""
+
     state: TrainState
     digests: dict[str, Future[str]]
-    """Of this rank's files."""
 
 
 class CheckpointWriter:
-    """Tensors are dealt by size to the ranks that see the run folder, and each writes its own files on a thread.
+    """Shares the tensors by size among the ranks that see the run folder. Each writes its own files on a thread."""
 
-    All ranks call each method together.
-    """
-
-    def __init__(self, checkpoints: Checkpoints, engine: Engine) -> None:
-        self._checkpoints, self._engine, self._world = checkpoints, engine, engine.world
+    def __init__(self, checkpoints: Checkpoints, settings: Settings, backend: Backend) -> None:
+        self._checkpoints, self._settings, self._backend, self._world = checkpoints, settings, backend, backend.world
         self._thread = ThreadPoolExecutor(1, "checkpoints")
-        self._unsealed: _Unsealed | None = None
-        costs, floats = engine.blueprint.costs, optimizer_of(engine.blueprint.settings).state_floats
-        self._bytes = 4 * ((costs.trained if engine.outline.base else costs.parameters) + costs.trained * floats)
+        self._pending: _Pending | None = None
+        costs, floats = backend.spec.costs, optimizer_of(settings).state_floats
+        self._bytes = 4 * ((costs.trained if backend.spec.base else costs.parameters) + costs.trained * floats)
         self.seconds = self._bytes / _USUAL_BYTES_PER_SECOND / self._world.size
-        """How long the last one took on this rank; until there is one, a guess."""
+        """The last one took this long on this rank. Until there is one, it is a guess."""
 
     def begin(self, state: TrainState) -> None:
-        """Returns once training can go on. The previous checkpoint must have been sealed."""
+        """Returns once training can go on. The previous checkpoint must have been committed."""
         started = time.monotonic()
         draft = self._checkpoints.draft(state.step)
-        backend = self._engine.backend
         writers = self._ranks_that_see(draft)
         digests = dict[str, Future[str]]()
         # Writing while the steps go on takes a copy of everything. Without the memory for it, they wait.
         in_background = not self._world.any(host_memory().available < 2 * self._bytes)
         homes: dict[str, str] = {}
-        base = self._engine.outline.base
+        backend, base = self._backend, self._backend.spec.base
         # Not Transformers' name for adapters, or it would open them as a model with every weight missing.
-        weights = ("model.lora", backend.trained_weights()) if base else ("model", self._engine.weights())
+        weights = ("model.lora" if base else "model", backend.saved_weights())
         for part, tensors in (weights, ("optimizer", backend.optimizer_state())):
-            for name, content in self._deal(tensors, part, writers, homes if part == "model" else {}):
+            for name, content in self._own_files(tensors, part, writers, homes if part == "model" else {}):
                 digests[name] = self._thread.submit(_write_file, draft / name, content)
                 if not in_background:
                     digests[name].exception()
 
         def describe() -> None:
             with reporting_failure(self._checkpoints.path(state.step)):
-                save_description(self._engine, draft, state.stage)
+                save_description(draft, backend.spec, self._settings, state.stage)
                 if base:
                     base.write(draft)
                 elif "model.safetensors" not in homes.values():
@@ -75,20 +142,20 @@ class CheckpointWriter:
 
         self._world.on_main(describe)
         self._thread.submit(lambda: setattr(self, "seconds", time.monotonic() - started))
-        self._unsealed = _Unsealed(state.model_copy(deep=True), digests)
+        self._pending = _Pending(state.model_copy(deep=True), digests)
 
-    def seal(self, *, wait: bool) -> TrainState | None:
+    def commit(self, *, wait: bool) -> TrainState | None:
         """Completes the checkpoint that was begun, if every rank has written its part, and returns its state."""
-        if self._unsealed is None:
+        if self._pending is None:
             return None
-        state, own = self._unsealed
+        state, own = self._pending
         if not wait and self._world.any(not all(each.done() for each in own.values())):
             return None
-        self._unsealed = None
+        self._pending = None
         failure = next((OSError(str(error)) for each in own.values() if (error := each.exception())), None)
         outcomes = self._world.gather(failure or {name: each.result() for name, each in own.items()})
 
-        def seal() -> None:
+        def commit() -> None:
             with (
                 reporting_failure(self._checkpoints.path(state.step)),
                 self._checkpoints.committing(state.step, state.model_dump()) as digests,
@@ -98,7 +165,7 @@ class CheckpointWriter:
                         raise outcome
                     digests |= outcome
 
-        self._world.on_main(seal)
+        self._world.on_main(commit)
         return state
 
     def restate(self, state: TrainState) -> bool:
@@ -113,7 +180,7 @@ class CheckpointWriter:
         return self._world.on_main(restate)
 
     def _ranks_that_see(self, draft: Path) -> list[int]:
-        """Nodes may share no disk. Then the first rank's node writes everything."""
+        """Finds them by a marker, since nodes may share no disk. Then the first rank's node writes everything."""
 
         def mark() -> str:
             with reporting_failure(draft):
@@ -127,7 +194,7 @@ class CheckpointWriter:
             marker.unlink()
         return [rank for rank, sees in enumerate(seen) if sees]
 
-    def _deal(
+    def _own_files(
         self, tensors: Tensors, part: str, writers: list[int], homes: dict[str, str]
     ) -> Iterator[tuple[str, dict[str, Tensor]]]:
         """Yields each of this rank's files as it fills, with host copies of its tensors. Notes every tensor's file."""
@@ -147,14 +214,6 @@ class CheckpointWriter:
                 content[key] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         if content:
             yield name, content
-
-
-def read_tensors(checkpoint: Path, part: str) -> Tensors:
-    """The `model` or the `optimizer` of a checkpoint, a tensor at a time."""
-    for path in sorted(checkpoint.glob(f"{part}*.safetensors")):
-        with safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118
-                yield name, file.get_tensor(name)
 
 
 def _write_file(path: Path, tensors: dict[str, Tensor]) -> str:

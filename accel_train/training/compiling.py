@@ -1,4 +1,4 @@
-"""Whether a run's blocks go through `torch.compile`, and how."""
+"""Decides whether a run's blocks go through `torch.compile`, and how."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,38 +7,41 @@ import torch
 
 from accel_train.console import say, warn
 from accel_train.distributed import launcher
+from accel_train.distributed.backend import Backend
 from accel_train.errors import UserError
-from accel_train.models.networks.base import Forward
+from accel_train.models.networks.base import Forward, Network
 from accel_train.plan.plan import Plan
-from accel_train.training.engine import Engine
 
 _FLOPS_THAT_REPAY = 2e17
-"""On one GPU: some ten minutes of an H100, and more of any other. Compiling takes about one."""
+"""On one GPU this is some ten minutes of an H100, and more of any other. Compiling takes about one."""
 _MOST_VARIANTS = 32
 """A block is compiled for its first sizes, and once more as each turns out to vary. T5 has four kinds of block."""
 
 
-def compile_if_wanted(engine: Engine, plan: Plan) -> None:
-    setting, options = engine.blueprint.settings.train.compile, launcher.compile_options()
-    if setting is False or (setting == "auto" and "backend" not in options and not _repays(engine, plan)):
+def compile_if_wanted(plan: Plan, backend: Backend) -> None:
+    setting, options = plan.settings.train.compile, launcher.compile_options()
+    if setting is False or (setting == "auto" and "backend" not in options and not _repays(plan, backend)):
         return
     say("Each layer is compiled, so the first steps are slow.")
-    if engine.blueprint.settings.train.gradient_checkpointing:
+    if plan.settings.train.gradient_checkpointing:
         say("With gradient checkpointing, that holds only for layers that use the flash kernel.")
-    engine.network.compile_blocks(_Compiler(options, required=setting is True))
+    backend.network.compile_blocks(_Compiler(backend.network, options, required=setting is True))
 
 
-def _repays(engine: Engine, plan: Plan) -> bool:
-    """Judged by the whole run's arithmetic rather than by a clock, so that a resumed run decides the same."""
-    if engine.hardware.device.type != "cuda" or engine.backend.shares.weights != 1:
+def _repays(plan: Plan, backend: Backend) -> bool:
+    """Judges by the whole run's arithmetic rather than by a clock, so that a resumed run decides the same."""
+    if backend.hardware.device.type != "cuda" or backend.shards_weights:
         return False
     step = next(plan.sampler.steps())
-    flops = engine.blueprint.costs.flops(plan.stages[step.stage].train.collate(step.indices, step.key))
-    return flops * plan.sampler.total_steps > _FLOPS_THAT_REPAY * engine.world.size
+    flops = plan.spec.costs.flops(plan.stages[step.stage].train.collate(step.indices, step.key))
+    return flops * plan.sampler.total_steps > _FLOPS_THAT_REPAY * backend.world.size
 
 
 @dataclass
 class _Compiler:
+    """Compiles a block's forward pass for training, and falls back to the plain one if that fails."""
+
+    network: Network
     options: dict[str, Any]
     required: bool
     warned: bool = False
@@ -54,7 +57,7 @@ class _Compiler:
 
         def forward(*arguments: Any, **options: Any) -> Any:
             nonlocal training
-            if not torch.is_grad_enabled():  # validation is too short to repay variants of its own
+            if not self.network.training:  # validation is too short to repay variants of its own
                 return plain(*arguments, **options)
             try:
                 return training(*arguments, **options)

@@ -1,127 +1,137 @@
-"""The one training loop."""
+"""The loop feeds the steps their batches, a step ahead, and keeps the run's state in time with them."""
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain, islice, repeat, tee
 from typing import NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from accel_train.config.settings import Interval
 from accel_train.data.hashing import key_of
 from accel_train.data.sampler import Step
-from accel_train.distributed.backend import MicroBatch
-from accel_train.models.networks.base import Inputs
+from accel_train.distributed.backend import Backend
+from accel_train.distributed.hardware import explaining_oom
+from accel_train.models.structure import Tensors
 from accel_train.optim.schedules import Schedule
+from accel_train.plan.memory import MemoryPlanner
 from accel_train.plan.plan import Plan, PreparedStage
 from accel_train.runs.checkpoints import TrainState
 from accel_train.training.compiling import compile_if_wanted
-from accel_train.training.engine import Engine, out_of_memory
-from accel_train.training.meter import Meter, Outcome
+from accel_train.training.step import MicroBatch, Objective, Sums, train_step
 
-_PAGES_AHEAD = 4
-"""Steps."""
+_PREFETCHED_STEPS = 4
+"""The kernel is asked for a step's tokens this many steps before they are collated."""
 
 
 @dataclass(frozen=True)
 class StepInfo:
-    """Just after a step."""
+    """It describes the step that has just been taken. Its tensors are not read, so that the host need not wait."""
 
     step: Step
     stage: PreparedStage
-    rate: float
-    seconds: float
     ends_run: bool
+    lr: float
+    sums: Sums
+    """These are this rank's part. The numbers below are over all ranks."""
+    grad_norm: Tensor
+    skipped: bool
+    divisor: float
+    tokens: int
+    flops: float
+    seconds: float
+    waited: float
+    """This part of `seconds` went by before the step's batches were ready."""
 
     def falls_on(self, interval: Interval) -> bool:
         return self.step.ends_epoch if interval == "epoch" else interval > 0 and self.step.number % interval == 0
 
 
-Hook = Callable[[StepInfo], bool | None]
-"""Called on every rank. One that returns true, as it then must on all of them, stops the run."""
-
-
-class _Work(NamedTuple):
-    """This rank's part of a step."""
+class _Prepared(NamedTuple):
+    """This is one rank's part of a step."""
 
     step: Step
-    inputs: list[Inputs]
+    batches: list[MicroBatch]
     most_examples: int
-    weight: float
+    divisor: float
     tokens: int
     flops: float
 
 
 class Loop:
-    def __init__(self, engine: Engine, plan: Plan, state: TrainState, meter: Meter) -> None:
-        self._engine, self._plan, self._state, self._meter = engine, plan, state, meter
-        self._settings = engine.blueprint.settings
-        self._capacities = [engine.capacity(stage.train) for stage in plan.stages]
-        compile_if_wanted(engine, plan)
+    """Takes a plan's steps on a backend."""
 
-    def run(self, hooks: Sequence[Hook]) -> None:
-        """Trains from the step after `state.step` to the last, unless a hook stops it."""
-        order, schedule = self._plan.sampler, self._settings.schedule
-        assert isinstance(schedule, Schedule)
-        schedule = schedule.with_warmup_horizon(self._state.warmup_horizon or order.total_steps)
-        total, clock = order.total_steps, time.perf_counter()
-        for work in _one_ahead(self._prepare, self._with_pages_ahead()):
-            step = work.step
-            stage = self._plan.stages[work.step.stage]
-            waited = time.perf_counter() - clock
-            rate = schedule.rate(step.number, total, self._settings.optimizer.lr)
-            weight, tokens, flops = self._engine.world.sum([work.weight, work.tokens, work.flops])
+    def __init__(self, plan: Plan, backend: Backend, memory: MemoryPlanner, state: TrainState) -> None:
+        self._plan, self._backend, self._world, self._state = plan, backend, backend.world, state
+        if plan.router_loss:  # the routers of the last block see every token too
+            backend.network.keep_all_rows()
+        self._objectives = [Objective(stage.train.task, plan.router_loss) for stage in plan.stages]
+        self._limits = [memory.limit(stage.train) for stage in plan.stages]
 
-            loss, grad_norm, skipped = self._step(work, stage, weight, rate)
+    def restore_optimizer(self, tensors: Tensors) -> None:
+        """Takes a step that changes nothing, so that the backend lays out its state, and then overwrites that."""
+        batch = self._plan.stages[0].train.collate(np.zeros(1, np.int64), 0)
+        filler = MicroBatch(self._backend.network.load(batch, self._backend.hardware.device), 0, is_filler=True)
+        with explaining_oom(1):
+            train_step(self._backend, self._objectives[0], [filler], divisor=1, lr=0)
+        self._backend.load_optimizer_state(tensors)
 
-            self._state.step, self._state.stage = step.number, stage.name
-            seconds = time.perf_counter() - clock
-            self._meter.add(Outcome(step.number, loss, grad_norm, skipped, weight, tokens, flops, seconds, waited))
-            info = StepInfo(step, stage, rate, seconds, ends_run=step.number == total)
-            if any(hook(info) for hook in hooks):
-                return
-            clock = time.perf_counter()
+    def steps(self) -> Generator[StepInfo, None, None]:
+        """Trains from the step after `state.step` to the last, and yields after each."""
+        settings, state, total = self._plan.settings, self._state, self._plan.sampler.total_steps
+        assert isinstance(settings.schedule, Schedule)
+        schedule = settings.schedule.with_warmup_horizon(state.warmup_horizon or total)
+        compile_if_wanted(self._plan, self._backend)
+        started = time.perf_counter()
+        for own in _one_ahead(self._prepare, self._steps_left()):
+            step, waited = own.step, time.perf_counter() - started
+            stage, lr = self._plan.stages[step.stage], schedule.rate(step.number, total, settings.optimizer.lr)
+            divisor, tokens, flops = self._world.sum([own.divisor, own.tokens, own.flops])
+            scale = state.loss_scale.value if self._backend.hardware.precision == "fp16" else None
 
-    def _step(self, work: _Work, stage: PreparedStage, weight: float, rate: float) -> tuple[Tensor, Tensor, bool]:
-        scale = self._state.loss_scale.value if self._engine.hardware.precision == "fp16" else None
-        with out_of_memory(work.most_examples):
-            loss, norm = self._engine.backend.step(stage.train.task, self._seeded(work), weight or 1.0, rate, scale)
-        if scale:
-            self._state.loss_scale.update(overflowed=not math.isfinite(norm))
-        return loss, norm, bool(scale) and not math.isfinite(norm)
+            with explaining_oom(own.most_examples):
+                objective = self._objectives[step.stage]
+                sums, norm = train_step(self._backend, objective, own.batches, divisor or 1, lr, scale)
 
-    def _seeded(self, work: _Work) -> Iterator[MicroBatch]:
-        """Dropout is a function of where it happens, so that a resumed run repeats it."""
-        for number, inputs in enumerate(work.inputs, 1):
-            torch.manual_seed(key_of(self._settings.seed, work.step.number, self._engine.world.rank, number))
-            yield MicroBatch(inputs, last=number == len(work.inputs))
+            if skipped := scale is not None and not math.isfinite(norm):
+                state.skipped_steps += 1
+            if scale is not None:
+                state.loss_scale.update(overflowed=skipped)
+            state.step, state.stage, state.tokens = step.number, stage.name, state.tokens + round(tokens)
+            measures = (divisor, round(tokens), flops, time.perf_counter() - started, waited)
+            yield StepInfo(step, stage, step.number == total, lr, sums, norm, skipped, *measures)
+            started = time.perf_counter()
 
-    def _with_pages_ahead(self) -> Iterator[tuple[Step, Step | None]]:
-        """Each step that is left, with a later one whose tokens should now be on their way from the disk."""
+    def _steps_left(self) -> Iterator[tuple[Step, Step | None]]:
+        """Yields each step that is left, with a later one whose tokens should now be on their way from the disk."""
         steps, later = tee(self._plan.sampler.steps(after=self._state.step))
-        return zip(steps, chain(islice(later, _PAGES_AHEAD, None), repeat(None)), strict=False)
+        return zip(steps, chain(islice(later, _PREFETCHED_STEPS, None), repeat(None)), strict=False)
 
-    def _prepare(self, step: Step, later: Step | None) -> _Work:
-        engine, dataset = self._engine, self._plan.stages[step.stage].train
-        batches = list(engine.micro_batches(dataset, step.indices, step.key, self._capacities[step.stage]))
+    def _prepare(self, step: Step, later: Step | None) -> _Prepared:
+        dataset, world, seed = self._plan.stages[step.stage].train, self._world, self._plan.settings.seed
+        network, device = self._backend.network, self._backend.hardware.device
+        batches = list(dataset.micro_batches(step.indices, step.key, self._limits[step.stage], world.rank, world.size))
         if later:
             self._plan.stages[later.stage].train.prefetch(later.indices)
         real = [batch for batch, examples in batches if examples]
-        return _Work(
+        return _Prepared(
             step,
-            inputs=[engine.network.load(batch, engine.hardware.device) for batch, _ in batches],
+            batches=[
+                MicroBatch(network.load(batch, device), key_of(seed, step.number, world.rank, number), not examples)
+                for number, (batch, examples) in enumerate(batches, 1)
+            ],
             most_examples=max(1, *(examples for _, examples in batches)),
-            weight=sum(batch.weight for batch in real),
+            divisor=sum(batch.weight for batch in real),
             tokens=sum(batch.token_count for batch in real),
-            flops=sum(map(engine.blueprint.costs.flops, real)),
+            flops=sum(map(self._plan.spec.costs.flops, real)),
         )
 
 
-def _one_ahead(prepare: Callable[..., _Work], steps: Iterable[tuple[Step, Step | None]]) -> Iterator[_Work]:
+def _one_ahead(prepare: Callable[..., _Prepared], steps: Iterable[tuple[Step, Step | None]]) -> Iterator[_Prepared]:
     """Prepares each step on a thread, while the one before it trains."""
     with ThreadPoolExecutor(1, "batches") as thread:
         ready = None

@@ -1,4 +1,4 @@
-"""The model card. It is written to be published: it holds no secret, no file's location and no text of the data."""
+"""The model card is written to be published, so it holds no secret, no file's location and no text of the data."""
 
 from __future__ import annotations
 
@@ -17,13 +17,14 @@ from accel_train.config.settings import Settings
 from accel_train.console import counted, figure
 from accel_train.errors import UserError
 from accel_train.models.kinds import ModelKind
+from accel_train.registry import TASKS
 from accel_train.runs.checkpoints import TrainState
 from accel_train.runs.folder import SETTINGS_FILE
 from accel_train.runs.integrity import CARD_FILE
 from accel_train.urls import HUB_DATA
 
 if TYPE_CHECKING:
-    from accel_train.plan.model import Blueprint
+    from accel_train.models.spec import ModelSpec
 
 _PIPELINES = {  # Transformers 5 has none for encoder-decoders
     ModelKind.MASKED: "fill-mask",
@@ -34,17 +35,17 @@ _PIPELINES = {  # Transformers 5 has none for encoder-decoders
 }
 
 
-def model_card(blueprint: Blueprint, name: str, state: TrainState, metrics: Mapping[str, float]) -> str:
-    settings, step = with_folders_marked(blueprint.settings), state.step
-    task = blueprint.task(blueprint.settings.as_saved_in(state.stage))
-    pipeline = None if task.model_arguments() else _PIPELINES.get(blueprint.kind)  # it would not pass them
+def model_card(spec: ModelSpec, settings: Settings, name: str, state: TrainState, metrics: Mapping[str, float]) -> str:
+    task = TASKS[settings.task.name](settings.as_saved_in(state.stage), spec.tokenizer, spec.config)
+    settings, step = with_folders_marked(settings), state.step
+    pipeline = None if task.model_arguments() else _PIPELINES.get(spec.kind)  # it would not pass them
     start = _plain(published("model.name", settings.model.name)) if settings.model.pretrained else "random weights"
     sections = [
         f"---\n{yaml.safe_dump(_metadata(settings, name, pipeline), sort_keys=False)}---",
         f"# {_plain(name)}",
-        f"A `{blueprint.config.model_type}` model, trained by accel-train from {start} for {counted(step, 'step')} "
+        f"A `{spec.config.model_type}` model, trained by accel-train from {start} for {counted(step, 'step')} "
         f"on the task `{settings.task.name}`.",
-        _loading(blueprint.kind, pipeline),
+        _loading(spec.kind, pipeline),
         task.usage(),
         _data(settings, validated=any(key.startswith("eval/") for key in metrics)),
         _metrics(metrics),
@@ -58,7 +59,7 @@ def name_in_card(folder: Path) -> str | None:
 
 
 def card_metadata(folder: Path) -> dict[str, Any]:
-    """The front matter of the folder's card, which is empty if there is none."""
+    """Returns the front matter of the folder's card, which is empty if there is none."""
     from huggingface_hub import metadata_load
 
     try:
@@ -131,5 +132,5 @@ def _table(title: str, header: tuple[str, str], rows: Mapping[str, str]) -> str:
 
 
 def _plain(text: str) -> str:
-    """On one line, with nothing left that Markdown would act on."""
+    """Returns it on one line, with nothing left that Markdown would act on."""
     return re.sub(r"[\\`*\[\]<>&|~$]|(?<!\w)_", r"\\\g<0>", " ".join(text.split()))

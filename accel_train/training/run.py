@@ -1,124 +1,78 @@
-"""A run that is under way, and what it says of itself: in its folder, and to its trackers and callbacks."""
+"""Finds the run that a command means, takes its folder, and trains it if anything is left to do."""
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+import shlex
+from contextlib import ExitStack
+from dataclasses import replace
 
-from accel_train.config.identity import as_recipe
-from accel_train.config.settings import Settings
+from accel_train.config.identity import Identity, differences
+from accel_train.config.resolving import Request
 from accel_train.console import say
-from accel_train.data.corpus import SPLITS, Corpus
-from accel_train.distributed.hardware import library_versions
-from accel_train.files import write_text
-from accel_train.plan.plan import Plan
-from accel_train.runs.checkpoints import TrainState
+from accel_train.data.corpus import Corpus
+from accel_train.distributed.hardware import tune_process
+from accel_train.distributed.parallelize import launched_backend
+from accel_train.distributed.world import World
+from accel_train.errors import UserError
+from accel_train.runs.checkpoints import require_best
 from accel_train.runs.folder import RunFolder
-from accel_train.runs.naming import new_id
-from accel_train.tracking.callbacks import CallbackList, RunInfo
-from accel_train.training.engine import Engine
-from accel_train.training.meter import Meter
+from accel_train.runs.integrity import if_deliberate, model_damage
+from accel_train.runs.naming import base_digests, folder_of, identity_of, name_of_run
+from accel_train.runs.resume import Start, began_in_0_1, begun_rate
+from accel_train.tracking.callbacks import check_callbacks
+from accel_train.tracking.wandb import ensure_uploaded
+from accel_train.training.stopping import Stopper
+from accel_train.training.trainer import Trainer
 
 
-@dataclass(frozen=True)
-class ActiveRun:
-    name: str
-    folder: RunFolder
-    engine: Engine
-    plan: Plan
-    state: TrainState
-    meter: Meter
-    callbacks: CallbackList = field(default_factory=CallbackList)
+def train(request: Request, corpus: Corpus, stopper: Stopper) -> RunFolder:
+    """Returns the run's folder once it has finished or stopped. All ranks call it together."""
+    with World() as world, ExitStack() as claims:
+        if (rate := world.on_main(lambda: begun_rate(request, corpus))) is not None:
+            request = replace(request, settings=request.settings.replacing(optimizer={"lr": rate}))
+        settings = request.settings
+        world.on_main(lambda: launched_backend().check(settings))
+        world.on_main(lambda: check_callbacks(settings))
+        tune_process(world.device)
+        if world.on_main(lambda: began_in_0_1(request, corpus)):
+            corpus = corpus.as_in_0_1
+        identity, *others = world.gather(identity_of(settings, corpus))
+        if changed := [each for other in others for each in differences(identity, other)]:
+            raise UserError(f"The nodes disagree: on one, {changed[0]}. Give each the same command and the same data.")
+        identity |= world.on_main(lambda: base_digests(settings))
+        name = world.on_main(lambda: name_of_run(request, identity))
+        folder = RunFolder(path := folder_of(settings, name))
+        world.on_main(lambda: claims.enter_context(folder.claimed()))
+        newest = world.gather(max(folder.checkpoints.steps(), default=0))
+        if max(newest) > newest[0] and settings.resume != "restart":
+            raise UserError(
+                f"The node of rank {newest.index(max(newest))} has {path} up to step {max(newest)}, and node 0, which "
+                "alone reads checkpoints, has not. Give that node --machine_rank 0, or copy the folder to node 0."
+            )
+        if world.on_main(lambda: _has_work(request, identity, folder)):
+            start = world.on_main(lambda: Start.find(settings, identity, folder))
+            Trainer(request, corpus, world, start, name, folder, stopper).run()
+        if world.is_main:
+            ensure_uploaded(settings, folder)
+        return folder
 
-    @property
-    def settings(self) -> Settings:
-        return self.engine.blueprint.settings
 
-    @property
-    def total_steps(self) -> int:
-        return self.plan.sampler.total_steps
+def _has_work(request: Request, identity: Identity, folder: RunFolder) -> bool:
+    if request.settings.resume == "restart":
+        return True
+    folder.check_belongs_to(identity, request.settings.branches_from)
+    if folder.facts().get("status") != "finished" or _has_lost_its_model(request, folder):
+        return True
+    say(f"This run has already finished; its model is in {folder.model}. To redo it, add resume=restart.")
+    if "data.test" in request.typed:
+        say(f"To score it on another test set: accel-train eval {shlex.quote(str(folder.path))} data.test=FILE")
+    return False
 
-    @property
-    def writes(self) -> bool:
-        """Whether this rank writes the folder."""
-        return self.engine.world.is_main
 
-    @property
-    def is_past_stop(self) -> bool:
-        return self.state.step >= (self.settings.train.stop_after or math.inf)
-
-    @property
-    def ends_early(self) -> bool:
-        """Whether `train.early_stopping` has cut the run short."""
-        patience = self.settings.train.early_stopping or math.inf
-        return self.state.unimproved >= patience and self.state.step < self.total_steps
-
-    @property
-    def has_trained(self) -> bool:
-        """Whether only finishing is left."""
-        return (self.state.step == self.total_steps or self.ends_early) and not self.state.unvalidated
-
-    def record_start(self, corpus: Corpus) -> None:
-        engine, state, parent = self.engine, self.state, self.settings.branches_from
-        self.folder.checkpoints.clear_leftovers()
-        if self.settings.resume == "restart":
-            self.folder.move_aside()
-        elif self.folder.facts().get("step") and not state.step:
-            say("The run has no checkpoint, so it starts again from its first step.")
-        earlier_id = self.folder.facts().get("id")
-        self.folder.record(
-            name=self.name,
-            id=earlier_id or new_id(self.settings),
-            status="running",
-            step=state.step,
-            total_steps=self.total_steps,
-            best=state.best and state.best.model_dump(),
-            world_size=engine.world.size,
-            backend=engine.backend.name,
-            precision=engine.hardware.precision,
-            fast_path=not engine.network.pads,
-            train_records=corpus.count("train") - self.plan.skipped("train"),
-            validation_records=corpus.count("validation") - self.plan.skipped("validation"),
-            skipped_records=sum(corpus.survey(split).skipped + self.plan.skipped(split) for split in SPLITS),
-            versions=library_versions(),
-            identity=state.identity,
-            **({"branched_from": str(parent)} if parent else {}),
-        )
-        write_text(self.folder.config, as_recipe(self.settings))
-        self.folder.rewind(state.step, unvalidated=state.unvalidated)
-        facts, path, resumed = self.folder.facts(), self.folder.path, bool(earlier_id)
-        self.callbacks.start(
-            RunInfo(self.name, facts["id"], path, self.settings, state.step, self.total_steps, resumed, facts)
-        )
-
-    def record_metrics(self, metrics: Mapping[str, Any], samples: Sequence[Mapping[str, str]] = ()) -> None:
-        if not self.writes:
-            return
-        self.folder.metrics.append(self.state.step, metrics)
-        self.callbacks.metrics(self.state.step, metrics)
-        for sample in samples:
-            self.folder.samples.append(self.state.step, sample)
-        if samples:
-            self.callbacks.samples(self.state.step, samples)
-
-    def record_end(self, status: str, scores: Mapping[str, float]) -> None:
-        """`scores` are the final model's."""
-        if not self.writes:
-            return
-        self.folder.checkpoints.clear_leftovers()  # on a full disk, this makes the room to say so
-        self.folder.record(status=status, step=self.state.step, stopped_early=self.ends_early)
-        if status == "finished" and self.settings.checkpoint.keep == 0:  # a best one, or one from a failure
-            self.folder.checkpoints.prune(0, protected=())
-        self.folder.metrics.close()
-        self.folder.samples.close()
-        best, metric = self.state.best, (self.settings.checkpoint.best or "").removeprefix("eval/")
-        self.callbacks.end(
-            status, {**scores, **({"best/step": best.step, f"best/{metric}": best.value} if best else {})}
-        )
-        if status == "finished":
-            say(f"Finished. The model is in {self.folder.model}", style="bold")
-        elif status == "stopped":
-            saved = max(self.folder.checkpoints.steps(), default=0)
-            command = "Without train.stop_after, the same command" if self.is_past_stop else "The same command"
-            asked = ", as a callback asked" if self.callbacks.should_stop else ""
-            say(f"Stopped at step {self.state.step}{asked}. {command} goes on from step {saved}.", style="bold")
+def _has_lost_its_model(request: Request, folder: RunFolder) -> bool:
+    """A finished run that has lost it resumes at its last checkpoint, where only finishing is left."""
+    for path in [folder.model, *([folder.adapter] if request.settings.model.lora.rank else [])]:
+        if fault := model_damage(path):
+            say(f"This run has finished, but {path} has to be written again: {fault}. {if_deliberate(path)}".rstrip())
+            if (best := folder.facts().get("best")) and folder.checkpoints.steps():
+                require_best(folder.checkpoints, best["step"])
+            return True
+    return False

@@ -2,76 +2,97 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from accel_train.config.identity import as_recipe
+from accel_train.config.settings import Settings
+from accel_train.distributed.backend import Backend
 from accel_train.errors import RunError
 from accel_train.files import new_folder, unused
 from accel_train.models.compatibility import make_compatible
-from accel_train.models.lora import PeftModel, add_adapters, merged, set_trained
+from accel_train.models.lora import PeftModel, add_adapters, merged
+from accel_train.models.spec import ModelSpec
 from accel_train.models.vocabulary import save_vocabulary
+from accel_train.models.weights import assign, open_weights
 from accel_train.runs.checkpoints import TrainState
 from accel_train.runs.folder import SETTINGS_FILE
 from accel_train.runs.integrity import CARD_FILE, write_digests
-from accel_train.training.engine import Engine
 from accel_train.training.model_card import model_card
 
-
-def write_model(folder: Path, engine: Engine, name: str, state: TrainState, metrics: Mapping[str, float]) -> None:
-    """A plain Transformers model. Adapters are merged into the base, which is read again for its fp32 weights."""
-
-    def write(model: PreTrainedModel) -> None:
-        with _written_anew(folder) as draft:
-            _save_weights(model, draft)
-            save_description(engine, draft, state.stage)
-            (draft / CARD_FILE).write_text(model_card(engine.blueprint, name, state, metrics), "utf-8")
-
-    if engine.outline.base:
-        blueprint, trained = replace(engine.blueprint, base=engine.outline.base), _trained_on_main(engine)
-        engine.world.on_main(lambda: write(merged(_adapted(blueprint.model(), engine, trained))))
-        return
-    with engine.backend.whole_network(torch.device("cpu") if engine.world.is_main else None) as network:
-
-        def write_whole() -> None:
-            assert network is not None
-            with network.stock() as model:
-                write(model)
-
-        engine.world.on_main(write_whole)
+_CPU = torch.device("cpu")
 
 
-def write_adapter(folder: Path, engine: Engine) -> None:
-    """Under LoRA, writes what PEFT opens, the tokenizer and the generation config. It does not read the base."""
-    if engine.outline.base is None:
-        return
-    trained = _trained_on_main(engine)
+def write_model(
+    folder: Path, settings: Settings, backend: Backend, name: str, state: TrainState, metrics: Mapping[str, float]
+) -> None:
+    """Writes a plain Transformers model. Adapters are merged into the base, which is read again for that."""
+    spec, tensors = backend.spec, _weights_on_main(backend)
 
     def write() -> None:
-        wrapper = _adapted(engine.outline.blank_stock(), engine, trained)
+        if spec.base:
+            model = merged(_adapted(spec, dict(open_weights(spec, settings)[1]) | tensors))
+        else:
+            model = assign(spec.build_stock(), tensors.items(), _CPU)
+        if model.can_generate():
+            model.generation_config = GenerationConfig()  # `_save_text_handling` writes the real one
         with _written_anew(folder) as draft:
-            wrapper.save_pretrained(draft, save_embedding_layers=False)  # the added tokens' rows are in the adapter
-            _save_text_handling(engine, draft)
+            model.save_pretrained(draft)
+            save_description(draft, spec, settings, state.stage)
+            (draft / CARD_FILE).write_text(model_card(spec, settings, name, state, metrics), "utf-8")
 
-    engine.world.on_main(write)
-
-
-def _trained_on_main(engine: Engine) -> dict[str, Tensor]:
-    """Every rank takes part in gathering them."""
-    return {name: tensor.cpu() for name, tensor in engine.backend.trained_weights() if engine.world.is_main}
+    backend.world.on_main(write)
 
 
-def _adapted(stock: PreTrainedModel, engine: Engine, trained: Mapping[str, Tensor]) -> PeftModel:
-    outline = engine.outline
-    assert outline.base is not None
-    wrapper = add_adapters(stock, outline.kind, outline.settings, outline.base)
-    set_trained(stock, trained)
+def write_adapter(folder: Path, backend: Backend) -> None:
+    """Under LoRA, writes what PEFT opens, the tokenizer and the generation config. It does not read the base."""
+    if backend.spec.base is None:
+        return
+    spec, tensors = backend.spec, _weights_on_main(backend)
+
+    def write() -> None:
+        with _written_anew(folder) as draft:
+            _adapted(spec, tensors).save_pretrained(draft, save_embedding_layers=False)  # it has the added tokens' rows
+            _save_text_handling(draft, spec)
+
+    backend.world.on_main(write)
+
+
+def save_description(folder: Path, spec: ModelSpec, settings: Settings, stage: str) -> None:
+    """Writes all that `from_pretrained` needs besides the weights, and the run's settings."""
+    spec.config.save_pretrained(folder)
+    _save_text_handling(folder, spec)
+    (folder / SETTINGS_FILE).write_text(as_recipe(settings, saved_in_stage=stage), "utf-8")
+
+
+@contextmanager
+def reporting_failure(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise RunError(
+            f"{path} could not be written: {error}. The earlier checkpoints are intact; "
+            "make room on the disk, then run the same command again."
+        ) from error
+
+
+def _weights_on_main(backend: Backend) -> dict[str, Tensor]:
+    """Gathers them with every rank's help. It is empty on the others."""
+    return {name: tensor.cpu() for name, tensor in backend.saved_weights() if backend.world.is_main}
+
+
+def _adapted(spec: ModelSpec, tensors: Mapping[str, Tensor]) -> PeftModel:
+    """Returns PEFT's wrapper, which saves and merges. What `tensors` lacks stays on `meta`."""
+    assert spec.base is not None
+    stock = spec.build_stock()
+    with torch.device("meta"):
+        wrapper = add_adapters(stock, spec.kind, spec.settings, spec.base)
+    assign(stock, tensors.items(), _CPU)
     return wrapper
 
 
@@ -84,43 +105,11 @@ def _written_anew(folder: Path) -> Iterator[Path]:
         write_digests(draft)
 
 
-def save_description(engine: Engine, folder: Path, stage: str) -> None:
-    """All that `from_pretrained` needs besides the weights."""
-    outline, blueprint = engine.outline, engine.blueprint
-    outline.config.architectures = [type(blueprint.skeleton).__name__]
-    outline.config.save_pretrained(folder)
-    _save_text_handling(engine, folder)
-    (folder / SETTINGS_FILE).write_text(as_recipe(blueprint.settings, saved_in_stage=stage), "utf-8")
-
-
-def _save_text_handling(engine: Engine, folder: Path) -> None:
+def _save_text_handling(folder: Path, spec: ModelSpec) -> None:
     """Writes the tokenizer and the generation config, and then what older readers need of the folder."""
-    if generation := engine.outline.generation_config:
+    if spec.generation_config:
         # `save_pretrained` refuses a temperature without `do_sample`, which many bases have and vLLM obeys.
-        generation.to_json_file(folder / GENERATION_CONFIG_NAME)
-    engine.blueprint.tokenizer.save_pretrained(folder)
-    save_vocabulary(engine.blueprint.tokenizer, folder)
+        spec.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME)
+    spec.tokenizer.save_pretrained(folder)
+    save_vocabulary(spec.tokenizer, folder)
     make_compatible(folder)
-
-
-def _save_weights(model: PreTrainedModel, folder: Path) -> None:
-    """Sets the generation config aside meanwhile, which `_save_text_handling` writes."""
-    if not model.can_generate():
-        model.save_pretrained(folder)
-        return
-    own, model.generation_config = model.generation_config, GenerationConfig()
-    try:
-        model.save_pretrained(folder)
-    finally:
-        model.generation_config = own
-
-
-@contextmanager
-def reporting_failure(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        raise RunError(
-            f"{path} could not be written: {error}. The earlier checkpoints are intact; "
-            "make room on the disk, then run the same command again."
-        ) from error

@@ -1,4 +1,4 @@
-"""The reasons to save and stop before the last step."""
+"""Listens for the reasons to save and stop before the last step. This needs no torch."""
 
 import os
 import signal
@@ -18,6 +18,8 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 
 class Stopper:
+    """Notes signals, the launcher's death, and the limits on steps and minutes."""
+
     def __init__(self, settings: TrainSettings) -> None:
         """`max_minutes` counts from here, start-up included, as a job's time limit does."""
         self._settings, self._started = settings, time.monotonic()
@@ -29,7 +31,7 @@ class Stopper:
         return self._signalled_at is not None or self._launcher_was_killed()
 
     def preempted(self) -> bool:
-        """Whether it was signalled by anything but Ctrl-C."""
+        """Tells whether it was signalled by anything but Ctrl-C."""
         return self.signalled() and not self._by_keyboard
 
     def _launcher_was_killed(self) -> bool:

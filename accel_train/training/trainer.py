@@ -1,201 +1,285 @@
-"""A training run from start to end."""
+"""The trainer takes a run from its first step, or its checkpoint, to its final model."""
 
-import shlex
-from contextlib import ExitStack, suppress
-from dataclasses import replace
-from pathlib import Path
+import math
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from datetime import timedelta
 
-import numpy as np
 from transformers.dynamic_module_utils import init_hf_modules
 
-from accel_train.config.identity import Identity, differences
 from accel_train.config.resolving import Request
+from accel_train.config.settings import Settings
 from accel_train.console import say, warn
 from accel_train.data.corpus import Corpus
-from accel_train.distributed.backend import MicroBatch, launched_backend
-from accel_train.distributed.hardware import Hardware, tune_process
+from accel_train.distributed.hardware import Hardware
+from accel_train.distributed.parallelize import launched_backend, parallelize
 from accel_train.distributed.world import World
-from accel_train.errors import UserError, suggest
-from accel_train.plan.dataset import Dataset
-from accel_train.plan.model import Blueprint
-from accel_train.plan.plan import Plan
+from accel_train.errors import RunError, UserError, suggest
+from accel_train.metrics.loading import LOWER_IS_BETTER
+from accel_train.models.weights import read_tensors
+from accel_train.plan.memory import MemoryPlanner
+from accel_train.plan.plan import Plan, make_plan
 from accel_train.plan.summary import describe_plan
-from accel_train.runs.checkpoints import require_best
+from accel_train.runs.checkpoints import Best, TrainState, require_best, saved_state
 from accel_train.runs.folder import RunFolder
-from accel_train.runs.integrity import if_deliberate, model_damage
-from accel_train.runs.naming import base_digests, folder_of, identity_of, name_of_run
-from accel_train.runs.resume import Start, began_in_0_1, begun_rate
-from accel_train.tracking.callbacks import check_callbacks
-from accel_train.tracking.progress import ProgressDisplay
-from accel_train.tracking.wandb import ensure_uploaded
-from accel_train.training.checkpointing import read_tensors
-from accel_train.training.engine import Engine, out_of_memory
-from accel_train.training.evaluation import Evaluator, Interrupted
-from accel_train.training.finishing import finish
-from accel_train.training.hooks import Logger, Saver, Validator
-from accel_train.training.loop import Loop
-from accel_train.training.meter import Diverged, Meter
-from accel_train.training.run import ActiveRun
+from accel_train.runs.resume import Start
+from accel_train.tasks.base import overrides
+from accel_train.tracking.progress import ProgressDisplay, describe_metrics
+from accel_train.training.checkpointing import Checkpointer
+from accel_train.training.evaluation import SAMPLES_KEPT, Evaluator, Interrupted
+from accel_train.training.loop import Loop, StepInfo
+from accel_train.training.metrics import Diverged, Logger, Meter
+from accel_train.training.recorder import Recorder
+from accel_train.training.saving import write_adapter, write_model
 from accel_train.training.stopping import Stopper
 
+_PATIENCE_WITH_SHARDS = timedelta(minutes=2)
+"""A rank that has failed waits this long for the others, which may be waiting for its shard of a layer."""
 
-def train(request: Request, corpus: Corpus, stopper: Stopper) -> RunFolder:
-    with World() as world, ExitStack() as claims:
-        if (rate := world.on_main(lambda: begun_rate(request, corpus))) is not None:
-            request = replace(request, settings=request.settings.replacing(optimizer={"lr": rate}))
-        settings = request.settings
-        world.on_main(lambda: launched_backend().check(settings))
-        world.on_main(lambda: check_callbacks(settings))
-        tune_process(world.device)
-        if world.on_main(lambda: began_in_0_1(request, corpus)):
-            corpus = corpus.as_in_0_1
-        identity, *others = world.gather(identity_of(settings, corpus))
-        if changed := [each for other in others for each in differences(identity, other)]:
-            raise UserError(f"The nodes disagree: on one, {changed[0]}. Give each the same command and the same data.")
-        identity |= world.on_main(lambda: base_digests(settings))
-        name = world.on_main(lambda: name_of_run(request, identity))
-        folder = RunFolder(path := folder_of(settings, name))
-        world.on_main(lambda: claims.enter_context(folder.claimed()))
-        newest = world.gather(max(folder.checkpoints.steps(), default=0))
-        if max(newest) > newest[0] and settings.resume != "restart":
-            raise UserError(
-                f"The node of rank {newest.index(max(newest))} has {path} up to step {max(newest)}, and node 0, which "
-                "alone reads checkpoints, has not. Give that node --machine_rank 0, or copy the folder to node 0."
+
+class Trainer:
+    """Decides what happens between the steps: logging, validating, saving and stopping. Every rank has one."""
+
+    def __init__(
+        self,
+        request: Request,
+        corpus: Corpus,
+        world: World,
+        start: Start,
+        name: str,
+        folder: RunFolder,
+        stopper: Stopper,
+    ) -> None:
+        """Refuses all that can be refused, and writes none of the run's files."""
+        settings, state = request.settings, start.state
+        self._settings, self._state, self._world = settings, state, world
+        self._name, self._folder, self._stopper = name, folder, stopper
+        self._plan = plan = _plan_run(settings, corpus, world, start)
+        precision = world.on_main(lambda: Hardware.choose(world.device, settings, plan.spec.config).precision)
+        hardware = Hardware(world.device, precision)
+        say(f"Run {name}, in {folder.path}", style="bold")
+        processes = f"{world.size} processes, each on " if world.size > 1 else ""
+        say(f"  device      {processes}{hardware.describe()}, in {hardware.precision}")
+        describe_plan(plan, request)
+        self._choose_kernels(hardware)
+
+        custom_loss = overrides(plan.stages[0].train.task, "loss", "step_loss")
+        backend = parallelize(plan.spec, settings, world, hardware, launched_backend(), custom_loss=custom_loss)
+        self._backend, memory = backend, MemoryPlanner(settings, backend)
+        self._loop = Loop(plan, backend, memory, state)
+        if start.checkpoint:
+            if state.step > state.skipped_steps:
+                self._loop.restore_optimizer(read_tensors(start.checkpoint, "optimizer"))
+            say(f"Resuming from {start.checkpoint}.")
+
+        scored = plan.stages[0].validation or plan.test
+        if settings.eval.metrics and not scored:
+            raise UserError("eval.metrics has nothing to score. Give data.validation or data.test.")
+        self._evaluator = Evaluator(settings, backend, memory, scored.task, stopper.signalled) if scored else None
+        self._best_by = self._best_metric(needed="checkpoint.best" in request.typed)
+        self._meter = Meter(state, world)
+        self._recorder = Recorder(name, folder, settings, state, is_main=world.is_main)
+        self._logger = Logger(settings, state, self._meter, self._recorder, world, hardware)
+        self._checkpointer = Checkpointer(folder, settings, backend, state, self._meter, plan.sampler.stage_ends)
+
+    def run(self) -> None:
+        """Trains until the run has finished or has to stop, and records which it was."""
+        with self._stopper.listening():
+            self._world.on_main(lambda: self._recorder.start(self._plan, self._backend))
+            status, scores = "stopped", dict[str, float]()
+            try:
+                self._train()
+                if self._has_trained:
+                    with suppress(Interrupted):
+                        status, scores = "finished", self._finish()
+                if status == "stopped":
+                    self._announce_preemption()
+            except Exception:
+                status = "failed"
+                raise
+            finally:
+                self._recorder.end(status, scores, early=self._ends_early)
+                self._say_how_it_ended(status)
+
+    def _train(self) -> None:
+        state = self._state
+        if state.unvalidated and self._evaluator:
+            self._validate()
+            self._checkpointer.save()
+        if state.unvalidated or self._is_past_stop or self._has_trained:
+            return
+        total = self._plan.sampler.total_steps
+        with ProgressDisplay(state.step, total) as display, closing(self._loop.steps()) as steps:
+            try:
+                for info in steps:
+                    self._logger.log(info, display)
+                    self._validate_if_due(info)
+                    if self._save_or_stop(info):
+                        return
+            except Diverged:
+                self._checkpointer.commit(wait=True)  # one that is still being written dates from before
+                raise
+
+    def _save_or_stop(self, info: StepInfo) -> bool:
+        """Saves if that is due or the run stops short, and returns whether this step was the last."""
+        self._checkpointer.watch_grace(info)
+        asked = self._stopper.wants_stop(info.step.number) or self._recorder.callbacks.should_stop
+        finishes = info.ends_run or self._ends_early
+        last = finishes or self._world.any(asked)
+        if stops_short := last and not finishes:
+            self._announce_preemption()
+        if stops_short or self._checkpointer.is_due(info, last=last):
+            self._checkpointer.save(wait=last)
+        else:
+            self._checkpointer.commit(wait=last)
+        return last
+
+    def _validate_if_due(self, info: StepInfo) -> None:
+        if info.stage.validation and (info.falls_on(self._settings.eval.every) or info.ends_run):
+            self._meter.flush()
+            self._state.unvalidated = True
+            if info.ends_run and self._settings.checkpoint.keep != 0:
+                self._checkpointer.save()  # it is due anyway, and so outlasts even a validation that kills the process
+            self._validate()
+
+    def _validate(self) -> None:
+        """Does the validation that is due, unless a signal comes first: it may well outlast the grace period."""
+        state = self._state
+        dataset = next(stage.validation for stage in self._plan.stages if stage.name == state.stage)
+        assert self._evaluator is not None
+        assert dataset is not None
+        with suppress(Interrupted):
+            with self._saving_on_failure():
+                metrics, predictions = self._evaluator.evaluate(dataset)
+                say(f"step {state.step} validation: {describe_metrics(metrics)}")
+                self._recorder.metrics(metrics, [each.as_texts() for each in predictions[:SAMPLES_KEPT]])
+                score = metrics[self._best_by] if self._best_by else None
+            state.unvalidated = False
+            if self._best_by and score is not None:
+                _note_score(state, self._best_by, score)
+
+    def _finish(self) -> dict[str, float]:
+        """Takes the best weights, scores the test set and writes the model. Returns that model's scores."""
+        settings, state, folder, test = self._settings, self._state, self._folder, self._plan.test
+        if state.skipped_steps == state.step:
+            raise RunError("Every step overflowed fp16, and was skipped. Add train.precision=bf16 or fp32.")
+        if state.skipped_steps:
+            say(f"{state.skipped_steps:,} of the {state.step:,} steps overflowed fp16, and were skipped.")
+        if self._ends_early:
+            say(
+                f"Finishing early, at step {state.step:,} of {self._plan.sampler.total_steps:,}: "
+                f"{settings.checkpoint.best} has not improved, "
+                f"with train.early_stopping={settings.train.early_stopping}."
             )
-        if world.on_main(lambda: _has_work(request, identity, folder)):
-            start = world.on_main(lambda: Start.find(settings, identity, folder))
-            _train_to_end(_set_up(request, corpus, world, start, name, folder), request, corpus, stopper)
-        if world.is_main:
-            ensure_uploaded(settings, folder)
-        return folder
+        chosen = self._load_best()
+        with self._saving_on_failure() if chosen is state else nullcontext():  # the best weights have a checkpoint
+            scores = folder.scores_at(chosen.step) if self._world.is_main else {}
+            if self._evaluator and test:
+                tested = self._evaluator.evaluate(test).metrics
+                say(f"test: {describe_metrics(tested)}")
+                scores |= tested
+                self._recorder.metrics(tested)
+            write_adapter(folder.adapter, self._backend)  # first, since merging fails if the base has gone
+            write_model(folder.model, settings, self._backend, self._name, chosen, scores)
+        return scores
+
+    def _load_best(self) -> TrainState:
+        """Puts the best weights into the model, and returns the state that went with them."""
+        best = self._state.best
+        if best is None or best.step == self._state.step:
+            return self._state
+        with self._saving_on_failure():
+            path = self._world.on_main(lambda: require_best(self._folder.checkpoints, best.step))
+        self._backend.load(read_tensors(path, "model"), partial=self._backend.spec.base is not None)
+        say(f"The final model has the weights of step {best.step}, the best by {self._settings.checkpoint.best}.")
+        return self._world.on_main(lambda: saved_state(path))
+
+    def _saving_on_failure(self) -> AbstractContextManager[None]:
+        """Saves the step if the block, which changes no weight, fails on any rank, whatever `checkpoint.keep` says."""
+
+        def rescue(error: Exception) -> None:
+            if interrupted := isinstance(error, Interrupted):
+                self._announce_preemption()
+            self._checkpointer.save()
+            if not interrupted:
+                say(f"The training is saved, and the same command goes on from step {self._state.step}.")
+
+        return self._world.on_failure(rescue, _PATIENCE_WITH_SHARDS if self._backend.shards_weights else None)
+
+    def _announce_preemption(self) -> None:
+        """Tells the trackers, if that is why the run stops. It comes before the save, which a kill may cut short."""
+        if self._world.any(self._stopper.preempted()):
+            self._recorder.callbacks.preempted()
+
+    def _say_how_it_ended(self, status: str) -> None:
+        if status == "finished":
+            say(f"Finished. The model is in {self._folder.model}", style="bold")
+        elif status == "stopped":
+            saved = max(self._folder.checkpoints.steps(), default=0)
+            command = "Without train.stop_after, the same command" if self._is_past_stop else "The same command"
+            asked = ", as a callback asked" if self._recorder.callbacks.should_stop else ""
+            say(f"Stopped at step {self._state.step}{asked}. {command} goes on from step {saved}.", style="bold")
+
+    def _choose_kernels(self, hardware: Hardware) -> None:
+        """Keeps those that a resumed run began with, unless its precision has changed."""
+        state = self._state
+        if state.precision not in (None, hardware.precision):
+            warn(f"The run began in {state.precision}, and goes on in {hardware.precision}.")
+        if state.precision != hardware.precision:
+            state.precision = hardware.precision
+            state.onednn = self._world.on_main(lambda: hardware.prefers_onednn(self._settings.data.cache))
+        hardware.choose_kernels(onednn=state.onednn)
+
+    def _best_metric(self, *, needed: bool) -> str | None:
+        given, validation = self._settings.checkpoint.best, self._plan.stages[0].validation
+        if given is None:
+            return None
+        if self._evaluator is None or validation is None:
+            if needed or self._settings.train.early_stopping is not None:
+                raise UserError(f"checkpoint.best={given} needs validation, and there is none. Give data.validation.")
+            say(f"With no validation, checkpoint.best={given} lapses: the final model is the last one.")
+            return None
+        metric = f"eval/{given.removeprefix('eval/')}"
+        if metric not in self._evaluator.metric_names(validation):
+            known = set(self._evaluator.metric_names(validation))
+            raise UserError(f"checkpoint.best={given} is not one of this run's metrics. {suggest(metric, known)}")
+        return metric
+
+    @property
+    def _is_past_stop(self) -> bool:
+        return self._state.step >= (self._settings.train.stop_after or math.inf)
+
+    @property
+    def _ends_early(self) -> bool:
+        """Tells whether `train.early_stopping` has cut the run short."""
+        patience = self._settings.train.early_stopping or math.inf
+        return self._state.unimproved >= patience and self._state.step < self._plan.sampler.total_steps
+
+    @property
+    def _has_trained(self) -> bool:
+        """Tells whether only finishing is left."""
+        is_over = self._state.step == self._plan.sampler.total_steps or self._ends_early
+        return is_over and not self._state.unvalidated
 
 
-def _has_work(request: Request, identity: Identity, folder: RunFolder) -> bool:
-    if request.settings.resume == "restart":
-        return True
-    folder.check_belongs_to(identity, request.settings.branches_from)
-    if folder.facts().get("status") != "finished" or _has_lost_its_model(request, folder):
-        return True
-    say(f"This run has already finished; its model is in {folder.model}. To redo it, add resume=restart.")
-    if "data.test" in request.typed:
-        say(f"To score it on another test set: accel-train eval {shlex.quote(str(folder.path))} data.test=FILE")
-    return False
-
-
-def _has_lost_its_model(request: Request, folder: RunFolder) -> bool:
-    """A finished run that has lost it resumes at its last checkpoint, where only finishing is left."""
-    for path in [folder.model, *([folder.adapter] if request.settings.model.lora.rank else [])]:
-        if fault := model_damage(path):
-            say(f"This run has finished, but {path} has to be written again: {fault}. {if_deliberate(path)}".rstrip())
-            if (best := folder.facts().get("best")) and folder.checkpoints.steps():
-                require_best(folder.checkpoints, best["step"])
-            return True
-    return False
-
-
-def _set_up(request: Request, corpus: Corpus, world: World, start: Start, name: str, folder: RunFolder) -> ActiveRun:
-    """The first rank alone reads the model and the checkpoint, so nodes need share no disk."""
-    settings, state, checkpoint = request.settings, start.state, start.checkpoint
+def _plan_run(settings: Settings, corpus: Corpus, world: World, start: Start) -> Plan:
+    """Makes the plan, and notes in the state what of it a resumed run has to keep."""
     if settings.model.trust_remote_code:
         init_hf_modules()  # where the other ranks find the classes of what they are sent
-    blueprint = world.on_main(
-        lambda: Blueprint.saved(settings, checkpoint) if checkpoint else Blueprint.new(settings, corpus)
-    )
-    plan = Plan(blueprint, corpus)
-    if start.branches and state.step >= plan.sampler.total_steps:
-        raise UserError(f"{checkpoint} has done {state.step:,} steps already. Raise train.steps or train.epochs.")
-    state.warmup_horizon = min(state.warmup_horizon or plan.sampler.total_steps, plan.sampler.total_steps)
-    _refuse_layer_drop(blueprint, world)
-    precision = world.on_main(lambda: Hardware.choose(world.device, settings, blueprint.config).precision)
-    hardware = Hardware(world.device, precision)
-    say(f"Run {name}, in {folder.path}", style="bold")
-    processes = f"{world.size} processes, each on " if world.size > 1 else ""
-    say(f"  device      {processes}{hardware.describe()}, in {hardware.precision}")
-    describe_plan(request, blueprint, corpus, plan)
-
-    if state.precision not in (None, hardware.precision):
-        warn(f"The run began in {state.precision}, and goes on in {hardware.precision}.")
-    if state.precision != hardware.precision:
-        state.precision = hardware.precision
-        state.onednn = world.on_main(lambda: hardware.prefers_onednn(settings.data.cache))
-    hardware.choose_kernels(onednn=state.onednn)
-    engine = Engine(blueprint, hardware, world, launched_backend())
-    if checkpoint:
-        if state.step > state.skipped_steps:
-            _restore_optimizer(engine, plan.stages[0].train, checkpoint)
-        say(f"Resuming from {checkpoint}.")
-    return ActiveRun(name, folder, engine, plan, state, Meter(state, world))
-
-
-def _refuse_layer_drop(blueprint: Blueprint, world: World) -> None:
-    dropping = [key for key, rate in vars(blueprint.config).items() if "layerdrop" in key and rate]
+    plan, state = make_plan(settings, corpus, world, start.checkpoint), start.state
+    total = plan.sampler.total_steps
+    if start.branches and state.step >= total:
+        raise UserError(f"{start.checkpoint} has done {state.step:,} steps already. Raise train.steps or train.epochs.")
+    dropping = [key for key, rate in vars(plan.spec.config).items() if "layerdrop" in key and rate]
     if dropping and world.size > 1:
         remedy = " ".join(f"model.config.{key}=0" for key in dropping)
         raise UserError(f"With LayerDrop each process would skip other layers, and they would hang. Add {remedy}.")
+    state.warmup_horizon, state.router_loss = min(state.warmup_horizon or total, total), plan.router_loss
+    return plan
 
 
-def _restore_optimizer(engine: Engine, dataset: Dataset, checkpoint: Path) -> None:
-    """A step that changes nothing makes each backend lay out its state, which is then overwritten."""
-    idle = engine.network.load(dataset.collate(np.zeros(1, np.int64), 0).weightless(), engine.hardware.device)
-    with out_of_memory(1):
-        engine.backend.step(dataset.task, [MicroBatch(idle, last=True)], total_weight=1, rate=0, loss_scale=None)
-    engine.backend.set_optimizer_state(engine.world.spread(lambda: read_tensors(checkpoint, "optimizer")))
-
-
-def _train_to_end(run: ActiveRun, request: Request, corpus: Corpus, stopper: Stopper) -> None:
-    scored = run.plan.stages[0].validation or run.plan.test
-    if run.settings.eval.metrics and not scored:
-        raise UserError("eval.metrics has nothing to score. Give data.validation or data.test.")
-    evaluator = Evaluator(run.engine, scored.task, stopper.signalled) if scored else None
-    needed = "checkpoint.best" in request.typed or run.settings.train.early_stopping is not None
-    best_by = _best_metric(run, evaluator, needed=needed)
-    loop = Loop(run.engine, run.plan, run.state, run.meter)
-    saver = Saver(run, stopper)
-    validator = Validator(run, evaluator, best_by, saver) if evaluator else None
-
-    # The run's own files are first written here, so that a refused run leaves them as they were.
-    with stopper.listening():
-        run.engine.world.on_main(lambda: run.record_start(corpus))
-        status, scores = "stopped", dict[str, float]()
-        try:
-            _take_steps(loop, run, validator, saver)
-            if run.has_trained:
-                with suppress(Interrupted):
-                    status, scores = "finished", finish(run, evaluator, saver)
-            if status == "stopped":
-                saver.announce_preemption()
-        except Exception:
-            status = "failed"
-            raise
-        finally:
-            run.record_end(status, scores)
-
-
-def _take_steps(loop: Loop, run: ActiveRun, validator: Validator | None, saver: Saver) -> None:
-    if validator and run.state.unvalidated:
-        validator.catch_up()
-        saver.save()
-    if run.state.unvalidated or run.is_past_stop or run.has_trained:
-        return
-    with ProgressDisplay(run.state.step, run.total_steps) as display:
-        try:
-            loop.run([Logger(run, display), *([validator] if validator else []), saver])
-        except Diverged:
-            saver.complete(wait=True)  # one that is still being written dates from before
-            raise
-
-
-def _best_metric(run: ActiveRun, evaluator: Evaluator | None, *, needed: bool) -> str | None:
-    given, validation = run.settings.checkpoint.best, run.plan.stages[0].validation
-    if given is None:
-        return None
-    if evaluator is None or validation is None:
-        if needed:
-            raise UserError(f"checkpoint.best={given} needs validation, and there is none. Give data.validation.")
-        say(f"With no validation, checkpoint.best={given} lapses: the final model is the last one.")
-        return None
-    metric = f"eval/{given.removeprefix('eval/')}"
-    if metric not in evaluator.metric_names(validation):
-        known = set(evaluator.metric_names(validation))
-        raise UserError(f"checkpoint.best={given} is not one of this run's metrics. {suggest(metric, known)}")
-    return metric
+def _note_score(state: TrainState, metric: str, score: float) -> None:
+    sign = -1 if metric.rpartition("/")[2] in LOWER_IS_BETTER else 1
+    if math.isfinite(score) and (state.best is None or sign * score > sign * state.best.value):
+        state.best, state.unimproved = Best(step=state.step, value=score), 0
+    else:
+        state.unimproved += 1

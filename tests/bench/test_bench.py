@@ -16,7 +16,7 @@ from accel_train.bench.worker import Worker
 from accel_train.bench.workloads import WORKLOADS
 from accel_train.distributed.hardware import Hardware
 from accel_train.distributed.world import World
-from accel_train.training.meter import Meter
+from accel_train.training.metrics import Meter
 
 SMALL = {
     "model.config.num_hidden_layers": 1,
@@ -73,7 +73,7 @@ def test_the_script_pads_to_the_maximum_and_the_tuned_trainer_sorts(monkeypatch)
 
 def test_no_rung_of_the_ablation_changes_the_loss(monkeypatch):
     losses, add = [], Meter.add
-    monkeypatch.setattr(Meter, "add", lambda meter, outcome: (losses.append(outcome.loss.item()), add(meter, outcome)))
+    monkeypatch.setattr(Meter, "add", lambda meter, info: (losses.append(info.sums["loss"].item()), add(meter, info)))
     job = small_job("bert_mlm", **{f"model.config.{name}_dropout_prob": 0 for name in ("hidden", "attention_probs")})
     for count in range(2, len(Technique) + 1):
         laps_of(partial(run_product, without=list(Technique)[count:]), job)

@@ -13,7 +13,19 @@ from pathlib import Path
 
 import pytest
 from launches import Backend, Case, Launches, on_their_backends
-from support import ADAM, ROOT, assert_follows, assert_same_run, assert_same_update, cli, load, refusal, train
+from support import (
+    ADAM,
+    OBJECTIVES,
+    ROOT,
+    assert_follows,
+    assert_same_run,
+    assert_same_update,
+    cli,
+    load,
+    refusal,
+    train,
+    with_objective,
+)
 
 DDP, ZERO1, ZERO2 = Backend("ddp", 2, "ddp"), Backend("zero1", 2, "zero1"), Backend("zero2", 2, "zero2")
 ZERO3, FSDP2 = Backend("zero3", 3, "zero3"), Backend("fsdp2", 3, "fsdp2")  # on three ranks, shards need padding
@@ -35,14 +47,19 @@ from accel_train import plugin
 @plugin.OPTIMIZERS.register("two_rates")
 class TwoRates(plugin.OPTIMIZERS["sgd"]):
     def build(self, parameters):
-        matrices, vectors = self.groups(parameters)
-        return torch.optim.SGD([matrices, {**vectors, "lr": 0.0}], lr=self.lr)
+        hidden = [each for each in parameters if plugin.role_of(each) is plugin.Role.MATRIX]
+        others = [each for each in parameters if plugin.role_of(each) is not plugin.Role.MATRIX]
+        return torch.optim.SGD([{"params": hidden}, {"params": others, "lr": 0.0}], lr=self.lr)
 """
 
 
 def of(name, changes=None, **options):
     """The settings of `job(name, **options)`, with changes."""
     return lambda job: job(name, **options) | (changes or {})
+
+
+def objective(name, changes, **options):
+    return lambda job: with_objective(job, name, **options) | changes
 
 
 SPLIT = {"train.batch_size": 5, "train.micro_batch_size": 1, "optimizer.max_grad_norm": 0.5}
@@ -60,15 +77,24 @@ AS_PLAIN_PYTORCH = [
 LORA = {"model.lora.rank": 3, "task.bos_token": "<|start|>", "train.gradient_checkpointing": True}
 CLIPPED = {"optimizer.lr": 0.5, "optimizer.max_grad_norm": 0.05, "train.steps": 2}
 GENERATING = {"data.validation_fraction": 0.1, "eval.generate_examples": 1, "generation.max_new_tokens": 2}
+ROUTER = {"model.config.router_aux_loss_coef": 0.7}
+VALIDATED = {"data.validation_fraction": 0.3}
+PLUGIN = {"objectives.py": OBJECTIVES}
 AS_ONE_PROCESS = [
     Case("lora", of("gpt2", LORA | CLIPPED | GENERATING), SHIPPED),
     Case("lora_llama", of("llama", LORA), (USERS,)),
     Case("frozen", of("flan", {"model.freeze": "shared,lm_head,encoder.block.0", "train.steps": 2}), SHIPPED),
+    # With 5 examples a step some rank has a filler, and with 2 each has one micro-batch, or only a filler.
+    Case("router", of("mixtral", ROUTER | SPLIT), (*SHIPPED, USERS)),
+    Case("router_in_one_pass", of("mixtral", ROUTER | {"train.batch_size": 2}), MAIN),
+    Case("step_loss", objective("neighbours", SPLIT | VALIDATED), (*SHIPPED, USERS), files=PLUGIN),
+    Case("log_probs", objective("likelihood", SPLIT), (*MAIN, USERS), files=PLUGIN),
 ]
 
 LORA_BF16 = {"model.lora.rank": 3, "model.lora.dropout": 0.1, "train.precision": "bf16", "train.steps": 2}
 RESUMED = [
     Case("dropout", of("bert", ADAM | {"train.steps": 5}, dropout=0.1), SHIPPED, resumes_at=2),
+    Case("step_loss_dropout", objective("neighbours", ADAM | SPLIT, dropout=0.1), MAIN, files=PLUGIN, resumes_at=2),
     Case("lora_bf16", of("labels", ADAM | LORA_BF16), (ZERO3, FSDP2), resumes_at=1),  # gathers bf16 with fp32
 ]
 
@@ -143,10 +169,14 @@ def launches(_shared, monkeypatch, forget_plugins):
 
 
 def assert_close_runs(run, other, settings):
-    for metric in ("train/loss", "train/grad_norm", "train/tokens", "eval/loss", "eval/chrf"):
+    counts = ("train/router_loss", "train/rivals", "train/log_prob", "eval/rivals")
+    for metric in ("train/loss", "train/grad_norm", "train/tokens", "eval/loss", "eval/chrf", *counts):
         assert run.values(metric) == pytest.approx(other.values(metric), rel=2e-4), metric
     start = load(settings["model.name"])
     got, expected = (load(each.model).state_dict() for each in (run, other))
+    if settings.get("task.name") == "neighbours":
+        start = start.base_model
+        start.pooler = load(other.model).pooler  # which is new, and unused
     if "task.bos_token" in settings:
         start.resize_token_embeddings(start.config.vocab_size + 1)
     assert_same_update(got, expected, start.state_dict())
@@ -198,7 +228,9 @@ def test_a_run_moves_from_one_process_to_several_and_back(launches, backend, cas
 def test_each_group_of_parameters_keeps_its_rate_on_resuming(launches, backend, case):
     before = load(launches.settings(backend, case)["model.name"]).state_dict()
     after = launches.run(backend, case, resumed=True).weights()
-    assert all(tensor.equal(before[name]) == (tensor.ndim == 1) for name, tensor in after.items())
+    assert all(
+        tensor.equal(before[name]) == (tensor.ndim == 1 or "embeddings" in name) for name, tensor in after.items()
+    )
 
 
 @on_their_backends(*HALF_PRECISION)

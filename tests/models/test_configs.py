@@ -6,7 +6,6 @@ from support import cli, refusal, train
 
 from accel_train.config.settings import ModelSettings
 from accel_train.errors import UserError
-from accel_train.models.auxiliary_losses import refuse_auxiliary_losses
 from accel_train.models.configs import starting_config
 from accel_train.models.kinds import ModelKind
 
@@ -60,27 +59,8 @@ def test_fields_that_transformers_would_not_honour_are_refused(fields, clue):
         configured(type="qwen2", config=fields)
 
 
-@pytest.mark.parametrize(
-    ("config", "remedy"),
-    [
-        (tf.MixtralConfig(), "model.config.router_aux_loss_coef=0.0"),
-        (tf.JetMoeConfig(), "model.config.aux_loss_coef=0.0"),
-        (tf.DbrxConfig(), "model.config.ffn_config.moe_loss_weight=0.0"),
-        (tf.SwitchTransformersConfig(router_aux_loss_coef=0.0), "model.config.router_z_loss_coef=0.0"),
-        (tf.DeepseekV2Config(aux_loss_alpha=0.001), "model.config.aux_loss_alpha=0.0"),
-        (tf.BambaConfig(z_loss_coefficient=0.1), "model.config.z_loss_coefficient=0.0"),
-        (tf.LlamaConfig(load_balance_coeff=0.1), "model.config.load_balance_coeff=0.0"),
-    ],
-    ids=lambda each: getattr(each, "model_type", ""),
-)
-def test_an_auxiliary_loss_is_refused_by_any_name(config, remedy):
-    with pytest.raises(UserError, match=f"add {remedy}.$"):
-        refuse_auxiliary_losses(config)
-
-
-def test_a_mixture_of_experts_trains_once_its_loss_is_turned_off_and_is_tried_as_it_is(job):
+def test_a_mixture_of_experts_trains_with_its_loss_turned_off_and_is_tried_as_it_is(job):
     settings = from_scratch(job, "llama", "mixtral", num_key_value_heads=2, num_local_experts=2)
-    assert "router_aux_loss_coef=0.0" in refusal("train", **settings)
     run = train("run", settings | {"model.config.router_aux_loss_coef": 0.0})
     assert "Transformers says" not in run.messages
     tried = ["recipe=causal_lm", "model.config.router_aux_loss_coef=0.1", "generation.max_new_tokens=1"]

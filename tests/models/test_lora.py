@@ -18,12 +18,13 @@ from accel_train.config.resolving import resolve
 from accel_train.data.batch import Batch
 from accel_train.data.ragged import Ragged
 from accel_train.distributed.hardware import Hardware, ShardFractions
-from accel_train.inference.loading import load_engine
+from accel_train.inference.loading import load_model
 from accel_train.inference.saved_model import find_saved_model
 from accel_train.models.fast_path import Mismatch, check_network
 from accel_train.models.networks.flat import Flat
+from accel_train.models.weights import assign, open_weights
 from accel_train.plan.memory import estimated_bytes
-from accel_train.plan.model import Blueprint
+from accel_train.plan.model import new_spec
 from accel_train.runs.checkpoints import TrainState
 from accel_train.training.saving import write_model
 
@@ -98,8 +99,8 @@ def test_it_trains_as_plain_peft_and_the_adapter_gives_the_merged_model(job, tin
 def test_in_bf16_the_base_is_held_in_bf16_and_merged_from_fp32(job):
     settings = job("gpt2") | LORA | {"train.precision": "bf16", "model.lora.target_modules": "attn.c_attn"}
     run, base = train("run", settings), load(settings["model.name"]).state_dict()
-    engine = load_engine(find_saved_model("run", [], "last"))
-    held = {(each.requires_grad, each.dtype) for each in engine.network.parameters() if each.ndim > 1}
+    backend = load_model(saved := find_saved_model("run", [], "last"))
+    held = {(each.requires_grad, each.dtype) for each in backend.network.parameters() if each.ndim > 1}
     assert held == {(True, torch.float32), (False, torch.bfloat16)}
 
     trained, final = load_file(run.folder / "checkpoints/step-000003/model.lora.safetensors"), load(run.model)
@@ -112,7 +113,7 @@ def test_in_bf16_the_base_is_held_in_bf16_and_merged_from_fp32(job):
         else:
             assert weight.equal(base[name]), name
 
-    write_model(Path("exported"), engine, "run", TrainState(identity={}), {})
+    write_model(Path("exported"), saved.settings, backend, "run", TrainState(identity={}), {})
     assert not Path("adapter").exists()
     torch.testing.assert_close(load("exported").state_dict(), final.state_dict(), rtol=0, atol=0)
 
@@ -166,15 +167,15 @@ def test_a_base_that_has_changed_or_gone_is_refused(job):
 
 def test_the_start_up_check_sees_a_network_that_misses_the_adapters(job):
     class Careless(Flat):
-        def __init__(self, model):
-            super().__init__(model)
+        def __init__(self, model, **options):
+            super().__init__(model, **options)
             for layer in model.modules():
                 if hasattr(layer, "base_layer"):
                     layer.forward = layer.base_layer.forward
 
-    blueprint = Blueprint.new(resolve(words(job("gpt2") | LORA)).settings, None)
+    spec = new_spec(resolve(words(job("gpt2") | LORA)).settings, None)
     with pytest.raises(Mismatch):
-        check_network(Careless, blueprint.load(torch.float32)[0], blueprint.kind)
+        check_network(Careless, spec.build(), spec.kind)
 
 
 def test_a_frozen_layer_gets_no_adapter(job):
@@ -213,21 +214,21 @@ def test_without_peft_the_extra_is_named(job, monkeypatch):
 @pytest.mark.parametrize("own", [{}, LORA, {"model.freeze": "embed_tokens,layers.0,lm_head"}])
 def test_costs_count_what_is_frozen(job, own):
     settings = resolve(words(job("llama") | own)).settings
-    blueprint = Blueprint.new(settings, None)
-    model, _ = blueprint.load(torch.float32)
+    spec, weights = open_weights(new_spec(settings, None), settings)
+    model = assign(spec.build(), weights, torch.device("cpu"))
     model.set_attn_implementation("eager")
     ids = np.arange(24)
     with FlopCounterMode(display=False) as counter:
         model(torch.tensor(ids[None])).logits.sum().backward()
-    assert blueprint.costs.flops(Batch(Ragged(ids, np.array([24])), ids, ids)) == pytest.approx(
+    assert spec.costs.flops(Batch(Ragged(ids, np.array([24])), ids, ids)) == pytest.approx(
         counter.get_total_flops(), rel=0.03
     )
 
     for precision, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
-        held = [*blueprint.load(dtype)[0].parameters()]
+        held = [*spec.build(dtype).parameters()]
         weights, gradients = sum(each.nbytes for each in held), sum(each.nbytes for each in held if each.requires_grad)
         casts = sum(each.nbytes // 2 for each in held if each.dtype != dtype and each.ndim > 1)
         state, _ = estimated_bytes(
-            blueprint, settings, Hardware(torch.device("cpu"), precision), ShardFractions(), padded=False
+            spec, settings, Hardware(torch.device("cpu"), precision), ShardFractions(), padded=False
         )
         assert state == pytest.approx(weights + gradients + casts, rel=0.01)

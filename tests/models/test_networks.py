@@ -16,9 +16,10 @@ from accel_train.kernels import attention
 from accel_train.models.fast_path import choose_network
 from accel_train.models.fused_modules import FusedRMSNorm, fuse_modules
 from accel_train.models.kinds import ModelKind
-from accel_train.models.loading import grow_embeddings, random_model
 from accel_train.models.networks import flat
 from accel_train.models.networks.padded import Padded
+from accel_train.models.spec import random_model
+from accel_train.models.weights import grow_embeddings
 
 CPU = torch.device("cpu")
 MASKED, CAUSAL, SEQ2SEQ, CLASSIFIER, TAGGER, EMBEDDER = ModelKind

@@ -1,176 +1,132 @@
-"""A checkpoint is loaded as the model that it is, or refused."""
+"""A model is a spec and a stream of tensors."""
 
-import json
+import pickle
 import shutil
-from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import transformers as tf
 from safetensors.torch import load_file, save_file
-from support import cli, load, mean_loss, preview, refusal, roughened, train
+from support import cli, load, refusal, train, words
 
-import accel_train
-
-ONE_STEP = {"train.steps": 1, "optimizer.lr": 0}
-WIDE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
-
-
-def changed(settings, weights=dict, **fields):
-    """The same settings, on a copy of their model with other weights or config fields."""
-    shutil.copytree(settings["model.name"], "base")
-    save_file(weights(load_file("base/model.safetensors")), "base/model.safetensors", {"format": "pt"})
-    config = Path("base/config.json")
-    config.write_text(json.dumps(json.loads(config.read_text()) | fields))
-    return settings | ONE_STEP | {"model.name": "base"}
+from accel_train.config.resolving import resolve
+from accel_train.distributed.backend import Backend
+from accel_train.models import pretrained
+from accel_train.models.kinds import ModelKind, Role
+from accel_train.models.structure import parameter_roles
+from accel_train.models.weights import assign, open_weights
+from accel_train.plan.model import new_spec
 
 
-def without(part):
-    return lambda weights: {name: each for name, each in weights.items() if part not in name}
+def opened(given):
+    settings = resolve(words(given)).settings
+    return open_weights(new_spec(settings, None), settings)
 
 
-def adding(name):
-    return lambda weights: weights | {name: torch.ones(2)}
+def saved_as(source, folder, *dtypes):
+    model = load(source)
+    for dtype in dtypes:
+        model.to(dtype)
+    model.save_pretrained(shutil.copytree(source, folder))
+    return folder
 
 
-def assert_same_weights(run, folder):
-    torch.testing.assert_close(run.weights(), load_file(Path(folder, "model.safetensors")), rtol=0, atol=0)
+@pytest.mark.parametrize("name", ["bert", "gpt2", "llama", "mixtral", "flan", "bart", "summaries", "deberta"])
+def test_a_spec_and_its_stream_make_the_model_that_transformers_loads(job, name):
+    spec, weights = opened(job(name))
+    spec = pickle.loads(pickle.dumps(spec))  # as another rank gets it
+    blank, stock = spec.build(), load(job(name)["model.name"])
+    assert all(each.is_meta for each in blank.parameters())
+    model = assign(blank, weights, torch.device("cpu"))
+    for tensors in ("named_parameters", "named_buffers"):  # a tied one is listed once
+        torch.testing.assert_close(dict(getattr(model, tensors)()), dict(getattr(stock, tensors)()), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("old", "new"), [("", "module._orig_mod."), (".mlp.", "._orig_mod.mlp.")])
-def test_the_names_that_wrappers_give_are_undone(job, old, new):
-    settings = changed(job("llama"), lambda weights: {name.replace(old, new, 1): weights[name] for name in weights})
-    assert_same_weights(train("run", settings), job("llama")["model.name"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("name", "base", "own"),
+    [
+        ("labels", "bert", {}),
+        ("labels", "llama", {"model.lora.rank": 2}),
+        ("gpt2", "gpt2", {"model.lora.rank": 2, "task.bos_token": "<|start|>"}),
+        ("llama", "llama", {"model.config.num_hidden_layers": 3, "model.strict": False}),
+        ("bart", "bart", {}),
+        ("flan", "flan", {}),
+        ("mixtral", "mixtral", {}),
+    ],
+)
+def test_a_base_in_half_precision_starts_a_run_as_its_values_in_fp32_do(job, tiny, name, base, own, dtype):
+    starts = []
+    for folder in (saved_as(tiny(base), "half", dtype), saved_as(tiny(base), "full", dtype, torch.float32)):
+        spec, weights = opened(job(name) | own | {"model.name": folder})
+        assert spec.config.dtype == torch.float32
+        model = assign(spec.build(), weights, torch.device("cpu"))
+        starts.append((model.state_dict() | dict(model.named_buffers()), spec.base and spec.base.digest))
+    torch.testing.assert_close(starts[0][0], starts[1][0], rtol=0, atol=0)
+    assert starts[0][1] == starts[1][1]
+
+
+def test_a_checkpoint_of_mixed_types_is_not_rounded(job, tiny):
+    weights = load_file(path := saved_as(tiny("llama"), "mixed", torch.bfloat16) + "/model.safetensors")
+    weights[name := "model.layers.1.input_layernorm.weight"] = torch.linspace(1, 1.001, 32)
+    save_file(weights, path, {"format": "pt"})
+    assert dict(opened(job("llama") | {"model.name": "mixed"})[1])[name].equal(weights[name])
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="reads Linux's memory maps")
+def test_the_blocks_of_a_base_stay_in_its_file_until_they_are_read(job, tiny):
+    _, weights = opened(job("llama") | {"model.name": saved_as(tiny("llama"), "half", torch.bfloat16)})
+    blocks = [tensor for name, tensor in weights if ".layers." in name]
+    maps = [each.addr for each in psutil.Process().memory_maps(grouped=False) if "half/model" in each.path]
+    spans = [range(*(int(each, 16) for each in span.split("-"))) for span in maps]
+    assert len(blocks) == 18
+    assert all(any(tensor.data_ptr() in span for span in spans) for tensor in blocks)
+
+
+def test_prepare_checks_the_weights_and_loads_none(job, monkeypatch):
+    models, from_pretrained = [], pretrained._from_pretrained
+    monkeypatch.setattr(
+        pretrained,
+        "_from_pretrained",
+        lambda *given, **more: models.append(from_pretrained(*given, **more)) or models[-1],
+    )
+    cli("prepare", **job("llama"))
+    [(model, _)] = models
+    assert all(each.is_meta for each in model.parameters())
+    assert "has no weights for" in refusal("prepare", **job("llama") | {"model.config.num_hidden_layers": 3})
+
+
+def test_a_stream_that_lacks_a_tensor_leaves_no_blank_weights(job, monkeypatch):
+    whole = Backend.load
+    monkeypatch.setattr(Backend, "load", lambda backend, tensors: whole(backend, list(tensors)[:-1]))
+    with pytest.raises(RuntimeError, match=r"No weights were given for lm_head\.weight"):
+        train("run", job("llama"))
+
+
+SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
 
 
 @pytest.mark.parametrize(
-    ("name", "weights", "own", "clue"),
+    ("kind", "config", "embeddings", "heads"),
     [
-        ("llama", without("layers.1.mlp.up"), {}, "no weights for model.layers.1.mlp.up_proj"),
-        ("llama", without("layers.1.mlp.up"), {"model.lora.rank": 2}, "no weights for model.layers.1.mlp.up_proj"),
-        ("llama", without("lm_head"), {}, "model.config.tie_word_embeddings=true"),
-        ("llama", adding("model.layers.0.self_attn.q_proj.bias"), {}, "no place for (model.layers.0.self_attn.q_proj)"),
-        ("llama", adding("lm_head.bias"), {}, "no place for (lm_head)"),
-        ("llama", dict, {"model.config.num_hidden_layers": 3}, "no weights for model.layers.2"),
-        ("llama", dict, {"model.config.num_hidden_layers": 1}, "no place for (model.layers.1"),
-        ("llama", lambda weights: {f"net.{name}": weights[name] for name in weights}, {}, "no weights for lm_head"),
-        ("t5", without("decoder.final_layer_norm"), {}, "no weights for decoder.final_layer_norm"),
-        ("labels", without("embeddings.LayerNorm"), {}, "no weights for bert.embeddings.LayerNorm"),
-        ("bert", dict, {"model.config.num_attention_heads": 2}, "were trained as 4"),
+        (ModelKind.CAUSAL, tf.LlamaConfig(**SMALL), ["embed_tokens"], ["lm_head"]),
+        (ModelKind.CAUSAL, tf.MixtralConfig(**SMALL), ["embed_tokens"], ["lm_head"]),
+        (ModelKind.CAUSAL, tf.GPT2Config(n_layer=1), ["wte", "wpe"], []),
+        (ModelKind.SEQ2SEQ, tf.T5Config(num_layers=1), ["shared", *["relative_attention_bias"] * 2], []),
+        (
+            ModelKind.CLASSIFIER,
+            tf.DistilBertConfig(n_layers=1),
+            ["word_embeddings", "position_embeddings"],
+            ["classifier"],
+        ),
     ],
+    ids=lambda each: getattr(each, "model_type", ""),
 )
-def test_a_body_that_does_not_fit_is_refused(job, name, weights, own, clue):
-    assert clue in refusal("train", **changed(job(name), weights) | own)
-
-
-def test_layers_can_be_cut_on_purpose(job):
-    settings = job("llama") | ONE_STEP | {"model.config.num_hidden_layers": 1, "model.strict": False}
-    run = train("run", settings)
-    assert "left out, as the model has no place for them: model.layers.1" in run.messages
-    kept = without("layers.1")(load(settings["model.name"]).state_dict())
-    torch.testing.assert_close(run.weights(), kept, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize(
-    ("name", "kind", "weights"),
-    [
-        ("labels", "bert", dict),
-        ("bert", "classifier", dict),
-        ("bert", "bert", adding("cls.seq_relationship.bias")),
-        ("gpt2", "gpt2", adding("transformer.h.0.attn.masked_bias")),
-    ],
-)
-def test_heads_poolers_and_old_constants_come_and_go_without_a_warning(job, tiny, name, kind, weights):
-    run = train("run", changed(job(name) | {"model.name": tiny(kind)}, weights))
-    assert run.facts["status"] == "finished"
-    assert "Transformers says" not in run.messages
-    assert "left out" not in run.messages
-
-
-def test_weights_that_the_checkpoint_s_own_class_has_no_use_for_are_named(job):
-    assert "no place for them: v_head" in train("run", changed(job("llama"), adding("v_head.weight"))).messages
-
-
-@pytest.mark.parametrize("own", [{}, {"model.lora.rank": 2}])
-def test_a_decoder_with_an_output_layer_of_its_own_is_not_saved_as_tied(job, own):
-    run = train("run", changed(job("llama"), tie_word_embeddings=True) | own)
-    assert_same_weights(run, "base")
-    assert json.loads((run.model / "config.json").read_text())["tie_word_embeddings"] is False
-
-
-def test_an_adapter_is_no_model(job):
-    settings = changed(job("llama"))
-    Path("base/adapter_config.json").write_text('{"base_model_name_or_path": "its/base"}')
-    assert "PEFT adapter of its/base" in refusal("train", **settings)
-
-
-@pytest.mark.parametrize("method", ["gptq", "homemade"])
-def test_a_quantization_that_cannot_be_undone_is_refused(job, method):
-    settings = changed(job("llama"), quantization_config={"quant_method": method, "bits": 4})
-    assert f"the method {method}" in refusal("train", **settings)
-    scratch = train("run", settings | {"model.pretrained": False})
-    assert "quantization_config" not in (scratch.model / "config.json").read_text()
-
-
-@pytest.mark.parametrize("own", [{}, {"model.lora.rank": 2}])
-def test_fp8_is_undone_and_forgotten(job, own):
-    plain = load_file(job("llama")["model.name"] / "model.safetensors")
-    stored = {name: (4 * each).to(torch.float8_e4m3fn) for name, each in plain.items() if "_proj" in name}
-    scales = {f"{name}_scale_inv": torch.full([size // 16 for size in stored[name].shape], 0.25) for name in stored}
-    quantization = {"quant_method": "fp8", "weight_block_size": [16, 16]}
-    settings = changed(job("llama"), lambda weights: weights | stored | scales, quantization_config=quantization)
-    train("run", settings | own | {"train.steps": 2, "train.stop_after": 1})
-    run = train("run", settings | own | {"train.steps": 2})
-    wanted = plain | {name: each.float() / 4 for name, each in stored.items()}
-    torch.testing.assert_close(run.weights(), wanted, rtol=0, atol=0)
-    assert not [path for path in run.folder.rglob("config.json") if "quantization" in path.read_text()]
-
-
-def test_every_end_token_is_kept(job):
-    settings = changed(job("llama"))
-    tf.GenerationConfig(eos_token_id=[7, 0]).save_pretrained("base")
-    assert load(train("run", settings).model).config.eos_token_id == [0, 7]
-
-
-def test_a_warning_about_the_model_is_heard_once_from_every_entrance(job, capsys):
-    settings, warning = changed(job("llama"), bos_token_id=5000), "Transformers says: Model config: bos_token_id"
-    assert train("run", settings).messages.count(warning) == 1
-    assert cli("preview", **settings).stderr.count(warning) == 1
-    assert cli("generate", "run", "--prompt", "A", "generation.max_new_tokens=1").stderr.count(warning) == 1
-    handlers = list(tf.logging.get_logger().handlers)
-    accel_train.train(settings.pop("recipe"), settings | {"output_dir": "again"})
-    assert capsys.readouterr().err.count(warning) == 1
-    assert tf.logging.get_logger().handlers == handlers
-
-
-@pytest.mark.parametrize("name", ["flan", "summaries", "bart", "deberta"])
-def test_an_ordinary_run_hears_nothing_from_transformers(job, name):
-    assert "Transformers says" not in train("run", job(name) | ONE_STEP).messages
-
-
-def multimodal(family):
-    text = {**WIDE, "num_key_value_heads": 2, "head_dim": 8, "vocab_size": 600}
-    vision = {**WIDE, "num_hidden_layers": 1, "image_size": 28, "patch_size": 14}
-    if family == "gemma3":
-        config = tf.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
-    elif family == "llava":
-        config = tf.LlavaConfig(text_config=text, vision_config=vision)
-    else:
-        text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
-        text |= {"bos_token_id": 0, "eos_token_id": 0}
-        vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32}
-        config = tf.AutoConfig.for_model(family, text_config=text, vision_config=vision)
-    return roughened(tf.AutoModelForImageTextToText.from_config(config)).eval()
-
-
-@pytest.mark.parametrize("family", ["gemma3", "llava", "qwen2_5_vl", "qwen3_vl"])
-def test_the_text_model_of_a_multimodal_checkpoint_trains(job, family):
-    whole = multimodal(family)
-    whole.save_pretrained("both")
-    tf.AutoTokenizer.from_pretrained(job("llama")["model.name"]).save_pretrained("both")
-    settings = job("llama") | ONE_STEP | {"model.name": "both"}
-    run, examples = train("run", settings), preview(settings, 7)
-    wanted = mean_loss(whole, examples).item()
-    assert run.facts["fast_path"]
-    assert run.values("train/loss") == [pytest.approx(wanted, rel=1e-5)]
-    assert mean_loss(load(run.model), examples).item() == pytest.approx(wanted, rel=1e-5)
+def test_each_parameter_has_its_role(kind, config, embeddings, heads):
+    with torch.device("meta"):
+        model = getattr(tf, kind.auto_class).from_config(config)
+    roles = parameter_roles(model, kind)
+    layers = {role: [name.split(".")[-2] for name in roles if roles[name] is role] for role in Role}
+    assert (layers[Role.EMBEDDING], layers[Role.HEAD]) == (embeddings, heads)
+    assert all((roles[name] is Role.VECTOR) == (each.ndim == 1) for name, each in model.named_parameters())

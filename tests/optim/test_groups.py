@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from accel_train.optim.optimizers import OptimizerChoice, build_optimizer, set_rate
+from accel_train.optim.optimizers import OptimizerChoice, build_optimizer, set_lr
 
 pytestmark = pytest.mark.quick
 
@@ -24,6 +24,6 @@ def test_groups_keep_their_ratios_also_after_a_rate_of_zero(groups, options, hal
             return torch.optim.Adam([{"params": [torch.zeros(1)], **group} for group in groups], **options)
 
     optimizer = build_optimizer(Choice(lr=0.2), [])
-    set_rate(optimizer, 0)
-    set_rate(optimizer, 0.1)
+    set_lr(optimizer, 0)
+    set_lr(optimizer, 0.1)
     assert [group["lr"] for group in optimizer.param_groups] == pytest.approx(halved)

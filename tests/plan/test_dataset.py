@@ -10,20 +10,16 @@ from accel_train.config.resolving import resolve
 from accel_train.data.corpus import find_corpus
 from accel_train.data.reading import digests, stores
 from accel_train.data.tokens import cache
-from accel_train.plan.model import Blueprint
-from accel_train.plan.plan import Plan
+from accel_train.plan.plan import make_plan
 
 
-def curriculum_of(settings):
+def plan_of(settings):
     resolved = resolve([f"{key}={value}" for key, value in settings.items()]).settings
-    corpus = find_corpus(resolved)
-    return Plan(Blueprint.new(resolved, corpus), corpus)
+    return make_plan(resolved, find_corpus(resolved))
 
 
 def test_clearing_takes_nothing_from_a_run_that_has_started(job):
-    validation = (
-        curriculum_of(job("t5") | {"data.cache_dir": "cache", "data.validation_fraction": 0.3}).stages[0].validation
-    )
+    validation = plan_of(job("t5") | {"data.cache_dir": "cache", "data.validation_fraction": 0.3}).stages[0].validation
     cli("cache", "clear", "data.cache_dir=cache")
     source = validation.cache.records()[0].values["source"]
     assert validation.cache["source"].rows(np.arange(1), 999).tolist() == [validation.task.encoder.ids(source)]
@@ -64,7 +60,7 @@ def test_prefetching_asks_for_all_that_collating_reads(job, name, monkeypatch):
     monkeypatch.setattr(cache.TokenColumn, "cut", cut)
     settings = job(name, lines=300)
     settings |= {"data.train": f"{settings['data.train']},{job(name)['data.train']}", "data.weights": "1,1"}
-    plan = curriculum_of(settings)
+    plan = plan_of(settings)
     step, dataset = next(plan.sampler.steps()), plan.stages[0].train
     dataset.prefetch(step.indices)
     dataset.collate(step.indices, step.key)

@@ -7,7 +7,7 @@ from support import assert_trains_as_plain_pytorch, cli, refusal, train
 from accel_train.distributed.ddp import DDP
 from accel_train.distributed.hardware import Hardware, ShardFractions, host_memory
 from accel_train.models.networks.flat import Flat
-from accel_train.plan import memory
+from accel_train.plan.memory import USABLE, MemoryPlanner
 
 
 @pytest.fixture
@@ -47,14 +47,14 @@ def test_auto_fills_a_small_memory_without_passing_it(job, passes, monkeypatch, 
     size, settings = 4 * 2**20, job(name, dropout=0.1, lines=200) | {"train.batch_size": 64, "train.steps": 1}
     monkeypatch.setattr(Hardware, "memory", lambda _: size)
     run = train("run", settings | own | {"optimizer.name": "adamw"})
-    room = memory.USABLE * size - (4 if own else 16) * sum(each.numel() for each in run.weights().values())
+    room = USABLE * size - (4 if own else 16) * sum(each.numel() for each in run.weights().values())
     assert "cannot be traced" not in run.messages
     assert room / 4 < max(kept for tokens, kept in passes if tokens > 64) < room
 
 
 def test_a_trace_is_remembered_for_its_own_shapes(job, monkeypatch):
-    traces, traced = [], memory._traced
-    monkeypatch.setattr(memory, "_traced", lambda *arguments: traces.append(1) or traced(*arguments))
+    traces, traced = [], MemoryPlanner._trace
+    monkeypatch.setattr(MemoryPlanner, "_trace", lambda *arguments: traces.append(1) or traced(*arguments))
     monkeypatch.setattr(Hardware, "memory", lambda _: 4 * 2**20)
     settings, counts = job("bert") | {"train.steps": 1, "data.cache_dir": "cache"}, []
     for number, length in enumerate([32, 32, 20]):
@@ -78,7 +78,7 @@ def test_running_out_of_memory_names_a_size_that_fits(job, monkeypatch):
 
 def test_generating_from_shards_is_refused_at_the_start_if_a_whole_copy_cannot_fit(job, monkeypatch):
     monkeypatch.setattr(Hardware, "memory", lambda _: 200_000)
-    monkeypatch.setattr(DDP, "shares", ShardFractions(0.1, 0.1, 0.1))
+    monkeypatch.setattr(DDP, "fractions", ShardFractions(0.1, 0.1, 0.1))
     settings = job("t5") | {"data.validation_fraction": 0.2, "train.micro_batch_size": 2}
     assert "Add eval.generate_examples=0" in refusal("train", **settings | {"eval.generate_examples": 1})
     assert train("run", settings).facts["status"] == "finished"

@@ -27,7 +27,7 @@ from accel_train.data.chat.messages import Chat
 from accel_train.data.chat.tokens import ChatTokenizer
 from accel_train.data.records import Record
 from accel_train.errors import UserError
-from accel_train.plan.model import Blueprint
+from accel_train.plan.model import build_task, new_spec
 
 CUE = "{{ '<|open|>assistant\\n' if add_generation_prompt }}"
 PLAIN = "{% for m in messages %}<|open|>{{ m.role }}\n{{ m.content }}<|close|>\n{% endfor %}" + CUE
@@ -114,7 +114,7 @@ def read(path, **settings):
 
 def task_of(model, *words):
     settings = resolve(["recipe=sft", f"model.name={model}", *words], demo_by_default=False).settings
-    return Blueprint.new(settings, None).task(settings)
+    return build_task(new_spec(settings, None), settings)
 
 
 def write_table(path, rows, **options):

@@ -6,7 +6,7 @@ from support import cli, json_lines, one_epoch, refusal, train, words, write_lin
 from transformers import AutoTokenizer
 
 from accel_train.config.resolving import resolve
-from accel_train.plan.model import Blueprint
+from accel_train.plan.model import build_task, new_spec
 
 
 @pytest.mark.quick
@@ -71,7 +71,7 @@ def test_the_markers_are_the_sentinels_that_the_longest_stage_reaches(job):
     given = job("spans") | {"stages.short.share": 0.5, "stages.long.share": 0.5, "stages.long.data.max_length": 64}
     del given["stages"]
     settings = resolve(words(given)).settings
-    task = Blueprint.new(settings, None).task(settings)
+    task = build_task(new_spec(settings, None), settings)
     used = {token for example in one_epoch(job("spans") | {"data.max_length": 64}) for token in example["labels"]}
     assert set(task.markers()) == used & set(task.tokenizer.all_special_ids) - {task.tokenizer.unk_token_id}
 

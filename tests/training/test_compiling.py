@@ -41,11 +41,11 @@ def test_auto_compiles_only_a_long_run_on_a_gpu(job, monkeypatch):
 
     compiled, repays = [], compiling._repays
 
-    def as_on_a_gpu(engine, plan):
-        assert not repays(engine, plan)
-        pretending = copy.copy(engine)
-        pretending.hardware = replace(engine.hardware, device=torch.device("cuda"))
-        compiled.append(repays(pretending, plan))
+    def as_on_a_gpu(plan, backend):
+        assert not repays(plan, backend)
+        pretending = copy.copy(backend)
+        pretending.hardware = replace(backend.hardware, device=torch.device("cuda"))
+        compiled.append(repays(plan, pretending))
 
     monkeypatch.setattr(compiling, "_repays", as_on_a_gpu)
     for steps in (10**6, 10**11):  # of some 3e7 operations each

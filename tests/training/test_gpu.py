@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import assert_same_update, assert_trains_as_plain_pytorch, load, train
 
-from accel_train.training.loop import Loop
+from accel_train.training import loop
 
 pytestmark = pytest.mark.gpu
 JOBS = ["bert", "gpt2", "llama", "summaries", "t5"]
@@ -29,7 +29,7 @@ def test_each_precision_stays_near_fp32(job, name, precision):
 @pytest.mark.parametrize("optimizer", ["adamw", "adafactor", "openai_adam"])
 @pytest.mark.parametrize("name", JOBS)
 def test_a_step_never_waits_for_the_device(job, name, optimizer, monkeypatch):
-    step = Loop._step
+    step = loop.train_step
 
     def watched(*arguments):
         torch.cuda.set_sync_debug_mode("error")
@@ -38,7 +38,7 @@ def test_a_step_never_waits_for_the_device(job, name, optimizer, monkeypatch):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Loop, "_step", watched)
+    monkeypatch.setattr(loop, "train_step", watched)
     own = {"train.precision": "bf16", "optimizer.name": optimizer, "optimizer.lr": 1e-3, "optimizer.max_grad_norm": 1}
     assert train("run", job(name, dropout=0.1) | own).facts["status"] == "finished"
 

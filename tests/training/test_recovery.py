@@ -9,20 +9,23 @@ import torch
 from safetensors.torch import load_file
 from support import Run, assert_same_run, cli, contents, launch, refusal, train, write_lines
 
-from accel_train.training import finishing
+from accel_train.training import trainer
 from accel_train.training.evaluation import Evaluator
 
 FAILING = """
-from accel_train.training.engine import Engine
+import os
 
-score = Engine.score
+from accel_train.training.evaluation import Evaluator
 
-def failing(engine, task, batch):
-    if engine.world.rank == 1:
-        raise ZeroDivisionError("on the second rank")
-    return score(engine, task, batch)
+sums = Evaluator._sums
 
-Engine.score = failing
+def failing(*arguments):
+    for each in sums(*arguments):
+        if os.environ["RANK"] == "1":
+            raise ZeroDivisionError("on the second rank")
+        yield each
+
+Evaluator._sums = failing
 """
 
 
@@ -70,7 +73,7 @@ def test_a_failing_validation_keeps_the_training(scored, monkeypatch, changes, e
     assert bool(run.checkpoints) == ("checkpoint.keep" not in changes)
 
 
-@pytest.mark.parametrize(("owner", "name"), [(Evaluator, "evaluate"), (finishing, "write_model")])
+@pytest.mark.parametrize(("owner", "name"), [(Evaluator, "evaluate"), (trainer, "write_model")])
 def test_a_failure_in_finishing_keeps_the_training_though_no_checkpoint_was_wanted(job, monkeypatch, owner, name):
     settings = job("bert") | {"checkpoint.keep": 0, "data.test": write_lines("test.txt", ["A line of its own."])}
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012

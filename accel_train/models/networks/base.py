@@ -20,7 +20,7 @@ from accel_train.kernels.layout import to_device
 from accel_train.kernels.matmul import linear
 from accel_train.models.freezing import rows_folded, weight_of
 from accel_train.models.fused_modules import fuse_modules
-from accel_train.models.loading import first_position
+from accel_train.models.structure import blocks_of, first_position
 
 Forward = Callable[..., Any]
 
@@ -152,10 +152,3 @@ class Network(nn.Module):
 
     def _positions(self, batch: Batch) -> Ints:
         return batch.position_ids + self._first_position
-
-
-def blocks_of(module: nn.Module) -> list[nn.Module]:
-    """Returns the members of the outermost lists of layers."""
-    if isinstance(module, nn.ModuleList):
-        return list(module)
-    return [block for child in module.children() for block in blocks_of(child)]

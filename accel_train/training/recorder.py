@@ -1,0 +1,82 @@
+"""A run says how it is going in its folder, and to its trackers and callbacks."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from accel_train.config.identity import as_recipe
+from accel_train.config.settings import Settings
+from accel_train.console import say
+from accel_train.data.corpus import SPLITS
+from accel_train.distributed.backend import Backend
+from accel_train.distributed.hardware import library_versions
+from accel_train.files import write_text
+from accel_train.plan.plan import Plan
+from accel_train.runs.checkpoints import TrainState
+from accel_train.runs.folder import RunFolder
+from accel_train.runs.naming import new_id
+from accel_train.tracking.callbacks import CallbackList, RunInfo
+
+
+class Recorder:
+    """Only the first rank's writes anything."""
+
+    def __init__(self, name: str, folder: RunFolder, settings: Settings, state: TrainState, *, is_main: bool) -> None:
+        self._name, self._folder, self._settings, self._state, self._is_main = name, folder, settings, state, is_main
+        self.callbacks = CallbackList()
+
+    def start(self, plan: Plan, backend: Backend) -> None:
+        """Writes the run's first files, or winds them back to the step that it goes on from."""
+        state, corpus, total, parent = self._state, plan.corpus, plan.sampler.total_steps, self._settings.branches_from
+        self._folder.checkpoints.clear_leftovers()
+        if self._settings.resume == "restart":
+            self._folder.move_aside()
+        elif self._folder.facts().get("step") and not state.step:
+            say("The run has no checkpoint, so it starts again from its first step.")
+        earlier_id = self._folder.facts().get("id")
+        self._folder.record(
+            name=self._name,
+            id=earlier_id or new_id(self._settings),
+            status="running",
+            step=state.step,
+            total_steps=total,
+            best=state.best and state.best.model_dump(),
+            world_size=backend.world.size,
+            backend=backend.name,
+            precision=backend.hardware.precision,
+            fast_path=not backend.network.pads,
+            train_records=corpus.count("train") - plan.skipped("train"),
+            validation_records=corpus.count("validation") - plan.skipped("validation"),
+            skipped_records=sum(corpus.survey(split).skipped + plan.skipped(split) for split in SPLITS),
+            versions=library_versions(),
+            identity=state.identity,
+            **({"branched_from": str(parent)} if parent else {}),
+        )
+        write_text(self._folder.config, as_recipe(self._settings))
+        self._folder.rewind(state.step, unvalidated=state.unvalidated)
+        facts, path, resumed = self._folder.facts(), self._folder.path, bool(earlier_id)
+        self.callbacks.start(RunInfo(self._name, facts["id"], path, self._settings, state.step, total, resumed, facts))
+
+    def metrics(self, metrics: Mapping[str, Any], samples: Sequence[Mapping[str, str]] = ()) -> None:
+        if not self._is_main:
+            return
+        self._folder.metrics.append(self._state.step, metrics)
+        self.callbacks.metrics(self._state.step, metrics)
+        for sample in samples:
+            self._folder.samples.append(self._state.step, sample)
+        if samples:
+            self.callbacks.samples(self._state.step, samples)
+
+    def end(self, status: str, scores: Mapping[str, float], *, early: bool) -> None:
+        """Closes the records. `scores` are the final model's."""
+        if not self._is_main:
+            return
+        self._folder.checkpoints.clear_leftovers()  # on a full disk, this makes the room to say so
+        self._folder.record(status=status, step=self._state.step, stopped_early=early)
+        if status == "finished" and self._settings.checkpoint.keep == 0:  # a best one, or one from a failure
+            self._folder.checkpoints.prune(0, protected=())
+        self._folder.metrics.close()
+        self._folder.samples.close()
+        best, metric = self._state.best, (self._settings.checkpoint.best or "").removeprefix("eval/")
+        self.callbacks.end(
+            status, {**scores, **({"best/step": best.step, f"best/{metric}": best.value} if best else {})}
+        )
