@@ -14,7 +14,7 @@ from accel_train.data.cache_folder import remembered, stored
 from accel_train.data.chat.columns import UNREAD_IN_0_1
 from accel_train.data.data_files import SPLITS, DataFiles, Split
 from accel_train.data.hashing import Ints, key_of, permute
-from accel_train.data.reading.records import read_records
+from accel_train.data.reading.reader import read_records
 from accel_train.data.reading.sources import Source, search
 from accel_train.data.records import Record, Schema
 from accel_train.data.sample import sample_folder

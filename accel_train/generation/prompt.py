@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from accel_train.data.tokens.boundary import PromptTokens
-from accel_train.data.tokens.encoding import Encoder
+from accel_train.data.tokens.encoding import Encoder, PromptTokens
 
 
 @dataclass

@@ -7,8 +7,7 @@ from typing import NamedTuple
 from accel_train.config.settings import ReadingSettings
 from accel_train.console import say
 from accel_train.data.reading.fields import Fields
-from accel_train.data.reading.formats.detect import read_rows
-from accel_train.data.reading.records import read_records
+from accel_train.data.reading.reader import read_records, read_rows
 from accel_train.data.reading.sources import Source
 from accel_train.data.records import Record, Schema
 from accel_train.errors import UserError

@@ -10,7 +10,7 @@ from huggingface_hub import HfApi, constants, metadata_save
 
 from accel_train.config.privacy import WITHHELD, is_public_name
 from accel_train.console import say
-from accel_train.data.reading.names import short_names
+from accel_train.data.reading.sources import short_names
 from accel_train.data.reading.stores import retried
 from accel_train.files import write_text
 from accel_train.models.vocabulary import VOCABULARY_FILES

@@ -18,7 +18,7 @@ from accel_train.config.settings import Settings
 from accel_train.console import say, track, warn
 from accel_train.data.cache_folder import stored
 from accel_train.data.corpus import Corpus
-from accel_train.data.tokens.cutting import passages
+from accel_train.data.tokens.long_texts import passages
 from accel_train.errors import UserError
 from accel_train.models.configs import is_bidirectional, model_origin
 from accel_train.models.kinds import ModelKind

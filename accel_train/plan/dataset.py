@@ -17,7 +17,7 @@ from accel_train.data.corpus import Corpus, Split
 from accel_train.data.examples import Examples, Kept
 from accel_train.data.hashing import Ints, key_of
 from accel_train.data.mixture import ConcatExamples
-from accel_train.data.reading.names import short_names
+from accel_train.data.reading.sources import short_names
 from accel_train.data.sampler import MicroBatchLimit, split_step
 from accel_train.data.tokens import cache
 from accel_train.data.tokens.building import write_cache

@@ -10,8 +10,8 @@ from accel_train.config.settings import Settings
 from accel_train.console import say
 from accel_train.data.corpus import Corpus
 from accel_train.data.reading.unread import find_absent_field
-from accel_train.data.tokens.cutting import passages
-from accel_train.data.tokens.spelling import any_of, refuse_spelled_tokens
+from accel_train.data.tokens.long_texts import passages
+from accel_train.data.tokens.special_tokens import any_of, refuse_spelled_tokens
 from accel_train.errors import UserError
 from accel_train.models.configs import follow_tokenizer, model_origin, starting_config
 from accel_train.models.freezing import TOKENS_FIELD, frozen_by_a_tie

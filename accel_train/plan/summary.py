@@ -11,7 +11,7 @@ from accel_train.config.resolving import Request
 from accel_train.console import abbreviated, counted, printable, say, terminal, warn
 from accel_train.data.corpus import SPLITS, Corpus
 from accel_train.data.hashing import sample
-from accel_train.data.tokens.cutting import passages
+from accel_train.data.tokens.long_texts import passages
 from accel_train.models.spec import ModelSpec
 from accel_train.models.structure import position_limit
 from accel_train.plan.dataset import Dataset

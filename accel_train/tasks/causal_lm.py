@@ -14,8 +14,8 @@ from accel_train.data.examples import Blocks
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
 from accel_train.data.records import Column, Record
-from accel_train.data.tokens.boundary import PromptTokens, encode_prompt
 from accel_train.data.tokens.cache import TokenCache
+from accel_train.data.tokens.encoding import PromptTokens, encode_prompt
 from accel_train.errors import UserError
 from accel_train.generation.prompt import as_prompt
 from accel_train.models.kinds import ModelKind, end_ids

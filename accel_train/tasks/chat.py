@@ -15,7 +15,7 @@ from accel_train.data.batch import Batch
 from accel_train.data.chat.columns import CHATS, OPEN_CHATS
 from accel_train.data.chat.messages import Chat, answers, as_json, read_messages
 from accel_train.data.chat.template import DEFAULT_TEMPLATE, ChatTemplate
-from accel_train.data.chat.tokens import ChatTokenizer, Tokens
+from accel_train.data.chat.tokenizer import ChatTokenizer, Tokens
 from accel_train.data.chat.turns import example_pieces
 from accel_train.data.corpus import Corpus
 from accel_train.data.examples import SplitRecords, WholeRecords

@@ -19,7 +19,7 @@ from accel_train.data.examples import WholeRecords
 from accel_train.data.hashing import Ints
 from accel_train.data.labels import Label, class_key, count_labels, find_classes, saved_numbers, with_unseen
 from accel_train.data.ragged import Ragged
-from accel_train.data.reading.records import saved_class_names
+from accel_train.data.reading.reader import saved_class_names
 from accel_train.data.records import BadRecord, Column, Record, Schema, Value
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.data.tokens.encoding import Frame

@@ -15,7 +15,7 @@ from accel_train.data.ragged import Ragged
 from accel_train.data.records import Column, Record
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.data.tokens.encoding import Frame
-from accel_train.data.tokens.spelling import refuse_spelled_setting
+from accel_train.data.tokens.special_tokens import refuse_spelled_setting
 from accel_train.errors import UserError, suggest
 from accel_train.generation.prompt import Prompt
 from accel_train.metrics.loading import Scorer, load_metric

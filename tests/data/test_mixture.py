@@ -9,7 +9,7 @@ from support import assert_same_run, assert_trains_as_plain_pytorch, cli, previe
 
 from accel_train.config.resolving import resolve
 from accel_train.data.mixture import apportion
-from accel_train.data.reading.names import short_names
+from accel_train.data.reading.sources import short_names
 from accel_train.data.sampler import Sampler, StageShape
 
 BASE = resolve(["recipe=bert_mlm", "data.train=corpus"]).settings

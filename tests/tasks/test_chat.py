@@ -24,7 +24,7 @@ from support import (
 
 from accel_train.config.resolving import resolve
 from accel_train.data.chat.messages import Chat
-from accel_train.data.chat.tokens import ChatTokenizer
+from accel_train.data.chat.tokenizer import ChatTokenizer
 from accel_train.data.records import Record
 from accel_train.errors import UserError
 from accel_train.plan.model import build_task, new_spec

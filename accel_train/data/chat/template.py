@@ -18,9 +18,9 @@ from accel_train.data.chat.messages import (
     functions_called,
     with_arguments,
 )
-from accel_train.data.chat.tokens import ChatTokenizer
+from accel_train.data.chat.tokenizer import ChatTokenizer
 from accel_train.data.records import BadRecord
-from accel_train.data.tokens.spelling import any_of
+from accel_train.data.tokens.special_tokens import any_of
 from accel_train.errors import UserError
 
 DEFAULT_TEMPLATE = (

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from accel_train.data.chat.messages import REASONING_KEYS, Chat, Message, functions_called
 from accel_train.data.chat.template import OTHER_TEMPLATE, ChatTemplate
 from accel_train.data.records import BadRecord
-from accel_train.data.tokens.cutting import passages
+from accel_train.data.tokens.long_texts import passages
 
 _THINK, _THOUGHT_END = "<think>", "</think>"
 _PLACEHOLDER = "\ud802"  # half a surrogate pair, which no valid text holds

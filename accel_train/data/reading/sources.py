@@ -1,4 +1,4 @@
-"""Finds the files that an entry of `data.train` stands for."""
+"""Finds the files that an entry of `data.train` stands for, and gives the entry a short name."""
 
 import glob
 import json
@@ -19,13 +19,24 @@ from fsspec import AbstractFileSystem
 from accel_train.console import abridged, say
 from accel_train.data.reading import hub, selection
 from accel_train.data.reading.selection import SkipReason
-from accel_train.data.reading.stores import LOCAL, File, Info, info_of, name_of, reading, retried, uncompressed
+from accel_train.data.reading.stores import (
+    COMPRESSION_SUFFIX,
+    LOCAL,
+    File,
+    Info,
+    info_of,
+    name_of,
+    reading,
+    retried,
+    uncompressed,
+)
 from accel_train.errors import UserError, suggest
 from accel_train.urls import HIDDEN, HUB_DATA, bare, is_redacted, redacted
 
 NAMES_SHOWN = 5
 MOST_SCRIPTS = 10
 """With more scripts than this, and more of them than of other files, they may themselves be the data."""
+_EXTENSIONS = re.compile(rf"(?<=.)(\.[a-z]\w{{0,6}})?({COMPRESSION_SUFFIX})?$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -82,6 +93,17 @@ def search(entry: str, key: str, *, filtered: bool = True) -> Source:
     if not (source.files or source.left_out):
         raise UserError(f"{key}={name} matches no file. Check the path; hidden files in a folder do not count.")
     return source
+
+
+def short_names(entries: Sequence[str]) -> list[str]:
+    """Names each source for `eval/<name>/loss`: by its stem, with as many folders as it takes to be distinct."""
+    paths = [_name_parts(entry) for entry in entries]
+    names = []
+    for path in paths:
+        others = [other for other in paths if other != path]
+        depths = (depth for depth in range(1, len(path)) if all(other[-depth:] != path[-depth:] for other in others))
+        names.append("-".join(path[-next(depths, len(path)) :]))
+    return [f"{name}-{number}" if names.count(name) > 1 else name for number, name in enumerate(names, 1)]
 
 
 class _Search:
@@ -237,3 +259,12 @@ def _without_scripts(source: Source) -> Source:
             f"other files. Say which are the data with a glob, such as '**/*{scripts[0].suffix}' or '**/*.txt'."
         )
     return source.without(scripts, SkipReason.SCRIPT) if others else source
+
+
+def _name_parts(entry: str) -> list[str]:
+    parts = bare(entry).split("/")
+    if ":" not in parts[-1]:  # what follows a dot in a Hub config is no extension
+        parts[-1] = _EXTENSIONS.sub("", parts[-1], count=1)
+    # A dot would make a metric's name a path in W&B.
+    words = (re.sub(r"[^\w-]+", "-", re.sub(r"\[.*?\]", "", part) if glob.has_magic(part) else part) for part in parts)
+    return [word for each in words if (word := each.strip("-_"))] or ["data"]

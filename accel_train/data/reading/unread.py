@@ -10,10 +10,10 @@ from pydantic_core import from_json
 
 from accel_train.config.settings import ReadingSettings
 from accel_train.data.reading.fields import Fields, spelling
-from accel_train.data.reading.formats.detect import read_rows
+from accel_train.data.reading.reader import read_rows
 from accel_train.data.reading.sources import File, Source
 from accel_train.data.records import Schema
-from accel_train.data.tokens.cutting import passages
+from accel_train.data.tokens.long_texts import passages
 from accel_train.errors import suggest
 
 _FILES, _ROWS = 10, 200

@@ -2,10 +2,11 @@
 
 import json
 from array import array
+from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from itertools import chain, islice, pairwise
-from operator import ne
+from operator import itemgetter, ne
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -14,8 +15,7 @@ from tokenizers.models import Unigram
 
 from accel_train.data.ragged import Ragged
 from accel_train.data.records import BadRecord, Record, Value
-from accel_train.data.tokens import cutting
-from accel_train.data.tokens.boundary import unspaced_ids
+from accel_train.data.tokens import long_texts
 from accel_train.data.tokens.building import encode_lock_released
 from accel_train.errors import UserError
 from accel_train.files import fingerprint
@@ -73,7 +73,7 @@ class Encoder:
         values = [record.values.get(name, "") for record in records]
         if prefix:
             values = [self._after(prefix, *each, markers) for each in zip(values, records, strict=True)]
-        if all(type(value) is str and len(value) <= cutting.PIECE_CHARACTERS for value in values):
+        if all(type(value) is str and len(value) <= long_texts.PIECE_CHARACTERS for value in values):
             encodings = _batch(self.backend.encode_batch_fast, cast(list[str], values))
             return Ragged.of([self.unframed(each.ids, markers) for each in encodings])
         texts = [value if isinstance(value, str) else "" for value in values]
@@ -147,7 +147,10 @@ class Encoder:
     @cached_property
     def unspaced_ids(self) -> list[int]:
         """Lists the tokens that begin with no space. Each is decoded after a word, as a text's first may lose it."""
-        return unspaced_ids(self.backend)
+        backend, word = self.backend, self.ids("a")
+        texts = backend.decode_batch([[*word, token] for token in range(backend.get_vocab_size())], False)
+        spaced = backend.decode(word, False) + " "
+        return [token for token, text in enumerate(texts) if not text.startswith(spaced)]
 
     @cached_property
     def unparsed(self) -> list[str]:
@@ -187,8 +190,8 @@ class Encoder:
         return backend
 
     @cached_property
-    def _splitter(self) -> cutting.TextSplitter:
-        return cutting.TextSplitter(self.backend)
+    def _splitter(self) -> long_texts.TextSplitter:
+        return long_texts.TextSplitter(self.backend)
 
     def _inside(self, ids: Sequence[int], markers: Collection[int]) -> tuple[int, int]:
         """Returns where the ids between the markers at their two ends start and end."""
@@ -221,12 +224,12 @@ class Encoder:
             encodings = _batch(encode, [texts[row][piece.start : piece.end] for row, piece in batch])
             yield from ((row, each, piece.lead) for (row, piece), each in zip(batch, encodings, strict=True))
 
-    def _pieces(self, text: str, record: Record) -> Iterator[cutting.Piece]:
+    def _pieces(self, text: str, record: Record) -> Iterator[long_texts.Piece]:
         try:
             yield from self._splitter.pieces(text)
-        except cutting.UnsplittableText:
+        except long_texts.UnsplittableText:
             raise BadRecord(
-                f"this record has over {cutting.MAX_UNCUT_CHARACTERS:,} characters in a row that the tokenizer must "
+                f"this record has over {long_texts.MAX_UNCUT_CHARACTERS:,} characters in a row that the tokenizer must "
                 "take at once, which would need gigabytes",
                 "Break it into words, or several records",
                 record.place,
@@ -239,6 +242,33 @@ class Encoder:
                 f"{self.vocab_size:,}. Give the model.name whose tokenizer made these ids."
             )
         return ids
+
+
+class PromptTokens(NamedTuple):
+    """These are the token ids of a prompt."""
+
+    ids: list[int]
+    owes_space: bool
+    """This tells whether the text's last space is left for the next token to begin with."""
+
+
+def encode_prompt(backend: Tokenizer, text: str) -> PromptTokens:
+    """Returns the tokens of a prompt as training had them, which is with more text to follow.
+
+    On its own, a text that ends in whitespace ends in tokens that hardly occur within one. Most tokenizers join a space
+    to the word after it, and GPT-2's makes one token of two line breaks only when no word follows.
+    """
+
+    def ids(text: str) -> list[int]:
+        return backend.encode(text, add_special_tokens=False).ids
+
+    if not text[-1:].isspace():
+        return PromptTokens(ids(text), owes_space=False)
+    owes_space = text.endswith(" ") and ids(text) != ids(text[:-1])
+    end, continued = len(text) - owes_space, backend.encode(text + "A", add_special_tokens=False)
+    offsets = continued.offsets
+    kept = bisect_right(offsets, end, key=itemgetter(1))
+    return PromptTokens(continued.ids[:kept] if kept and offsets[kept - 1][1] == end else ids(text[:end]), owes_space)
 
 
 def _hide_special_tokens(definition: dict[str, Any], unknown: str | None, end: str | None) -> None:
@@ -266,7 +296,7 @@ def _keep(row: "array[int] | bytearray", start: int, end: int) -> None:
 def _ragged(rows: Sequence["array[int]"]) -> Ragged:
     """Joins rows into a ragged array. One huge row is not copied, nor widened."""
     values = np.frombuffer(rows[0] if len(rows) == 1 else b"".join(rows), np.int32)
-    wide = len(values) <= cutting.MAX_UNCUT_CHARACTERS
+    wide = len(values) <= long_texts.MAX_UNCUT_CHARACTERS
     return Ragged(values.astype(np.int64) if wide else values, np.fromiter(map(len, rows), np.int64, len(rows)))
 
 

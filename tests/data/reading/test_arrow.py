@@ -5,7 +5,7 @@ from pyarrow import parquet
 from support import write_lines
 
 from accel_train.config.settings import ReadingSettings
-from accel_train.data.reading.records import read_records
+from accel_train.data.reading.reader import read_records
 from accel_train.data.reading.sources import find_source
 from accel_train.data.records import Column
 

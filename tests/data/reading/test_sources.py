@@ -10,7 +10,7 @@ from support import use_mock_credentials
 from accel_train.config.settings import ReadingSettings
 from accel_train.data.reading import digests, stores
 from accel_train.data.reading.digests import digest
-from accel_train.data.reading.records import read_records
+from accel_train.data.reading.reader import read_records
 from accel_train.data.reading.sources import find_source
 from accel_train.data.records import Column
 from accel_train.errors import UserError

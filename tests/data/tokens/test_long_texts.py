@@ -8,7 +8,7 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, pr
 from transformers import PreTrainedTokenizerFast
 
 from accel_train.data.records import Record
-from accel_train.data.tokens import cutting
+from accel_train.data.tokens import long_texts
 from accel_train.data.tokens.encoding import Encoder
 from accel_train.errors import UserError
 
@@ -61,7 +61,7 @@ KINDS = ["wordpiece", "bytes", "prefixed bytes", "grouped digits", "unigram", "s
 
 @pytest.fixture(autouse=True)
 def short_pieces(monkeypatch):
-    monkeypatch.setattr(cutting, "PIECE_CHARACTERS", 150)
+    monkeypatch.setattr(long_texts, "PIECE_CHARACTERS", 150)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -74,7 +74,7 @@ def test_a_text_in_pieces_has_the_tokens_and_words_of_the_whole(kind):
         starts = encoder.words(records, "text")[1].tolist()[1]
         assert starts == (np.diff(whole.word_ids, prepend=-1) != 0).tolist()
         if (kind, fragments) != ("unigram", JAPANESE):
-            assert len(list(cutting.TextSplitter(encoder.backend).pieces(text))) > 2
+            assert len(list(long_texts.TextSplitter(encoder.backend).pieces(text))) > 2
 
 
 def test_unigram_scores_are_the_tokenizers_own_to_the_last_bit():
@@ -87,7 +87,7 @@ def test_unigram_scores_are_the_tokenizers_own_to_the_last_bit():
 
 @pytest.mark.parametrize(("kind", "fragment"), [("wordpiece", "a"), ("grouped digits", "7"), ("unigram", "頭痛")])
 def test_a_huge_stretch_with_no_safe_cut_is_refused_at_its_line(kind, fragment, monkeypatch):
-    monkeypatch.setattr(cutting, "MAX_UNCUT_CHARACTERS", 1000)
+    monkeypatch.setattr(long_texts, "MAX_UNCUT_CHARACTERS", 1000)
     with pytest.raises(UserError, match="a:7: this record has over 1,000 characters in a row"):
         trained(kind).column([Record({"text": fragment * 2000}, "a:7")], "text")
 
@@ -96,7 +96,7 @@ def test_a_huge_stretch_with_no_safe_cut_is_refused_at_its_line(kind, fragment, 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_new_tokenizer_counts_the_same_words_in_passages(words, seed):
     text = "".join(random.Random(seed).choices([*ENGLISH, "  ", "\n "], k=2000))
-    passages = list(cutting.passages(text))
+    passages = list(long_texts.passages(text))
     assert "".join(passages) == text
     assert max(map(len, passages)) <= 150
     counted = Counter(word for passage in passages for word, _ in words.pre_tokenize_str(passage))

@@ -19,7 +19,7 @@ from xopen import xopen
 
 from accel_train.config.settings import ReadingSettings
 from accel_train.data.reading.formats import stream
-from accel_train.data.reading.records import read_records
+from accel_train.data.reading.reader import read_records
 from accel_train.data.reading.sources import find_source
 from accel_train.data.records import Column
 from accel_train.errors import UserError
@@ -436,7 +436,7 @@ def test_text_formats_need_no_heavy_library():
     script = """
 import sys
 from accel_train.config.settings import ReadingSettings
-from accel_train.data.reading.records import read_records
+from accel_train.data.reading.reader import read_records
 from accel_train.data.reading.sources import find_source
 from accel_train.data.records import Column
 source = find_source("a.csv", "data.train")

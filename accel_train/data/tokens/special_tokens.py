@@ -8,8 +8,8 @@ from typing import Any
 
 from accel_train.data.corpus import SPLITS, Corpus
 from accel_train.data.records import Record
-from accel_train.data.tokens.cutting import passages
 from accel_train.data.tokens.encoding import Encoder
+from accel_train.data.tokens.long_texts import passages
 from accel_train.errors import UserError
 
 _RECORDS = 1000

@@ -16,9 +16,8 @@ from typing import Any, NamedTuple
 
 from tokenizers import AddedToken, Encoding, Tokenizer
 
-from accel_train.data.tokens.boundary import PromptTokens, encode_prompt
-from accel_train.data.tokens.encoding import Encoder
-from accel_train.data.tokens.spelling import any_of
+from accel_train.data.tokens.encoding import Encoder, PromptTokens, encode_prompt
+from accel_train.data.tokens.special_tokens import any_of
 
 _MASK = "\ud800"
 """This is half a surrogate pair, which no valid text holds."""
