@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from accel_train.config.recipes import read_mapping
-from accel_train.config.resolving import Request, resolve_layer
+from accel_train.config.resolving import RunRequest, resolve_layer
 from accel_train.console import say
 from accel_train.data.corpus import find_corpus
 from accel_train.errors import UserError
@@ -78,7 +78,7 @@ def train(recipe: str | os.PathLike[str], settings: Mapping[str, Any] | None = N
         return Run(run_training(resolve_layer(os.fspath(recipe), *read_mapping(settings or {}))).path)
 
 
-def run_training(request: Request) -> RunFolder:
+def run_training(request: RunRequest) -> RunFolder:
     """Imports torch only once the data has been found, since that takes seconds."""
     stopper, corpus = Stopper(request.settings.train), find_corpus(request.settings)
     if request.settings.demo:

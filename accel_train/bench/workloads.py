@@ -13,7 +13,7 @@ import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from accel_train.data.cache_folder import stored
+from accel_train.data.cache_folder import cached_folder
 from accel_train.data.records import Schema
 from accel_train.models.kinds import ModelKind
 
@@ -81,7 +81,7 @@ def synthetic_data(
         rows = (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
         (folder / "records.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
-    return stored(cache, "synthetic", [lengths, kind.name, size, records], "accel-train bench", write)
+    return cached_folder(cache, "synthetic", [lengths, kind.name, size, records], "accel-train bench", write)
 
 
 def _tokenizer(kind: ModelKind, size: int) -> PreTrainedTokenizerFast:

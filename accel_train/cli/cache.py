@@ -10,11 +10,11 @@ from rich.filesize import decimal
 
 from accel_train.cli.common import command_with_settings
 from accel_train.config.merging import merge
-from accel_train.config.recipes import Given, read_recipe, read_words, value_of
+from accel_train.config.recipes import RawValue, read_recipe, read_words, value_of
 from accel_train.config.resolving import import_plugins
 from accel_train.config.settings import DataSettings, local_folder
 from accel_train.console import counted, printable, say
-from accel_train.data.cache_folder import Entry, entries
+from accel_train.data.cache_folder import CacheEntry, list_entries
 from accel_train.errors import UserError, explained
 
 _ACTIONS = ("list", "clear")
@@ -36,7 +36,7 @@ def cache(words: tuple[str, ...], older_than: float | None) -> None:
     if action not in _ACTIONS:
         raise UserError(f"`cache {action}` is not a command. Give list or clear.")
     folder = _cache_folder(words)
-    found = sorted(entries(folder), key=lambda entry: entry.last_use)
+    found = sorted(list_entries(folder), key=lambda entry: entry.last_use)
     if older_than is not None:
         found = [entry for entry in found if time.time() - entry.last_use > older_than * 86_400]
     if action == "list":
@@ -55,7 +55,7 @@ def cache(words: tuple[str, ...], older_than: float | None) -> None:
 
 def _cache_folder(words: tuple[str, ...]) -> Path:
     typed, problems = read_words(words)
-    recipe = typed.pop("recipe", Given(None)).value
+    recipe = typed.pop("recipe", RawValue(None)).value
     useful = ("data.cache_dir", "plugins") if recipe else ("data.cache_dir",)
     problems += [f"{key} has no effect: only --older-than chooses entries." for key in typed if key not in useful]
     if problems:
@@ -68,13 +68,13 @@ def _cache_folder(words: tuple[str, ...]) -> Path:
         return DataSettings.model_construct(cache_dir=local_folder(str(folder or ""))).cache
 
 
-def _line(entry: Entry) -> str:
+def _line(entry: CacheEntry) -> str:
     used = datetime.fromtimestamp(entry.last_use)
     origin = printable(entry.origin) + ("" if entry.is_whole else ", unfinished")
     return f"{entry.kind:<10}  {decimal(entry.size):>9}  {used:%Y-%m-%d %H:%M}  {origin}"
 
 
-def _total(found: list[Entry]) -> str:
+def _total(found: list[CacheEntry]) -> str:
     return f"{counted(len(found), 'entry', 'entries')}, {decimal(sum(each.size for each in found))},"
 
 

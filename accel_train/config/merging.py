@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from accel_train.config.keys import FAMILIES, family_member
-from accel_train.config.recipes import Given, Layer, Recipe, read_recipe, value_of
+from accel_train.config.recipes import Layer, RawValue, Recipe, read_recipe, value_of
 from accel_train.config.settings import GenerationSettings, Settings
 from accel_train.files import shipped
 
@@ -18,7 +18,7 @@ def merge(recipe: Recipe, typed: Layer, *, demo_by_default: bool) -> Layer:
     """Stacks the recipe, then its demo section if that applies, then the command line."""
     merged = _layered(recipe, typed, demo_by_default)
     if (rate := _unchosen_lora_rate(merged)) is not None:  # LoRA's best is about ten times as high, at any rank
-        merged["optimizer.lr"] = Given(str(max(rate, min(10 * rate, _HIGHEST_LORA_RATE))))
+        merged["optimizer.lr"] = RawValue(str(max(rate, min(10 * rate, _HIGHEST_LORA_RATE))))
     # What is typed holds in every stage, unless it is also typed for that stage.
     staged = [key for key in merged if key.startswith("stages.") and key not in typed]
     return merged | {key: typed[plain] for key in staged if (plain := key.split(".", 2)[-1]) in typed}
@@ -48,7 +48,7 @@ def _layered(recipe: Recipe, typed: Layer, demo_by_default: bool) -> Layer:
     undemoed = _stack([*recipe.layers, typed])
     if value_of(undemoed, "demo") is None:
         demo = demo_by_default and value_of(undemoed, "data.train") is None
-        typed = {**typed, "demo": Given(demo)}
+        typed = {**typed, "demo": RawValue(demo)}
     else:
         demo = _truth(undemoed, "demo") is True
     demo_layers = recipe.demo if demo else []

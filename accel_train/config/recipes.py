@@ -21,7 +21,7 @@ for _name, _path in shipped("recipes").items():
     RECIPES.add(_name, _path)
 
 
-class Given(NamedTuple):
+class RawValue(NamedTuple):
     """This is a setting's value as it was written, before it has a type."""
 
     value: Any
@@ -35,7 +35,7 @@ class Given(NamedTuple):
         return Path(self.place.rpartition(":")[0]) in shipped("recipes").values()
 
 
-Layer = dict[str, Given]
+Layer = dict[str, RawValue]
 
 
 @dataclass
@@ -64,7 +64,7 @@ def read_words(words: Sequence[str]) -> tuple[Layer, list[str]]:
     for word in words:
         key, equals, value = word.removeprefix("--").partition("=")
         if key and equals:
-            layer[key] = Given(None if value in ("null", "None") else value)
+            layer[key] = RawValue(None if value in ("null", "None") else value)
         else:
             problems.append(f"{word!r} is not a setting. Write key=value with no spaces, such as train.steps=100.")
     return layer, problems
@@ -77,7 +77,7 @@ def read_mapping(settings: Mapping[str, Any]) -> tuple[Layer, list[str]]:
     layer, problems = {}, []
     for key, value in dotted(settings).items():
         try:
-            layer[key] = Given(_as_text(value))
+            layer[key] = RawValue(_as_text(value))
         except TypeError as error:
             remedy = "Save it to a file, and give the path" if key.startswith("data.") else "Give text or a number"
             problems.append(f"{key}: a setting cannot hold a value of type {error}. {remedy}.")
@@ -116,14 +116,14 @@ def _read_chain(path: Path, children: tuple[Path, ...], with_plugins: bool) -> R
         layer["plugins"] = listed = listed._replace(value=locate_plugins(listed.value, path.parent))
         if with_plugins:
             import_listed(listed.value, listed.place)
-    parent, description = layer.pop("extends", Given(None)), layer.pop("description", Given(""))
+    parent, description = layer.pop("extends", RawValue(None)), layer.pop("description", RawValue(""))
     recipe = Recipe(path.stem)
     if parent.value is not None:
         parent_path = _parent(str(parent.value), path, parent.place)
         recipe = _read_chain(parent_path, (*children, path.resolve()), with_plugins and not listed)
     demo = {key.removeprefix("demo."): layer.pop(key) for key in list(layer) if key.startswith("demo.")}
-    instead = layer.pop("for_pretrained", Given(recipe.for_pretrained)).value
-    stage = layer.pop("saved_in_stage", Given(None)).value
+    instead = layer.pop("for_pretrained", RawValue(recipe.for_pretrained)).value
+    stage = layer.pop("saved_in_stage", RawValue(None)).value
     return Recipe(
         path.stem, str(description.value or ""), [*recipe.layers, layer], [*recipe.demo, demo], instead, stage
     )
@@ -151,12 +151,12 @@ def _read_file(path: Path) -> Layer:
     return layer
 
 
-def _flatten(mapping: yaml.MappingNode, prefix: str, path: Path) -> Iterator[tuple[str, Given]]:
+def _flatten(mapping: yaml.MappingNode, prefix: str, path: Path) -> Iterator[tuple[str, RawValue]]:
     for key, node in mapping.value:
         if isinstance(node, yaml.MappingNode):
             yield from _flatten(node, f"{prefix}{key.value}.", path)
         else:
-            yield f"{prefix}{key.value}", Given(_untyped(node), f"{path}:{key.start_mark.line + 1}")
+            yield f"{prefix}{key.value}", RawValue(_untyped(node), f"{path}:{key.start_mark.line + 1}")
 
 
 def _untyped(node: yaml.Node) -> Any:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from accel_train.config.merging import merge, unraised_rate, with_choices_marked
 from accel_train.config.plugins import import_installed, import_listed, locate_plugins
-from accel_train.config.recipes import Given, Layer, Recipe, read_recipe, read_words
+from accel_train.config.recipes import Layer, RawValue, Recipe, read_recipe, read_words
 from accel_train.config.settings import Settings
 from accel_train.config.validation import SettingsValidator
 from accel_train.console import warn
@@ -16,7 +16,7 @@ from accel_train.registry import RECIPES
 
 
 @dataclass(frozen=True)
-class Request:
+class RunRequest:
     """This is what the user asked for: the checked settings, and where they came from."""
 
     settings: Settings
@@ -30,12 +30,12 @@ class Request:
     """This is the default `optimizer.lr` as it was before it was raised for LoRA."""
 
 
-def resolve(words: Sequence[str], *, demo_by_default: bool = True) -> Request:
+def resolve(words: Sequence[str], *, demo_by_default: bool = True) -> RunRequest:
     typed, problems = read_words(words)
-    return resolve_layer(typed.pop("recipe", Given(None)).value, typed, problems, demo_by_default=demo_by_default)
+    return resolve_layer(typed.pop("recipe", RawValue(None)).value, typed, problems, demo_by_default=demo_by_default)
 
 
-def resolve_layer(name: str | None, typed: Layer, problems: list[str], *, demo_by_default: bool = True) -> Request:
+def resolve_layer(name: str | None, typed: Layer, problems: list[str], *, demo_by_default: bool = True) -> RunRequest:
     """Resolves the recipe `name` under the typed settings. `problems` are those found in reading the latter."""
     try:
         typed = import_plugins(typed)
@@ -59,7 +59,7 @@ def resolve_layer(name: str | None, typed: Layer, problems: list[str], *, demo_b
             warn(f"generation.{idle} has no effect on {mode}, which generation.do_sample and num_beams now select.")
     called = name if name in RECIPES.names() else recipe.name
     rate = unraised_rate(recipe, typed, demo_by_default=demo_by_default)
-    return Request(settings, called, frozenset(typed), recipe.for_pretrained, recipe.saved_in_stage, rate)
+    return RunRequest(settings, called, frozenset(typed), recipe.for_pretrained, recipe.saved_in_stage, rate)
 
 
 def import_plugins(typed: Layer) -> Layer:
@@ -68,13 +68,13 @@ def import_plugins(typed: Layer) -> Layer:
     if "plugins" not in typed:
         return typed
     import_listed(plugins := locate_plugins(typed["plugins"].value, Path()))
-    return typed | {"plugins": Given(plugins)}
+    return typed | {"plugins": RawValue(plugins)}
 
 
 def _plugin_advice(recipe: Recipe, merged: Layer) -> str:
     """Returns advice for a name that nothing has registered."""
-    imported = merged.get("plugins", Given([])).value
-    listed = [plugin for layer in recipe.layers for plugin in layer.get("plugins", Given([])).value]
+    imported = merged.get("plugins", RawValue([])).value
+    listed = [plugin for layer in recipe.layers for plugin in layer.get("plugins", RawValue([])).value]
     if set(listed) <= set(imported):
         return "If it is a plugin's, install that or add plugins=[FILE.py]."
     word = shlex.quote(f"plugins=[{','.join(dict.fromkeys([*listed, *imported]))}]")

@@ -32,7 +32,7 @@ _NAME = re.compile(r"[0-9a-f]{32}|\.([0-9a-f]{32})\.draft")
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError)
 
 
-def stored(cache: Path, kind: Kind, key: object, origin: str, build: Callable[[Path], object]) -> Path:
+def cached_folder(cache: Path, kind: Kind, key: object, origin: str, build: Callable[[Path], object]) -> Path:
     """Returns an entry's folder, which `build` fills unless it is intact. Open its files at once: it may be cleared."""
     folder = verified_folder(cache / kind / fingerprint([_FORMAT, key]), redacted(origin), build)
     with suppress(OSError):  # a cache that is shared read-only still serves
@@ -40,10 +40,10 @@ def stored(cache: Path, kind: Kind, key: object, origin: str, build: Callable[[P
     return folder
 
 
-def remembered(cache: Path, key: object, origin: str, find: Callable[[], object]) -> Any:
+def cached_json(cache: Path, key: object, origin: str, find: Callable[[], object]) -> Any:
     """Returns what `find` gives, through JSON. It is called once or, where the cache cannot be written, each time."""
     try:
-        folder = stored(cache, "facts", key, origin, lambda draft: write_json(draft / "facts.json", find()))
+        folder = cached_folder(cache, "facts", key, origin, lambda draft: write_json(draft / "facts.json", find()))
     except Unwritable:
         return json.loads(json.dumps(find()))
     return read_json(folder / "facts.json")
@@ -77,7 +77,7 @@ def code_key(thing: object) -> object:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     """This is one folder of the cache, as `accel-train cache` lists it."""
 
     folder: Path
@@ -108,15 +108,15 @@ class Entry:
         return True
 
 
-def entries(cache: Path) -> Iterator[Entry]:
-    """Yields only the entries that `stored` made, as the folder may hold other things too."""
+def list_entries(cache: Path) -> Iterator[CacheEntry]:
+    """Yields only the entries that `cached_folder` made, as the folder may hold other things too."""
     for kind in get_args(Kind):
         for label in (cache / kind).glob(f"*/{_LABEL}"):
             folder = label.parent
             if (name := _NAME.fullmatch(folder.name)) and not folder.is_symlink():
                 with suppress(FileNotFoundError):  # a builder or another cleaner got there first
                     size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-                    yield Entry(folder, name[1] or name[0], _origin(label), size, folder.stat().st_mtime)
+                    yield CacheEntry(folder, name[1] or name[0], _origin(label), size, folder.stat().st_mtime)
 
 
 class Checksum(NamedTuple):

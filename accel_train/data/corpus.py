@@ -10,7 +10,7 @@ import numpy as np
 from accel_train.config.privacy import DATA_KEYS, require_secrets
 from accel_train.config.settings import DataSettings, ReadingSettings, Settings
 from accel_train.console import track, warn
-from accel_train.data.cache_folder import remembered, stored
+from accel_train.data.cache_folder import cached_folder, cached_json
 from accel_train.data.chat.columns import UNREAD_IN_0_1
 from accel_train.data.data_files import SPLITS, DataFiles, Split
 from accel_train.data.hashing import Ints, key_of, permute
@@ -99,7 +99,7 @@ class Corpus:
         """Returns a key that changes whenever `records` could."""
         return fingerprint([self._key(split, each) for each in self._chosen(split, source)])
 
-    def survey(self, split: Split) -> SourceStats:
+    def stats(self, split: Split) -> SourceStats:
         """Returns the total counts of the sources that `data.<split>` names."""
         return sum((each.stats for each in self._scanned(split)), SourceStats())
 
@@ -112,11 +112,11 @@ class Corpus:
                 self._files.check_unchanged(source)
             return found
 
-        return remembered(self._settings.cache, [self.key("train"), key], ", ".join(self.names("train")), checked)
+        return cached_json(self._settings.cache, [self.key("train"), key], ", ".join(self.names("train")), checked)
 
     def report_skips(self, splits: Iterable[Split]) -> None:
         for split in splits:
-            if (stats := self.survey(split)).skipped:
+            if (stats := self.stats(split)).skipped:
                 listed = "".join(f"\n  {message}" for message in stats.first_skips)
                 warn(f"Bad records skipped in data.{split}: {stats.skipped:,}, starting with{listed}")
 
@@ -202,7 +202,9 @@ class Corpus:
             return track(self._checked(found, split, on_skip), f"Reading {found.name}")
 
         build = partial(scan_source, read=read, fraction=self._fraction(split))
-        return SourceScan(stored(self._settings.cache, "surveys", self._scan_key(split, source), found.name, build))
+        return SourceScan(
+            cached_folder(self._settings.cache, "surveys", self._scan_key(split, source), found.name, build)
+        )
 
 
 def find_corpus(settings: Settings) -> Corpus:

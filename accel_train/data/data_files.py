@@ -6,7 +6,7 @@ from typing import Literal
 
 from accel_train.config.settings import DataSettings
 from accel_train.data.reading.digests import Digest, combined, file_digests, first_changed
-from accel_train.data.reading.fields import Fields
+from accel_train.data.reading.fields import FieldMap
 from accel_train.data.reading.formats.parallel import paired
 from accel_train.data.reading.selection import SkipReason
 from accel_train.data.reading.sources import Source, search
@@ -25,7 +25,7 @@ class DataFiles:
         self._cache = settings.cache
         self._digests: dict[File, Digest] = {}
         found = _search_all(settings, filtered)
-        self.sources = {split: paired(found[split], Fields(schema, settings)) for split in SPLITS}
+        self.sources = {split: paired(found[split], FieldMap(schema, settings)) for split in SPLITS}
         if settings.weights and len(self.sources["train"]) < len(found["train"]):
             raise UserError("Parallel files are one source, with one of data.weights. Name only one of the two.")
         if filtered:

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from accel_train.data.hashing import Ints
-from accel_train.data.ragged import Ragged, spans
+from accel_train.data.ragged import Ragged, span_indices
 from accel_train.data.tokens.cache import TokenCache, TokenColumn
 
 _RECORDS_AT_ONCE = 1 << 20
@@ -89,7 +89,7 @@ class Blocks:
         return len(self.text.stream) - self.unused_tail
 
 
-class Side(NamedTuple):
+class LengthLimit(NamedTuple):
     """These columns together may hold `limit` tokens, of which the task adds `framing`."""
 
     columns: tuple[str, ...]
@@ -98,7 +98,7 @@ class Side(NamedTuple):
     framing: int
 
 
-class Kept:
+class KeptIndices:
     """Maps an example's index to its record's when some records are skipped. It takes memory only for those."""
 
     def __init__(self, total: int, skipped: Ints) -> None:
@@ -114,7 +114,7 @@ class Kept:
 class WholeRecords:
     """Makes an example of each record, which is cut to fit or, with `skip`, left out if it does not."""
 
-    def __init__(self, cache: TokenCache, sides: Mapping[str, Side], *, skip: bool, joining: int = 0) -> None:
+    def __init__(self, cache: TokenCache, sides: Mapping[str, LengthLimit], *, skip: bool, joining: int = 0) -> None:
         """`joining` tokens stand between the sides, and count towards neither limit."""
         self.cache, self._sides, self._joining = cache, sides, joining
         self._total = len(self._each_record())
@@ -143,7 +143,7 @@ class WholeRecords:
         for column in self.cache.columns.values():
             column.prefetch_rows(records, longest)
 
-    def _overflow(self, side: Side) -> Overflow | None:
+    def _overflow(self, side: LengthLimit) -> Overflow | None:
         tally, first = Counter[int](), None
         for records in self._every():
             lengths = self._longest(side, records)
@@ -161,19 +161,19 @@ class WholeRecords:
         for start in range(0, self._total, _RECORDS_AT_ONCE):
             yield np.arange(start, min(start + _RECORDS_AT_ONCE, self._total))
 
-    def _uncut(self, side: Side, records: Ints) -> Ints:
+    def _uncut(self, side: LengthLimit, records: Ints) -> Ints:
         return np.sum([self.cache[name].lengths(records) for name in side.columns], axis=0) + side.framing
 
     def _each_record(self) -> TokenColumn:
         """Returns a column that has a row for each record."""
         return next(iter(self.cache.columns.values()))
 
-    def _longest(self, side: Side, records: Ints) -> Ints:
+    def _longest(self, side: LengthLimit, records: Ints) -> Ints:
         """Returns the length of the longest example of each of these consecutive records."""
         return self._uncut(side, records)
 
-    def _kept(self, skipped: Ints) -> Kept:
-        return Kept(self._total, skipped)
+    def _kept(self, skipped: Ints) -> KeptIndices:
+        return KeptIndices(self._total, skipped)
 
 
 class SplitRecords(WholeRecords):
@@ -193,10 +193,10 @@ class SplitRecords(WholeRecords):
     def _each_record(self) -> TokenColumn:
         return self.cache[self.PARTS]
 
-    def _longest(self, side: Side, records: Ints) -> Ints:
+    def _longest(self, side: LengthLimit, records: Ints) -> Ints:
         firsts = self._each_record().offsets[records[0] : records[-1] + 2]
         return np.maximum.reduceat(self._uncut(side, np.arange(firsts[0], firsts[-1])), firsts[:-1] - firsts[0])
 
-    def _kept(self, skipped: Ints) -> Kept:
+    def _kept(self, skipped: Ints) -> KeptIndices:
         parts = self._each_record()
-        return Kept(int(parts.offsets[-1]), spans(parts.offsets[skipped], parts.lengths(skipped)))
+        return KeptIndices(int(parts.offsets[-1]), span_indices(parts.offsets[skipped], parts.lengths(skipped)))

@@ -16,17 +16,17 @@ from accel_train.data.hashing import Ints
 from accel_train.errors import UserError
 
 
-def counting(lengths: Ints) -> Ints:
+def ragged_arange(lengths: Ints) -> Ints:
     """Counts 0, 1, 2, … up to each length in turn."""
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
-def spans(starts: Ints, lengths: Ints) -> Ints:
+def span_indices(starts: Ints, lengths: Ints) -> Ints:
     """Returns the indices of `[start, start + length)` for each pair, end to end."""
-    return np.repeat(starts, lengths) + counting(lengths)
+    return np.repeat(starts, lengths) + ragged_arange(lengths)
 
 
-def holds(dtype: DTypeLike, values: NDArray[Any]) -> bool:
+def fits_dtype(dtype: DTypeLike, values: NDArray[Any]) -> bool:
     """Tells whether that type holds every one of the values exactly."""
     if values.dtype == dtype or not len(values):
         return True
@@ -45,7 +45,7 @@ def _end_to_end(rows: Sequence[Sequence[float]]) -> NDArray[Any]:
     if large := [value for value in given if isinstance(value, Integral) and abs(int(value)) > 2**53]:
         raise UserError(f"Ragged cannot hold {large[0]} exactly in a column of int64 or of float64. Scale it down.")
     values = np.array(given, np.float64)
-    return values.astype(np.int64) if holds(np.int64, values) else values
+    return values.astype(np.int64) if fits_dtype(np.int64, values) else values
 
 
 @dataclass(frozen=True)
@@ -69,14 +69,14 @@ class Ragged:
         count = next(len(part.lengths) for part in parts if isinstance(part, Ragged))
         columns = [part if isinstance(part, Ragged) else cls.repeated(part, count) for part in parts]
         lengths = np.sum([column.lengths for column in columns], axis=0)
-        dtype = np.int64 if all(holds(np.int64, column.values) for column in columns) else np.float64
-        if not all(holds(dtype, column.values) for column in columns):
+        dtype = np.int64 if all(fits_dtype(np.int64, column.values) for column in columns) else np.float64
+        if not all(fits_dtype(dtype, column.values) for column in columns):
             raise UserError("Ragged cannot hold these parts exactly in one column. Give each a column of its own.")
         if count == 1:  # it may be huge, and indices would take three times its memory
             return cls(np.concatenate([column.values for column in columns], dtype=dtype, casting="unsafe"), lengths)
         values, starts = np.empty(lengths.sum(), dtype), np.cumsum(lengths) - lengths
         for column in columns:
-            values[spans(starts, column.lengths)] = column.values
+            values[span_indices(starts, column.lengths)] = column.values
             starts = starts + column.lengths
         return cls(values, lengths)
 
@@ -92,7 +92,7 @@ class Ragged:
     @cached_property
     def column(self) -> Ints:
         """Gives each value's place in its row."""
-        return counting(self.lengths)
+        return ragged_arange(self.lengths)
 
     def like(self, values: ArrayLike) -> "Ragged":
         """Returns the same rows with other values; a scalar fills them."""

@@ -18,7 +18,7 @@ from transformers import PreTrainedConfig
 from accel_train import __version__
 from accel_train.config.settings import Precision, Settings
 from accel_train.console import counted, say
-from accel_train.data.cache_folder import remembered
+from accel_train.data.cache_folder import cached_json
 from accel_train.distributed import launcher
 from accel_train.errors import RunError, UserError
 from accel_train.kernels import matmul
@@ -82,7 +82,7 @@ class Hardware:
         if self.device.type != "cpu" or self.precision != "fp32":
             return False
         machine = [platform.node(), torch.backends.cpu.get_cpu_capability(), torch.__version__, torch.get_num_threads()]
-        return remembered(cache, machine, "the faster library for products here", matmul.onednn_is_faster)
+        return cached_json(cache, machine, "the faster library for products here", matmul.onednn_is_faster)
 
     def peak_memory_mb(self) -> float:
         if self.device.type == "cuda":

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from accel_train.config.settings import ReadingSettings
 from accel_train.console import say
-from accel_train.data.reading.fields import Fields
+from accel_train.data.reading.fields import FieldMap
 from accel_train.data.reading.reader import read_records, read_rows
 from accel_train.data.reading.sources import Source
 from accel_train.data.records import Record, Schema
@@ -69,7 +69,7 @@ def _has_lines_of_text(source: Source, layout: _Layout) -> bool:
 
 
 def _lines(source: Source, layout: _Layout) -> Iterator[str]:
-    fields = Fields(*layout)
+    fields = FieldMap(*layout)
     files = source.files if layout.settings.format == "auto" else ()
     return (row for file in files for _, row in read_rows(file, fields, layout.settings) if isinstance(row, str))
 

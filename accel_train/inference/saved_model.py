@@ -8,7 +8,7 @@ from pathlib import Path
 from accel_train.config.keys import family_member, read_value
 from accel_train.config.merging import merge
 from accel_train.config.recipes import Layer, read_recipe, read_words, value_of
-from accel_train.config.resolving import Request, import_plugins, resolve
+from accel_train.config.resolving import RunRequest, import_plugins, resolve
 from accel_train.config.settings import Settings
 from accel_train.console import say, warn
 from accel_train.errors import UserError
@@ -28,7 +28,7 @@ _ONLY_IN_TRAINING = ("task.name", "model.name", "eval.every", "data.shuffle")
 
 @dataclass(frozen=True)
 class SavedModel:
-    request: Request
+    request: RunRequest
     folder: Path | None
     """None for a model that was trained elsewhere, which `model.name` names."""
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from accel_train.data.hashing import Ints
-from accel_train.data.ragged import counting
+from accel_train.data.ragged import ragged_arange
 
 _SIMILAR = 0.75
 """A sequence joins a group while it is this share of the group's longest: little padding, and few groups."""
@@ -88,7 +88,7 @@ def _sequences(lengths: Ints, members: list[Ints], device: torch.device) -> Sequ
         sources.append((bounds[rows, None] + np.where(padding, 0, np.arange(length))).ravel())
         first_slot[rows] = slots + length * np.arange(len(rows))
         slots += padding.size
-    gather, scatter = np.concatenate(sources), np.repeat(first_slot, lengths) + counting(lengths)
+    gather, scatter = np.concatenate(sources), np.repeat(first_slot, lengths) + ragged_arange(lengths)
     in_place = np.array_equal(gather, np.arange(bounds[-1]))
     return Sequences(
         bounds=to_device(bounds.astype(np.int32), device),

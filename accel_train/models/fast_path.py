@@ -14,7 +14,7 @@ from accel_train.config.settings import Switch
 from accel_train.console import warn
 from accel_train.data.batch import Batch
 from accel_train.data.hashing import below, hashed
-from accel_train.data.ragged import Ragged, counting
+from accel_train.data.ragged import Ragged, ragged_arange
 from accel_train.errors import UserError
 from accel_train.kernels.attention import Pattern, flash_attention, grouped_attention, suits_flash
 from accel_train.kernels.layout import plan_layout
@@ -171,7 +171,7 @@ def _batch(kind: ModelKind, examples: np.ndarray) -> Batch:
     """Returns made-up examples, each the same in whichever batch it stands."""
 
     def ids(lengths: np.ndarray, salt: int) -> Ragged:
-        bits = hashed(salt, np.repeat(examples, lengths), counting(lengths))
+        bits = hashed(salt, np.repeat(examples, lengths), ragged_arange(lengths))
         return Ragged(_SPECIALS + below(bits, _VOCABULARY - _SPECIALS), lengths)
 
     tokens = ids(_LENGTHS[examples], 0)

@@ -16,7 +16,7 @@ from transformers import (
 
 from accel_train.config.settings import Settings
 from accel_train.console import say, track, warn
-from accel_train.data.cache_folder import stored
+from accel_train.data.cache_folder import cached_folder
 from accel_train.data.corpus import Corpus
 from accel_train.data.tokens.long_texts import passages
 from accel_train.errors import UserError
@@ -75,7 +75,9 @@ def starting_tokenizer(
     # Training is not deterministic, so it is done once and cached.
     sampling = (most, settings.seed) if corpus.count("train") > most else None
     key = [template.backend_tokenizer.to_str(), size, corpus.key("train"), sampling]
-    folder = stored(settings.data.cache, "tokenizers", key, f"{', '.join(corpus.names('train'))} ({size:,})", train)
+    folder = cached_folder(
+        settings.data.cache, "tokenizers", key, f"{', '.join(corpus.names('train'))} ({size:,})", train
+    )
     cached = ModelSource("data.cache_dir", str(folder))
     tokenizer = _as_saved_with(config, read_tokenizer(cached), cached)
     if len(tokenizer) != size and "vocab_size" not in settings.model.config:  # or the model keeps its size anyway

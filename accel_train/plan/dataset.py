@@ -12,9 +12,9 @@ import numpy as np
 from accel_train.config.settings import Settings
 from accel_train.console import track
 from accel_train.data.batch import Batch, concatenate
-from accel_train.data.cache_folder import code_key, stored
+from accel_train.data.cache_folder import cached_folder, code_key
 from accel_train.data.corpus import Corpus, Split
-from accel_train.data.examples import Examples, Kept
+from accel_train.data.examples import Examples, KeptIndices
 from accel_train.data.hashing import Ints, key_of
 from accel_train.data.mixture import ConcatExamples
 from accel_train.data.reading.sources import short_names
@@ -127,11 +127,11 @@ def _part(task: Task, corpus: Corpus, split: Split, source: int | None, name: st
     key = [cache.VERSION, corpus.key(split, source), task.encoder.key, task.options.name, task.encoding_options()]
     key += [code_key(type(task))]
     origin = f"{', '.join(corpus.names(split, source))} ({split}, for {task.options.name})"
-    tokens = cache.TokenCache(stored(task.data.cache, "tokens", key, origin, tokenise))
+    tokens = cache.TokenCache(cached_folder(task.data.cache, "tokens", key, origin, tokenise))
     examples = task.examples(tokens)
     if examples.overflows and task.data.on_too_long == "stop":
         overflow = min(examples.overflows, key=lambda each: each.first)
-        [number] = Kept(corpus.count(split, source), tokens.skipped)[np.array([overflow.first])]
+        [number] = KeptIndices(corpus.count(split, source), tokens.skipped)[np.array([overflow.first])]
         record = next(islice(corpus.records(split, source), number, None))
         raise UserError(
             f"{record.place}: this record is longer than {overflow.setting}={overflow.limit} tokens, as are "

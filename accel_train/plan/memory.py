@@ -23,7 +23,7 @@ from accel_train import __version__
 from accel_train.config.settings import Settings
 from accel_train.console import say
 from accel_train.data.batch import Batch
-from accel_train.data.cache_folder import code_key, remembered
+from accel_train.data.cache_folder import cached_json, code_key
 from accel_train.data.hashing import sample
 from accel_train.data.sampler import MicroBatchLimit
 from accel_train.distributed.backend import Backend
@@ -89,7 +89,7 @@ class MemoryPlanner:
             [batches[0].token_count, len(batches[0].rows)],
         ]
         origin = f"the memory of {type(self._network.model).__name__}"
-        return remembered(settings.data.cache, key, origin, partial(self._trace, dataset.task, batches))
+        return cached_json(settings.data.cache, key, origin, partial(self._trace, dataset.task, batches))
 
     def _trace(self, task: Task, batches: Sequence[Batch]) -> int:
         """Runs a smaller and a larger batch both ways on tensors that have shapes and no storage, and counts them."""

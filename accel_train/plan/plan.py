@@ -87,7 +87,7 @@ def _prepare_stages(settings: Settings, spec: ModelSpec, corpus: Corpus) -> tupl
         if train is None:
             raise UserError(
                 f"data.train has no record left to train on: {corpus.count('validation')} are held out and "
-                f"{corpus.survey('train').skipped} skipped. Give more data, or add data.validation_fraction=0."
+                f"{corpus.stats('train').skipped} skipped. Give more data, or add data.validation_fraction=0."
             )
         if mixed:
             _check_mixture(train, corpus)

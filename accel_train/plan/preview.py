@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from rich.text import Text
 
-from accel_train.config.resolving import Request
+from accel_train.config.resolving import RunRequest
 from accel_train.console import plain_console, printable
 from accel_train.data.duplicates import count_duplicates
 from accel_train.data.examples import WholeRecords
@@ -37,7 +37,7 @@ class Preview:
         batches = (stages[step.stage].train.collate(one, step.key) for step in steps for one in step.indices[:, None])
         return (stock_example(batch, self._spec.kind, self._first_position) for batch in islice(batches, count))
 
-    def show(self, count: int, request: Request) -> None:
+    def show(self, count: int, request: RunRequest) -> None:
         console = plain_console(stderr=False)
         for number, example in enumerate(self.examples(count), 1):
             console.print(f"Example {number}, {len(example['input_ids'])} tokens", style="bold")

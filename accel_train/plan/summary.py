@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from rich.console import Console
 
-from accel_train.config.resolving import Request
+from accel_train.config.resolving import RunRequest
 from accel_train.console import abbreviated, counted, printable, say, terminal, warn
 from accel_train.data.corpus import SPLITS, Corpus
 from accel_train.data.hashing import sample
@@ -23,7 +23,7 @@ _MANY_CUT, _MANY_UNKNOWN, _MANY_CHANGED = 0.05, 0.01, 0.01
 _RECORDS, _TEXTS_A_RECORD, _CHARACTERS = 500, 6, 2000
 
 
-def describe_plan(plan: Plan, request: Request, console: Console = terminal) -> None:
+def describe_plan(plan: Plan, request: RunRequest, console: Console = terminal) -> None:
     """Prints the plan, and then the warnings."""
 
     def describe(label: str, text: str) -> None:
@@ -118,7 +118,7 @@ def _warn_of_tokenizer(stage: PreparedStage, corpus: Corpus) -> None:
         )
 
 
-def _warn_of_settings(plan: Plan, request: Request) -> None:
+def _warn_of_settings(plan: Plan, request: RunRequest) -> None:
     settings, corpus, stages = plan.settings, plan.corpus, plan.stages
     mixed = len(plan.sampler.passes) > 1
     for name, passes in zip(corpus.names("train") if mixed else ["the data"], plan.sampler.passes, strict=True):

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from accel_train.config.identity import DIGEST, Identity, differences, identify, short_hash
 from accel_train.config.privacy import require_secrets
-from accel_train.config.resolving import Request
+from accel_train.config.resolving import RunRequest
 from accel_train.config.settings import Settings, sweep_trial
 from accel_train.console import say
-from accel_train.data.cache_folder import remembered
+from accel_train.data.cache_folder import cached_json
 from accel_train.data.corpus import Corpus
 from accel_train.data.reading.digests import digest
 from accel_train.data.reading.sources import Source
@@ -50,7 +50,7 @@ def base_digests(settings: Settings) -> Identity:
     return {key + DIGEST: _digest(key, paths, settings.data.cache) for key, paths in files.items() if paths}
 
 
-def name_of_run(request: Request, identity: Identity) -> str:
+def name_of_run(request: RunRequest, identity: Identity) -> str:
     """Returns a run's name. A run keeps its default name even if its base is gone or an earlier release hashed it."""
     settings, parent = request.settings, request.settings.branches_from
     trial = f"-{sweep_trial()}" if sweep_trial() else ""  # trials are all given one name, and may draw one identity
@@ -91,7 +91,7 @@ def _id_from_environment(settings: Settings) -> str | None:
     if not (chosen and settings.resume == "auto" and "wandb" in settings.log.active_trackers):
         return None
     claim, key = secrets.token_hex(), ["W&B run", settings.log.wandb_project, chosen]
-    if remembered(settings.data.cache, key, f"W&B run {chosen}", lambda: claim) == claim:
+    if cached_json(settings.data.cache, key, f"W&B run {chosen}", lambda: claim) == claim:
         return chosen
     say(f"WANDB_RUN_ID={chosen} is an earlier run's, so this one gets an id of its own.")
     return None

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from accel_train.config.identity import Identity, differences
-from accel_train.config.resolving import Request
+from accel_train.config.resolving import RunRequest
 from accel_train.config.settings import Settings
 from accel_train.console import say
 from accel_train.data.corpus import Corpus
@@ -42,7 +42,7 @@ class Start:
         return cls(TrainState(identity=identity))
 
 
-def began_in_0_1(request: Request, corpus: Corpus) -> bool:
+def began_in_0_1(request: RunRequest, corpus: Corpus) -> bool:
     """Returns whether these settings resume an unfinished run that read other data in 0.1: `corpus.as_in_0_1`."""
     for folder, saved in _unfinished_runs(request.settings):
         if _is_of_0_1(saved, request.settings, corpus) and corpus.as_in_0_1 is not corpus:
@@ -54,7 +54,7 @@ def began_in_0_1(request: Request, corpus: Corpus) -> bool:
     return False
 
 
-def begun_rate(request: Request, corpus: Corpus) -> float | None:
+def begun_rate(request: RunRequest, corpus: Corpus) -> float | None:
     """Returns the rate of an unfinished run that has these settings, except for LoRA's higher default rate."""
     settings, rate = request.settings, request.unraised_rate
     if rate is None:

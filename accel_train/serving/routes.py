@@ -12,7 +12,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from accel_train.config.resolving import Request as Command
+from accel_train.config.resolving import RunRequest
 from accel_train.serving.answers import PendingRequest, Piece
 from accel_train.serving.batcher import Batcher
 from accel_train.serving.bodies import ApiError, Body, ChatBody, CompletionBody
@@ -25,7 +25,7 @@ _STOPPING = 503, "The server is stopping. Send the request again."
 
 
 class Api:
-    def __init__(self, batcher: Batcher, command: Command, name: str, api_key: str | None) -> None:
+    def __init__(self, batcher: Batcher, command: RunRequest, name: str, api_key: str | None) -> None:
         self._batcher, self._name, self._api_key = batcher, name, api_key
         self._generation = command.settings.generation
         self._seed = command.settings.seed if "seed" in command.typed else None

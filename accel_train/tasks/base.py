@@ -16,7 +16,7 @@ from accel_train.config.settings import Settings, TaskOptions
 from accel_train.console import counted
 from accel_train.data.batch import Batch
 from accel_train.data.corpus import Corpus
-from accel_train.data.examples import Examples, Side, WholeRecords
+from accel_train.data.examples import Examples, LengthLimit, WholeRecords
 from accel_train.data.hashing import Ints
 from accel_train.data.labels import MOST_CLASSES, in_order_of, refuse_unfit
 from accel_train.data.ragged import Ragged
@@ -256,14 +256,14 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         rows = labelled + len(frame.gaps[0]) + frame.size * texts.row[labelled]
         return Batch(frame.around(texts), rows, targets[labelled])
 
-    def whole_records(self, cache: TokenCache, sides: Mapping[str, Side], joining: int = 0) -> WholeRecords:
+    def whole_records(self, cache: TokenCache, sides: Mapping[str, LengthLimit], joining: int = 0) -> WholeRecords:
         """Makes an example of each record, under `data.on_too_long`."""
         return WholeRecords(cache, sides, skip=self.data.on_too_long == "skip", joining=joining)
 
-    def side(self, key: str, columns: Sequence[str], framing: int) -> Side:
+    def side(self, key: str, columns: Sequence[str], framing: int) -> LengthLimit:
         """Describes columns that share the length `data.<key>` with `framing` special tokens."""
         self.require_length(key, framing + len(columns))
-        return Side(tuple(columns), f"data.{key}", getattr(self.data, key), framing)
+        return LengthLimit(tuple(columns), f"data.{key}", getattr(self.data, key), framing)
 
     def require_length(self, key: str, least: int) -> None:
         if (value := getattr(self.data, key)) < least:

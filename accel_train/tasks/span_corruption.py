@@ -16,7 +16,7 @@ from accel_train.data.batch import Batch
 from accel_train.data.corpus import Corpus
 from accel_train.data.examples import Blocks
 from accel_train.data.hashing import Bits, Ints, hashed
-from accel_train.data.ragged import Ragged, counting
+from accel_train.data.ragged import Ragged, ragged_arange
 from accel_train.data.records import BadRecord, Record
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.errors import UserError
@@ -85,7 +85,7 @@ class SpanCorruption(Task[CorruptionOptions, Blocks]):
         is_noise = np.repeat(np.tile([False, True], spans.sum()), np.stack([kept_parts, noise_parts], 1).ravel())
 
         # A row for each span, then regrouped into a row for each example.
-        sentinels = Ragged(self._sentinels[counting(spans)], np.ones_like(kept_parts))
+        sentinels = Ragged(self._sentinels[ragged_arange(spans)], np.ones_like(kept_parts))
         source = Ragged.joined(Ragged(tokens.values[~is_noise], kept_parts), sentinels).values
         target = Ragged.joined(sentinels, Ragged(tokens.values[is_noise], noise_parts)).values
         return Batch.of_pairs(
@@ -156,6 +156,6 @@ class SpanCorruption(Task[CorruptionOptions, Blocks]):
 
 def _random_parts(totals: Ints, parts: Ints, keys: Bits) -> Ints:
     """Splits each total into its number of non-empty parts, every split as likely as any other."""
-    items = Ragged(counting(totals), totals)
+    items = Ragged(ragged_arange(totals), totals)
     tickets = items.like(np.where(items.column == 0, 0, hashed(keys[items.row], items.column)))
     return items.split_at(tickets.values <= tickets.smallest(parts)).lengths

@@ -46,7 +46,7 @@ class Recorder:
             fast_path=not backend.network.pads,
             train_records=corpus.count("train") - plan.skipped("train"),
             validation_records=corpus.count("validation") - plan.skipped("validation"),
-            skipped_records=sum(corpus.survey(split).skipped + plan.skipped(split) for split in SPLITS),
+            skipped_records=sum(corpus.stats(split).skipped + plan.skipped(split) for split in SPLITS),
             versions=library_versions(),
             identity=state.identity,
             **({"branched_from": str(parent)} if parent else {}),

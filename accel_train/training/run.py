@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from accel_train.config.identity import Identity, differences
-from accel_train.config.resolving import Request
+from accel_train.config.resolving import RunRequest
 from accel_train.console import say
 from accel_train.data.corpus import Corpus
 from accel_train.distributed.hardware import tune_process
@@ -23,7 +23,7 @@ from accel_train.training.stopping import Stopper
 from accel_train.training.trainer import Trainer
 
 
-def train(request: Request, corpus: Corpus, stopper: Stopper) -> RunFolder:
+def train(request: RunRequest, corpus: Corpus, stopper: Stopper) -> RunFolder:
     """Returns the run's folder once it has finished or stopped. All ranks call it together."""
     with World() as world, ExitStack() as claims:
         if (rate := world.on_main(lambda: begun_rate(request, corpus))) is not None:
@@ -55,7 +55,7 @@ def train(request: Request, corpus: Corpus, stopper: Stopper) -> RunFolder:
         return folder
 
 
-def _has_work(request: Request, identity: Identity, folder: RunFolder) -> bool:
+def _has_work(request: RunRequest, identity: Identity, folder: RunFolder) -> bool:
     if request.settings.resume == "restart":
         return True
     folder.check_belongs_to(identity, request.settings.branches_from)
@@ -67,7 +67,7 @@ def _has_work(request: Request, identity: Identity, folder: RunFolder) -> bool:
     return False
 
 
-def _has_lost_its_model(request: Request, folder: RunFolder) -> bool:
+def _has_lost_its_model(request: RunRequest, folder: RunFolder) -> bool:
     """A finished run that has lost it resumes at its last checkpoint, where only finishing is left."""
     for path in [folder.model, *([folder.adapter] if request.settings.model.lora.rank else [])]:
         if fault := model_damage(path):

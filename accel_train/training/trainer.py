@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from transformers.dynamic_module_utils import init_hf_modules
 
-from accel_train.config.resolving import Request
+from accel_train.config.resolving import RunRequest
 from accel_train.config.settings import Settings
 from accel_train.console import say, warn
 from accel_train.data.corpus import Corpus
@@ -41,7 +41,7 @@ class Trainer:
 
     def __init__(
         self,
-        request: Request,
+        request: RunRequest,
         corpus: Corpus,
         world: World,
         start: Start,

@@ -35,7 +35,7 @@ def encode(chunk):
 records.CHUNK_RECORDS = 4
 print("started", flush=True)
 build = lambda draft: building.write_cache(draft, read(), encode, 100, keep_records=False)
-folder = cache_folder.stored(Path("cache"), "tokens", "key", "numbers", build)
+folder = cache_folder.cached_folder(Path("cache"), "tokens", "key", "numbers", build)
 print(cache.TokenCache(folder)["text"].stream.tolist())
 """
 WHOLE = f"{list(range(100))}\n"
@@ -84,7 +84,7 @@ def entry(builds):
     def build(draft):
         builds.append((draft / "values").write_bytes(CONTENT))
 
-    return cache_folder.stored(Path("cache"), "tokens", "key", "numbers", build)
+    return cache_folder.cached_folder(Path("cache"), "tokens", "key", "numbers", build)
 
 
 def zero(path, start, size, *, unseen=False):

@@ -14,7 +14,9 @@ def test_long_records_are_counted_and_skipped_a_span_at_a_time(skip, tmp_path, m
     lengths = np.random.default_rng(0).geometric(0.1, 300)
     records = [Record({"text": [1] * length}, "") for length in lengths]
     write_cache(tmp_path, records, lambda chunk: {"text": Ragged.of([each.values["text"] for each in chunk])}, 2, False)
-    whole = examples.WholeRecords(cache.TokenCache(tmp_path), {"": examples.Side(("text",), "key", 21, 1)}, skip=skip)
+    whole = examples.WholeRecords(
+        cache.TokenCache(tmp_path), {"": examples.LengthLimit(("text",), "key", 21, 1)}, skip=skip
+    )
     over = lengths > 20
     assert whole.overflows == [("key", 21, over.sum(), over.argmax(), np.quantile(lengths, 0.99, method="higher") + 1)]
     assert whole.records[np.arange(len(whole))].tolist() == np.flatnonzero(~(over & skip)).tolist()

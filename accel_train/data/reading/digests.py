@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from accel_train.console import track
-from accel_train.data.cache_folder import stored
+from accel_train.data.cache_folder import cached_folder
 from accel_train.data.reading.sources import Source
 from accel_train.data.reading.stores import LOCAL, File, info_of, reading
 from accel_train.files import Unwritable, fingerprint, read_json, write_json
@@ -42,7 +42,7 @@ def file_digests(source: Source, cache_dir: Path) -> dict[File, Digest]:
     files, memo, known = source.sides, None, {}
     with suppress(Unwritable, OSError, ValueError, TypeError):  # a memo that is missing or damaged is written again
         common = posixpath.commonpath([file.place for file in files])
-        memo = stored(cache_dir, "digests", common, source.name, lambda _: None) / "digests.json"
+        memo = cached_folder(cache_dir, "digests", common, source.name, lambda _: None) / "digests.json"
         known = {key: Digest(*values) for key, values in read_json(memo).items()}
     found = {file: _digest(file, known.get(file.key)) for file in track(files, f"Checking {source.name}", len(files))}
     updated = known | {file.key: each for file, each in found.items()}

@@ -17,7 +17,7 @@ _WHOLE_NUMBER = re.compile(r"(0|-?[1-9][0-9]{0,17})(?:\.0)?")
 _ROWS_REVIEWED = 1000
 
 
-class Fields:
+class FieldMap:
     """Maps a schema onto one file's keys, under the `data.*_field` settings. It keeps to the first keys it finds."""
 
     def __init__(self, schema: Schema, settings: ReadingSettings, *, all_text: bool = False) -> None:

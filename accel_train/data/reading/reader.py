@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Literal
 
 from accel_train.config.settings import Format, ReadingSettings
-from accel_train.data.reading.fields import Fields
+from accel_train.data.reading.fields import FieldMap
 from accel_train.data.reading.formats.arrow import SIGNATURES, read_arrow
 from accel_train.data.reading.formats.csv import is_numbered, read_csv
 from accel_train.data.reading.formats.json import ARCHIVE, read_json, read_jsonl
@@ -48,7 +48,7 @@ def read_records(
     """Streams the records. A bad one stops the reading or, if the settings say so, goes to `on_skip`."""
     record = first_problem = None
     for file in source.files:
-        name, fields = file.name, Fields(schema, settings)
+        name, fields = file.name, FieldMap(schema, settings)
         for line, row in fields.review(read_rows(file, fields, settings)):
             if type(row) is str and fields.bare:
                 yield (record := Record({fields.bare: row}, f"{name}:{line}"))
@@ -72,12 +72,12 @@ def read_records(
 
 def saved_class_names(source: Source, schema: Schema, settings: ReadingSettings) -> Sequence[str]:
     """Returns all the classes that the source's first file lists, whether or not a record has them."""
-    fields = Fields(schema, settings)
+    fields = FieldMap(schema, settings)
     next(read_rows(source.files[0], fields, settings), None)
     return fields.label_names
 
 
-def read_rows(file: File, fields: Fields, settings: ReadingSettings) -> Iterator[Row]:
+def read_rows(file: File, fields: FieldMap, settings: ReadingSettings) -> Iterator[Row]:
     content = read_bytes(file)
     head = next(content, b"")
     if head.startswith(SIGNATURES):
@@ -136,7 +136,7 @@ def _is_page(file: File, head: bytes) -> bool:
 
 
 def _format(
-    text: TextStream, lines: list[str], fields: Fields, settings: ReadingSettings
+    text: TextStream, lines: list[str], fields: FieldMap, settings: ReadingSettings
 ) -> Format | Literal["fasttext"]:
     """Picks the format. `data.format` holds for all files, so `csv` or `tsv` makes no table of one that is JSON."""
     has_columns = is_numbered(fields) or _names_columns(lines[0], fields)
@@ -147,7 +147,7 @@ def _format(
     return found if settings.format == "auto" or (is_json and settings.format in ("csv", "tsv")) else settings.format
 
 
-def _detect(text: TextStream, lines: list[str], fields: Fields) -> Format:
+def _detect(text: TextStream, lines: list[str], fields: FieldMap) -> Format:
     """Tells the format by the content, and by the name only where that leaves a choice. `csv` stands for any table."""
     # The last line may be cut short, by the head's end or the file's.
     whole = sum(bool(_OBJECT.match(line)) and (line.endswith("}") or line is lines[-1]) for line in lines)
@@ -160,14 +160,14 @@ def _detect(text: TextStream, lines: list[str], fields: Fields) -> Format:
     return "csv" if _is_header(lines[0], fields) or not fields.bare or text.suffix in (".csv", ".tsv") else "text"
 
 
-def _looks_tabular(lines: list[str], fields: Fields) -> bool:
+def _looks_tabular(lines: list[str], fields: FieldMap) -> bool:
     return 2 * sum("\t" in line for line in lines) > len(lines) or any(_names_columns(line, fields) for line in lines)
 
 
-def _names_columns(line: str, fields: Fields) -> bool:
+def _names_columns(line: str, fields: FieldMap) -> bool:
     return fields.all_in(re.split(r"[,;\t]", line[:4096].replace('"', "")))
 
 
-def _is_header(line: str, fields: Fields) -> bool:
+def _is_header(line: str, fields: FieldMap) -> bool:
     """Tests for a header more strictly than `_names_columns`, as a sentence with commas has to stay a text."""
     return bool(re.fullmatch(r'"?\w*"?([,;\t]"?\w+"?)+', line)) and fields.all_in(re.findall(r"\w+", line))

@@ -9,7 +9,7 @@ import regex
 from pydantic_core import from_json
 
 from accel_train.config.settings import ReadingSettings
-from accel_train.data.reading.fields import Fields, spelling
+from accel_train.data.reading.fields import FieldMap, spelling
 from accel_train.data.reading.reader import read_rows
 from accel_train.data.reading.sources import File, Source
 from accel_train.data.records import Schema
@@ -48,10 +48,10 @@ def find_unread_text(
 
 def find_absent_field(sources: Iterable[Source], schema: Schema, settings: ReadingSettings) -> str | None:
     """Describes an optional column that the settings name and no row has. It reads on only until all are found."""
-    fields = Fields(schema, settings)
+    fields = FieldMap(schema, settings)
     sought = [column for column in fields.columns if column.name in fields.given and not column.required]
     files = (file for source in sources for file in source.files)
-    rows = (row for file in files for _, row in read_rows(file, Fields(schema, settings), settings))
+    rows = (row for file in files for _, row in read_rows(file, FieldMap(schema, settings), settings))
     keys: dict[str, object] = {}
     for row in rows if sought else ():
         if isinstance(row, dict) and not row.keys() <= keys.keys():
@@ -65,7 +65,7 @@ def find_absent_field(sources: Iterable[Source], schema: Schema, settings: Readi
 
 
 def _in_file(file: File, schema: Schema, settings: ReadingSettings, any_prose: bool) -> UnreadText | None:
-    fields = Fields(schema, settings, all_text=True)
+    fields = FieldMap(schema, settings, all_text=True)
     rows = [row for _, row in islice(read_rows(file, fields, settings), _ROWS) if isinstance(row, dict)]
     keys = list(dict.fromkeys(key for row in rows for key in row))
     found = {column: path[0] for column in fields.columns if (path := fields.find(column, keys))}

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from accel_train.data.hashing import Ints
-from accel_train.data.ragged import Ragged, holds, spans
+from accel_train.data.ragged import Ragged, fits_dtype, span_indices
 from accel_train.data.records import Record
 from accel_train.errors import UserError
 from accel_train.files import read_json
@@ -42,7 +42,7 @@ class TokenColumn:
         return self.cut(self.offsets[indices], np.minimum(self.lengths(indices), most))
 
     def cut(self, starts: Ints, lengths: Ints) -> Ragged:
-        values = self.stream[spans(starts, lengths)]
+        values = self.stream[span_indices(starts, lengths)]
         return Ragged(values if values.dtype.kind == "f" else values.astype(np.int64), lengths)
 
     def prefetch_rows(self, indices: Ints, most: int) -> None:
@@ -65,7 +65,7 @@ class ColumnWriter:
 
     def append(self, rows: Ragged) -> None:
         values = np.asarray(rows.values)
-        if not holds(self.dtype, values):
+        if not fits_dtype(self.dtype, values):
             self._widen_for(values)
         with self._ids.open("ab") as ids, self._offsets.open("ab") as offsets:
             ids.write(values.astype(self.dtype).data)
@@ -75,7 +75,7 @@ class ColumnWriter:
     def _widen_for(self, values: NDArray[Any]) -> None:
         written = np.frombuffer(_mapped(self._ids), self.dtype)
         blocks = np.split(written, range(_VALUES_AT_ONCE, len(written), _VALUES_AT_ONCE))
-        dtype = next((each for each in _WIDER if all(holds(each, block) for block in [values, *blocks])), None)
+        dtype = next((each for each in _WIDER if all(fits_dtype(each, block) for block in [values, *blocks])), None)
         if dtype is None:
             raise UserError(
                 f"The task's column {self._ids.stem} has values that neither int64 nor float64 holds exactly. "

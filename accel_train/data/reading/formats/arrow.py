@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from accel_train.data.reading.fields import Fields
+from accel_train.data.reading.fields import FieldMap
 from accel_train.data.reading.sources import File
 from accel_train.data.records import Row
 
@@ -17,7 +17,7 @@ PARQUET, ARROW_FILE, ARROW_STREAM = SIGNATURES = (b"PAR1\x15", b"ARROW1\0\0", b"
 BATCH_ROWS = 256
 
 
-def read_arrow(file: File, head: bytes, fields: Fields) -> Iterator[Row]:
+def read_arrow(file: File, head: bytes, fields: FieldMap) -> Iterator[Row]:
     import pyarrow.ipc
     import pyarrow.parquet
 
@@ -45,13 +45,13 @@ def read_arrow(file: File, head: bytes, fields: Fields) -> Iterator[Row]:
         yield from enumerate(rows, 1)
 
 
-def _wanted(schema: Schema, fields: Fields) -> list[str]:
+def _wanted(schema: Schema, fields: FieldMap) -> list[str]:
     used = {key for column in fields.columns for key in fields.find(column, schema.names)[:1]}
     texts = {each.name for each in schema if fields.all_text and "string" in str(each.type)}
     return sorted(used | texts)
 
 
-def _label_names(schema: Schema, fields: Fields) -> list[str]:
+def _label_names(schema: Schema, fields: FieldMap) -> list[str]:
     """Returns the names of a `ClassLabel`, which `datasets` keeps in the file's metadata."""
     path = next((fields.find(column, schema.names) for column in fields.schema if column.name == "label"), [])
     feature = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from accel_train.config.settings import ReadingSettings
 from accel_train.console import say
-from accel_train.data.reading.fields import Fields, spelling
+from accel_train.data.reading.fields import FieldMap, spelling
 from accel_train.data.reading.formats.stream import MAX_RECORD_CHARACTERS, Line, TextStream
 from accel_train.data.records import BadRecord, Row
 from accel_train.errors import UserError
@@ -25,7 +25,7 @@ _Top = list[tuple[int, list[str]]]
 csv.field_size_limit(MAX_RECORD_CHARACTERS)
 
 
-def read_csv(text: TextStream, fields: Fields, settings: ReadingSettings) -> Iterator[Row]:
+def read_csv(text: TextStream, fields: FieldMap, settings: ReadingSettings) -> Iterator[Row]:
     separator, rows = _read_cells(text, fields, settings.format)
     first = list(islice(rows, HEADER_WITHIN))
     top = [(line, _trimmed(cells)) for line, cells in first if not isinstance(cells, BadRecord)]
@@ -55,7 +55,7 @@ def read_csv(text: TextStream, fields: Fields, settings: ReadingSettings) -> Ite
             yield line, BadRecord(f"expected {width} cells separated by {separator!r}, found {len(cells)}", remedy)
 
 
-def is_numbered(fields: Fields) -> bool:
+def is_numbered(fields: FieldMap) -> bool:
     return any(name.isdecimal() for name in fields.given.values())
 
 
@@ -75,7 +75,7 @@ def _trimmed(cells: list[str]) -> list[str]:
     return cells[: max(index for index, cell in enumerate(cells, 1) if cell.strip())]
 
 
-def _read_cells(text: TextStream, fields: Fields, format: str) -> tuple[str, Iterator[_Cells]]:
+def _read_cells(text: TextStream, fields: FieldMap, format: str) -> tuple[str, Iterator[_Cells]]:
     """Returns the separator, and the rows that are not blank."""
     lines = text.lines()
     sample = list(islice(lines, SAMPLE_LINES))
@@ -92,7 +92,7 @@ def _read_cells(text: TextStream, fields: Fields, format: str) -> tuple[str, Ite
     return separator, (row for row in rows if isinstance(row[1], BadRecord) or any(map(str.strip, row[1])))
 
 
-def _separator(sample: list[Line], fields: Fields, suffix: str, format: str) -> str:
+def _separator(sample: list[Line], fields: FieldMap, suffix: str, format: str) -> str:
     """Picks the separator that reveals a header, or else a tab or, in a CSV, the one that gives most rows one width."""
     is_csv = format == "csv" or suffix == ".csv"
     tables = {each: _split_each_line(sample, each) for each in (",;\t" if is_csv and suffix != ".tsv" else "\t,;")}
@@ -192,7 +192,7 @@ class _Header(NamedTuple):
 class _RepeatedHeader:
     """Recognises the header of a file that was joined on, whatever its letter case and its order of columns."""
 
-    def __init__(self, header: _Header, fields: Fields) -> None:
+    def __init__(self, header: _Header, fields: FieldMap) -> None:
         self._fields, self._first = fields, header.keys
         self._keys = {spelling(cell): key for cell, key in zip(header.cells, header.keys, strict=False) if cell}
         names = ("[\\s_-]*".join(map(re.escape, name)) for name in self._keys)
@@ -213,7 +213,7 @@ class _RepeatedHeader:
         return [keys.get(name, cell) for name, cell in zip(spelled, cells, strict=True)]
 
 
-def _find_header(text: TextStream, top: _Top, fields: Fields, header: bool | None, separator: str) -> _Header:
+def _find_header(text: TextStream, top: _Top, fields: FieldMap, header: bool | None, separator: str) -> _Header:
     if is_numbered(fields):
         return _numbered_header(text, top, fields, header)
     line, cells = top[0]
@@ -238,7 +238,7 @@ def _find_header(text: TextStream, top: _Top, fields: Fields, header: bool | Non
     raise _no_header(text, top, fields)
 
 
-def _numbered_header(text: TextStream, top: _Top, fields: Fields, header: bool | None) -> _Header:
+def _numbered_header(text: TextStream, top: _Top, fields: FieldMap, header: bool | None) -> _Header:
     line, cells = top[0]
     width = Counter(len(cells) for _, cells in top).most_common(1)[0][0]
     keys = [str(number) for number in range(1, width + 1)]
@@ -248,14 +248,14 @@ def _numbered_header(text: TextStream, top: _Top, fields: Fields, header: bool |
     return _Header(line, keys, cells) if header else _Header(0, keys, [])
 
 
-def _has_usual_names(row: dict[str, str], fields: Fields) -> bool:
+def _has_usual_names(row: dict[str, str], fields: FieldMap) -> bool:
     """Tells whether each column that is read by number, or else the labels' one, holds a name that it usually has."""
-    usual = Fields(fields.schema, ReadingSettings())
+    usual = FieldMap(fields.schema, ReadingSettings())
     named = [each for each in fields.required if usual.find(each, [row.get(fields.given.get(each.name, ""), "")])]
     return len(named) == len(fields.required) or any(each.name == "label" for each in named)
 
 
-def _no_header(text: TextStream, top: _Top, fields: Fields) -> UserError:
+def _no_header(text: TextStream, top: _Top, fields: FieldMap) -> UserError:
     """Returns the error for a missing header, which offers only the readings that the rows' shape allows."""
     line, cells = top[0]
     bad = fields.missing(cells)
@@ -268,7 +268,7 @@ def _no_header(text: TextStream, top: _Top, fields: Fields) -> UserError:
     return UserError(message)
 
 
-def _check_header(text: TextStream, top: _Top, fields: Fields, header: bool | None) -> None:
+def _check_header(text: TextStream, top: _Top, fields: FieldMap, header: bool | None) -> None:
     """Checks the header, which is the last row of `top`, and that any rows above it are a title."""
     *above, (line, names) = top
     for column in fields.columns:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import product, zip_longest
 
-from accel_train.data.reading.fields import Fields
+from accel_train.data.reading.fields import FieldMap
 from accel_train.data.reading.formats.stream import TextStream
 from accel_train.data.reading.selection import SkipReason
 from accel_train.data.reading.sources import Source
@@ -20,7 +20,7 @@ _ENDING = rf"(\.txt)?({COMPRESSION_SUFFIX})?(\?.*)?$"
 _LANGUAGE = r"(?!txt|csv|tsv|tab|dat|gz|xz|bz2|zst)[a-z]{2,3}(?:[_-][A-Z][A-Za-z]{1,3})?"
 
 
-def paired(sources: Sequence[Source], fields: Fields) -> list[Source]:
+def paired(sources: Sequence[Source], fields: FieldMap) -> list[Source]:
     """Replaces each side of a pair by the pair. A source that only holds the other sides of earlier ones is dropped."""
     if not _reads_pairs(fields):
         return list(sources)
@@ -35,7 +35,7 @@ def paired(sources: Sequence[Source], fields: Fields) -> list[Source]:
     return result
 
 
-def read_pairs(source: TextStream, target: TextStream, fields: Fields) -> Iterator[Row]:
+def read_pairs(source: TextStream, target: TextStream, fields: FieldMap) -> Iterator[Row]:
     keys = [fields.given.get(name, name) for name in ("source", "target")]
     for first, second in zip_longest(source.lines(), target.lines()):
         if first and second:
@@ -48,7 +48,7 @@ def read_pairs(source: TextStream, target: TextStream, fields: Fields) -> Iterat
             )
 
 
-def refuse_lone_side(file: File, fields: Fields) -> None:
+def refuse_lone_side(file: File, fields: FieldMap) -> None:
     """Refuses a file of plain lines that is named for a language, and has not been paired."""
     if not (_reads_pairs(fields) and (own := _tag(file.path, _LANGUAGE))):
         return
@@ -68,16 +68,16 @@ def refuse_lone_side(file: File, fields: Fields) -> None:
         )
 
 
-def _reads_pairs(fields: Fields) -> bool:
+def _reads_pairs(fields: FieldMap) -> bool:
     return [column.name for column in fields.required] == ["source", "target"]
 
 
-def _directions(fields: Fields) -> list[tuple[str, str]]:
+def _directions(fields: FieldMap) -> list[tuple[str, str]]:
     names = [fields.given[name].split(",") if name in fields.given else [] for name in ("source", "target")]
     return [(source, target) for source, target in product(*names) if source != target and not source.isdecimal()]
 
 
-def _pair(file: File, pool: dict[str, File], fields: Fields) -> File | None:
+def _pair(file: File, pool: dict[str, File], fields: FieldMap) -> File | None:
     by_extension = [each for each in _SAID_BY_EXTENSION if file.suffix[1:] in each]
     for direction in [*_directions(fields), *by_extension]:
         if own := _tag(file.path, "|".join(map(re.escape, direction))):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
-from accel_train.data.reading.fields import Fields
+from accel_train.data.reading.fields import FieldMap
 from accel_train.data.reading.formats.stream import Line, TextStream
 from accel_train.data.records import BadRecord, Row
 
@@ -42,7 +42,7 @@ def is_fasttext(lines: Sequence[str]) -> bool:
     return 2 * sum(bool(_LABELLED.match(line)) for line in lines) >= len(lines)
 
 
-def read_fasttext(text: TextStream, fields: Fields) -> Iterator[Row]:
+def read_fasttext(text: TextStream, fields: FieldMap) -> Iterator[Row]:
     """Reads fastText's lines, such as `__label__spam Buy now`. A task that reads no label gets the texts alone."""
     text_key, label_key = (fields.given.get(name, name) for name in (fields.bare or "text", "label"))
     for number, line in read_lines(text):
