@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cache
 from numbers import Number
 from pathlib import Path
 from types import ModuleType
@@ -109,7 +110,7 @@ def _parent(name: str, child: Path, place: str) -> Path:
 def _read_chain(path: Path, children: tuple[Path, ...], with_plugins: bool) -> Recipe:
     if path.resolve() in children:
         raise UserError(f"{path} extends itself, through {children[-1]}. Remove one of the `extends` lines.")
-    layer = _read_file(path)
+    layer = dict(_read_shipped(path)) if path in shipped("recipes").values() else _read_file(path)
     if late := layer.get("demo.plugins"):
         raise UserError(f"{late.place}: a demo cannot have plugins of its own. Move them out of that section.")
     if listed := layer.get("plugins"):
@@ -149,6 +150,9 @@ def _read_file(path: Path) -> Layer:
             raise UserError(f"{given.place}: {key} is already set at {layer[key].place}. Remove one of them.")
         layer[key] = given
     return layer
+
+
+_read_shipped = cache(_read_file)  # a command may ask for each many times, and only users' files change meanwhile
 
 
 def _flatten(mapping: yaml.MappingNode, prefix: str, path: Path) -> Iterator[tuple[str, RawValue]]:
