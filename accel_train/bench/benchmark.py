@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from accel_train.bench.baseline import run_script, run_tuned
 from accel_train.bench.job import Job, Lap, Pace, Stopwatch
-from accel_train.bench.product import Technique, run_product
+from accel_train.bench.ours import Technique, run_product
 from accel_train.bench.results import Result, Row
 from accel_train.bench.worker import Runner, Worker
 from accel_train.bench.workloads import DEFAULT_RECIPES
@@ -61,19 +61,6 @@ def run_benchmarks(recipes: Sequence[str], typed: Sequence[str], options: Option
                     write_output(options.file, json.dumps([asdict(each) for each in results], indent=2) + "\n")
         if tracked and world.is_main:
             wandb.log_table(log, "bench", [line for result in results for line in result.lines()])
-
-
-def _measure(recipe: str, job: Job, world: World, options: Options) -> Result:
-    say(f"Measuring {recipe}")
-    benchmark = Benchmark(recipe, job, world)
-    if world.size > 1:
-        benchmark.against_one_process()
-    else:
-        on_gpu = world.device.type == "cuda"
-        benchmark.against_trainer(also_compiled=on_gpu if options.compiled is None else options.compiled)
-    if options.ablate:
-        benchmark.ablate()
-    return benchmark.result
 
 
 class Benchmark:
@@ -193,3 +180,16 @@ class Benchmark:
     def _rows(self, workers: Sequence[Worker]) -> list[Row]:
         self.result.failures |= {each.name: each.failure for each in workers if each.failure}
         return [Row.of(each.name, each.laps, self._peak_tokens_per_second) for each in workers if not each.failure]
+
+
+def _measure(recipe: str, job: Job, world: World, options: Options) -> Result:
+    say(f"Measuring {recipe}")
+    benchmark = Benchmark(recipe, job, world)
+    if world.size > 1:
+        benchmark.against_one_process()
+    else:
+        on_gpu = world.device.type == "cuda"
+        benchmark.against_trainer(also_compiled=on_gpu if options.compiled is None else options.compiled)
+    if options.ablate:
+        benchmark.ablate()
+    return benchmark.result

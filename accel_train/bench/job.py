@@ -87,24 +87,6 @@ class Job:
         return make_plan(settings, find_corpus(settings), world)
 
 
-def _data_words(workload: Workload, settings: Settings, pace: Pace, has_data: bool) -> list[str]:
-    """The data, and a tokenizer for it that leaves the model's vocabulary at its full size."""
-    task = TASKS[settings.task.name]
-    size = starting_config(settings.model, task.kind).vocab_size
-    entries, full_size = max(size - _ROOM_FOR_ADDED, size // 2), f"model.config.vocab_size={size}"
-    if workload.lengths and not has_data:
-        # Enough, and in order, that no step meets a short batch or the short last block: each would be compiled anew.
-        per_example = math.ceil(settings.data.max_length / max(each.median for each in workload.lengths.values()))
-        records = max(_FEWEST_RECORDS, pace.steps * settings.train.batch_size * per_example)
-        folder = synthetic_data(settings.data.cache, task.schema, workload.lengths, task.kind, entries, records)
-        data = [f"data.train={folder / 'records.jsonl'}", "data.shuffle=false"]
-        return [*data, f"tokenizer.name={folder}", "tokenizer.vocab_size=null", full_size]
-    sample = [] if settings.data.train else [f"data.train={sample_folder(settings.data.cache) / task.sample}"]
-    if settings.model.name or settings.tokenizer.name:
-        return [*sample, "tokenizer.vocab_size=null"]
-    return [*sample, f"tokenizer.vocab_size={entries}", full_size]
-
-
 class Lap(NamedTuple):
     seconds: float
     tokens: float
@@ -130,3 +112,21 @@ class Stopwatch:
             torch.cuda.synchronize()
         self._hand_over(Lap(time.perf_counter() - self._started, *since_last(), hardware.peak_memory_mb()))
         self._started = time.perf_counter()
+
+
+def _data_words(workload: Workload, settings: Settings, pace: Pace, has_data: bool) -> list[str]:
+    """The data, and a tokenizer for it that leaves the model's vocabulary at its full size."""
+    task = TASKS[settings.task.name]
+    size = starting_config(settings.model, task.kind).vocab_size
+    entries, full_size = max(size - _ROOM_FOR_ADDED, size // 2), f"model.config.vocab_size={size}"
+    if workload.lengths and not has_data:
+        # Enough, and in order, that no step meets a short batch or the short last block: each would be compiled anew.
+        per_example = math.ceil(settings.data.max_length / max(each.median for each in workload.lengths.values()))
+        records = max(_FEWEST_RECORDS, pace.steps * settings.train.batch_size * per_example)
+        folder = synthetic_data(settings.data.cache, task.schema, workload.lengths, task.kind, entries, records)
+        data = [f"data.train={folder / 'records.jsonl'}", "data.shuffle=false"]
+        return [*data, f"tokenizer.name={folder}", "tokenizer.vocab_size=null", full_size]
+    sample = [] if settings.data.train else [f"data.train={sample_folder(settings.data.cache) / task.sample}"]
+    if settings.model.name or settings.tokenizer.name:
+        return [*sample, "tokenizer.vocab_size=null"]
+    return [*sample, f"tokenizer.vocab_size={entries}", full_size]

@@ -26,7 +26,7 @@ class Worker:
         self.failure: str | None = None
         # A fork server imports the libraries once for all. CUDA does not survive a fork.
         context = multiprocessing.get_context("forkserver" if device.type == "cpu" else "spawn")
-        multiprocessing.set_forkserver_preload(["accel_train.bench.baseline", "accel_train.bench.product"])
+        multiprocessing.set_forkserver_preload(["accel_train.bench.baseline", "accel_train.bench.ours"])
         self._pipe, self._far_end = context.Pipe()
         arguments = (runner, job, device, torch.get_num_threads(), self._far_end)
         self._process = context.Process(target=_compete, args=arguments, daemon=False)  # type: ignore[attr-defined]

@@ -37,6 +37,26 @@ def output_option(*names: str, suffixes: Sequence[str], **options: Any) -> Calla
     return click.option(*names, type=click.Path(dir_okay=False, writable=True), callback=check, **options)
 
 
+def refuse_overwriting(option: str, output: Path, words: Sequence[str], settings: Mapping[str, Any]) -> None:
+    """Refuses an output that is an input: a file, or one in a folder or pattern, that the words or settings name."""
+    typed = {key: read_value(given.value, list[str]) for key, given in read_words(words)[0].items()}
+    for key, name in [*_texts(typed), *_texts(settings)]:
+        if not is_stream(output) and _reads(key, name, output):
+            raise UserError(f"{option} {output} would change an input, {key}={name}. Give another place.")
+
+
+def print_json(value: Any) -> None:
+    """One line. Non-ASCII text is escaped, since some readers also split lines at U+2028 and U+0085."""
+    print(json.dumps(value))
+
+
+def import_transformers() -> None:
+    """Commands call this only once their settings are checked, since it takes seconds."""
+    with reduced_gc():
+        from accel_train.models.transformers_log import relay_warnings
+    relay_warnings()
+
+
 def _checked_output(option: str, typed: str, suffixes: Sequence[str]) -> Path:
     path = expanded(typed)
     if "://" in typed:
@@ -52,14 +72,6 @@ def _checked_output(option: str, typed: str, suffixes: Sequence[str]) -> Path:
         target.parent.mkdir(parents=True, exist_ok=True)
         TemporaryFile(dir=target.parent).close()
     return path
-
-
-def refuse_overwriting(option: str, output: Path, words: Sequence[str], settings: Mapping[str, Any]) -> None:
-    """Refuses an output that is an input: a file, or one in a folder or pattern, that the words or settings name."""
-    typed = {key: read_value(given.value, list[str]) for key, given in read_words(words)[0].items()}
-    for key, name in [*_texts(typed), *_texts(settings)]:
-        if not is_stream(output) and _reads(key, name, output):
-            raise UserError(f"{option} {output} would change an input, {key}={name}. Give another place.")
 
 
 def _texts(value: object, key: str = "") -> Iterator[tuple[str, str]]:
@@ -88,15 +100,3 @@ def _reads(key: str, name: str, output: Path) -> bool:
     matches = [source] if source.exists() else map(Path, iglob(str(source), recursive=True))  # noqa: PTH207
     files = (file for match in matches for file in (match, *match.rglob("*")))
     return output.exists() and any(file.is_file() and file.samefile(output) for file in files)
-
-
-def print_json(value: Any) -> None:
-    """One line. Non-ASCII text is escaped, since some readers also split lines at U+2028 and U+0085."""
-    print(json.dumps(value))
-
-
-def import_transformers() -> None:
-    """Commands call this only once their settings are checked, since it takes seconds."""
-    with reduced_gc():
-        from accel_train.models.transformers_log import relay_warnings
-    relay_warnings()

@@ -68,6 +68,19 @@ def find_saved_model(
     return SavedModel(request, path)
 
 
+def name_of(trained: SavedModel) -> str:
+    if trained.folder is None:
+        name = str(trained.settings.model.name)
+        return Path(name).resolve().name if Path(name).is_dir() else name
+    folder = trained.folder.resolve()
+    return name_in_card(folder) or run_of(folder).facts().get("name") or folder.name
+
+
+def run_of(checkpoint: Path) -> RunFolder:
+    """It has no facts and no metrics if the checkpoint was copied out of it."""
+    return RunFolder(checkpoint.resolve().parent.parent)
+
+
 def _saved_settings(file: Path, typed: Layer) -> tuple[list[str], str | None]:
     """The words that take these settings, less what would run code and what only training needed.
 
@@ -121,16 +134,3 @@ def _final_model(run: RunFolder) -> Path:
             f"from its checkpoint, or choose one with --checkpoint. {if_deliberate(run.model)}".rstrip()
         )
     return run.model
-
-
-def run_of(checkpoint: Path) -> RunFolder:
-    """It has no facts and no metrics if the checkpoint was copied out of it."""
-    return RunFolder(checkpoint.resolve().parent.parent)
-
-
-def name_of(trained: SavedModel) -> str:
-    if trained.folder is None:
-        name = str(trained.settings.model.name)
-        return Path(name).resolve().name if Path(name).is_dir() else name
-    folder = trained.folder.resolve()
-    return name_in_card(folder) or run_of(folder).facts().get("name") or folder.name

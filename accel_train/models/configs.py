@@ -66,12 +66,6 @@ def starting_config(settings: ModelSettings, kind: ModelKind) -> PreTrainedConfi
     return config
 
 
-def is_bidirectional(config: PreTrainedConfig) -> bool:
-    """Whether it is an encoder alone."""
-    decodes = config.is_encoder_decoder or getattr(config, "is_decoder", False)
-    return _is_offered(config, ModelKind.MASKED) and not decodes
-
-
 def follow_tokenizer(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, settings: ModelSettings) -> None:
     """Gives a model with random weights its tokenizer's size and special ids, and checks any other's size."""
     if settings.pretrained:
@@ -92,6 +86,67 @@ def follow_tokenizer(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBas
             f"The tokenizer has {needed:,} tokens and the model has embeddings for {config.vocab_size:,}. "
             "Leave out tokenizer.name and model.config.vocab_size, or add model.pretrained=false."
         )
+
+
+def generation_config(model: PreTrainedModel, settings: Settings, checkpoint: Path | None = None) -> GenerationConfig:
+    """Returns the model's own generation config, with the run's token ids and the options that the user chose.
+
+    Under LoRA `model` is the base, so what the run has saved so far is read from its `checkpoint`.
+    """
+    is_saved = checkpoint is not None and (checkpoint / GENERATION_CONFIG_NAME).is_file()
+    own = (GenerationConfig.from_pretrained(checkpoint) if is_saved else model.generation_config).to_diff_dict()
+    own.pop("_from_model_config", None)  # with which Transformers 4 would make it anew from the model's config
+    options = settings.generation.laid_over(own, is_encoder_decoder=model.config.is_encoder_decoder)
+    return GenerationConfig(**options | _token_ids(model.config, own))
+
+
+def is_bidirectional(config: PreTrainedConfig) -> bool:
+    """Whether it is an encoder alone."""
+    decodes = config.is_encoder_decoder or getattr(config, "is_decoder", False)
+    return _is_offered(config, ModelKind.MASKED) and not decodes
+
+
+def is_multimodal(config: PreTrainedConfig) -> bool:
+    """Only of Transformers' own classes: remote code may lay its weights out in any way."""
+    has_text_model = isinstance(getattr(config, "text_config", None), PreTrainedConfig)
+    return has_text_model and not config.is_encoder_decoder and type(config).__module__.startswith("transformers.")
+
+
+def text_config(config: PreTrainedConfig) -> PreTrainedConfig | None:
+    """The config of the text model on its own, if Transformers has that as a decoder."""
+    text = copy.deepcopy(config.text_config)
+    if plain := _SAME_ON_TEXT.get(text.model_type):
+        values = {key: value for key, value in text.to_dict().items() if key != "model_type"}
+        values["rope_parameters"] = {key: value for key, value in text.rope_parameters.items() if "mrope" not in key}
+        text = AutoConfig.for_model(plain, **values)
+    if type(text) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return None
+    # The head belongs to the whole model, and so does the word on its tie.
+    for key in ("tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id", "id2label", "label2id"):
+        if (value := getattr(config, key, None)) is not None:
+            setattr(text, key, list(value) if isinstance(value, tuple) else value)
+    return text
+
+
+def require_reversible(config: PreTrainedConfig, origin: ModelSource) -> None:
+    """Given a method that it does not know, Transformers would read the quantized numbers as plain weights."""
+    if (quantization := _quantization(config)) and (method := quantization.get("quant_method")) not in _REVERSIBLE:
+        raise UserError(
+            f"{origin.key}={origin.name} is quantized (its quantization_config has the method {method}), and only "
+            f"{' and '.join(_REVERSIBLE)} can be undone. Give the model that it was made from."
+        )
+
+
+def dequantizing(config: PreTrainedConfig) -> dict[str, Any]:
+    """The fields under which the weights of a checkpoint with this config are loaded as plain ones."""
+    quantization = _quantization(config)
+    is_reversible = quantization.get("quant_method") in _REVERSIBLE
+    return {"quantization_config": {**quantization, "dequantize": True}} if is_reversible else {}
+
+
+def forget_quantization(config: PreTrainedConfig) -> None:
+    """Or a reader of the trained model would take its plain weights for quantized ones."""
+    vars(config).pop("quantization_config", None)
 
 
 def _set_id(config: PreTrainedConfig, key: str, value: int | None, dry_run: int | None) -> None:
@@ -154,64 +209,9 @@ def _is_offered(config: PreTrainedConfig, kind: ModelKind) -> bool:
     return kind.auto_class in remote or type(config) in getattr(transformers, kind.auto_class)._model_mapping
 
 
-def is_multimodal(config: PreTrainedConfig) -> bool:
-    """Only of Transformers' own classes: remote code may lay its weights out in any way."""
-    has_text_model = isinstance(getattr(config, "text_config", None), PreTrainedConfig)
-    return has_text_model and not config.is_encoder_decoder and type(config).__module__.startswith("transformers.")
-
-
-def text_config(config: PreTrainedConfig) -> PreTrainedConfig | None:
-    """The config of the text model on its own, if Transformers has that as a decoder."""
-    text = copy.deepcopy(config.text_config)
-    if plain := _SAME_ON_TEXT.get(text.model_type):
-        values = {key: value for key, value in text.to_dict().items() if key != "model_type"}
-        values["rope_parameters"] = {key: value for key, value in text.rope_parameters.items() if "mrope" not in key}
-        text = AutoConfig.for_model(plain, **values)
-    if type(text) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        return None
-    # The head belongs to the whole model, and so does the word on its tie.
-    for key in ("tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id", "id2label", "label2id"):
-        if (value := getattr(config, key, None)) is not None:
-            setattr(text, key, list(value) if isinstance(value, tuple) else value)
-    return text
-
-
-def require_reversible(config: PreTrainedConfig, origin: ModelSource) -> None:
-    """Given a method that it does not know, Transformers would read the quantized numbers as plain weights."""
-    if (quantization := _quantization(config)) and (method := quantization.get("quant_method")) not in _REVERSIBLE:
-        raise UserError(
-            f"{origin.key}={origin.name} is quantized (its quantization_config has the method {method}), and only "
-            f"{' and '.join(_REVERSIBLE)} can be undone. Give the model that it was made from."
-        )
-
-
-def dequantizing(config: PreTrainedConfig) -> dict[str, Any]:
-    """The fields under which the weights of a checkpoint with this config are loaded as plain ones."""
-    quantization = _quantization(config)
-    is_reversible = quantization.get("quant_method") in _REVERSIBLE
-    return {"quantization_config": {**quantization, "dequantize": True}} if is_reversible else {}
-
-
-def forget_quantization(config: PreTrainedConfig) -> None:
-    """Or a reader of the trained model would take its plain weights for quantized ones."""
-    vars(config).pop("quantization_config", None)
-
-
 def _quantization(config: PreTrainedConfig) -> dict[str, Any]:
     parts = (config, getattr(config, "text_config", None))
     return next(filter(None, (getattr(each, "quantization_config", None) for each in parts)), {})
-
-
-def generation_config(model: PreTrainedModel, settings: Settings, checkpoint: Path | None = None) -> GenerationConfig:
-    """Returns the model's own generation config, with the run's token ids and the options that the user chose.
-
-    Under LoRA `model` is the base, so what the run has saved so far is read from its `checkpoint`.
-    """
-    is_saved = checkpoint is not None and (checkpoint / GENERATION_CONFIG_NAME).is_file()
-    own = (GenerationConfig.from_pretrained(checkpoint) if is_saved else model.generation_config).to_diff_dict()
-    own.pop("_from_model_config", None)  # with which Transformers 4 would make it anew from the model's config
-    options = settings.generation.laid_over(own, is_encoder_decoder=model.config.is_encoder_decoder)
-    return GenerationConfig(**options | _token_ids(model.config, own))
 
 
 def _token_ids(config: PreTrainedConfig, own: dict[str, Any]) -> dict[str, Any]:

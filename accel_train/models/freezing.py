@@ -22,20 +22,11 @@ TOKENS_FIELD = "untrained_token_ids"
 _ROWS = "weight_rows"
 
 
-def matching(key: str, patterns: Sequence[str], names: Collection[str], what: str) -> list[str]:
-    """The names that some pattern matches. Each pattern has to match one.
-
-    A pattern is a glob for whole parts of the dotted name, wherever they stand: `h.1` is not in `h.10`.
-    """
-    found = {
-        pattern: {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")}
-        for pattern in patterns
-    }
-    if idle := [pattern for pattern in patterns if not found[pattern]]:
-        raise UserError(
-            *(f"{key}={each} matches no {what}. The nearest are {', '.join(_nearest(each, names))}." for each in idle)
-        )
-    return [name for name in names if any(name in each for each in found.values())]
+def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
+    for parameter in named_by(model, patterns).values():
+        parameter.requires_grad_(False)
+    if not any(each.requires_grad for each in model.parameters()):
+        raise UserError(f"model.freeze={','.join(patterns)} freezes every parameter. Leave some out, to be trained.")
 
 
 def named_by(model: nn.Module, patterns: Sequence[str]) -> dict[str, nn.Parameter]:
@@ -53,11 +44,20 @@ def frozen_by_a_tie(model: nn.Module, patterns: Sequence[str]) -> list[str]:
     ]
 
 
-def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
-    for parameter in named_by(model, patterns).values():
-        parameter.requires_grad_(False)
-    if not any(each.requires_grad for each in model.parameters()):
-        raise UserError(f"model.freeze={','.join(patterns)} freezes every parameter. Leave some out, to be trained.")
+def matching(key: str, patterns: Sequence[str], names: Collection[str], what: str) -> list[str]:
+    """The names that some pattern matches. Each pattern has to match one.
+
+    A pattern is a glob for whole parts of the dotted name, wherever they stand: `h.1` is not in `h.10`.
+    """
+    found = {
+        pattern: {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")}
+        for pattern in patterns
+    }
+    if idle := [pattern for pattern in patterns if not found[pattern]]:
+        raise UserError(
+            *(f"{key}={each} matches no {what}. The nearest are {', '.join(_nearest(each, names))}." for each in idle)
+        )
+    return [name for name in names if any(name in each for each in found.values())]
 
 
 def _nearest(pattern: str, names: Collection[str]) -> list[str]:

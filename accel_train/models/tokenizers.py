@@ -86,6 +86,16 @@ def starting_tokenizer(
     return tokenizer
 
 
+def tokenizer_template(
+    named: PreTrainedTokenizerBase | None, config: PreTrainedConfig, kind: ModelKind
+) -> PreTrainedTokenizerBase:
+    """The tokenizer whose kind and special tokens the new one takes. `named` is the one that the settings name."""
+    own = TOKENIZER_MAPPING[type(config)]() if named is None and config.model_type in _OWN_KIND else named
+    if own is None or _needs_byte_tokens(own) or (kind is ModelKind.MASKED and own.mask_token is None):
+        return _byte_level(config, own)
+    return own
+
+
 def _as_saved_with(
     config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, origin: ModelSource
 ) -> PreTrainedTokenizerBase:
@@ -114,16 +124,6 @@ def _texts(corpus: Corpus, most: int) -> Iterator[str]:
                 raise UserError(f"{record.place}: a tokenizer cannot learn from ids. Add tokenizer.vocab_size=null.")
             if column.kind != "label":
                 yield from passages(value)
-
-
-def tokenizer_template(
-    named: PreTrainedTokenizerBase | None, config: PreTrainedConfig, kind: ModelKind
-) -> PreTrainedTokenizerBase:
-    """The tokenizer whose kind and special tokens the new one takes. `named` is the one that the settings name."""
-    own = TOKENIZER_MAPPING[type(config)]() if named is None and config.model_type in _OWN_KIND else named
-    if own is None or _needs_byte_tokens(own) or (kind is ModelKind.MASKED and own.mask_token is None):
-        return _byte_level(config, own)
-    return own
 
 
 def _needs_byte_tokens(tokenizer: PreTrainedTokenizerBase) -> bool:

@@ -21,18 +21,6 @@ _SEEN_TO = re.compile(
 )
 
 
-class _Relay(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self._said: set[str] = set()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        message = " ".join(str(record.getMessage()).split())
-        if message not in self._said and not _SEEN_TO.search(message):
-            self._said.add(message)
-            warn(f"Transformers says: {message}")
-
-
 def relay_warnings() -> None:
     """From here on, in place of Transformers' own handler and its progress bars."""
     transformers.logging.disable_default_handler()
@@ -82,6 +70,18 @@ def token_ids_unchecked() -> Iterator[None]:
     finally:
         logger.removeFilter(is_wanted)
         _forget_what_was_said()
+
+
+class _Relay(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = " ".join(str(record.getMessage()).split())
+        if message not in self._said and not _SEEN_TO.search(message):
+            self._said.add(message)
+            warn(f"Transformers says: {message}")
 
 
 def _forget_what_was_said() -> None:

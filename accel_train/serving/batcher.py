@@ -15,8 +15,8 @@ from accel_train.generation.decoding import decoding_steps
 from accel_train.generation.predictor import Predictor
 from accel_train.generation.prompt import Prompt
 from accel_train.models.structure import position_limit
-from accel_train.serving.answers import Answer, PendingRequest
-from accel_train.serving.bodies import ApiError
+from accel_train.serving.choices import Answer, PendingRequest
+from accel_train.serving.protocol import ApiError
 from accel_train.tasks.base import Task
 from accel_train.tasks.outputs import as_output
 

@@ -13,10 +13,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from accel_train.config.resolving import RunRequest
-from accel_train.serving.answers import PendingRequest, Piece
 from accel_train.serving.batcher import Batcher
-from accel_train.serving.bodies import ApiError, Body, ChatBody, CompletionBody
-from accel_train.serving.replies import Reply
+from accel_train.serving.choices import PendingRequest
+from accel_train.serving.protocol import ApiError, Body, ChatBody, CompletionBody, Piece, Reply
 
 MOST_BODY_BYTES = 2**20
 _DRAINING_SECONDS = 3

@@ -10,7 +10,7 @@ from support import cli, launch, refusal, words
 from accel_train.bench import baseline
 from accel_train.bench.benchmark import Benchmark
 from accel_train.bench.job import Job, Lap, Pace, Stopwatch
-from accel_train.bench.product import Technique, run_product
+from accel_train.bench.ours import Technique, run_product
 from accel_train.bench.results import Result, Row
 from accel_train.bench.worker import Worker
 from accel_train.bench.workloads import WORKLOADS

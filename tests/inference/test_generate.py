@@ -43,7 +43,7 @@ def test_a_plain_generate_or_eval_warns_of_nothing(trained):
 
 
 def test_outputs_that_span_lines_are_told_apart(trained, monkeypatch):
-    monkeypatch.setattr("accel_train.cli.use.generate_outputs", lambda *_: [("a", "one\ntwo"), ("b", "three")])
+    monkeypatch.setattr("accel_train.cli.inference.generate_outputs", lambda *_: [("a", "one\ntwo"), ("b", "three")])
     result = cli("generate", trained("gpt2").folder)
     assert result.output == "--- 1 of 2\none\ntwo\n--- 2 of 2\nthree\n"
     assert result.stdout == "one\ntwo\nthree\n"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from accel_train.config.settings import GenerationSettings
 from accel_train.data.hashing import key_of
@@ -10,17 +10,8 @@ from accel_train.data.records import Record
 from accel_train.distributed.backend import Backend
 from accel_train.generation.decoding import Search
 from accel_train.inference.dry_run import DryRunPredictor, Size
-from accel_train.serving.bodies import ApiError, Body
+from accel_train.serving.protocol import ApiError, Body, Piece
 from accel_train.tasks.base import Task
-
-
-class Piece(NamedTuple):
-    """More of one choice's text. Its last piece has a reason, and its final size."""
-
-    choice: int
-    text: str
-    reason: Literal["stop", "length"] | None
-    size: Size
 
 
 @dataclass
