@@ -38,7 +38,7 @@ class Run:
     def status(self) -> Literal["running", "interrupted", "stopped", "finished", "failed"]:
         """An interrupted run was killed before it could say so."""
         status = self._facts["status"]
-        return "interrupted" if status == "running" and not self._files.is_claimed() else status
+        return "interrupted" if status == "running" and not self._files.is_locked() else status
 
     @property
     def step(self) -> int:
@@ -63,7 +63,7 @@ class Run:
 
     @property
     def _facts(self) -> dict[str, Any]:
-        if not (facts := self._files.facts()):
+        if not (facts := self._files.metadata()):
             raise UserError(f"{self.folder} is not a run folder: it has no run.json. Give one of the folders in runs/.")
         return facts
 

@@ -14,7 +14,7 @@ from accel_train.files import sync
 from accel_train.models.spec import random_model
 from accel_train.models.transformers_log import relay_warnings
 from accel_train.plan.memory import MemoryPlanner
-from accel_train.runs.checkpoints import Checkpoints, TrainState, damage
+from accel_train.runs.checkpoints import Checkpoints, TrainState, find_damage
 from accel_train.training.checkpointing import CheckpointWriter
 from accel_train.training.loop import Loop
 
@@ -38,7 +38,11 @@ def main(scratch: Path) -> None:
 
     def ours(step: int) -> list[float]:
         state.step = step
-        works = (lambda: writer.begin(state), lambda: writer.commit(wait=True), lambda: damage(checkpoints.path(step)))
+        works = (
+            lambda: writer.begin(state),
+            lambda: writer.commit(wait=True),
+            lambda: find_damage(checkpoints.path(step)),
+        )
         return list(map(seconds, works))
 
     def theirs(step: int) -> list[float]:

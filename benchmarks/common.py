@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 import torch
 
-from accel_train.bench.job import Job, Pace
+from accel_train.bench.job import Job, Timing
 from accel_train.distributed.hardware import Hardware
 
 
 def workload(recipe: str, *words: str, steps: int = 1) -> Job:
     """The model and the data on which `accel-train bench` measures this recipe."""
-    return Job.plan(recipe, words, Pace(warm_up=0, laps=steps, lap_steps=1), batch_share=1)
+    return Job.plan(recipe, words, Timing(warm_up=0, laps=steps, lap_steps=1), batch_share=1)
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -13,7 +13,7 @@ from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 from accel_train.distributed.hardware import Hardware, tune_process
 from accel_train.distributed.world import World
-from accel_train.kernels.attention import Pattern, attend
+from accel_train.kernels.attention import AttentionConfig, attend
 from accel_train.kernels.cross_entropy import linear_cross_entropy
 from accel_train.kernels.layout import plan_layout
 from accel_train.models.fused_modules import fuse_modules
@@ -38,7 +38,10 @@ def both_ways(forward: Callable[..., Tensor], *inputs: Tensor) -> Callable[[], o
 
 def attention(name: str, lengths: list[int]) -> None:
     lengths = lengths * COPIES
-    layout, pattern = plan_layout(np.array(lengths), HARDWARE.device), Pattern(0.125, causal=True, dropout=DROPOUT)
+    layout, pattern = (
+        plan_layout(np.array(lengths), HARDWARE.device),
+        AttentionConfig(0.125, causal=True, dropout=DROPOUT),
+    )
     flat = [random(sum(lengths), HEADS, 64) for _ in "qkv"]
     padded = [random(len(lengths), HEADS, max(lengths), 64) for _ in "qkv"]
     ours = both_ways(lambda *qkv: attend(*qkv, layout, pattern), *flat)

@@ -43,7 +43,7 @@ def run_script(job: Job, stopwatch: Stopwatch, world: World) -> None:
 def run_tuned(job: Job, stopwatch: Stopwatch, world: World) -> None:
     """In our precision, with the timed examples sorted by length, so that padding all but vanishes."""
     plan = job.prepare(world)
-    batches, warm_up = _batches(plan), job.pace.warm_up
+    batches, warm_up = _batches(plan), job.timing.warm_up
     timed = iter(sorted((each for batch in batches[warm_up:] for each in batch), key=lambda x: len(x["input_ids"])))
     batches[warm_up:] = [list(islice(timed, len(batch))) for batch in batches[warm_up:]]
     if len({len(each["input_ids"]) for batch in batches for each in batch}) > 1:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from accel_train.bench.baseline import run_script, run_tuned
-from accel_train.bench.job import Job, Lap, Pace, Stopwatch
-from accel_train.bench.ours import Technique, run_product
-from accel_train.bench.results import Result, Row
+from accel_train.bench.job import Job, Lap, Stopwatch, Timing
+from accel_train.bench.ours import Technique, run_ours
+from accel_train.bench.results import Measurement, Result
 from accel_train.bench.worker import Runner, Worker
 from accel_train.bench.workloads import DEFAULT_RECIPES
 from accel_train.console import say, track
@@ -47,8 +47,8 @@ def run_benchmarks(recipes: Sequence[str], typed: Sequence[str], options: Option
             raise UserError("--ablate and --compile measure one process. Run `accel-train bench` with no launcher.")
         if world.size > 1 and len(recipes) > 1:
             raise UserError("A launch measures one recipe, since its processes keep their memory. Launch each in turn.")
-        pace = Pace.on(world.device, options.laps, quick=options.quick)
-        jobs = [Job.plan(recipe, typed, pace, world.size / (4 if options.quick else 1)) for recipe in recipes]
+        timing = Timing.on(world.device, options.laps, quick=options.quick)
+        jobs = [Job.plan(recipe, typed, timing, world.size / (4 if options.quick else 1)) for recipe in recipes]
         log = jobs[0].settings.log
         if others := [name for name in log.active_trackers if name != "wandb"]:
             raise UserError(f"log.trackers={others[0]}: a benchmark is logged only to wandb. Remove it, or add --json.")
@@ -73,7 +73,7 @@ class Benchmark:
         onednn = hardware.prefers_onednn(settings.data.cache)
         hardware.choose_kernels(onednn=onednn)
 
-        dataset, steps = plan.stages[0].train, plan.sampler.steps(after=job.pace.warm_up)
+        dataset, steps = plan.stages[0].train, plan.sampler.steps(after=job.timing.warm_up)
         batches = [dataset.collate(step.indices, step.key) for step in steps]
         tokens = sum(batch.token_count for batch in batches)
         self._flops_per_token = sum(map(spec.costs.flops, batches)) / tokens
@@ -81,7 +81,7 @@ class Benchmark:
         self._techniques = {
             Technique.PRECISION: hardware.is_half,
             Technique.MEMORY: hardware.device.type == "cpu",
-            Technique.LEAVES: settings.train.fast_path is not False,
+            Technique.FUSED_MODULES: settings.train.fast_path is not False,
             Technique.ONEDNN: onednn,
             Technique.FLAT: not network.pads,
             Technique.ROWS: not network.pads and spec.kind not in (ModelKind.CLASSIFIER, ModelKind.SEQ2SEQ),
@@ -104,16 +104,16 @@ class Benchmark:
     def against_trainer(self, *, also_compiled: bool) -> None:
         def entries(name: str, runner: Runner) -> list[Worker]:
             jobs = {name: self._job, f"{name}, compiled": self._job.changed("train.compile=true")}
-            return [self._enter(each, runner, job) for each, job in jobs.items() if also_compiled or each == name]
+            return [self._worker(each, runner, job) for each, job in jobs.items() if also_compiled or each == name]
 
-        pace = self._job.pace
-        brief = replace(self._job, pace=pace._replace(laps=min(pace.laps, _SCRIPT_LAPS)))
-        script = self._enter("Trainer, as scripts run it", run_script, brief.changed("train.compile=false"))
-        sides = {"ours": entries("accel-train", run_product), "tuned": entries("Trainer, tuned", run_tuned)}
-        for heat in self._heats([*sides["ours"], *sides["tuned"], script]):
-            self._race(heat)
+        timing = self._job.timing
+        brief = replace(self._job, timing=timing._replace(laps=min(timing.laps, _SCRIPT_LAPS)))
+        script = self._worker("Trainer, as scripts run it", run_script, brief.changed("train.compile=false"))
+        sides = {"ours": entries("accel-train", run_ours), "tuned": entries("Trainer, tuned", run_tuned)}
+        for group in self._groups_that_fit([*sides["ours"], *sides["tuned"], script]):
+            self._time_together(group)
         # Its time does not depend on which examples its few laps happened to hold.
-        script.laps = [lap._replace(tokens=self.result.tokens_per_step * pace.lap_steps) for lap in script.laps]
+        script.laps = [lap._replace(tokens=self.result.tokens_per_step * timing.lap_steps) for lap in script.laps]
 
         rows = {side: self._rows(members) for side, members in {**sides, "script": [script]}.items()}
         best = {side: max(own, key=lambda row: row.tokens_per_second) for side, own in rows.items() if own}
@@ -125,47 +125,47 @@ class Benchmark:
 
     def ablate(self) -> None:
         """Adds a technique at a time to the stock model. Each runs alone, since they are many."""
-        techniques, rungs = [each for each, applies in self._techniques.items() if applies], []
+        techniques, workers = [each for each, applies in self._techniques.items() if applies], []
         for count, name in enumerate(["the stock model in our loop", *(f"+ {each.value}" for each in techniques)]):
-            rungs.append(self._enter(name, partial(run_product, without=techniques[count:]), self._job))
-            self._race(rungs[-1:])
-        self.result.ablation = self._rows(rungs)
+            workers.append(self._worker(name, partial(run_ours, without=techniques[count:]), self._job))
+            self._time_together(workers[-1:])
+        self.result.ablation = self._rows(workers)
 
     def against_one_process(self) -> None:
         """The launch's processes together, in turn with one that has one process's share of the batch."""
         world, laps = self._world, list[Lap]()
         world.on_main(lambda: launched_backend().check(self._job.settings))
         share = self._job.changed(f"train.batch_size={max(1, self.result.batch_size // world.size)}")
-        alone = self._enter("1 process", run_product, share)
+        alone = self._worker("1 process", run_ours, share)
 
-        def hand_over(lap: Lap) -> None:
+        def on_lap(lap: Lap) -> None:
             laps.append(lap)
             world.on_main(lambda: self._take_laps([alone]))
 
         with ExitStack() as processes:
             world.on_main(lambda: bool(processes.enter_context(alone)))
-            run_product(self._job, Stopwatch(self._job.pace, hand_over), world)
+            run_ours(self._job, Stopwatch(self._job.timing, on_lap), world)
         if world.is_main:
-            together = Row.of(f"{world.size} processes", laps[1:], world.size * self._peak_tokens_per_second)
+            together = Measurement.of(f"{world.size} processes", laps[1:], world.size * self._peak_tokens_per_second)
             self.result.rows = [together, *self._rows([alone])]
             for row in self.result.rows[1:]:
                 self.result.compare(together, "one_process", row)
 
-    def _enter(self, name: str, runner: Runner, job: Job) -> Worker:
+    def _worker(self, name: str, runner: Runner, job: Job) -> Worker:
         return Worker(name, runner, job, self._hardware.device)
 
-    def _heats(self, workers: list[Worker]) -> list[list[Worker]]:
+    def _groups_that_fit(self, workers: list[Worker]) -> list[list[Worker]]:
         """While one takes a step the others hold their state, and ours its last step's memory too."""
         if len(workers) * self._state_bytes + 2 * self._step_bytes < USABLE * self._hardware.memory():
             return [workers]
         say("They would not fit in memory together, so each runs alone, and a busy spell may hit only one.")
         return [[each] for each in workers]
 
-    def _race(self, workers: Sequence[Worker]) -> None:
+    def _time_together(self, workers: Sequence[Worker]) -> None:
         with ExitStack() as processes:
             for worker in track(workers, "Warming up", len(workers)):
                 processes.enter_context(worker)
-            for _ in track(range(self._job.pace.laps), "Timing laps", self._job.pace.laps):
+            for _ in track(range(self._job.timing.laps), "Timing laps", self._job.timing.laps):
                 self._take_laps(workers)
 
     def _take_laps(self, workers: Sequence[Worker]) -> None:
@@ -177,9 +177,11 @@ class Benchmark:
     def _peak_tokens_per_second(self) -> float:
         return self.result.peak_flops / self._flops_per_token
 
-    def _rows(self, workers: Sequence[Worker]) -> list[Row]:
+    def _rows(self, workers: Sequence[Worker]) -> list[Measurement]:
         self.result.failures |= {each.name: each.failure for each in workers if each.failure}
-        return [Row.of(each.name, each.laps, self._peak_tokens_per_second) for each in workers if not each.failure]
+        return [
+            Measurement.of(each.name, each.laps, self._peak_tokens_per_second) for each in workers if not each.failure
+        ]
 
 
 def _measure(recipe: str, job: Job, world: World, options: Options) -> Result:

@@ -35,7 +35,7 @@ _ROOM_FOR_ADDED = 128
 """Of a vocabulary, for the tokens that a task adds."""
 
 
-class Pace(NamedTuple):
+class Timing(NamedTuple):
     warm_up: int
     """Steps that are not timed."""
     laps: int
@@ -57,10 +57,10 @@ class Pace(NamedTuple):
 class Job:
     words: tuple[str, ...]
     """Rather than settings, so that a new process imports the plugins that they name."""
-    pace: Pace
+    timing: Timing
 
     @classmethod
-    def plan(cls, recipe: str, typed: Sequence[str], pace: Pace, batch_share: float) -> Self:
+    def plan(cls, recipe: str, typed: Sequence[str], timing: Timing, batch_share: float) -> Self:
         """The recipe's workload, with `batch_share` of its batch, under what the user has typed."""
         given = read_words(typed)[0]
         if idle := [key for key in given if key.startswith(_IDLE)]:
@@ -73,14 +73,14 @@ class Job:
             words.append(f"model.type={workload.model_type}")
         # Any vocabulary will do for now: only a model that comes with none needs one to be valid.
         settings = resolve([*words, "tokenizer.vocab_size=1", *typed]).settings
-        return cls((*words, *_data_words(workload, settings, pace, "data.train" in given), *typed), pace)
+        return cls((*words, *_data_words(workload, settings, timing, "data.train" in given), *typed), timing)
 
     def changed(self, *words: str) -> Self:
         return replace(self, words=(*self.words, *words))
 
     @property
     def settings(self) -> Settings:
-        return resolve([*self.words, f"train.steps={self.pace.steps}"]).settings
+        return resolve([*self.words, f"train.steps={self.timing.steps}"]).settings
 
     def prepare(self, world: World) -> Plan:
         settings = self.settings
@@ -97,24 +97,24 @@ class Lap(NamedTuple):
 
 
 class Stopwatch:
-    def __init__(self, pace: Pace, hand_over: Callable[[Lap], None]) -> None:
-        """`hand_over` gets each lap, the warm-up first, and returns when the next may begin."""
-        self._pace, self._hand_over = pace, hand_over
+    def __init__(self, timing: Timing, on_lap: Callable[[Lap], None]) -> None:
+        """`on_lap` gets each lap, the warm-up first, and returns when the next may begin."""
+        self._timing, self._on_lap = timing, on_lap
         self._steps, self._started = 0, time.perf_counter()
 
     def step_done(self, hardware: Hardware, since_last: Callable[[], tuple[float, float]]) -> None:
         """`since_last` gives a lap's tokens and waiting time. It is asked only at a lap's end, so it may stall."""
         self._steps += 1
-        laps, rest = divmod(self._steps - self._pace.warm_up, self._pace.lap_steps)
+        laps, rest = divmod(self._steps - self._timing.warm_up, self._timing.lap_steps)
         if laps < 0 or rest:
             return
         if hardware.device.type == "cuda":
             torch.cuda.synchronize()
-        self._hand_over(Lap(time.perf_counter() - self._started, *since_last(), hardware.peak_memory_mb()))
+        self._on_lap(Lap(time.perf_counter() - self._started, *since_last(), hardware.peak_memory_mb()))
         self._started = time.perf_counter()
 
 
-def _data_words(workload: Workload, settings: Settings, pace: Pace, has_data: bool) -> list[str]:
+def _data_words(workload: Workload, settings: Settings, timing: Timing, has_data: bool) -> list[str]:
     """The data, and a tokenizer for it that leaves the model's vocabulary at its full size."""
     task = TASKS[settings.task.name]
     size = starting_config(settings.model, task.kind).vocab_size
@@ -122,7 +122,7 @@ def _data_words(workload: Workload, settings: Settings, pace: Pace, has_data: bo
     if workload.lengths and not has_data:
         # Enough, and in order, that no step meets a short batch or the short last block: each would be compiled anew.
         per_example = math.ceil(settings.data.max_length / max(each.median for each in workload.lengths.values()))
-        records = max(_FEWEST_RECORDS, pace.steps * settings.train.batch_size * per_example)
+        records = max(_FEWEST_RECORDS, timing.steps * settings.train.batch_size * per_example)
         folder = synthetic_data(settings.data.cache, task.schema, workload.lengths, task.kind, entries, records)
         data = [f"data.train={folder / 'records.jsonl'}", "data.shuffle=false"]
         return [*data, f"tokenizer.name={folder}", "tokenizer.vocab_size=null", full_size]

@@ -24,15 +24,15 @@ class Technique(Enum):
 
     PRECISION = "half precision"
     MEMORY = "freed memory kept"
-    LEAVES = "faster dropout, GELU, norms"
+    FUSED_MODULES = "faster dropout, GELU, norms"
     ONEDNN = "oneDNN's products"
     FLAT = "flat batches, fused loss"
     ROWS = "labelled rows only"
 
 
-def run_product(job: Job, stopwatch: Stopwatch, world: World, without: Collection[Technique] = ()) -> None:
+def run_ours(job: Job, stopwatch: Stopwatch, world: World, without: Collection[Technique] = ()) -> None:
     switches = {Technique.PRECISION: "train.precision=fp32"}
-    switches |= dict.fromkeys([Technique.LEAVES, Technique.FLAT], "train.fast_path=false")
+    switches |= dict.fromkeys([Technique.FUSED_MODULES, Technique.FLAT], "train.fast_path=false")
     plan = job.changed(*(word for each, word in switches.items() if each in without)).prepare(world)
     settings, hardware = plan.settings, Hardware.choose(world.device, plan.settings, plan.spec.config)
     use_all_cores(world.device)
@@ -42,7 +42,7 @@ def run_product(job: Job, stopwatch: Stopwatch, world: World, without: Collectio
 
     custom_loss = overrides(plan.stages[0].train.task, "loss", "step_loss")
     backend = parallelize(plan.spec, settings, world, hardware, launched_backend(), custom_loss=custom_loss)
-    if Technique.FLAT in without and Technique.LEAVES not in without:
+    if Technique.FLAT in without and Technique.FUSED_MODULES not in without:
         fuse_modules(backend.network.model)
     if Technique.ROWS in without and Technique.FLAT not in without:
         load = backend.network.load

@@ -12,7 +12,7 @@ from accel_train.console import abbreviated, counted, plain_console, printable
 
 
 @dataclass(frozen=True)
-class Row:
+class Measurement:
     name: str
     tokens_per_second: float
     slowest_lap: float
@@ -43,18 +43,18 @@ class Result:
     versions: dict[str, str]
     peak_flops: float = 0
     """Of one large matrix product on one process, in `precision`: what MFU is a share of."""
-    rows: list[Row] = field(default_factory=list)
+    rows: list[Measurement] = field(default_factory=list)
     ratios: dict[str, float] = field(default_factory=dict)
     """Our rate over that of `script` and `tuned` or, under a launcher, over that of `one_process`."""
     within_noise: list[str] = field(default_factory=list)
     """The rivals whose range of laps overlaps ours."""
-    ablation: list[Row] = field(default_factory=list)
+    ablation: list[Measurement] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)
 
-    def compare(self, ours: Row, rival: str, theirs: Row) -> None:
-        self.ratios[rival] = ours.tokens_per_second / theirs.tokens_per_second
+    def compare(self, ours: Measurement, baseline: str, theirs: Measurement) -> None:
+        self.ratios[baseline] = ours.tokens_per_second / theirs.tokens_per_second
         if ours.slowest_lap <= theirs.fastest_lap and theirs.slowest_lap <= ours.fastest_lap:
-            self.within_noise.append(rival)
+            self.within_noise.append(baseline)
 
     def lines(self) -> list[dict[str, object]]:
         """Each row, with what it was measured on."""
@@ -75,10 +75,10 @@ class Result:
         return printable(f"{model}; {steps}; {processes}{self.device}, in {self.precision}")
 
     def summary(self) -> list[str]:
-        rivals = {"script": "Trainer as scripts run it", "tuned": "the tuned Trainer", "one_process": "one process"}
+        baselines = {"script": "Trainer as scripts run it", "tuned": "the tuned Trainer", "one_process": "one process"}
         doubts = dict.fromkeys(self.within_noise, ", but their laps overlap: add --laps, or quiet the machine")
         lines = [
-            f"{ratio:.2f} times as fast as {rivals[key]}{doubts.get(key, '')}." for key, ratio in self.ratios.items()
+            f"{ratio:.2f} times as fast as {baselines[key]}{doubts.get(key, '')}." for key, ratio in self.ratios.items()
         ]
         if "one_process" in self.ratios:
             lines.append(f"That is {self.ratios['one_process'] / self.processes:.0%} of perfect scaling.")
@@ -86,7 +86,7 @@ class Result:
         return [*lines, *(printable(f"{name} failed: {reason}") for name, reason in self.failures.items())]
 
 
-def _table(rows: Sequence[Row]) -> Table:
+def _table(rows: Sequence[Measurement]) -> Table:
     headers = ("tokens/s", "laps", "MFU", "memory", "data wait")
     shown = Table("", *(Column(header, justify="right", no_wrap=True) for header in headers), box=None)
     for row in rows:

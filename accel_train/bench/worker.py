@@ -29,7 +29,7 @@ class Worker:
         multiprocessing.set_forkserver_preload(["accel_train.bench.baseline", "accel_train.bench.ours"])
         self._pipe, self._far_end = context.Pipe()
         arguments = (runner, job, device, torch.get_num_threads(), self._far_end)
-        self._process = context.Process(target=_compete, args=arguments, daemon=False)  # type: ignore[attr-defined]
+        self._process = context.Process(target=_run_worker, args=arguments, daemon=False)  # type: ignore[attr-defined]
 
     def __enter__(self) -> Self:
         """Returns once it has warmed up."""
@@ -48,13 +48,13 @@ class Worker:
         self._process.join()
 
     def take_lap(self) -> None:
-        if self.failure or len(self.laps) == self.job.pace.laps:
+        if self.failure or len(self.laps) == self.job.timing.laps:
             return
         with suppress(BrokenPipeError):  # receiving says why
             self._pipe.send(None)
         if lap := self._receive():
             self.laps.append(lap)
-        if len(self.laps) == self.job.pace.laps:  # its memory goes to the others
+        if len(self.laps) == self.job.timing.laps:  # its memory goes to the others
             self.__exit__()
 
     def _receive(self) -> Lap | None:
@@ -68,8 +68,8 @@ class Worker:
         return None
 
 
-def _compete(runner: Runner, job: Job, device: torch.device, threads: int, pipe: Connection) -> None:
-    def hand_over(lap: Lap) -> None:
+def _run_worker(runner: Runner, job: Job, device: torch.device, threads: int, pipe: Connection) -> None:
+    def on_lap(lap: Lap) -> None:
         pipe.send(lap)
         pipe.recv()
 
@@ -80,6 +80,6 @@ def _compete(runner: Runner, job: Job, device: torch.device, threads: int, pipe:
     torch.set_num_threads(threads)
     with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):  # the benchmark has been given up
         try:
-            runner(job, Stopwatch(job.pace, hand_over), World())
+            runner(job, Stopwatch(job.timing, on_lap), World())
         except Exception as error:  # one that fails, as a baseline may on a large batch, does not end the others
             pipe.send(traceback.format_exception_only(error)[-1].strip().partition("\n")[0])

@@ -28,11 +28,11 @@ checkpoint_option = click.option("--checkpoint", metavar="best|last|STEP", help=
 )
 def eval(run: str, words: tuple[str, ...], checkpoint: str | None, predictions: Path | None) -> None:
     """Print a model's validation metrics as JSON or, with data.test=FILE, its test metrics."""
-    trained = _noting_secrets(find_saved_model(run, words, checkpoint))
+    saved = _noting_secrets(find_saved_model(run, words, checkpoint))
     if predictions:
-        inputs = {"RUN": str(trained.folder or run), **trained.settings.model_dump(mode="json")}
+        inputs = {"RUN": str(saved.folder or run), **saved.settings.model_dump(mode="json")}
         refuse_overwriting("--predictions", predictions, words, inputs)
-    evaluation = evaluate(trained, predict_all=predictions is not None)
+    evaluation = evaluate(saved, predict_all=predictions is not None)
     print_json(evaluation.metrics)
     if predictions:
         rows = [each.as_texts() | each.output.as_json() for each in evaluation.predictions]
@@ -101,11 +101,11 @@ def export(run: str, dest: str, words: tuple[str, ...], checkpoint: str | None, 
     print(printable(export_model(run, dest, words, checkpoint, public=public)))
 
 
-def _noting_secrets(trained: SavedModel) -> SavedModel:
+def _noting_secrets(saved: SavedModel) -> SavedModel:
     """Only the task knows whether it needs one outside training. Data that has lost its secret is refused when read."""
-    for key in sorted(lost_secrets(trained.settings).keys() - set(DATA_KEYS)):
+    for key in sorted(lost_secrets(saved.settings).keys() - set(DATA_KEYS)):
         warn(f"{key} was saved without its secret. If the model needs that, add {key}=…")
-    return trained
+    return saved
 
 
 COMMANDS = [eval, generate, serve, export]

@@ -37,12 +37,12 @@ def report(runs: tuple[Path, ...], output: Path) -> None:
 
 def _history(run: Path, label: str) -> History:
     folder = RunFolder(expanded(run))
-    facts = folder.facts() | {"status": Run(run).status}
+    metadata = folder.metadata() | {"status": Run(run).status}
     try:
         settings = yaml.safe_load(folder.config.read_bytes()) if folder.config.exists() else {}
     except yaml.YAMLError:
         raise UserError(f"{folder.config} is not YAML. Restore it, or remove it to do without settings.") from None
-    return History.read(label, facts, shown_settings(settings or {}), folder.metrics, folder.samples)
+    return History.read(label, metadata, shown_settings(settings or {}), folder.metrics, folder.samples)
 
 
 @click.command()

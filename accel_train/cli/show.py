@@ -75,8 +75,8 @@ def status(run: Path) -> None:
     found = Run(run)
     folder, state, step = RunFolder(found.folder), found.status, found.step
     saved = ", ".join(map(str, folder.checkpoints.steps())) or "none"
-    early = " early" * folder.facts().get("stopped_early", False)
-    print(f"{state}{early} at step {step} of {folder.facts()['total_steps']}; checkpoints: {saved}")
+    early = " early" * folder.metadata().get("stopped_early", False)
+    print(f"{state}{early} at step {step} of {folder.metadata()['total_steps']}; checkpoints: {saved}")
     raise SystemExit(state != "finished")
 
 

@@ -19,7 +19,7 @@ def train(words: tuple[str, ...]) -> None:
     """Train in one process. The same command resumes."""
     request = resolve(words)
     folder = run_training(request)
-    if request.settings.demo and not request.settings.branches_from and folder.facts().get("status") == "finished":
+    if request.settings.demo and not request.settings.branches_from and folder.metadata().get("status") == "finished":
         _close_demo(folder, words)
 
 

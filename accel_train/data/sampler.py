@@ -151,29 +151,29 @@ class MicroBatchLimit:
     """Examples with more tokens share no pass with the others."""
 
 
-def split_step(lengths: Ints, ranks: int, capacity: MicroBatchLimit) -> list[list[Ints]]:
+def split_step(lengths: Ints, ranks: int, limit: MicroBatchLimit) -> list[list[Ints]]:
     """For each rank, its micro-batches, as places in `lengths`.
 
     Ranks get about as many tokens, and exactly as many micro-batches, so the last ones may be empty. Within each,
     examples go from long to short, which keeps padding and attention's groups small.
     """
     by_length = np.argsort(-lengths, kind="stable")
-    lap, seat = np.divmod(np.arange(len(lengths)), ranks)
-    seat = np.where(lap % 2, ranks - 1 - seat, seat)  # back and forth, so that no rank always gets the longer one
-    hands = [_fill(by_length[seat == rank], lengths, capacity) for rank in range(ranks)]
-    count = max(map(len, hands))
-    return [hand + [by_length[:0]] * (count - len(hand)) for hand in hands]
+    turn, owner = np.divmod(np.arange(len(lengths)), ranks)
+    owner = np.where(turn % 2, ranks - 1 - owner, owner)  # back and forth, so that no rank always gets the longer one
+    by_rank = [_fill(by_length[owner == rank], lengths, limit) for rank in range(ranks)]
+    count = max(map(len, by_rank))
+    return [own + [by_length[:0]] * (count - len(own)) for own in by_rank]
 
 
-def _fill(places: Ints, lengths: Ints, capacity: MicroBatchLimit) -> list[Ints]:
+def _fill(places: Ints, lengths: Ints, limit: MicroBatchLimit) -> list[Ints]:
     batches = []
     while len(places):
-        size = min(len(places), capacity.examples or len(places))
-        if capacity.apart_above and lengths[places[0]] > capacity.apart_above:
-            size = int((lengths[places[:size]] > capacity.apart_above).sum())
-        if capacity.tokens:
-            costs = np.full(size, lengths[places[0]]) if capacity.padded else lengths[places[:size]]
-            size = max(1, int(np.searchsorted(np.cumsum(costs), capacity.tokens, "right")))
+        size = min(len(places), limit.examples or len(places))
+        if limit.apart_above and lengths[places[0]] > limit.apart_above:
+            size = int((lengths[places[:size]] > limit.apart_above).sum())
+        if limit.tokens:
+            costs = np.full(size, lengths[places[0]]) if limit.padded else lengths[places[:size]]
+            size = max(1, int(np.searchsorted(np.cumsum(costs), limit.tokens, "right")))
         batches.append(places[:size])
         places = places[size:]
     return batches

@@ -34,14 +34,14 @@ class Beam(NamedTuple):
 
 
 @dataclass
-class Search:
+class BeamSearch:
     """Keeps one prompt's beams, and ranks and stops as Transformers does by default. A width of 1 is greedy."""
 
     width: int
     max_tokens: int
     end_ids: Collection[int]
     length_penalty: float
-    drafts: list[Beam] = field(default_factory=lambda: [Beam(0.0, [], 0)])
+    beams: list[Beam] = field(default_factory=lambda: [Beam(0.0, [], 0)])
     """They are unfinished, best first: one at the start, then exactly `width`, and none once the search is over."""
     finished: list[tuple[float, list[int]]] = field(default_factory=list)
     """These are the best `width` outputs with their normalised scores, best first."""
@@ -52,36 +52,36 @@ class Search:
 
     def stop(self) -> None:
         """Ends an unfinished search where it stands, with its best beam as the output."""
-        self.finished, self.drafts = [(self.drafts[0].score, self.drafts[0].tokens)], []
+        self.finished, self.beams = [(self.beams[0].score, self.beams[0].tokens)], []
 
     def extend(self, proposals: Iterable[tuple[int, list[float], list[int]]]) -> None:
         """Takes one step, given for each beam its row and the scores and ids of its best next tokens."""
-        length = len(self.drafts[0].tokens) + 1
+        length = len(self.beams[0].tokens) + 1
         scale = length**self.length_penalty
         candidates = [
             (beam.score + score, token, row, beam.tokens)
-            for beam, (row, scores, tokens) in zip(self.drafts, proposals, strict=True)
+            for beam, (row, scores, tokens) in zip(self.beams, proposals, strict=True)
             for score, token in zip(scores, tokens, strict=True)
             if beam.score + score > -math.inf
         ]
         candidates.sort(key=lambda candidate: -candidate[0])
         if not candidates:  # every token is ruled out, so the output ends here
-            self.finished.append((self.drafts[0].score / scale, self.drafts[0].tokens))
+            self.finished.append((self.beams[0].score / scale, self.beams[0].tokens))
 
-        drafts: list[Beam] = []
+        beams: list[Beam] = []
         for rank, (score, token, row, before) in enumerate(candidates):
             if token in self.end_ids or length == self.max_tokens:
                 if rank < self.width:
                     self.finished.append((score / scale, before if token in self.end_ids else [*before, token]))
-            elif len(drafts) < self.width:
-                drafts.append(Beam(score, [*before, token], row))
+            elif len(beams) < self.width:
+                beams.append(Beam(score, [*before, token], row))
         self.finished = sorted(self.finished, key=lambda output: -output[0])[: self.width]
 
         to_beat = self.finished[-1][0] if len(self.finished) == self.width else -math.inf
-        if drafts and drafts[0].score / scale > to_beat:
-            self.drafts = drafts + [drafts[0]._replace(score=-math.inf)] * (self.width - len(drafts))
+        if beams and beams[0].score / scale > to_beat:
+            self.beams = beams + [beams[0]._replace(score=-math.inf)] * (self.width - len(beams))
         else:
-            self.drafts = []
+            self.beams = []
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ def decoding_steps(
     seeds: Sequence[int],
     banned_ids: Sequence[int] = (),
     max_new_tokens: Sequence[int] = (),
-) -> Iterator[list[Search]]:
+) -> Iterator[list[BeamSearch]]:
     """Decodes as `decode` does, and after each token yields every prompt's search, which the caller may read or stop.
 
     `max_new_tokens` gives each prompt a limit of its own, in place of the setting.
@@ -159,7 +159,7 @@ def decoding_steps(
         return
     positions = position_limit(model)
     searches = [
-        Search(settings.beams, _max_tokens(model, prompt, max_new, positions), end_ids, settings.length_penalty)
+        BeamSearch(settings.beams, _max_tokens(model, prompt, max_new, positions), end_ids, settings.length_penalty)
         for prompt, max_new in zip(prompts, max_new_tokens or [settings.max_new_tokens] * len(prompts), strict=True)
     ]
     generators = [torch.Generator(model.device).manual_seed(seed) for seed in seeds]
@@ -179,13 +179,13 @@ def decoding_steps(
         best = scores.topk(min(settings.beams + len(end_ids), scores.shape[1]))
         proposals = zip(count(), best.values.tolist(), best.indices.tolist())
         for index in active:
-            searches[index].extend(islice(proposals, len(searches[index].drafts)))
+            searches[index].extend(islice(proposals, len(searches[index].beams)))
         yield searches
 
-        active = [index for index in active if searches[index].drafts]
+        active = [index for index in active if searches[index].beams]
         if not active:
             break
-        moves = [[(beam.parent, beam.tokens[-1]) for beam in searches[index].drafts] for index in active]
+        moves = [[(beam.parent, beam.tokens[-1]) for beam in searches[index].beams] for index in active]
         parents, tokens = torch.tensor(moves, device=model.device).unbind(2)  # each [prompts, beams]
         history = torch.cat([history[parents.flatten()], tokens.reshape(-1, 1)], dim=1)
         logits = stepper.advance(parents, tokens)

@@ -29,7 +29,7 @@ _CONFIG = "config.json"
 _MESSAGE = "Add the model"
 _MAY_EXIST = (HTTPStatus.CONFLICT, HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
 """The Hub's answers to creating a repository that is there. The last two go to a token that may only write to it."""
-_OF_FILES = {
+_FILE_FORMATS = {
     (".gguf", ".ggml", ".llamafile"): "give that to llama.cpp's convert_hf_to_gguf.py",
     (".onnx",): "give that to `optimum-cli export onnx --model`",
     (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z"): "pack that with zip or tar",
@@ -56,7 +56,7 @@ class Destination(ABC):
 
 def find_destination(address: str, *, public: bool, inputs: Collection[Path] = ()) -> Destination:
     """`inputs` are the folders that the export must stay out of."""
-    for extensions, remedy in _OF_FILES.items():
+    for extensions, remedy in _FILE_FORMATS.items():
         if address.lower().endswith(extensions):
             raise UserError(
                 f"{address} names a file, and an export is a folder for Transformers. Export to a folder, and "

@@ -19,7 +19,7 @@ from accel_train.tasks.outputs import as_output
 
 
 @dataclass
-class Size:
+class TokenCounts:
     """In tokens."""
 
     read: int = 0
@@ -37,7 +37,7 @@ class DryRunPredictor(Predictor):
     """Measures one input, and gives the outputs that it was handed. When it has none, the task goes no further."""
 
     outputs: list[list[int]] = field(default_factory=list)
-    size: Size = field(default_factory=Size)
+    size: TokenCounts = field(default_factory=TokenCounts)
 
     def run(self, task: Task, record: Record) -> str | None:
         """The task's output, or None if that needs more of the model. Raises what the task would, given this input."""

@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 _GIVE_DATA = "Give data.validation=FILE or data.test=FILE."
 
 
-def evaluate(trained: SavedModel, *, predict_all: bool) -> Evaluation:
+def evaluate(saved: SavedModel, *, predict_all: bool) -> Evaluation:
     """On the test set if one was typed, and else on the validation set."""
-    split: Split = "test" if "data.test" in trained.request.typed else "validation"
+    split: Split = "test" if "data.test" in saved.request.typed else "validation"
     if split == "test":
-        trained.warn_of(("data.validation", "eval.max_examples"), "on a test set, which is scored alone and whole")
-    corpus = _corpus_with(split, trained)
+        saved.warn_of(("data.validation", "eval.max_examples"), "on a test set, which is scored alone and whole")
+    corpus = _corpus_with(split, saved)
     with reduced_gc():
         from accel_train.inference.loading import load_model
         from accel_train.plan.dataset import build_dataset
@@ -30,20 +30,20 @@ def evaluate(trained: SavedModel, *, predict_all: bool) -> Evaluation:
         from accel_train.plan.summary import report_overflows, report_skips
         from accel_train.training.evaluation import Evaluator
 
-    backend = load_model(trained)
-    dataset = build_dataset(backend.spec, trained.settings, corpus, split)
+    backend = load_model(saved)
+    dataset = build_dataset(backend.spec, saved.settings, corpus, split)
     if dataset is None:
         raise UserError(f"This model has no validation records. {_GIVE_DATA}")
     corpus.report_skips([split])
     report_skips(dataset)
     report_overflows(dataset, corpus, backend.spec)
-    evaluator = Evaluator(trained.settings, backend, MemoryPlanner(trained.settings, backend), dataset.task)
+    evaluator = Evaluator(saved.settings, backend, MemoryPlanner(saved.settings, backend), dataset.task)
     return evaluator.evaluate(dataset, predict_all=predict_all)
 
 
-def _corpus_with(split: Split, trained: SavedModel) -> Corpus:
+def _corpus_with(split: Split, saved: SavedModel) -> Corpus:
     """Looks for no data that the split does not need, since a model outlives its training files."""
-    settings = trained.settings
+    settings = saved.settings
     given = getattr(settings.data, split)
     if any(entry.startswith(WITHHELD) for entry in given or settings.data.train):
         raise UserError(f"This model was exported without the location of its data. {_GIVE_DATA}")

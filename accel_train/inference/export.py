@@ -29,38 +29,38 @@ def export_model(run: str, address: str, words: Sequence[str], checkpoint: str |
     """Returns where the model now is."""
     if idle := sorted(read_words(words)[0].keys() - _FOR_LOADING):
         raise UserError(*(f"{key} has no effect on an export, which keeps the run's settings." for key in idle))
-    trained = find_saved_model(run, words, checkpoint)
-    source = trained.folder
+    saved = find_saved_model(run, words, checkpoint)
+    source = saved.folder
     assert source is not None  # only `recipe=` finds a model with no folder
-    destination, saved = find_destination(address, public=public, inputs=_inputs(run, source)), _saved_settings(source)
-    for key in keys_with_secrets(saved):
+    destination, recipe = find_destination(address, public=public, inputs=_inputs(run, source)), _saved_settings(source)
+    for key in keys_with_secrets(recipe):
         warn(f"{key} may hold a secret, which is exported as ***. If the model needs it, type {key}=… when you use it.")
     with destination.staging() as staged:
         if (source / MANIFEST).is_file():
-            _write_checkpoint(trained, source, staged)
+            _write_checkpoint(saved, source, staged)
         else:
             _copy_model(source, staged, link=not destination.is_local)
-        _complete(staged, trained.settings)
-        write_text(staged / SETTINGS_FILE, published_recipe(saved, keep_paths=destination.is_local and not public))
+        _complete(staged, saved.settings)
+        write_text(staged / SETTINGS_FILE, published_recipe(recipe, keep_paths=destination.is_local and not public))
         if public:
             from accel_train.inference.private_ids import withhold_private_ids
 
-            withhold_private_ids(staged, saved)
+            withhold_private_ids(staged, recipe)
         write_digests(staged)
         return destination.deliver(staged)
 
 
-def _write_checkpoint(trained: SavedModel, checkpoint: Path, folder: Path) -> None:
+def _write_checkpoint(saved: SavedModel, checkpoint: Path, folder: Path) -> None:
     """Through the model, since a checkpoint need not hold all of it."""
     for family in FAMILIES:  # or the card would name the default in its place
-        if (name := _saved_settings(checkpoint)[family]["name"]) != getattr(trained.settings, family).name:
+        if (name := _saved_settings(checkpoint)[family]["name"]) != getattr(saved.settings, family).name:
             raise UserError(f"{family}.name={name} is from a plugin. Add the plugins= that the run had.")
     with reduced_gc():
         from accel_train.inference.loading import load_model
         from accel_train.training.saving import write_model
 
-    backend, state = load_model(trained), saved_state(checkpoint)
-    write_model(folder, trained.settings, backend, name_of(trained), state, run_of(checkpoint).scores_at(state.step))
+    backend, state = load_model(saved), saved_state(checkpoint)
+    write_model(folder, saved.settings, backend, name_of(saved), state, run_of(checkpoint).scores_at(state.step))
 
 
 def _copy_model(model: Path, folder: Path, *, link: bool) -> None:

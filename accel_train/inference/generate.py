@@ -24,19 +24,19 @@ _FOR_SCORING = ("eval.", "data.train", "data.validation", "data.test", "data.wei
 
 def find_generator(run: str, words: Sequence[str], checkpoint: str | None) -> SavedModel:
     """In fp32 by default, so that no output depends on its batch."""
-    trained = find_saved_model(run, words, checkpoint, defaults=["train.precision=fp32"])
-    trained.warn_of(_FOR_SCORING, "here: only `eval` reads a run's data, and `generate` takes --input FILE")
-    return trained
+    saved = find_saved_model(run, words, checkpoint, defaults=["train.precision=fp32"])
+    saved.warn_of(_FOR_SCORING, "here: only `eval` reads a run's data, and `generate` takes --input FILE")
+    return saved
 
 
-def generate_outputs(trained: SavedModel, prompts: Sequence[str], file: str | None) -> list[tuple[str, Output]]:
+def generate_outputs(saved: SavedModel, prompts: Sequence[str], file: str | None) -> list[tuple[str, Output]]:
     """Each input as text, with its output."""
     for number, text in enumerate(prompts, 1):
         with explained(f"--prompt {number} is not UTF-8 text", "Convert it, or give --input FILE and data.encoding."):
             text.encode()  # Python keeps a command line's other bytes as lone surrogates, which no tokenizer takes
     source = find_source(file, "--input") if file else None
     if not (prompts or source):
-        if TASKS[trained.settings.task.name].reference:
+        if TASKS[saved.settings.task.name].reference:
             raise UserError("There is no input. Give --prompt TEXT or --input FILE.")
         prompts = [""]
     with reduced_gc():
@@ -44,11 +44,11 @@ def generate_outputs(trained: SavedModel, prompts: Sequence[str], file: str | No
         from accel_train.plan.model import build_task
         from accel_train.training.evaluation import input_text, predict
 
-    backend = load_model(trained)
-    task = build_task(backend.spec, trained.settings)
+    backend = load_model(saved)
+    task = build_task(backend.spec, saved.settings)
     inputs = [task.prompt(text, f"--prompt {number}") for number, text in enumerate(prompts, 1)]
-    inputs += _usable_inputs(source, backend, task, trained) if source else []
-    outputs, cut = predict(trained.settings, backend, task, inputs, range(len(inputs)))
+    inputs += _usable_inputs(source, backend, task, saved) if source else []
+    outputs, cut = predict(saved.settings, backend, task, inputs, range(len(inputs)))
     too_long = f"{cut} of {len(inputs)} inputs are longer than data.max_length={task.data.max_length}"
     if cut and task.data.on_too_long == "stop":
         raise UserError(f"{too_long}. Raise that, or add data.on_too_long=truncate.")
@@ -57,16 +57,14 @@ def generate_outputs(trained: SavedModel, prompts: Sequence[str], file: str | No
     return [(input_text(task, record), output) for record, output in zip(inputs, outputs, strict=True)]
 
 
-def _usable_inputs(source: Source, backend: Backend, task: Task, trained: SavedModel) -> Iterator[Record]:
+def _usable_inputs(source: Source, backend: Backend, task: Task, saved: SavedModel) -> Iterator[Record]:
     """Each is tried alone, so that a bad one is found before the model has run on any."""
     from accel_train.inference.dry_run import DryRunPredictor
 
-    typed = trained.request.typed
+    typed = saved.request.typed
     for record in read_inputs(source, task, typed):
         try:
-            DryRunPredictor(backend.network, backend.hardware.device, trained.settings.generation, [0]).run(
-                task, record
-            )
+            DryRunPredictor(backend.network, backend.hardware.device, saved.settings.generation, [0]).run(task, record)
         except BadRecord as bad:
             if "data.on_bad_record" not in typed or task.data.on_bad_record == "stop":
                 raise bad.unskipped(record.place) from None

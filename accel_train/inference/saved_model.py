@@ -14,9 +14,9 @@ from accel_train.console import say, warn
 from accel_train.errors import UserError
 from accel_train.files import expanded
 from accel_train.registry import METRICS
-from accel_train.runs.checkpoints import damage
+from accel_train.runs.checkpoints import find_damage
 from accel_train.runs.folder import SETTINGS_FILE, RunFolder
-from accel_train.runs.integrity import if_deliberate, model_damage, require_whole
+from accel_train.runs.integrity import find_model_damage, manual_edit_hint, require_intact
 from accel_train.training.model_card import name_in_card
 
 _STILL_MATTER = (
@@ -57,7 +57,7 @@ def find_saved_model(
         _refuse_idle(typed, (*_STILL_MATTER, "recipe", "model.", "tokenizer."))
         return SavedModel(resolve([f"model.name={run}", *defaults, *words], demo_by_default=False), None)
     else:
-        require_whole(path)
+        require_intact(path)
     if not (path / SETTINGS_FILE).is_file():
         raise UserError(f"{run} is not a run folder or a run's model. For any other model, add recipe=NAME.")
     _refuse_idle(typed, _STILL_MATTER)
@@ -68,12 +68,12 @@ def find_saved_model(
     return SavedModel(request, path)
 
 
-def name_of(trained: SavedModel) -> str:
-    if trained.folder is None:
-        name = str(trained.settings.model.name)
+def name_of(saved: SavedModel) -> str:
+    if saved.folder is None:
+        name = str(saved.settings.model.name)
         return Path(name).resolve().name if Path(name).is_dir() else name
-    folder = trained.folder.resolve()
-    return name_in_card(folder) or run_of(folder).facts().get("name") or folder.name
+    folder = saved.folder.resolve()
+    return name_in_card(folder) or run_of(folder).metadata().get("name") or folder.name
 
 
 def run_of(checkpoint: Path) -> RunFolder:
@@ -108,9 +108,9 @@ def _refuse_idle(typed: Layer, useful: tuple[str, ...]) -> None:
 
 def _weights(run: RunFolder, checkpoint: str | None) -> Path:
     """The folder with the weights that were asked for, once it has been verified."""
-    if checkpoint is None and (run.model.is_dir() or run.facts().get("status") == "finished"):
+    if checkpoint is None and (run.model.is_dir() or run.metadata().get("status") == "finished"):
         return _final_model(run)
-    steps, best = run.checkpoints.steps(), run.facts().get("best")
+    steps, best = run.checkpoints.steps(), run.metadata().get("best")
     choices = {str(step): step for step in steps}
     choices |= {"last": steps[-1]} if steps else {}
     choices |= {"best": best["step"]} if best and best["step"] in steps else {}
@@ -119,7 +119,7 @@ def _weights(run: RunFolder, checkpoint: str | None) -> Path:
     if (step := choices.get((checkpoint or "last").removeprefix("step-").lstrip("0"))) is None:
         why = " A run keeps its best only with checkpoint.best=METRIC." * (checkpoint == "best")
         raise UserError(f"--checkpoint {checkpoint}: {run.path} has only {', '.join(choices)}.{why}")
-    if fault := damage(run.checkpoints.path(step)):
+    if fault := find_damage(run.checkpoints.path(step)):
         raise UserError(f"{run.checkpoints.path(step)} is damaged: {fault}. Choose another with --checkpoint.")
     if checkpoint is None:
         say(f"The run has not finished; this is its checkpoint of step {step}.")
@@ -128,9 +128,9 @@ def _weights(run: RunFolder, checkpoint: str | None) -> Path:
 
 def _final_model(run: RunFolder) -> Path:
     """No checkpoint stands in for it unasked, since the last need not be the one that it was made from."""
-    if fault := model_damage(run.model):
+    if fault := find_model_damage(run.model):
         raise UserError(
             f"The final model, {run.model}, cannot be used: {fault}. Run the same `train` command to write it again "
-            f"from its checkpoint, or choose one with --checkpoint. {if_deliberate(run.model)}".rstrip()
+            f"from its checkpoint, or choose one with --checkpoint. {manual_edit_hint(run.model)}".rstrip()
         )
     return run.model

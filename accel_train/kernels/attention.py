@@ -16,7 +16,7 @@ _BAND = 64
 
 
 @dataclass(frozen=True)
-class Pattern:
+class AttentionConfig:
     """Says how the tokens of one sequence attend to each other."""
 
     scale: float
@@ -42,11 +42,11 @@ class _Window(NamedTuple):
             yield slice(start, end), slice(first, keys if self.ahead is None else end + self.ahead)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, pattern: Pattern) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, config: AttentionConfig) -> Tensor:
     """Returns attention's output, [tokens, heads, dim] like `q`. `k` and `v` may have fewer heads, which are shared."""
     q, k = q.to(v.dtype), k.to(v.dtype)  # under autocast, rotary embeddings leave them in fp32
-    kernel = flash_attention if suits_flash(q) and pattern.bias is None else grouped_attention
-    return kernel(q, k, v, layout, pattern)
+    kernel = flash_attention if suits_flash(q) and config.bias is None else grouped_attention
+    return kernel(q, k, v, layout, config)
 
 
 def suits_flash(q: Tensor) -> bool:
@@ -54,58 +54,58 @@ def suits_flash(q: Tensor) -> bool:
     return q.is_cuda and half and dim % 8 == 0 and dim <= 128 and torch.cuda.get_device_properties(q.device).major >= 8
 
 
-def flash_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, pattern: Pattern) -> Tensor:
+def flash_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, config: AttentionConfig) -> Tensor:
     # The public `varlen_attn` has no dropout; this operator, which it wraps, does.
-    reach = None if pattern.window is None else pattern.window - 1
+    reach = None if config.window is None else config.window - 1
     queries, keys = layout
     return torch.ops.aten._flash_attention_forward(
         *(q, k, v),
         *(queries.bounds, keys.bounds, queries.longest, keys.longest),
-        dropout_p=pattern.dropout,
-        is_causal=pattern.causal,
+        dropout_p=config.dropout,
+        is_causal=config.causal,
         return_debug_mask=False,
-        scale=pattern.scale,
+        scale=config.scale,
         window_size_left=reach,
-        window_size_right=0 if pattern.causal and reach is not None else reach,
+        window_size_right=0 if config.causal and reach is not None else reach,
     )[0]
 
 
 @torch.compiler.disable  # the groups differ with every batch, and each new set would be compiled afresh
-def grouped_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, pattern: Pattern) -> Tensor:
+def grouped_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, config: AttentionConfig) -> Tensor:
     """Pads sequences of similar length into groups, and attends within each group."""
     queries, keys = layout
     if (sharing := q.shape[1] // k.shape[1]) > 1:
         k, v = k.repeat_interleave(sharing, 1), v.repeat_interleave(sharing, 1)
     groups = zip(queries.grouped(q), keys.grouped(k), keys.grouped(v), keys.groups, strict=True)
-    return queries.flat([_attend_group(*each, pattern) for each in groups])
+    return queries.flat([_attend_group(*each, config) for each in groups])
 
 
-def _attend_group(q: Tensor, k: Tensor, v: Tensor, keys: Group, pattern: Pattern) -> Tensor:
+def _attend_group(q: Tensor, k: Tensor, v: Tensor, keys: Group, config: AttentionConfig) -> Tensor:
     """Attends within one group. All tensors are [size, heads, length, dim]."""
     # PyTorch's fused CPU kernel has no dropout and no gradient for a bias, and in bf16 it took 2 to 4 times as long.
-    fused = q.device.type != "cpu" or (q.dtype == torch.float32 and not pattern.dropout and pattern.bias is None)
-    if fused and pattern.causal and pattern.window is None and pattern.bias is None:
-        return F.scaled_dot_product_attention(q, k, v, None, pattern.dropout, is_causal=True, scale=pattern.scale)
-    offset = _score_offset(q, keys, pattern)
+    fused = q.device.type != "cpu" or (q.dtype == torch.float32 and not config.dropout and config.bias is None)
+    if fused and config.causal and config.window is None and config.bias is None:
+        return F.scaled_dot_product_attention(q, k, v, None, config.dropout, is_causal=True, scale=config.scale)
+    offset = _score_offset(q, keys, config)
     if fused:
-        return F.scaled_dot_product_attention(q, k, v, offset, pattern.dropout, scale=pattern.scale)
-    return _banded_attention(q, k, v, offset, pattern.scale, pattern.dropout, _window(pattern))
+        return F.scaled_dot_product_attention(q, k, v, offset, config.dropout, scale=config.scale)
+    return _banded_attention(q, k, v, offset, config.scale, config.dropout, _window(config))
 
 
-def _window(pattern: Pattern) -> _Window:
-    around = None if pattern.window is None else pattern.window - 1
-    return _Window(behind=around, ahead=0 if pattern.causal else around)
+def _window(config: AttentionConfig) -> _Window:
+    around = None if config.window is None else config.window - 1
+    return _Window(behind=around, ahead=0 if config.causal else around)
 
 
-def _score_offset(q: Tensor, keys: Group, pattern: Pattern) -> Tensor | None:
+def _score_offset(q: Tensor, keys: Group, config: AttentionConfig) -> Tensor | None:
     """Returns the bias and the mask as one term that broadcasts to [size, heads, queries, keys], if there is either."""
-    hidden = None if pattern.causal else keys.padding  # a causal token never sees the padding, which comes last
-    if pattern.causal or pattern.window:
+    hidden = None if config.causal else keys.padding  # a causal token never sees the padding, which comes last
+    if config.causal or config.window:
         places = torch.arange(keys.length, device=q.device)
-        behind, reach = places[:, None] - places, pattern.window or keys.length
-        far = (behind >= reach) | (behind < 0 if pattern.causal else behind <= -reach)
+        behind, reach = places[:, None] - places, config.window or keys.length
+        far = (behind >= reach) | (behind < 0 if config.causal else behind <= -reach)
         hidden = far if hidden is None else hidden | far
-    bias = None if pattern.bias is None else pattern.bias[None, :, : keys.length, : keys.length].to(q.dtype)
+    bias = None if config.bias is None else config.bias[None, :, : keys.length, : keys.length].to(q.dtype)
     if hidden is None:
         return bias
     # Finite, so that a padding row that sees nothing gives no NaN.

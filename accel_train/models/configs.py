@@ -23,7 +23,7 @@ from accel_train.models.kinds import ModelKind, as_list, end_ids
 from accel_train.models.overrides import with_overrides
 from accel_train.models.source import ModelSource
 from accel_train.models.transformers_log import muted
-from accel_train.runs.integrity import require_whole
+from accel_train.runs.integrity import require_intact
 
 _SPECIAL_IDS = ("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id", "mask_token_id")
 TEXT_WEIGHTS = {
@@ -39,27 +39,27 @@ _REVERSIBLE = ("fp8", "mxfp4")
 _IDS_IN_CONFIG = ("bos_token_id", "pad_token_id", "decoder_start_token_id", "forced_eos_token_id")
 
 
-def model_origin(settings: ModelSettings) -> ModelSource | None:
+def model_source(settings: ModelSettings) -> ModelSource | None:
     name = settings.name
     return None if name is None else ModelSource("model.name", name, settings.revision, settings.trust_remote_code)
 
 
-def read_config(origin: ModelSource) -> PreTrainedConfig:
-    with origin.opened() as arguments:
+def read_config(source: ModelSource) -> PreTrainedConfig:
+    with source.opened() as arguments:
         return AutoConfig.from_pretrained(**arguments)
 
 
 def starting_config(settings: ModelSettings, kind: ModelKind) -> PreTrainedConfig:
     """The config that the settings describe, if it is of a model that can do the job."""
-    origin, overrides = model_origin(settings), dict(settings.config)
-    config = _named_config(origin, settings) if origin else _default_config(str(settings.type))
-    label = f"model.name={settings.name}" if origin else f"model.type={settings.type}"
+    source, overrides = model_source(settings), dict(settings.config)
+    config = _named_config(source, settings) if source else _default_config(str(settings.type))
+    label = f"model.name={settings.name}" if source else f"model.type={settings.type}"
     if is_multimodal(config):
         config = _text_model(config, label)
         overrides = overrides.pop("text_config", {}) | overrides
     forget_quantization(config)
-    if origin and settings.pretrained and kind is ModelKind.CAUSAL:
-        _keep_end_tokens(config, origin)
+    if source and settings.pretrained and kind is ModelKind.CAUSAL:
+        _keep_end_tokens(config, source)
     config = with_overrides(config, overrides, settings)
     if not _is_of_kind(config, kind):
         raise UserError(f"{label} is a {config.model_type} model, and this task needs {kind.description}.")
@@ -128,11 +128,11 @@ def text_config(config: PreTrainedConfig) -> PreTrainedConfig | None:
     return text
 
 
-def require_reversible(config: PreTrainedConfig, origin: ModelSource) -> None:
+def require_reversible(config: PreTrainedConfig, source: ModelSource) -> None:
     """Given a method that it does not know, Transformers would read the quantized numbers as plain weights."""
     if (quantization := _quantization(config)) and (method := quantization.get("quant_method")) not in _REVERSIBLE:
         raise UserError(
-            f"{origin.key}={origin.name} is quantized (its quantization_config has the method {method}), and only "
+            f"{source.key}={source.name} is quantized (its quantization_config has the method {method}), and only "
             f"{' and '.join(_REVERSIBLE)} can be undone. Give the model that it was made from."
         )
 
@@ -149,25 +149,25 @@ def forget_quantization(config: PreTrainedConfig) -> None:
     vars(config).pop("quantization_config", None)
 
 
-def _set_id(config: PreTrainedConfig, key: str, value: int | None, dry_run: int | None) -> None:
+def _set_id(config: PreTrainedConfig, key: str, value: int | None, fallback: int | None) -> None:
     try:
         setattr(config, key, value)
     except StrictDataclassError:  # some configs insist on a token that the tokenizer has no use for
-        setattr(config, key, dry_run or 0)
+        setattr(config, key, fallback or 0)
 
 
-def _named_config(origin: ModelSource, settings: ModelSettings) -> PreTrainedConfig:
+def _named_config(source: ModelSource, settings: ModelSettings) -> PreTrainedConfig:
     if not settings.pretrained:
-        return read_config(origin)
-    require_whole(Path(origin.location()))
+        return read_config(source)
+    require_intact(Path(source.location()))
     # Transformers would load the adapter's base, and leave the adapter in it unmerged.
-    if adapter := origin.json(ADAPTER_CONFIG_NAME):
+    if adapter := source.json(ADAPTER_CONFIG_NAME):
         raise UserError(
-            f"{origin.key}={origin.name} is a PEFT adapter of {adapter.get('base_model_name_or_path')}, and not a "
+            f"{source.key}={source.name} is a PEFT adapter of {adapter.get('base_model_name_or_path')}, and not a "
             "model. Give the model/ folder of its run, or merge it into its base with PEFT's merge_and_unload()."
         )
-    config = read_config(origin)
-    require_reversible(config, origin)
+    config = read_config(source)
+    require_reversible(config, source)
     return config
 
 
@@ -189,9 +189,9 @@ def _text_model(config: PreTrainedConfig, label: str) -> PreTrainedConfig:
     return text
 
 
-def _keep_end_tokens(config: PreTrainedConfig, origin: ModelSource) -> None:
+def _keep_end_tokens(config: PreTrainedConfig, source: ModelSource) -> None:
     """A chat model often lists its end of turn in `generation_config.json` alone."""
-    listed = as_list(origin.json(GENERATION_CONFIG_NAME).get("eos_token_id"))
+    listed = as_list(source.json(GENERATION_CONFIG_NAME).get("eos_token_id"))
     own = end_ids(config)
     if more := [each for each in listed if each not in own]:
         config.eos_token_id = own + more

@@ -16,7 +16,7 @@ from accel_train.data.batch import Batch
 from accel_train.data.hashing import below, hashed
 from accel_train.data.ragged import Ragged, ragged_arange
 from accel_train.errors import UserError
-from accel_train.kernels.attention import Pattern, flash_attention, grouped_attention, suits_flash
+from accel_train.kernels.attention import AttentionConfig, flash_attention, grouped_attention, suits_flash
 from accel_train.kernels.layout import plan_layout
 from accel_train.models.kinds import ModelKind
 from accel_train.models.lora import adapt_alike
@@ -120,13 +120,13 @@ def check_flash_attention(device: torch.device, dtype: torch.dtype) -> None:
     if not suits_flash(q.to(device, dtype)):
         return
 
-    def results(kernel: Callable[..., Tensor], pattern: Pattern, precision: torch.dtype) -> Tensor:
+    def results(kernel: Callable[..., Tensor], pattern: AttentionConfig, precision: torch.dtype) -> Tensor:
         inputs = [each.to(device, dtype).to(precision).requires_grad_() for each in (q, k, v)]
         output = kernel(*inputs, layout, pattern)
         gradients = torch.autograd.grad(output, inputs, probe.to(output))
         return torch.cat([each.float().flatten() for each in (output, *gradients)])
 
-    for pattern in (Pattern(0.2, causal, window=window) for causal in (False, True) for window in (None, 5)):
+    for pattern in (AttentionConfig(0.2, causal, window=window) for causal in (False, True) for window in (None, 5)):
         got, wanted = results(flash_attention, pattern, dtype), results(grouped_attention, pattern, torch.float32)
         if not (error := (got - wanted).norm() / wanted.norm()) <= 0.02:
             raise Mismatch(f"this device's flash attention is off by {error:.0e}")

@@ -50,9 +50,9 @@ class LoraBase(BaseModel, frozen=True):
     digest: str | None = None
 
     @classmethod
-    def at(cls, origin: ModelSource, vocab_size: int, added_tokens: Collection[int]) -> Self:
+    def at(cls, source: ModelSource, vocab_size: int, added_tokens: Collection[int]) -> Self:
         """Its config must have been read, which puts a Hub model's commit in the cache."""
-        name, revision = origin.location(), origin.revision
+        name, revision = source.location(), source.revision
         if Path(name).exists():
             name, revision = str(Path(name).resolve()), None
         elif isinstance(cached := try_to_load_from_cache(name, "config.json", revision=revision), str):
@@ -71,19 +71,19 @@ class LoraBase(BaseModel, frozen=True):
         """Returns the model, and what is now known of it. After the first time, it has to be the same."""
         config = copy.deepcopy(config)
         config.vocab_size = self.vocab_size
-        origin = ModelSource("model.name", self._place(settings), self.revision, settings.trust_remote_code)
+        source = ModelSource("model.name", self._place(settings), self.revision, settings.trust_remote_code)
         try:
-            stored = map_pretrained(kind, config, origin, strict=settings.strict and self.digest is None)
+            stored = map_pretrained(kind, config, source, strict=settings.strict and self.digest is None)
         except UserError as error:
             if self.digest is None:
                 raise
             raise UserError(self._lost("can no longer be loaded"), *error.problems) from error
         digest = _digest(stored)
         if self.digest is None:
-            report_fresh(origin, stored.fresh)
+            report_fresh(source, stored.fresh)
         elif digest != self.digest:
             raise UserError(self._lost("now has other weights"))
-        return stored, self.model_copy(update={"name": origin.name, "fresh": stored.fresh, "digest": digest})
+        return stored, self.model_copy(update={"name": source.name, "fresh": stored.fresh, "digest": digest})
 
     def _place(self, settings: ModelSettings) -> str:
         if not Path(self.name).is_absolute() or Path(self.name).exists():

@@ -50,10 +50,10 @@ class StoredModel(NamedTuple):
         return self.mapped.get(tensor, tensor).detach()
 
 
-def map_pretrained(kind: ModelKind, config: PreTrainedConfig, origin: ModelSource, *, strict: bool) -> StoredModel:
+def map_pretrained(kind: ModelKind, config: PreTrainedConfig, source: ModelSource, *, strict: bool) -> StoredModel:
     """Lets Transformers convert the checkpoint's keys. Where it need not cast a tensor, it maps it and reads none."""
-    generator, dtype = torch.get_rng_state(), _stored_dtype(origin)
-    model, fresh = _load(kind, config, origin, strict, dtype=dtype)
+    generator, dtype = torch.get_rng_state(), _stored_dtype(source)
+    model, fresh = _load(kind, config, source, strict, dtype=dtype)
     blocks = [each for block in blocks_of(model.base_model) for each in block.parameters()]
     drawn = {each for name, each in model.named_parameters(remove_duplicate=False) if name in fresh}
     mapped: dict[Tensor, Tensor] = {each: each.data for each in blocks if each not in drawn}
@@ -65,26 +65,26 @@ def map_pretrained(kind: ModelKind, config: PreTrainedConfig, origin: ModelSourc
     return StoredModel(model, mapped, fresh)
 
 
-def download_pretrained(kind: ModelKind, config: PreTrainedConfig, origin: ModelSource, *, strict: bool) -> None:
+def download_pretrained(kind: ModelKind, config: PreTrainedConfig, source: ModelSource, *, strict: bool) -> None:
     """Fetches the weights' files, and checks their names and shapes on `meta`, without reading a tensor."""
-    report_fresh(origin, _load(kind, config, origin, strict, dtype=torch.float32, device_map="meta")[1])
+    report_fresh(source, _load(kind, config, source, strict, dtype=torch.float32, device_map="meta")[1])
 
 
-def report_fresh(origin: ModelSource, fresh: list[str]) -> None:
+def report_fresh(source: ModelSource, fresh: list[str]) -> None:
     if fresh:
-        say(f"These start from random weights, as {origin.name} has none that fit: {_modules(fresh)}.")
+        say(f"These start from random weights, as {source.name} has none that fit: {_modules(fresh)}.")
 
 
-def _stored_dtype(origin: ModelSource) -> torch.dtype:
+def _stored_dtype(source: ModelSource) -> torch.dtype:
     """Returns the one type of all the checkpoint's floats, by its files' headers, or else fp32, which rounds none."""
-    names = set(origin.json(SAFE_WEIGHTS_INDEX_NAME).get("weight_map", {}).values()) or {SAFE_WEIGHTS_NAME}
+    names = set(source.json(SAFE_WEIGHTS_INDEX_NAME).get("weight_map", {}).values()) or {SAFE_WEIGHTS_NAME}
     types = set[str]()
-    for path in filter(None, map(origin.file, names)):
-        with origin.opened(), safe_open(path, "pt") as file:
+    for path in filter(None, map(source.file, names)):
+        with source.opened(), safe_open(path, "pt") as file:
             types |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
     floats = "+".join(each for each in types if each.startswith(("F", "BF")))
     # Remote code may initialise weights that are loaded already, so it is not asked to draw again.
-    return torch.float32 if origin.trust_remote_code else _HALVES.get(floats, torch.float32)
+    return torch.float32 if source.trust_remote_code else _HALVES.get(floats, torch.float32)
 
 
 def _draw_again_in_fp32(model: PreTrainedModel, generator: Tensor) -> None:
@@ -97,46 +97,46 @@ def _draw_again_in_fp32(model: PreTrainedModel, generator: Tensor) -> None:
 
 
 def _load(
-    kind: ModelKind, config: PreTrainedConfig, origin: ModelSource, strict: bool, **options: Any
+    kind: ModelKind, config: PreTrainedConfig, source: ModelSource, strict: bool, **options: Any
 ) -> tuple[PreTrainedModel, list[str]]:
     """Returns the model, and the names of the parameters that were drawn at random instead of loaded."""
-    if Path(origin.location(), BASE_FILE).is_file():
+    if Path(source.location(), BASE_FILE).is_file():
         raise UserError(
-            f"{origin.key}={origin.name} is a LoRA checkpoint, which holds only adapters. "
+            f"{source.key}={source.name} is a LoRA checkpoint, which holds only adapters. "
             "Merge it with `accel-train export RUN DEST --checkpoint STEP`, and name DEST."
         )
-    stored, config = read_config(origin), copy.deepcopy(config)
+    stored, config = read_config(source), copy.deepcopy(config)
     is_part = is_multimodal(stored) and not is_multimodal(config)
     config.update(dequantizing(stored))
     renames = _WRAPPERS | (TEXT_WEIGHTS if is_part else {})
-    model, report = _from_pretrained(kind, config, origin, key_mapping=renames, **options)
+    model, report = _from_pretrained(kind, config, source, key_mapping=renames, **options)
 
     reshaped = [name for name, *_ in report["mismatched_keys"]]
     # A classifier may get a head for other labels; anything else that does not fit would be thrown away.
     if lost := [name for name in reshaped if not kind.has_labels or _is_in_body(name, model)]:
         raise UserError(
-            f"The weights of {origin.key}={origin.name} do not have the shapes that its config and model.config.* ask "
+            f"The weights of {source.key}={source.name} do not have the shapes that its config and model.config.* ask "
             f"for ({_modules(lost)}). Leave those settings out, or add model.pretrained=false."
         )
     unexpected = set(report["unexpected_keys"]) - dict(model.named_buffers()).keys()  # it makes those for itself
     left_over = [name for name in unexpected if _is_essential(name, model, kind, among_others=is_part)]
     if strict:
         lacking = [name for name in report["missing_keys"] if _is_essential(name, model, kind)]
-        _refuse_mismatch(model, origin, lacking, left_over)
+        _refuse_mismatch(model, source, lacking, left_over)
     if not is_part and type(model).__name__ in (stored.architectures or ()):  # or it has another task's head
         left_over += [name for name in unexpected if not _CONSTANT.search(name) and not _OF_PRETRAINING.search(name)]
     if left_over:
-        say(f"These weights of {origin.name} are left out, as the model has no place for them: {_modules(left_over)}.")
+        say(f"These weights of {source.name} are left out, as the model has no place for them: {_modules(left_over)}.")
     if kind is ModelKind.CAUSAL and claims_false_tie(model):  # other readers would drop the output layer
         model.config.tie_word_embeddings = False
     return model, sorted([*report["missing_keys"], *reshaped])
 
 
 def _from_pretrained(
-    kind: ModelKind, config: PreTrainedConfig, origin: ModelSource, **options: Any
+    kind: ModelKind, config: PreTrainedConfig, source: ModelSource, **options: Any
 ) -> tuple[PreTrainedModel, dict[str, Any]]:
     try:
-        with origin.opened() as arguments:
+        with source.opened() as arguments:
             model, report = getattr(transformers, kind.auto_class).from_pretrained(
                 **arguments,
                 config=config,
@@ -149,14 +149,14 @@ def _from_pretrained(
         if "conversion of the weights" not in str(error):
             raise
         raise UserError(
-            f"{origin.key}={origin.name} has weights that Transformers cannot put together, such as experts of which "
+            f"{source.key}={source.name} has weights that Transformers cannot put together, such as experts of which "
             "some are missing. Give a whole checkpoint."
         ) from error
     forget_quantization(model.config)
     return model, report
 
 
-def _refuse_mismatch(model: PreTrainedModel, origin: ModelSource, lacking: list[str], left_over: list[str]) -> None:
+def _refuse_mismatch(model: PreTrainedModel, source: ModelSource, lacking: list[str], left_over: list[str]) -> None:
     faults = [f"has no weights for {_modules(lacking)}"] if lacking else []
     faults += [f"has weights that the model has no place for ({_modules(left_over)})"] if left_over else []
     if not faults:
@@ -165,7 +165,7 @@ def _refuse_mismatch(model: PreTrainedModel, origin: ModelSource, lacking: list[
     if lacking == [f"{_output_layer(model)}.weight"] and not left_over:
         remedy = "If its output layer is tied to its embeddings, add model.config.tie_word_embeddings=true."
     raise UserError(
-        f"{origin.key}={origin.name} {', and '.join(faults)}. {remedy} "
+        f"{source.key}={source.name} {', and '.join(faults)}. {remedy} "
         "To draw what is missing at random and drop what is left over, add model.strict=false."
     )
 

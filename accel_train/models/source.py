@@ -62,7 +62,7 @@ class ModelSource:
         run = RunFolder(folder)
         if not run.exists():
             return str(folder) if folder.is_dir() else self.name
-        if not run.model.is_dir() and run.facts().get("status") == "finished":
+        if not run.model.is_dir() and run.metadata().get("status") == "finished":
             raise UserError(
                 f"{self.key}={self.name} is a run whose final model, {run.model}, is gone. "
                 "Run its `train` command again, which writes the model from its checkpoint."

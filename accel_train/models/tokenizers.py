@@ -20,7 +20,7 @@ from accel_train.data.cache_folder import cached_folder
 from accel_train.data.corpus import Corpus
 from accel_train.data.tokens.long_texts import passages
 from accel_train.errors import UserError
-from accel_train.models.configs import is_bidirectional, model_origin
+from accel_train.models.configs import is_bidirectional, model_source
 from accel_train.models.kinds import ModelKind
 from accel_train.models.source import ModelSource
 from accel_train.models.transformers_log import muted
@@ -33,14 +33,14 @@ _ENCODER_TOKENS = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SE
 _DECODER_TOKENS = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
 
 
-def read_tokenizer(origin: ModelSource, config: PreTrainedConfig | None = None) -> PreTrainedTokenizerBase:
+def read_tokenizer(source: ModelSource, config: PreTrainedConfig | None = None) -> PreTrainedTokenizerBase:
     """With a `config`, as it would be read from beside that."""
-    with origin.opened() as arguments:
+    with source.opened() as arguments:
         tokenizer = AutoTokenizer.from_pretrained(**arguments, config=config)
     # Given a folder with no tokenizer files, Transformers returns one that knows only the special tokens.
     if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise UserError(f"{origin.key}={origin.name} has no tokenizer.json or vocabulary. Give tokenizer.name.")
-    remember_vocabulary(tokenizer, origin.location(), origin.revision)
+        raise UserError(f"{source.key}={source.name} has no tokenizer.json or vocabulary. Give tokenizer.name.")
+    remember_vocabulary(tokenizer, source.location(), source.revision)
     return tokenizer
 
 
@@ -48,14 +48,14 @@ def starting_tokenizer(
     settings: Settings, config: PreTrainedConfig, kind: ModelKind, corpus: Corpus | None
 ) -> PreTrainedTokenizerBase:
     """The tokenizer that the settings name or, with `tokenizer.vocab_size`, one like it for this corpus."""
-    origin = model_origin(settings.model)
+    source = model_source(settings.model)
     if settings.tokenizer.name:
-        origin = ModelSource("tokenizer.name", settings.tokenizer.name, None, settings.model.trust_remote_code)
-    named = read_tokenizer(origin) if origin else None
+        source = ModelSource("tokenizer.name", settings.tokenizer.name, None, settings.model.trust_remote_code)
+    named = read_tokenizer(source) if source else None
     size, most = settings.tokenizer.vocab_size, settings.tokenizer.max_records
     if size is None:
         assert named is not None  # the settings refuse a model.type with no vocabulary
-        return _as_saved_with(config, named, origin) if origin and settings.tokenizer.name else named
+        return _as_saved_with(config, named, source) if source and settings.tokenizer.name else named
     if corpus is None:
         raise UserError(f"tokenizer.vocab_size={size} trains a tokenizer, which only `train` does. Remove it.")
     template = tokenizer_template(named, config, kind)
@@ -97,20 +97,20 @@ def tokenizer_template(
 
 
 def _as_saved_with(
-    config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, origin: ModelSource
+    config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, source: ModelSource
 ) -> PreTrainedTokenizerBase:
     """Beside some configs, such as Qwen2's, Transformers reads any vocabulary into the architecture's own class.
 
     That class splits text in its own way, so training has to use it too.
     """
     with muted():
-        reread = read_tokenizer(origin, config)
+        reread = read_tokenizer(source, config)
     if type(reread) in (type(tokenizer), PreTrainedTokenizerFast):
         return tokenizer
     if reread.decode(reread.encode(_PROBE, add_special_tokens=False)) != _PROBE:
         raise UserError(
             f"Transformers reads the tokenizer of a {config.model_type} model as a {type(reread).__name__}, which "
-            f"garbles the vocabulary of {origin.key}={origin.name}. Give a tokenizer.name of that kind."
+            f"garbles the vocabulary of {source.key}={source.name}. Give a tokenizer.name of that kind."
         )
     return reread
 

@@ -9,7 +9,7 @@ import transformers
 
 from accel_train.console import warn
 
-_SEEN_TO = re.compile(
+_HANDLED = re.compile(
     "|".join(
         [
             r"LOAD REPORT|but both are absent from the checkpoint",  # `pretrained.py` judges the same findings
@@ -79,7 +79,7 @@ class _Relay(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         message = " ".join(str(record.getMessage()).split())
-        if message not in self._said and not _SEEN_TO.search(message):
+        if message not in self._said and not _HANDLED.search(message):
             self._said.add(message)
             warn(f"Transformers says: {message}")
 

@@ -13,7 +13,7 @@ from accel_train.data.reading.unread import find_absent_field
 from accel_train.data.tokens.long_texts import passages
 from accel_train.data.tokens.special_tokens import any_of, refuse_spelled_tokens
 from accel_train.errors import UserError
-from accel_train.models.configs import follow_tokenizer, model_origin, starting_config
+from accel_train.models.configs import follow_tokenizer, model_source, starting_config
 from accel_train.models.freezing import TOKENS_FIELD, frozen_by_a_tie
 from accel_train.models.kinds import ModelKind
 from accel_train.models.lora import LoraBase
@@ -40,7 +40,7 @@ def new_spec(settings: Settings, corpus: Corpus | None) -> ModelSpec:
         refuse_spelled_tokens(tokenizer, corpus)
     follow_tokenizer(config, tokenizer, model)
     vars(config).pop(TOKENS_FIELD, None)  # an earlier run's
-    source = model_origin(model) if model.pretrained else None
+    source = model_source(model) if model.pretrained else None
     base = LoraBase.at(source, config.vocab_size, range(known, len(tokenizer))) if source and model.lora.rank else None
     tokens = _task_tokens(task(settings, tokenizer, config), corpus, settings, known) if source and corpus else None
     spec = ModelSpec(task.kind, config, tokenizer, model, source, base, tokens=tokens)

@@ -99,7 +99,7 @@ class Checkpoints:
         """Returns it, if any, and then moves damaged newer ones aside, so that their steps can be saved again."""
         faults = dict[Path, str]()
         for path in map(self.path, reversed(self.steps())):
-            if (fault := damage(path)) is None:
+            if (fault := find_damage(path)) is None:
                 self._pass_over(faults)
                 return path
             faults[path] = fault
@@ -156,7 +156,7 @@ def saved_state(checkpoint: Path) -> TrainState:
     return TrainState(**read_json(checkpoint / MANIFEST)["state"])
 
 
-def damage(checkpoint: Path) -> str | None:
+def find_damage(checkpoint: Path) -> str | None:
     """Says what is wrong with it, if anything is."""
     try:
         manifest = read_json(checkpoint / MANIFEST)
@@ -174,7 +174,7 @@ def damage(checkpoint: Path) -> str | None:
 def require_best(checkpoints: Checkpoints, step: int) -> Path:
     """Returns the best checkpoint. No other may stand in for it unasked."""
     path, run = checkpoints.path(step), shlex.quote(str(checkpoints.folder.parent))
-    if fault := damage(path) if path.exists() else "it is gone":
+    if fault := find_damage(path) if path.exists() else "it is gone":
         raise UserError(
             f"The best checkpoint, {path}, cannot become the final model: {fault}. Restore it, and run the same "
             f"command. Or take the last weights with `accel-train export {run} FOLDER --checkpoint last`, "

@@ -39,25 +39,25 @@ class RunFolder:
     def exists(self) -> bool:
         """Returns whether a run has begun here. Other programs leave a `run.json` beside their models too."""
         try:
-            return bool(self.facts())
+            return bool(self.metadata())
         except _NotARunError:
             return False
 
-    def facts(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         """Returns the content of `run.json`, which is empty if no run has begun here."""
         try:
-            facts = read_json(self._metadata_file) if self._metadata_file.is_file() else {}
+            metadata = read_json(self._metadata_file) if self._metadata_file.is_file() else {}
         except ValueError as error:
             raise UserError(f"{self._metadata_file} is damaged ({error}). Restore it, or add resume=restart.") from None
-        if not isinstance(facts, dict) or (facts and not isinstance(facts.get("format"), int)):
+        if not isinstance(metadata, dict) or (metadata and not isinstance(metadata.get("format"), int)):
             raise _NotARunError(f"{self._metadata_file} was not written by accel-train. Give another folder.")
-        if facts.get("format", FORMAT) > FORMAT:
+        if metadata.get("format", FORMAT) > FORMAT:
             raise UserError(f"{self.path} was written by a newer accel-train. Upgrade to open it.")
-        return facts
+        return metadata
 
-    def record(self, **facts: Any) -> None:
+    def record(self, **metadata: Any) -> None:
         """Adds or replaces keys of `run.json`."""
-        write_json(self._metadata_file, {"format": FORMAT, **self.facts(), **facts})
+        write_json(self._metadata_file, {"format": FORMAT, **self.metadata(), **metadata})
 
     def owns(self, path: Path) -> bool:
         """Returns whether `path` is one of the run's own files, or would lie among them."""
@@ -69,7 +69,7 @@ class RunFolder:
         return {key: value for row in rows for key, value in row.items() if key.startswith("eval/")}
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Locks the folder against other runs. The system releases the lock if the process dies."""
         is_new, lock = not self.path.exists(), FileLock(self.path / ".lock", timeout=1)
         try:
@@ -90,7 +90,7 @@ class RunFolder:
                     self.path.rmdir()
             lock.release()
 
-    def is_claimed(self) -> bool:
+    def is_locked(self) -> bool:
         """Returns whether a live process holds the lock."""
         try:
             with FileLock(self.path / ".lock", blocking=False):
@@ -101,14 +101,14 @@ class RunFolder:
     def check_belongs_to(self, identity: Identity, branches_from: Path | None) -> None:
         """Refuses a folder that holds another run, or files that this run would overwrite."""
         remedy = "Give another output_dir or name, or add resume=restart to move it aside."
-        if not (facts := self.facts()):
+        if not (metadata := self.metadata()):
             if found := self._contents():
                 raise UserError(f"{self.path} is not a run folder, yet holds {found[0].name}. {remedy}")
-        elif branches_from and facts.get("branched_from") != str(branches_from):
+        elif branches_from and metadata.get("branched_from") != str(branches_from):
             raise UserError(
                 f"resume={branches_from} starts a branch, and {self.path} holds a run. Give a new output_dir."
             )
-        elif changed := differences(facts["identity"], identity):
+        elif changed := differences(metadata["identity"], identity):
             raise UserError(f"{self.path} holds another run: {'; '.join(changed)}. {remedy}")
 
     def move_aside(self) -> None:

@@ -27,7 +27,7 @@ def write_digests(folder: Path) -> None:
     write_text(folder / DIGESTS_FILE, "".join(lines))
 
 
-def model_damage(folder: Path) -> str | None:
+def find_model_damage(folder: Path) -> str | None:
     """Says what is wrong with a final model, an adapter, an export or a checkpoint's model, if anything is.
 
     A model of release 0.1 has no digests. There it finds a file that is missing or cut short, but no changed value.
@@ -45,16 +45,16 @@ def model_damage(folder: Path) -> str | None:
     )
 
 
-def require_whole(folder: Path) -> None:
+def require_intact(folder: Path) -> None:
     """Refuses a damaged model that accel-train wrote. Any other folder passes."""
     is_ours = (folder / SETTINGS_FILE).is_file() or (folder / DIGESTS_FILE).is_file()
-    if not is_ours or (fault := model_damage(folder)) is None:
+    if not is_ours or (fault := find_model_damage(folder)) is None:
         return
     remedy = "Restore it from a copy or, if its run still has the checkpoint, run the same `train` command again."
-    raise UserError(f"{folder} is damaged: {fault}. {remedy} {if_deliberate(folder)}".rstrip())
+    raise UserError(f"{folder} is damaged: {fault}. {remedy} {manual_edit_hint(folder)}".rstrip())
 
 
-def if_deliberate(folder: Path) -> str:
+def manual_edit_hint(folder: Path) -> str:
     """Returns advice for someone who has changed a model's files on purpose, if the model has digests."""
     digests = folder / DIGESTS_FILE
     return f"If you changed it on purpose, delete {digests}." if digests.is_file() else ""

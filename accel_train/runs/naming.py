@@ -78,10 +78,10 @@ def new_id(settings: Settings) -> str:
 
 def _name_if_same(path: Path, settings: Settings, identity: Identity) -> str | None:
     with suppress(UserError, OSError):  # another run's damage is no concern of this one
-        facts, parent = RunFolder(path).facts(), settings.branches_from
-        has_same_parent = facts.get("branched_from") == (parent and str(parent))
-        if facts and has_same_parent and not differences(facts["identity"], identity):
-            return facts["name"] if settings.output_dir else path.name
+        metadata, parent = RunFolder(path).metadata(), settings.branches_from
+        has_same_parent = metadata.get("branched_from") == (parent and str(parent))
+        if metadata and has_same_parent and not differences(metadata["identity"], identity):
+            return metadata["name"] if settings.output_dir else path.name
     return None
 
 

@@ -12,7 +12,7 @@ from accel_train.config.settings import Settings
 from accel_train.console import say
 from accel_train.data.corpus import Corpus
 from accel_train.errors import UserError
-from accel_train.runs.checkpoints import Totals, TrainState, damage, saved_state
+from accel_train.runs.checkpoints import Totals, TrainState, find_damage, saved_state
 from accel_train.runs.folder import RunFolder
 from accel_train.runs.naming import folder_of, identity_of
 
@@ -22,7 +22,7 @@ _RESTART_HINT = "To start anew, add resume=restart."
 
 
 @dataclass(frozen=True)
-class Start:
+class StartingPoint:
     """Holds the state that a run starts with, and the checkpoint that it comes from, if any."""
 
     state: TrainState
@@ -37,7 +37,7 @@ class Start:
             _refuse_starting_again(folder)
         if parent := settings.branches_from:
             return cls(_branched_state(parent, settings, identity), parent, branches=True)
-        if settings.resume == "auto" and (parent := folder.facts().get("branched_from")):
+        if settings.resume == "auto" and (parent := folder.metadata().get("branched_from")):
             return cls(_branched_state(Path(parent), settings, identity), Path(parent), branches=True)
         return cls(TrainState(identity=identity))
 
@@ -54,7 +54,7 @@ def began_in_0_1(request: RunRequest, corpus: Corpus) -> bool:
     return False
 
 
-def begun_rate(request: RunRequest, corpus: Corpus) -> float | None:
+def resumed_lr(request: RunRequest, corpus: Corpus) -> float | None:
     """Returns the rate of an unfinished run that has these settings, except for LoRA's higher default rate."""
     settings, rate = request.settings, request.unraised_rate
     if rate is None:
@@ -69,26 +69,26 @@ def begun_rate(request: RunRequest, corpus: Corpus) -> float | None:
 
 def _refuse_starting_again(folder: RunFolder) -> None:
     """Refuses a run that has lost its checkpoints. Only one that never had any starts again without being asked."""
-    checkpoints, facts = folder.checkpoints, folder.facts()
+    checkpoints, metadata = folder.checkpoints, folder.metadata()
     if steps := checkpoints.steps():
         newest = checkpoints.path(steps[-1])
-        loss = f"Every checkpoint in {checkpoints.folder} is damaged; in {newest.name}, {damage(newest)}"
+        loss = f"Every checkpoint in {checkpoints.folder} is damaged; in {newest.name}, {find_damage(newest)}"
     elif any(checkpoints.damaged.glob("step-*")):
         loss = f"The only checkpoints that are left are the damaged ones in {checkpoints.damaged}"
-    elif facts.get("status") == "finished":
+    elif metadata.get("status") == "finished":
         loss = f"{folder.path} has no checkpoint to write its model from"
-    elif step := facts.get("last_checkpoint"):
+    elif step := metadata.get("last_checkpoint"):
         loss = f"{folder.path} was saved at step {step:,}, and its checkpoints are gone"
     else:
         return
     remedy = "add resume=restart, which moves the old run aside"
-    if parent := facts.get("branched_from"):
+    if parent := metadata.get("branched_from"):
         remedy = f"give resume={parent} and another output_dir"
     raise UserError(f"{loss}. Restore one from a copy or, to train again from the start, {remedy}.")
 
 
 def _branched_state(checkpoint: Path, settings: Settings, identity: Identity) -> TrainState:
-    if fault := damage(checkpoint):
+    if fault := find_damage(checkpoint):
         raise UserError(
             f"resume={checkpoint} is not a whole checkpoint: {fault}. "
             "Give auto, restart, or a folder such as runs/NAME/checkpoints/step-001000."
@@ -108,8 +108,8 @@ def _branched_state(checkpoint: Path, settings: Settings, identity: Identity) ->
 def _planned_steps(checkpoint: Path, state: TrainState) -> int:
     """Returns the length of the run that saved a 0.1 checkpoint. If that is unknown, its warm-up is taken as over."""
     run = RunFolder(checkpoint.resolve().parent.parent)
-    if run.exists() and not differences(run.facts()["identity"], state.identity):
-        return run.facts()["total_steps"]
+    if run.exists() and not differences(run.metadata()["identity"], state.identity):
+        return run.metadata()["total_steps"]
     return state.identity.get("train.steps") or state.step
 
 
@@ -126,8 +126,8 @@ def _is_of_0_1(saved: Identity, settings: Settings, corpus: Corpus) -> bool:
 def _unfinished_runs(settings: Settings) -> Iterator[tuple[Path, Identity]]:
     for folder in _candidate_folders(settings) if settings.resume == "auto" else ():
         with suppress(UserError, OSError):  # another run's damage is no concern of this one
-            if (facts := RunFolder(folder).facts()) and facts.get("status") != "finished":
-                yield folder, facts["identity"]
+            if (metadata := RunFolder(folder).metadata()) and metadata.get("status") != "finished":
+                yield folder, metadata["identity"]
 
 
 def _candidate_folders(settings: Settings) -> list[Path]:

@@ -15,12 +15,12 @@ from accel_train.generation.decoding import decoding_steps
 from accel_train.generation.predictor import Predictor
 from accel_train.generation.prompt import Prompt
 from accel_train.models.structure import position_limit
-from accel_train.serving.choices import Answer, PendingRequest
+from accel_train.serving.choices import Choice, PendingRequest
 from accel_train.serving.protocol import ApiError
 from accel_train.tasks.base import Task
 from accel_train.tasks.outputs import as_output
 
-MOST_WAITING = 1024
+MAX_WAITING = 1024
 _BATCH_INPUTS, _BATCH_TOKENS = 32, 2**15
 _STOPPING_SECONDS = 2
 
@@ -28,27 +28,27 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class _Followed(Predictor):
+class _StreamingPredictor(Predictor):
     """Lets each answer see its tokens as they come."""
 
-    answers: Sequence[Answer] = ()
+    choices: Sequence[Choice] = ()
 
     def generate(self, prompts: Sequence[Prompt], end_ids: Sequence[int], banned_ids: Sequence[int]) -> list[list[int]]:
-        limits = [answer.pending.generation.max_new_tokens for answer in self.answers]
+        limits = [choice.pending.generation.max_new_tokens for choice in self.choices]
         options: dict[str, Any] = {"end_ids": end_ids, "banned_ids": banned_ids, "max_new_tokens": limits}
         with self.network.stock() as model:
             for searches in decoding_steps(model, prompts, self.generation, seeds=self.seeds, **options):
-                for answer, search in zip(self.answers, searches, strict=True):
-                    answer.follow(search)
+                for choice, search in zip(self.choices, searches, strict=True):
+                    choice.follow(search)
         return [search.output for search in searches]
 
 
 class Batcher:
-    def __init__(self, backend: Backend, task: Task, most_tokens: int, batch_size: int | Literal["auto"]) -> None:
-        self._backend, self.task, self.most_tokens = backend, task, most_tokens
+    def __init__(self, backend: Backend, task: Task, token_limit: int, batch_size: int | Literal["auto"]) -> None:
+        self._backend, self.task, self.token_limit = backend, task, token_limit
         self._batch_size = _BATCH_INPUTS if batch_size == "auto" else batch_size
         self._arrivals: SimpleQueue[PendingRequest | None] = SimpleQueue()
-        self._waiting: list[Answer] = []
+        self._waiting: list[Choice] = []
         self._is_running = False
         self._thread = Thread(target=self._work, name="model", daemon=True)
 
@@ -68,14 +68,14 @@ class Batcher:
             self._thread.join(_STOPPING_SECONDS)
 
     def submit(self, pending: PendingRequest) -> None:
-        if self._arrivals.qsize() + len(self._waiting) >= MOST_WAITING:
+        if self._arrivals.qsize() + len(self._waiting) >= MAX_WAITING:
             raise ApiError(429, "Too many requests are waiting. Try again later.", code="rate_limit_exceeded")
         self._arrivals.put(pending)
 
     def _work(self) -> None:
         while self._is_running:
             # Admitting no more than could soon be answered keeps a flood of arrivals from starving the batches.
-            if not self._waiting or (not self._arrivals.empty() and len(self._waiting) < MOST_WAITING):
+            if not self._waiting or (not self._arrivals.empty() and len(self._waiting) < MAX_WAITING):
                 if pending := self._arrivals.get():
                     self._admit(pending)
             else:
@@ -86,14 +86,14 @@ class Batcher:
         with _failing(pending):
             records = [record for record in pending.body.inputs(self.task) for _ in range(pending.body.n)]
             self._waiting += [
-                self._checked(Answer(self._backend, self.task, pending, choice, record))
-                for choice, record in enumerate(records)
+                self._checked(Choice(self._backend, self.task, pending, index, record))
+                for index, record in enumerate(records)
             ]
 
-    def _checked(self, answer: Answer) -> Answer:
-        size, data, positions = answer.size, self.task.data, position_limit(self._backend.network.model)
-        if size.read + size.cut_off > self.most_tokens:
-            limit = f"this server's {self.most_tokens}"
+    def _checked(self, choice: Choice) -> Choice:
+        size, data, positions = choice.size, self.task.data, position_limit(self._backend.network.model)
+        if size.read + size.cut_off > self.token_limit:
+            limit = f"this server's {self.token_limit}"
         elif positions and size.positions > positions:
             limit = f"the model's {positions} positions"
         elif size.cut_off and data.on_too_long != "truncate":
@@ -101,48 +101,48 @@ class Batcher:
         else:
             if size.cut_off:
                 warn(f"An input of {size.read + size.cut_off} tokens is cut to data.max_length={data.max_length}.")
-            return answer
-        message = f"{answer.record.place}: {size.read + size.cut_off} tokens are more than {limit}. Shorten it."
-        raise ApiError(400, message, param=answer.record.place, code="context_length_exceeded")
+            return choice
+        message = f"{choice.record.place}: {size.read + size.cut_off} tokens are more than {limit}. Shorten it."
+        raise ApiError(400, message, param=choice.record.place, code="context_length_exceeded")
 
-    def _next_batch(self) -> list[Answer]:
+    def _next_batch(self) -> list[Choice]:
         """The answer that has waited longest, and those that can go with it."""
-        batch, rest = list[Answer](), list[Answer]()
-        for answer in self._waiting:
-            if answer.is_wanted:
-                (batch if not batch or self._fits(answer, batch) else rest).append(answer)
+        batch, rest = list[Choice](), list[Choice]()
+        for choice in self._waiting:
+            if choice.is_wanted:
+                (batch if not batch or self._fits(choice, batch) else rest).append(choice)
         self._waiting = rest
         return batch
 
-    def _fits(self, answer: Answer, batch: list[Answer]) -> bool:
-        padded = max(each.size.read for each in [*batch, answer]) * (len(batch) + 1)
-        return len(batch) < self._batch_size and padded <= _BATCH_TOKENS and _way(answer) == _way(batch[0])
+    def _fits(self, choice: Choice, batch: list[Choice]) -> bool:
+        padded = max(each.size.read for each in [*batch, choice]) * (len(batch) + 1)
+        return len(batch) < self._batch_size and padded <= _BATCH_TOKENS and _batch_key(choice) == _batch_key(batch[0])
 
-    def _answer(self, batch: list[Answer]) -> None:
+    def _answer(self, batch: list[Choice]) -> None:
         if len(batch) > 1:
             try:
                 self._predict(batch)
             except Exception as error:
                 warn(f"A batch of {len(batch)} failed ({error!r}), so each input is tried alone.")
-        for answer in batch:
-            if answer.is_wanted:
-                with _failing(answer.pending):
-                    self._predict([answer])
+        for choice in batch:
+            if choice.is_wanted:
+                with _failing(choice.pending):
+                    self._predict([choice])
 
-    def _predict(self, batch: list[Answer]) -> None:
+    def _predict(self, batch: list[Choice]) -> None:
         device = self._backend.hardware.device
         generation = batch[0].pending.generation
         seeds = [one.seed for one in batch]
         with self._backend.predicting() as network:
-            predictor = _Followed(network, device, generation, seeds, answers=batch)
-            outputs = self.task.predict(predictor, [answer.record for answer in batch])
-        for answer, output in zip(batch, outputs, strict=True):
-            answer.finish(as_output(output).text)
+            predictor = _StreamingPredictor(network, device, generation, seeds, choices=batch)
+            outputs = self.task.predict(predictor, [choice.record for choice in batch])
+        for choice, output in zip(batch, outputs, strict=True):
+            choice.finish(as_output(output).text)
 
 
-def _way(answer: Answer) -> dict[str, Any]:
+def _batch_key(choice: Choice) -> dict[str, Any]:
     """What a batch has in common: all but the limit, the seed and the stops."""
-    return answer.pending.generation.in_effect() | {"max_new_tokens": None}
+    return choice.pending.generation.in_effect() | {"max_new_tokens": None}
 
 
 @contextmanager

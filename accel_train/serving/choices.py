@@ -8,9 +8,9 @@ from accel_train.config.settings import GenerationSettings
 from accel_train.data.hashing import key_of
 from accel_train.data.records import Record
 from accel_train.distributed.backend import Backend
-from accel_train.generation.decoding import Search
-from accel_train.inference.dry_run import DryRunPredictor, Size
-from accel_train.serving.protocol import ApiError, Body, Piece
+from accel_train.generation.decoding import BeamSearch
+from accel_train.inference.dry_run import DryRunPredictor, TokenCounts
+from accel_train.serving.protocol import ApiError, Delta, RequestBody
 from accel_train.tasks.base import Task
 
 
@@ -18,10 +18,10 @@ from accel_train.tasks.base import Task
 class PendingRequest:
     """A request, as it passes between the server's thread and the model's."""
 
-    body: Body
+    body: RequestBody
     generation: GenerationSettings
     seed: int
-    emit: Callable[[Piece | ApiError], object]
+    emit: Callable[[Delta | ApiError], object]
     is_open: bool = True
 
     def fail(self, error: ApiError) -> None:
@@ -30,13 +30,13 @@ class PendingRequest:
             self.emit(error)
 
 
-class Answer:
-    def __init__(self, backend: Backend, task: Task, pending: PendingRequest, choice: int, record: Record) -> None:
+class Choice:
+    def __init__(self, backend: Backend, task: Task, pending: PendingRequest, index: int, record: Record) -> None:
         """Raises what the task would, given this input."""
-        self.pending, self.record, self.seed = pending, record, key_of(pending.seed, choice)
-        self._backend, self._task, self._choice = backend, task, choice
+        self.pending, self.record, self.seed = pending, record, key_of(pending.seed, index)
+        self._backend, self._task, self._index = backend, task, index
         self._sent, self._is_finished, self._ran_out = "", False, False
-        self.size = Size()
+        self.size = TokenCounts()
         self._replay([], self.size)
         # Beams change their minds, and a text with gaps is filled in its middle: neither is known before its end.
         is_watched = (pending.body.stream or bool(pending.body.stop)) and pending.generation.beams == 1
@@ -46,17 +46,17 @@ class Answer:
     def is_wanted(self) -> bool:
         return self.pending.is_open and not self._is_finished
 
-    def follow(self, search: Search) -> None:
+    def follow(self, search: BeamSearch) -> None:
         """Called after each token of the batch. Says what is new, and stops a search that is of no more use."""
-        if self.is_wanted and not search.drafts:
+        if self.is_wanted and not search.beams:
             self._ran_out = len(search.output) == search.max_tokens
             self.size.written = len(search.output) + (not self._ran_out)  # with the end token
             if (text := self._text(search.output)) is not None:
                 self.finish(text)
         elif self.is_wanted and self._grows_at_end:
-            self.size.written = len(search.drafts[0].tokens)
-            self._grow(self._text(search.drafts[0].tokens) or "")
-        if search.drafts and not self.is_wanted:
+            self.size.written = len(search.beams[0].tokens)
+            self._grow(self._text(search.beams[0].tokens) or "")
+        if search.beams and not self.is_wanted:
             search.stop()
 
     def finish(self, text: str) -> None:
@@ -77,14 +77,14 @@ class Answer:
                 self._send(text[:certain], None)
 
     def _send(self, text: str, reason: Literal["stop", "length"] | None) -> None:
-        self.pending.emit(Piece(self._choice, text[len(self._sent) :], reason, self.size))
+        self.pending.emit(Delta(self._index, text[len(self._sent) :], reason, self.size))
         self._sent = text
 
     def _text(self, tokens: list[int]) -> str | None:
         """None if the task needs more of the model than these tokens."""
-        return self._replay([tokens], Size())
+        return self._replay([tokens], TokenCounts())
 
-    def _replay(self, outputs: list[list[int]], size: Size) -> str | None:
+    def _replay(self, outputs: list[list[int]], size: TokenCounts) -> str | None:
         network, device = self._backend.network, self._backend.hardware.device
         dry_run = DryRunPredictor(network, device, self.pending.generation, [self.seed], outputs=outputs, size=size)
         return dry_run.run(self._task, self.record)

@@ -15,10 +15,10 @@ from pydantic_core import from_json
 
 from accel_train.config.settings import GenerationSettings
 from accel_train.data.records import Record
-from accel_train.inference.dry_run import Size
+from accel_train.inference.dry_run import TokenCounts
 from accel_train.tasks.base import Task
 
-MOST_CHOICES = 128
+MAX_CHOICES = 128
 _COLDEST = 1e-5
 """Below this, sampling is greedy in all but the overflow."""
 _NO_EFFECT = ("user", "metadata", "safety_identifier", "prompt_cache_key")
@@ -79,11 +79,11 @@ class _StreamOptions(_Object):
     include_usage: bool = False
 
 
-class Body(_Object, ABC):
+class RequestBody(_Object, ABC):
     """What both kinds of request hold."""
 
     model: str | None = None
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
@@ -118,13 +118,13 @@ class Body(_Object, ABC):
             return self.top_p != 0 and (self.temperature or 0) >= _COLDEST
         return None if self.top_p in (None, 1) else True
 
-    def generation(self, defaults: GenerationSettings, most_tokens: int) -> GenerationSettings:
+    def generation(self, defaults: GenerationSettings, token_limit: int) -> GenerationSettings:
         limits = self.model_dump(include={"max_tokens", "max_completion_tokens"}, exclude_none=True)
         for key, value in limits.items():
-            if value > most_tokens:
-                raise ApiError(400, f"{key} is more than this server's {most_tokens}. Lower it.", param=key)
+            if value > token_limit:
+                raise ApiError(400, f"{key} is more than this server's {token_limit}. Lower it.", param=key)
         changes = {
-            "max_new_tokens": min(limits.values(), default=min(defaults.max_new_tokens, most_tokens)),
+            "max_new_tokens": min(limits.values(), default=min(defaults.max_new_tokens, token_limit)),
             "do_sample": self.samples,
             **({"temperature": self.temperature, "top_p": self.top_p} if self.samples is not False else {}),
         }
@@ -134,13 +134,13 @@ class Body(_Object, ABC):
     def inputs(self, task: Task) -> list[Record]: ...
 
 
-class CompletionBody(Body):
-    prompt: Annotated[list[str], Field(min_length=1, max_length=MOST_CHOICES), BeforeValidator(_listed)]
+class CompletionRequest(RequestBody):
+    prompt: Annotated[list[str], Field(min_length=1, max_length=MAX_CHOICES), BeforeValidator(_listed)]
 
     @model_validator(mode="after")
     def _few_enough(self) -> Self:
-        if self.choices > MOST_CHOICES:
-            raise ValueError(f"its prompts and n make {self.choices} choices, and the most is {MOST_CHOICES}")
+        if self.choices > MAX_CHOICES:
+            raise ValueError(f"its prompts and n make {self.choices} choices, and the most is {MAX_CHOICES}")
         return self
 
     @property
@@ -165,7 +165,7 @@ class _Message(_Object):
     content: Annotated[list[_TextPart], BeforeValidator(_as_parts)]
 
 
-class ChatBody(Body):
+class ChatCompletionRequest(RequestBody):
     messages: Annotated[list[_Message], Field(min_length=1)]
 
     def inputs(self, task: Task) -> list[Record]:
@@ -179,35 +179,35 @@ class ChatBody(Body):
         return [task.conversation(messages, "messages")]
 
 
-class Piece(NamedTuple):
+class Delta(NamedTuple):
     """More of one choice's text. Its last piece has a reason, and its final size."""
 
     choice: int
     text: str
     reason: Literal["stop", "length"] | None
-    size: Size
+    size: TokenCounts
 
 
-class Reply:
-    def __init__(self, body: Body, model: str) -> None:
-        self._body, self._is_chat = body, isinstance(body, ChatBody)
+class ResponseBuilder:
+    def __init__(self, body: RequestBody, model: str) -> None:
+        self._body, self._is_chat = body, isinstance(body, ChatCompletionRequest)
         prefix, kind = "cmpl", "text_completion"
         if self._is_chat:
             prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
         self._head = {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
 
-    def whole(self, pieces: list[Piece]) -> dict[str, Any]:
+    def whole(self, deltas: list[Delta]) -> dict[str, Any]:
         """Of a request that does not stream, where each choice is one piece."""
-        choices = [self._choice(piece, is_first=True) for piece in sorted(pieces, key=lambda piece: piece.choice)]
-        return {**self._head, "choices": choices, "usage": self._usage(pieces)}
+        choices = [self._choice(delta, is_first=True) for delta in sorted(deltas, key=lambda delta: delta.choice)]
+        return {**self._head, "choices": choices, "usage": self._usage(deltas)}
 
-    async def events(self, first: Piece, rest: AsyncIterator[Piece]) -> AsyncIterator[str]:
+    async def events(self, first: Delta, rest: AsyncIterator[Delta]) -> AsyncIterator[str]:
         latest = {first.choice: first}
         yield _event({**self._head, "choices": [self._choice(first, is_first=True)]})
         try:
-            async for piece in rest:
-                yield _event({**self._head, "choices": [self._choice(piece, is_first=piece.choice not in latest)]})
-                latest[piece.choice] = piece
+            async for delta in rest:
+                yield _event({**self._head, "choices": [self._choice(delta, is_first=delta.choice not in latest)]})
+                latest[delta.choice] = delta
         except ApiError as error:  # the status has gone out already
             yield _event(error.body)
             return
@@ -215,18 +215,18 @@ class Reply:
             yield _event({**self._head, "choices": [], "usage": self._usage(list(latest.values()))})
         yield "data: [DONE]\n\n"
 
-    def _choice(self, piece: Piece, *, is_first: bool) -> dict[str, Any]:
-        choice: dict[str, Any] = {"index": piece.choice, "logprobs": None, "finish_reason": piece.reason}
-        if piece.size.cut_off:
-            choice["truncated_prompt_tokens"] = piece.size.cut_off
+    def _choice(self, delta: Delta, *, is_first: bool) -> dict[str, Any]:
+        choice: dict[str, Any] = {"index": delta.choice, "logprobs": None, "finish_reason": delta.reason}
+        if delta.size.cut_off:
+            choice["truncated_prompt_tokens"] = delta.size.cut_off
         if not self._is_chat:
-            return {**choice, "text": piece.text}
+            return {**choice, "text": delta.text}
         role = {"role": "assistant"} if is_first else {}
-        return {**choice, "delta" if self._body.stream else "message": {**role, "content": piece.text}}
+        return {**choice, "delta" if self._body.stream else "message": {**role, "content": delta.text}}
 
-    def _usage(self, endings: list[Piece]) -> dict[str, int]:
-        read = sum(piece.size.read for piece in endings) // self._body.n  # a prompt counts once
-        written = sum(piece.size.written for piece in endings)
+    def _usage(self, endings: list[Delta]) -> dict[str, int]:
+        read = sum(delta.size.read for delta in endings) // self._body.n  # a prompt counts once
+        written = sum(delta.size.written for delta in endings)
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
 

@@ -15,9 +15,16 @@ from starlette.requests import ClientDisconnect
 from accel_train.config.resolving import RunRequest
 from accel_train.serving.batcher import Batcher
 from accel_train.serving.choices import PendingRequest
-from accel_train.serving.protocol import ApiError, Body, ChatBody, CompletionBody, Piece, Reply
+from accel_train.serving.protocol import (
+    ApiError,
+    ChatCompletionRequest,
+    CompletionRequest,
+    Delta,
+    RequestBody,
+    ResponseBuilder,
+)
 
-MOST_BODY_BYTES = 2**20
+MAX_BODY_BYTES = 2**20
 _DRAINING_SECONDS = 3
 _GONE = 499, "The client has gone."
 _STOPPING = 503, "The server is stopping. Send the request again."
@@ -62,31 +69,31 @@ class Api:
         return self._listing
 
     async def _complete(self, request: Request) -> Response:
-        return await self._answer(request, CompletionBody.parse(await _body(request)))
+        return await self._answer(request, CompletionRequest.parse(await _body(request)))
 
     async def _chat(self, request: Request) -> Response:
-        return await self._answer(request, ChatBody.parse(await _body(request)))
+        return await self._answer(request, ChatCompletionRequest.parse(await _body(request)))
 
     def _check_name(self, name: str | None) -> None:
         if name not in (None, self._name):
             raise ApiError(404, f"This server has only the model {self._name}.", param="model", code="model_not_found")
 
-    async def _answer(self, request: Request, body: Body) -> Response:
+    async def _answer(self, request: Request, body: RequestBody) -> Response:
         self._check_name(body.model)
-        pieces, reply = self._pieces(request, body), Reply(body, self._name)
+        deltas, builder = self._deltas(request, body), ResponseBuilder(body, self._name)
         if not body.stream:
-            return JSONResponse(reply.whole([piece async for piece in pieces]))
-        first = await anext(pieces)  # until then, it may still be refused with a status
+            return JSONResponse(builder.whole([delta async for delta in deltas]))
+        first = await anext(deltas)  # until then, it may still be refused with a status
         headers = {"Cache-Control": "no-cache"}
-        return StreamingResponse(reply.events(first, pieces), headers=headers, media_type="text/event-stream")
+        return StreamingResponse(builder.events(first, deltas), headers=headers, media_type="text/event-stream")
 
-    async def _pieces(self, request: Request, body: Body) -> AsyncIterator[Piece]:
+    async def _deltas(self, request: Request, body: RequestBody) -> AsyncIterator[Delta]:
         if body.samples and not self._batcher.task.reads("generation.do_sample"):
             message = "This model gives its likeliest answer, and cannot sample. Remove temperature and top_p."
             raise ApiError(400, message, param="temperature", code="unsupported_parameter")
-        loop, arrivals = asyncio.get_running_loop(), asyncio.Queue[Piece | ApiError]()
+        loop, arrivals = asyncio.get_running_loop(), asyncio.Queue[Delta | ApiError]()
         seed = next(each for each in (body.seed, self._seed, secrets.randbits(63)) if each is not None)
-        generation = body.generation(self._generation, self._batcher.most_tokens)
+        generation = body.generation(self._generation, self._batcher.token_limit)
         pending = PendingRequest(
             body, generation, seed % 2**63, lambda each: loop.call_soon_threadsafe(arrivals.put_nowait, each)
         )
@@ -97,10 +104,10 @@ class Api:
 
         unfinished = body.choices
         while unfinished:
-            if isinstance(piece := await arrivals.get(), ApiError):
-                raise piece
-            unfinished -= piece.reason is not None
-            yield piece
+            if isinstance(delta := await arrivals.get(), ApiError):
+                raise delta
+            unfinished -= delta.reason is not None
+            yield delta
 
 
 async def _health() -> dict[str, str]:
@@ -112,7 +119,7 @@ async def _body(request: Request) -> bytes:
     body, chunks = bytearray(), request.stream()
     declared = int(request.headers.get("content-length", 0))
     try:
-        while max(declared, len(body)) <= MOST_BODY_BYTES:
+        while max(declared, len(body)) <= MAX_BODY_BYTES:
             if (chunk := await anext(chunks, None)) is None:
                 return bytes(body)
             body += chunk
@@ -122,7 +129,7 @@ async def _body(request: Request) -> bytes:
                     pass
     except ClientDisconnect:
         raise ApiError(*_GONE) from None
-    raise ApiError(413, f"The body is more than {MOST_BODY_BYTES:,} bytes. Send less at once.")
+    raise ApiError(413, f"The body is more than {MAX_BODY_BYTES:,} bytes. Send less at once.")
 
 
 async def _close_when_gone(request: Request, pending: PendingRequest) -> None:

@@ -24,15 +24,15 @@ if TYPE_CHECKING:
 
 GRACE_SECONDS = 5
 """For the requests that are under way at a signal. All of stopping fits in the ten seconds that Docker allows."""
-_FAREWELL_SECONDS = 1
-_USUAL_MOST_TOKENS = 4096
+_CLOSING_SECONDS = 1
+_DEFAULT_TOKEN_LIMIT = 4096
 
 
 class Server(uvicorn.Server):
     """Uvicorn's own shutdown waits for every client, and its timeout cancels requests without telling them why."""
 
     def __init__(self, api: Api, batcher: Batcher) -> None:
-        limit = GRACE_SECONDS + 2 * _FAREWELL_SECONDS
+        limit = GRACE_SECONDS + 2 * _CLOSING_SECONDS
         config = uvicorn.Config(
             api.app(), log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=limit
         )
@@ -42,7 +42,7 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         loop = asyncio.get_running_loop()
         loop.call_later(GRACE_SECONDS, self._api.give_up)
-        loop.call_later(GRACE_SECONDS + _FAREWELL_SECONDS, self._hang_up)
+        loop.call_later(GRACE_SECONDS + _CLOSING_SECONDS, self._hang_up)
         await super().shutdown(sockets)
 
     def _hang_up(self) -> None:
@@ -50,11 +50,11 @@ class Server(uvicorn.Server):
             connection.transport.abort()
 
 
-def serve(trained: SavedModel, host: str, port: int, api_key: str | None, most_tokens: int | None) -> None:
+def serve(saved: SavedModel, host: str, port: int, api_key: str | None, token_limit: int | None) -> None:
     """Until a signal. Requests that are under way then have a few seconds to finish."""
-    with listen(host, port) as listener, model_server(trained, api_key, most_tokens) as server:
+    with listen(host, port) as listener, model_server(saved, api_key, token_limit) as server:
         address, port = listener.getsockname()[:2]
-        say(f"Serving {name_of(trained)} at http://{f'[{address}]' if ':' in address else address}:{port}/v1")
+        say(f"Serving {name_of(saved)} at http://{f'[{address}]' if ':' in address else address}:{port}/v1")
         with suppress(KeyboardInterrupt):
             server.run([listener])
     if server.batcher.is_alive:  # in one long call, which nothing interrupts, and Python's own exit would abort in
@@ -93,7 +93,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 @contextmanager
-def model_server(trained: SavedModel, api_key: str | None, most_tokens: int | None) -> Iterator[Server]:
+def model_server(saved: SavedModel, api_key: str | None, token_limit: int | None) -> Iterator[Server]:
     """A server that is ready to run, with the model's thread behind it."""
     with reduced_gc():
         from accel_train.inference.loading import load_model
@@ -101,8 +101,8 @@ def model_server(trained: SavedModel, api_key: str | None, most_tokens: int | No
         from accel_train.serving.batcher import Batcher
         from accel_train.serving.routes import Api
 
-    settings, backend = trained.settings, load_model(trained)
-    most_tokens = most_tokens or max(_USUAL_MOST_TOKENS, settings.data.max_length, settings.generation.max_new_tokens)
-    batcher = Batcher(backend, build_task(backend.spec, settings), most_tokens, settings.train.micro_batch_size)
+    settings, backend = saved.settings, load_model(saved)
+    token_limit = token_limit or max(_DEFAULT_TOKEN_LIMIT, settings.data.max_length, settings.generation.max_new_tokens)
+    batcher = Batcher(backend, build_task(backend.spec, settings), token_limit, settings.train.micro_batch_size)
     with batcher.running():
-        yield Server(Api(batcher, trained.request, name_of(trained), api_key), batcher)
+        yield Server(Api(batcher, saved.request, name_of(saved), api_key), batcher)

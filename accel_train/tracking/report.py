@@ -26,7 +26,7 @@ class History:
     """Holds what a report shows of one run."""
 
     label: str
-    facts: Mapping[str, Any]
+    metadata: Mapping[str, Any]
     settings: Mapping[str, Any]
     step: int
     curves: Mapping[str, Curve]
@@ -41,7 +41,7 @@ class History:
     def read(
         cls,
         label: str,
-        facts: Mapping[str, Any],
+        metadata: Mapping[str, Any],
         settings: Mapping[str, Any],
         metrics: Iterable[dict[str, Any]],
         samples: Iterable[dict[str, Any]],
@@ -52,7 +52,7 @@ class History:
         scores = dict[str, float]()
         step = 0
         logged = 0
-        scored_up_to = facts["best"]["step"] if facts.get("best") else math.inf
+        scored_up_to = metadata["best"]["step"] if metadata.get("best") else math.inf
         for row in metrics:
             step = row.pop("step")
             if "train/stage" in row:
@@ -64,7 +64,7 @@ class History:
                     if name.startswith("test/") or (step <= scored_up_to and name.startswith("eval/")):
                         scores[name] = value
         curves = {name: Curve.of(*np.frombuffer(pairs).reshape(-1, 2).T) for name, pairs in points.items()}
-        return cls(label, facts, settings, max(step, facts["step"]), curves, scores, stages, _spread(samples))
+        return cls(label, metadata, settings, max(step, metadata["step"]), curves, scores, stages, _spread(samples))
 
 
 def render(runs: Sequence[History]) -> str:

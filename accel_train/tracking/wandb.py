@@ -19,7 +19,7 @@ from accel_train.errors import RunError, UserError
 from accel_train.files import read_json, sync, write_json
 from accel_train.registry import CALLBACKS
 from accel_train.runs.folder import SETTINGS_FILE, RunFolder
-from accel_train.runs.integrity import require_whole, write_digests
+from accel_train.runs.integrity import require_intact, write_digests
 from accel_train.tracking.callbacks import Callback, RunInfo
 
 AXIS, SAMPLES = "step", "samples"
@@ -112,7 +112,7 @@ class WandB(Callback):
 
 def ensure_uploaded(settings: Settings, folder: RunFolder) -> None:
     """Uploads a finished run's model if `log.model` asks for that and W&B does not have it, or else fails."""
-    facts, log = folder.facts(), settings.log
+    facts, log = folder.metadata(), settings.log
     if not (log.model and "wandb" in log.active_trackers and facts.get("status") == "finished") or facts.get(_UPLOADED):
         return
     step, tracker = facts["step"], WandB()
@@ -228,7 +228,7 @@ def _model_artifact(run: RunInfo, summary: Mapping[str, float]) -> Any:
 
     name = re.sub(r"[^A-Za-z0-9_.-]", "-", run.name)[:128]
     artifact, folder = wandb.Artifact(name, type="model", metadata=dict(summary)), RunFolder(run.folder).model
-    require_whole(folder)
+    require_intact(folder)
     with TemporaryDirectory() as scratch:
         staged = Path(shutil.copytree(folder, Path(scratch, "model"), copy_function=_link_if_weights))
         settings = staged / SETTINGS_FILE  # they go as they do in an export

@@ -30,9 +30,9 @@ class Recorder:
         self._folder.checkpoints.clear_leftovers()
         if self._settings.resume == "restart":
             self._folder.move_aside()
-        elif self._folder.facts().get("step") and not state.step:
+        elif self._folder.metadata().get("step") and not state.step:
             say("The run has no checkpoint, so it starts again from its first step.")
-        earlier_id = self._folder.facts().get("id")
+        earlier_id = self._folder.metadata().get("id")
         self._folder.record(
             name=self._name,
             id=earlier_id or new_id(self._settings),
@@ -53,7 +53,7 @@ class Recorder:
         )
         write_text(self._folder.config, as_recipe(self._settings))
         self._folder.rewind(state.step, unvalidated=state.unvalidated)
-        facts, path, resumed = self._folder.facts(), self._folder.path, bool(earlier_id)
+        facts, path, resumed = self._folder.metadata(), self._folder.path, bool(earlier_id)
         self.callbacks.start(RunInfo(self._name, facts["id"], path, self._settings, state.step, total, resumed, facts))
 
     def metrics(self, metrics: Mapping[str, Any], samples: Sequence[Mapping[str, str]] = ()) -> None:

@@ -14,9 +14,9 @@ from accel_train.distributed.world import World
 from accel_train.errors import UserError
 from accel_train.runs.checkpoints import require_best
 from accel_train.runs.folder import RunFolder
-from accel_train.runs.integrity import if_deliberate, model_damage
+from accel_train.runs.integrity import find_model_damage, manual_edit_hint
 from accel_train.runs.naming import base_digests, folder_of, identity_of, name_of_run
-from accel_train.runs.resume import Start, began_in_0_1, begun_rate
+from accel_train.runs.resume import StartingPoint, began_in_0_1, resumed_lr
 from accel_train.tracking.callbacks import check_callbacks
 from accel_train.tracking.wandb import ensure_uploaded
 from accel_train.training.stopping import Stopper
@@ -26,7 +26,7 @@ from accel_train.training.trainer import Trainer
 def train(request: RunRequest, corpus: Corpus, stopper: Stopper) -> RunFolder:
     """Returns the run's folder once it has finished or stopped. All ranks call it together."""
     with World() as world, ExitStack() as claims:
-        if (rate := world.on_main(lambda: begun_rate(request, corpus))) is not None:
+        if (rate := world.on_main(lambda: resumed_lr(request, corpus))) is not None:
             request = replace(request, settings=request.settings.replacing(optimizer={"lr": rate}))
         settings = request.settings
         world.on_main(lambda: launched_backend().check(settings))
@@ -40,7 +40,7 @@ def train(request: RunRequest, corpus: Corpus, stopper: Stopper) -> RunFolder:
         identity |= world.on_main(lambda: base_digests(settings))
         name = world.on_main(lambda: name_of_run(request, identity))
         folder = RunFolder(path := folder_of(settings, name))
-        world.on_main(lambda: claims.enter_context(folder.claimed()))
+        world.on_main(lambda: claims.enter_context(folder.locked()))
         newest = world.gather(max(folder.checkpoints.steps(), default=0))
         if max(newest) > newest[0] and settings.resume != "restart":
             raise UserError(
@@ -48,7 +48,7 @@ def train(request: RunRequest, corpus: Corpus, stopper: Stopper) -> RunFolder:
                 "alone reads checkpoints, has not. Give that node --machine_rank 0, or copy the folder to node 0."
             )
         if world.on_main(lambda: _has_work(request, identity, folder)):
-            start = world.on_main(lambda: Start.find(settings, identity, folder))
+            start = world.on_main(lambda: StartingPoint.find(settings, identity, folder))
             Trainer(request, corpus, world, start, name, folder, stopper).run()
         if world.is_main:
             ensure_uploaded(settings, folder)
@@ -59,7 +59,7 @@ def _has_work(request: RunRequest, identity: Identity, folder: RunFolder) -> boo
     if request.settings.resume == "restart":
         return True
     folder.check_belongs_to(identity, request.settings.branches_from)
-    if folder.facts().get("status") != "finished" or _has_lost_its_model(request, folder):
+    if folder.metadata().get("status") != "finished" or _has_lost_its_model(request, folder):
         return True
     say(f"This run has already finished; its model is in {folder.model}. To redo it, add resume=restart.")
     if "data.test" in request.typed:
@@ -70,9 +70,11 @@ def _has_work(request: RunRequest, identity: Identity, folder: RunFolder) -> boo
 def _has_lost_its_model(request: RunRequest, folder: RunFolder) -> bool:
     """A finished run that has lost it resumes at its last checkpoint, where only finishing is left."""
     for path in [folder.model, *([folder.adapter] if request.settings.model.lora.rank else [])]:
-        if fault := model_damage(path):
-            say(f"This run has finished, but {path} has to be written again: {fault}. {if_deliberate(path)}".rstrip())
-            if (best := folder.facts().get("best")) and folder.checkpoints.steps():
+        if fault := find_model_damage(path):
+            say(
+                f"This run has finished, but {path} has to be written again: {fault}. {manual_edit_hint(path)}".rstrip()
+            )
+            if (best := folder.metadata().get("best")) and folder.checkpoints.steps():
                 require_best(folder.checkpoints, best["step"])
             return True
     return False

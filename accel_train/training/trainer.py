@@ -21,7 +21,7 @@ from accel_train.plan.plan import Plan, make_plan
 from accel_train.plan.summary import describe_plan
 from accel_train.runs.checkpoints import Best, TrainState, require_best, saved_state
 from accel_train.runs.folder import RunFolder
-from accel_train.runs.resume import Start
+from accel_train.runs.resume import StartingPoint
 from accel_train.tasks.base import overrides
 from accel_train.tracking.progress import ProgressDisplay, describe_metrics
 from accel_train.training.checkpointing import Checkpointer
@@ -44,7 +44,7 @@ class Trainer:
         request: RunRequest,
         corpus: Corpus,
         world: World,
-        start: Start,
+        start: StartingPoint,
         name: str,
         folder: RunFolder,
         stopper: Stopper,
@@ -261,7 +261,7 @@ class Trainer:
         return is_over and not self._state.unvalidated
 
 
-def _plan_run(settings: Settings, corpus: Corpus, world: World, start: Start) -> Plan:
+def _plan_run(settings: Settings, corpus: Corpus, world: World, start: StartingPoint) -> Plan:
     """Makes the plan, and notes in the state what of it a resumed run has to keep."""
     if settings.model.trust_remote_code:
         init_hf_modules()  # where the other ranks find the classes of what they are sent

@@ -9,9 +9,9 @@ from support import cli, launch, refusal, words
 
 from accel_train.bench import baseline
 from accel_train.bench.benchmark import Benchmark
-from accel_train.bench.job import Job, Lap, Pace, Stopwatch
-from accel_train.bench.ours import Technique, run_product
-from accel_train.bench.results import Result, Row
+from accel_train.bench.job import Job, Lap, Stopwatch, Timing
+from accel_train.bench.ours import Technique, run_ours
+from accel_train.bench.results import Measurement, Result
 from accel_train.bench.worker import Worker
 from accel_train.bench.workloads import WORKLOADS
 from accel_train.distributed.hardware import Hardware
@@ -26,17 +26,17 @@ SMALL = {
     "train.batch_size": 3,
     "train.precision": "fp32",
 }
-PACE = Pace(warm_up=1, laps=2, lap_steps=2)
+TIMING = Timing(warm_up=1, laps=2, lap_steps=2)
 
 
 def small_job(recipe, **more):
-    return Job.plan(recipe, words(SMALL | more), PACE, 1)
+    return Job.plan(recipe, words(SMALL | more), TIMING, 1)
 
 
 def laps_of(runner, job):
     laps = []
     with World() as world:
-        runner(job, Stopwatch(job.pace, laps.append), world)
+        runner(job, Stopwatch(job.timing, laps.append), world)
     return laps
 
 
@@ -47,8 +47,7 @@ def test_every_contestant_counts_the_same_real_tokens(recipe):
         _, plan = job.prepare(world)
     steps = [plan.stages[0].train.examples.lengths(step.indices).sum() for step in plan.sampler.steps()]
     ours, script, tuned = (
-        [lap.tokens for lap in laps_of(runner, job)]
-        for runner in (run_product, baseline.run_script, baseline.run_tuned)
+        [lap.tokens for lap in laps_of(runner, job)] for runner in (run_ours, baseline.run_script, baseline.run_tuned)
     )
     assert ours == script == [steps[0], steps[1] + steps[2], steps[3] + steps[4]]
     assert (tuned[0], sum(tuned)) == (ours[0], sum(ours))
@@ -76,8 +75,8 @@ def test_no_rung_of_the_ablation_changes_the_loss(monkeypatch):
     monkeypatch.setattr(Meter, "add", lambda meter, info: (losses.append(info.sums["loss"].item()), add(meter, info)))
     job = small_job("bert_mlm", **{f"model.config.{name}_dropout_prob": 0 for name in ("hidden", "attention_probs")})
     for count in range(2, len(Technique) + 1):
-        laps_of(partial(run_product, without=list(Technique)[count:]), job)
-    first, *others = np.reshape(losses, (-1, PACE.steps))
+        laps_of(partial(run_ours, without=list(Technique)[count:]), job)
+    first, *others = np.reshape(losses, (-1, TIMING.steps))
     np.testing.assert_allclose(others, [first] * 4, rtol=1e-5)
 
 
@@ -87,7 +86,7 @@ def test_no_rung_of_the_ablation_changes_the_loss(monkeypatch):
 )
 def test_a_workload_has_its_full_size_and_its_lengths(recipe, millions):
     with World() as world:
-        blueprint, plan = Job.plan(recipe, [], PACE, 1).prepare(world)
+        blueprint, plan = Job.plan(recipe, [], TIMING, 1).prepare(world)
     assert blueprint.costs.parameters / 1e6 == pytest.approx(millions, abs=0.05)
     for name, wanted in WORKLOADS[recipe].lengths.items():
         column = plan.stages[0].train.cache[name]
@@ -100,7 +99,7 @@ def test_the_users_own_data_and_model(job):
         offline, _ = small_job(
             "causal_lm", **{"data.train": own["data.train"], "model.config.vocab_size": 900}
         ).prepare(world)
-        named, _ = Job.plan("causal_lm", [f"model.name={own['model.name']}"], PACE, 1).prepare(world)
+        named, _ = Job.plan("causal_lm", [f"model.name={own['model.name']}"], TIMING, 1).prepare(world)
     assert (offline.config.model_type, offline.config.vocab_size) == ("gpt2", 900)
     assert offline.settings.data.train == [str(own["data.train"])]
     assert (named.config.model_type, named.weights) == ("llama", None)
@@ -115,11 +114,11 @@ def test_the_baseline_trains_only_what_we_do(monkeypatch):
 
 
 @pytest.mark.parametrize(("memory", "heats"), [(2**30, [3]), (2**20, [1, 1, 1])])
-def test_contestants_that_cannot_share_the_memory_run_alone(monkeypatch, memory, heats):
+def test_contestants_that_cannot_share_the_memory_run_alone(monkeypatch, memory, groups):
     monkeypatch.setattr(Hardware, "memory", lambda _: memory)
     with World() as world:
         benchmark = Benchmark("bert_mlm", small_job("bert_mlm"), world)
-    assert list(map(len, benchmark._heats(["ours", "tuned", "script"]))) == heats
+    assert list(map(len, benchmark._groups_that_fit(["ours", "tuned", "script"]))) == groups
 
 
 @pytest.mark.quick
@@ -165,14 +164,14 @@ def test_a_launch_measures_scaling():
 @pytest.mark.quick
 def test_a_row_is_worked_out_from_its_laps():
     laps = [Lap(seconds=1, tokens=100, waited=0.1, peak_memory_mb=5), Lap(3, 60, 0.1, 7)]
-    assert Row.of("ours", laps, peak_tokens_per_second=80) == Row("ours", 40, 20, 100, 0.5, 7, 0.05)
+    assert Measurement.of("ours", laps, peak_tokens_per_second=80) == Measurement("ours", 40, 20, 100, 0.5, 7, 0.05)
 
 
 def test_a_ratio_within_the_spread_says_so():
     result = Result("recipe", "model", 1, 1, 1, "CPU", "fp32", 1, 1, {})
-    ours = Row("ours", 100, 90, 110, 0, 0, 0)
-    result.compare(ours, "script", Row("script", 50, 40, 89, 0, 0, 0))
-    result.compare(ours, "tuned", Row("tuned", 80, 60, 95, 0, 0, 0))
+    ours = Measurement("ours", 100, 90, 110, 0, 0, 0)
+    result.compare(ours, "script", Measurement("script", 50, 40, 89, 0, 0, 0))
+    result.compare(ours, "tuned", Measurement("tuned", 80, 60, 95, 0, 0, 0))
     script, tuned, _ = result.summary()
     assert script == "2.00 times as fast as Trainer as scripts run it."
     assert tuned.startswith("1.25 times as fast as the tuned Trainer, but their laps overlap")

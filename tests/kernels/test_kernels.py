@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional as F
 
 from accel_train.kernels import attention, cross_entropy, matmul
-from accel_train.kernels.attention import Pattern, attend
+from accel_train.kernels.attention import AttentionConfig, attend
 from accel_train.kernels.cross_entropy import linear_cross_entropy, linear_log_probs
 from accel_train.kernels.dropout import dropout
 from accel_train.kernels.layout import plan_layout
@@ -47,7 +47,7 @@ def test_attention_equals_each_sequence_alone(device, lengths, kind, monkeypatch
     k, v = (torch.randn(sum(key_lengths), 2, 8, device=device, requires_grad=True) for _ in "kv")
     bias = torch.randn(4, 40, 40, device=device, requires_grad=True) if "bias" in kind else None
     rate = 1e-9 if "dropout" in kind and device == "cpu" else 0  # drops nothing, but takes the banded kernel
-    pattern = Pattern(0.3, "causal" in kind, rate, window=3 if "window" in kind else None, bias=bias)
+    pattern = AttentionConfig(0.3, "causal" in kind, rate, window=3 if "window" in kind else None, bias=bias)
     layout = plan_layout(np.array(lengths), q.device, np.array(key_lengths) if "across" in kind else None)
 
     sequences = zip(q.split(lengths), k.split(key_lengths), v.split(key_lengths), strict=True)
@@ -64,7 +64,7 @@ def test_the_flash_kernel_agrees_with_the_grouped_one(dtype):
 
 def test_attention_drops_out_at_its_rate():
     q, v = torch.zeros(64 * 32, 2, 32), torch.eye(32).repeat(64, 1)[:, None].expand(-1, 2, -1)
-    weights = attend(q, q, v, plan_layout(np.full(64, 32), q.device), Pattern(1.0, dropout=0.25))
+    weights = attend(q, q, v, plan_layout(np.full(64, 32), q.device), AttentionConfig(1.0, dropout=0.25))
     assert (weights == 0).float().mean() == pytest.approx(0.25, abs=0.005)
     assert weights.max() == pytest.approx(1 / 32 / 0.75)
 
@@ -76,7 +76,7 @@ def test_the_gradient_of_attention_follows_its_dropout_mask(monkeypatch):
 
     def attended(q, k, v, bias):
         torch.default_generator.manual_seed(1)
-        return attend(q, k, v, layout, Pattern(0.7, causal=True, dropout=0.3, bias=bias))
+        return attend(q, k, v, layout, AttentionConfig(0.7, causal=True, dropout=0.3, bias=bias))
 
     assert torch.autograd.gradcheck(attended, inputs)
 

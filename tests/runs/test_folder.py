@@ -37,7 +37,7 @@ def test_a_folder_with_someone_elses_model_is_refused(adam):
 
 
 def test_two_runs_cannot_share_a_folder(adam):
-    with RunFolder(Path("run")).claimed():
+    with RunFolder(Path("run")).locked():
         assert "Another run is using" in refusal("train", **adam, output_dir="run")
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from support import cli, refusal
 
-from accel_train.runs.integrity import DIGESTS_FILE, model_damage
+from accel_train.runs.integrity import DIGESTS_FILE, find_model_damage
 
 
 def flip_last_bit(path):
@@ -34,9 +34,9 @@ def run(trained):
 def test_a_file_that_is_cut_zeroed_or_gone_is_found_with_or_without_digests(run, name, harm, has_digests):
     if not has_digests:
         (run / "model" / DIGESTS_FILE).unlink()
-    assert model_damage(run / "model") is None
+    assert find_model_damage(run / "model") is None
     harm(run / "model" / name)
-    assert model_damage(run / "model").startswith(name)
+    assert find_model_damage(run / "model").startswith(name)
 
 
 def test_one_wrong_bit_stops_every_use_of_a_run_an_export_and_a_checkpoint(run):
@@ -68,7 +68,7 @@ def test_a_checkpoint_is_of_use_without_its_optimizer(run):
     manifest = json.loads((checkpoint / "manifest.json").read_text())
     manifest["files"]["optimizer.safetensors"] = "0" * 64
     (checkpoint / "manifest.json").write_text(json.dumps(manifest))
-    assert model_damage(checkpoint) is None
+    assert find_model_damage(checkpoint) is None
 
 
 def test_no_checkpoint_stands_in_unasked_for_a_final_model_that_is_gone(run):
@@ -82,6 +82,6 @@ def test_a_file_that_may_be_edited_may_not_be_cut(trained, name):
     path = shutil.copytree(trained("chat").model, Path("model")) / name
     text = path.read_text()
     path.write_text(text.replace("e", "E", 1))
-    assert model_damage(path.parent) is None
+    assert find_model_damage(path.parent) is None
     path.write_text(text[: len(text) // 2])
-    assert model_damage(path.parent) == f"{name} is cut short or garbled"
+    assert find_model_damage(path.parent) == f"{name} is cut short or garbled"

@@ -25,7 +25,7 @@ from accel_train.errors import UserError
 from accel_train.inference.generate import find_generator
 from accel_train.runs.integrity import DIGESTS_FILE
 from accel_train.serving import batcher
-from accel_train.serving.routes import MOST_BODY_BYTES
+from accel_train.serving.routes import MAX_BODY_BYTES
 from accel_train.serving.server import checked_address, listen, model_server
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # how openai marks completions
@@ -105,7 +105,7 @@ def model(monkeypatch):
                 raise RuntimeError("a kernel failed")
             seen.steps += 1
             yield searches
-            assert not any(search.drafts for search in searches) or seen.free.wait(PATIENCE)
+            assert not any(search.beams for search in searches) or seen.free.wait(PATIENCE)
 
     def noted(self, order):
         submit(self, order)
@@ -336,7 +336,7 @@ def test_what_the_model_cannot_do_is_refused(served):
 
 
 def test_a_large_body_is_refused_however_it_is_sent(served, monkeypatch):
-    server, fitting = served("labels"), b'{"prompt": "a"}'.ljust(MOST_BODY_BYTES)
+    server, fitting = served("labels"), b'{"prompt": "a"}'.ljust(MAX_BODY_BYTES)
     assert server.call("/v1/completions", iter([fitting]))[0] == 200
     for body in (fitting + b" ", iter([fitting, b" "]), fitting * 16, iter([fitting] * 16)):
         status, reply = server.call("/v1/completions", body)
@@ -349,7 +349,7 @@ def test_a_large_body_is_refused_however_it_is_sent(served, monkeypatch):
 
 
 def test_a_full_queue_is_refused(served, monkeypatch):
-    monkeypatch.setattr(batcher, "MOST_WAITING", 0)
+    monkeypatch.setattr(batcher, "MAX_WAITING", 0)
     with pytest.raises(openai.RateLimitError):
         served("labels").complete("a")
 

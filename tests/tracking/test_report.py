@@ -115,7 +115,7 @@ def test_a_long_run_in_progress_is_a_small_page_that_keeps_its_spike(report):
     long, new = written("a/run", rows), written("b/run", [])
     with Path(long, "metrics.jsonl").open("a") as file:
         file.write('{"step": 1000000, "train/lo')
-    with RunFolder(Path(long)).claimed():
+    with RunFolder(Path(long)).locked():
         page = report(long, new)
     assert [row[:3] for row in cells(page, "#runs")[1:]] == [
         ["a/run run", "running", "999,990 of 1,000,000"],

@@ -82,7 +82,7 @@ def stops(process):
 def wait_for_end(folder):
     """Of the run, which may outlast its launcher."""
     deadline = time.monotonic() + PATIENCE
-    while RunFolder(Path(folder)).is_claimed():
+    while RunFolder(Path(folder)).is_locked():
         assert time.monotonic() < deadline
         time.sleep(0.02)
 

@@ -12,7 +12,7 @@ from transformers import AttentionInterface, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from accel_train.data.batch import Batch
-from accel_train.kernels.attention import Pattern, attend
+from accel_train.kernels.attention import AttentionConfig, attend
 from accel_train.kernels.layout import Layout, plan_layout, to_device
 from accel_train.models.networks.base import Forward, Inputs, Network
 from accel_train.models.networks.padded import padded_arguments
@@ -200,7 +200,7 @@ def _flat_attention(
     if others.get("softcap") is not None:
         raise NotImplementedError("its attention caps the scores")
     scale = q.shape[-1] ** -0.5 if scaling is None else scaling
-    pattern = Pattern(scale, bool(getattr(module, "is_causal", False)), dropout, sliding_window)
+    pattern = AttentionConfig(scale, bool(getattr(module, "is_causal", False)), dropout, sliding_window)
     q, k, v = (each.squeeze(0).transpose(0, 1) for each in (q, k, v))
     return attend(q, k, v, flat_layout, pattern).unsqueeze(0), None
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from accel_train.data.batch import Batch
-from accel_train.kernels.attention import Pattern, attend
+from accel_train.kernels.attention import AttentionConfig, attend
 from accel_train.kernels.layout import Layout, plan_layout, to_device
 from accel_train.models.networks.base import Inputs, Network
 
@@ -48,7 +48,7 @@ def _block(block: Any, x: Tensor, layout: Layout, rows: Tensor | None = None) ->
     """With `rows`, the rest are dropped once attention has read them."""
     layer = block.attn
     q, k, v = layer.c_attn(x).unflatten(1, (3, layer.n_head, -1)).unbind(1)
-    pattern = Pattern(q.shape[-1] ** -0.5, causal=True, dropout=layer.attn_dropout.p if layer.training else 0.0)
+    pattern = AttentionConfig(q.shape[-1] ** -0.5, causal=True, dropout=layer.attn_dropout.p if layer.training else 0.0)
     attended = attend(q, k, v, layout, pattern).flatten(1)
     if rows is not None:
         x, attended = x.index_select(0, rows), attended.index_select(0, rows)

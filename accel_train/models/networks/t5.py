@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from accel_train.data.batch import Batch
-from accel_train.kernels.attention import Pattern, attend
+from accel_train.kernels.attention import AttentionConfig, attend
 from accel_train.kernels.layout import Layout, plan_layout, to_device
 from accel_train.models.networks.base import Inputs, Network
 
@@ -81,4 +81,4 @@ def _block(
 def _attention(layer: Any, x: Tensor, memory: Tensor, layout: Layout, **pattern: Any) -> Tensor:
     q, k, v = (each.unflatten(1, (layer.n_heads, -1)) for each in (layer.q(x), layer.k(memory), layer.v(memory)))
     rate = layer.dropout if layer.training else 0.0
-    return layer.o(attend(q, k, v, layout, Pattern(scale=1.0, dropout=rate, **pattern)).flatten(1))
+    return layer.o(attend(q, k, v, layout, AttentionConfig(scale=1.0, dropout=rate, **pattern)).flatten(1))
