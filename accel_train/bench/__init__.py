@@ -1,1 +1,1 @@
-"""Throughput beside the Transformers `Trainer`."""
+"""Measures throughput beside the Transformers `Trainer`."""

@@ -1,4 +1,4 @@
-"""The Transformers `Trainer` on the same examples: as scripts usually run it, and at its best."""
+"""Runs the Transformers `Trainer` on the same examples, both as scripts usually run it and at its best."""
 
 import io
 import tempfile
@@ -27,11 +27,11 @@ with redirect_stdout(io.StringIO()):  # under WANDB_MODE=offline it prints a lin
 Examples = list[dict[str, Any]]
 
 _OPTIMIZERS = {"adafactor": "adafactor", "sgd": "sgd"}
-"""Any other is met with fused AdamW."""
+"""Any other optimizer is compared with fused AdamW."""
 
 
 def run_script(job: Job, stopwatch: Stopwatch, world: World) -> None:
-    """In fp32, with every example padded to the longest that the settings allow."""
+    """Trains in fp32, with every example padded to the longest that the settings allow."""
     plan = job.changed("train.precision=fp32").prepare(world)
     lengths = plan.stages[0].train.task.positions()
     widths = dict.fromkeys(["input_ids", "labels"], sum(lengths.values()))
@@ -41,7 +41,7 @@ def run_script(job: Job, stopwatch: Stopwatch, world: World) -> None:
 
 
 def run_tuned(job: Job, stopwatch: Stopwatch, world: World) -> None:
-    """In our precision, with the timed examples sorted by length, so that padding all but vanishes."""
+    """Trains in our precision, with the timed examples sorted by length so that there is almost no padding."""
     plan = job.prepare(world)
     batches, warm_up = _batches(plan), job.timing.warm_up
     timed = iter(sorted((each for batch in batches[warm_up:] for each in batch), key=lambda x: len(x["input_ids"])))
@@ -52,7 +52,7 @@ def run_tuned(job: Job, stopwatch: Stopwatch, world: World) -> None:
 
 
 def pad(examples: Examples, widths: dict[str, int]) -> dict[str, Tensor]:
-    """To the longest example, or to `widths` if that is more."""
+    """Pads each column to the longest example, or to `widths` if that is more."""
 
     def column(key: str, rows: Sequence[Any]) -> Tensor:
         if not isinstance(rows[0], list):

@@ -27,11 +27,11 @@ from accel_train.plan.memory import USABLE, estimated_bytes
 from accel_train.tracking import wandb
 
 _SCRIPT_LAPS = 2
-"""It is slow, and all its steps have one shape."""
+"""The untuned `Trainer` needs few laps, since it is slow and all its steps have one shape."""
 
 
 class Options(NamedTuple):
-    """The flags of `accel-train bench`."""
+    """Holds the flags of `accel-train bench`."""
 
     quick: bool
     laps: int | None
@@ -64,6 +64,8 @@ def run_benchmarks(recipes: Sequence[str], typed: Sequence[str], options: Option
 
 
 class Benchmark:
+    """Measures one recipe, and collects the figures in `result`."""
+
     def __init__(self, recipe: str, job: Job, world: World) -> None:
         use_all_cores(world.device)
         plan, self._world = job.prepare(world), world
@@ -132,7 +134,7 @@ class Benchmark:
         self.result.ablation = self._rows(workers)
 
     def against_one_process(self) -> None:
-        """The launch's processes together, in turn with one that has one process's share of the batch."""
+        """Times the launch's processes together, in turn with a single one that has its share of the batch."""
         world, laps = self._world, list[Lap]()
         world.on_main(lambda: launched_backend().check(self._job.settings))
         share = self._job.changed(f"train.batch_size={max(1, self.result.batch_size // world.size)}")
@@ -155,7 +157,7 @@ class Benchmark:
         return Worker(name, runner, job, self._hardware.device)
 
     def _groups_that_fit(self, workers: list[Worker]) -> list[list[Worker]]:
-        """While one takes a step the others hold their state, and ours its last step's memory too."""
+        """Groups the workers by memory. While one steps, the others hold their state, and ours its last step's too."""
         if len(workers) * self._state_bytes + 2 * self._step_bytes < USABLE * self._hardware.memory():
             return [workers]
         say("They would not fit in memory together, so each runs alone, and a busy spell may hit only one.")

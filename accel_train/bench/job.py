@@ -32,12 +32,14 @@ _FIXED = (
 )
 _FEWEST_RECORDS = 2000
 _ROOM_FOR_ADDED = 128
-"""Of a vocabulary, for the tokens that a task adds."""
+"""This many entries of a vocabulary are left for the tokens that a task adds."""
 
 
 class Timing(NamedTuple):
+    """Says how many steps a worker takes, and how they are grouped into timed laps."""
+
     warm_up: int
-    """Steps that are not timed."""
+    """This many steps come first, and are not timed."""
     laps: int
     lap_steps: int
     """A GPU works behind the host, so only a run of steps shows its speed."""
@@ -55,13 +57,15 @@ class Timing(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
+    """Describes the training that a worker is to time."""
+
     words: tuple[str, ...]
-    """Rather than settings, so that a new process imports the plugins that they name."""
+    """The settings are kept as typed, so that a new process imports the plugins that they name."""
     timing: Timing
 
     @classmethod
     def plan(cls, recipe: str, typed: Sequence[str], timing: Timing, batch_share: float) -> Self:
-        """The recipe's workload, with `batch_share` of its batch, under what the user has typed."""
+        """Returns the job for a recipe's workload, with `batch_share` of its batch. Typed settings take precedence."""
         given = read_words(typed)[0]
         if idle := [key for key in given if key.startswith(_IDLE)]:
             remedy = "Remove it. Recipes are named as `bench bert_mlm`, and --laps sets the length."
@@ -88,15 +92,19 @@ class Job:
 
 
 class Lap(NamedTuple):
+    """Holds the measurements of one timed run of steps."""
+
     seconds: float
     tokens: float
-    """Real ones: padding is never counted."""
+    """Padding is never counted."""
     waited: float
-    """Seconds in which the next batch was not ready."""
+    """For this many seconds, the next batch was not ready."""
     peak_memory_mb: float
 
 
 class Stopwatch:
+    """Counts a worker's steps, and reports each lap as it ends."""
+
     def __init__(self, timing: Timing, on_lap: Callable[[Lap], None]) -> None:
         """`on_lap` gets each lap, the warm-up first, and returns when the next may begin."""
         self._timing, self._on_lap = timing, on_lap
@@ -115,7 +123,7 @@ class Stopwatch:
 
 
 def _data_words(workload: Workload, settings: Settings, timing: Timing, has_data: bool) -> list[str]:
-    """The data, and a tokenizer for it that leaves the model's vocabulary at its full size."""
+    """Returns settings for the data, and for a tokenizer that leaves the model's vocabulary at its full size."""
     task = TASKS[settings.task.name]
     size = starting_config(settings.model, task.kind).vocab_size
     entries, full_size = max(size - _ROOM_FOR_ADDED, size // 2), f"model.config.vocab_size={size}"

@@ -1,4 +1,4 @@
-"""Our own contestant: the real loop, with all of its techniques or without some."""
+"""Runs accel-train's own loop for a benchmark, with all of its techniques or without some."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -20,7 +20,7 @@ from accel_train.training.metrics import Meter
 
 
 class Technique(Enum):
-    """In an order in which each can be added to those before it."""
+    """Lists the speed-ups, in an order in which each can be added to those before it."""
 
     PRECISION = "half precision"
     MEMORY = "freed memory kept"
@@ -61,7 +61,7 @@ def run_ours(job: Job, stopwatch: Stopwatch, world: World, without: Collection[T
 
 
 def _with_every_row(batch: Batch) -> Batch:
-    """The same loss, from logits at every token."""
+    """Returns a batch that has the same loss, but needs logits at every token."""
     count = len(batch.tokens.values)
     targets, weights = np.zeros(count, np.int64), np.zeros(count, np.float32)
     targets[batch.rows], weights[batch.rows] = batch.targets, 1 if batch.weights is None else batch.weights

@@ -1,4 +1,4 @@
-"""What a benchmark found, as data and as a table."""
+"""Holds a benchmark's results, and prints them as tables."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -13,6 +13,8 @@ from accel_train.console import abbreviated, counted, plain_console, printable
 
 @dataclass(frozen=True)
 class Measurement:
+    """Holds one worker's speed and memory over all its laps."""
+
     name: str
     tokens_per_second: float
     slowest_lap: float
@@ -31,6 +33,8 @@ class Measurement:
 
 @dataclass
 class Result:
+    """Holds all that was measured for one recipe. `--json` saves its fields."""
+
     recipe: str
     model: str
     parameters: int
@@ -42,12 +46,12 @@ class Result:
     timed_steps: int
     versions: dict[str, str]
     peak_flops: float = 0
-    """Of one large matrix product on one process, in `precision`: what MFU is a share of."""
+    """MFU is a share of this: the rate of one large matrix product on one process, in `precision`."""
     rows: list[Measurement] = field(default_factory=list)
     ratios: dict[str, float] = field(default_factory=dict)
-    """Our rate over that of `script` and `tuned` or, under a launcher, over that of `one_process`."""
+    """Each is our rate over that of `script` and `tuned` or, under a launcher, over that of `one_process`."""
     within_noise: list[str] = field(default_factory=list)
-    """The rivals whose range of laps overlaps ours."""
+    """The laps of these baselines overlap ours in speed."""
     ablation: list[Measurement] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)
 
@@ -57,7 +61,7 @@ class Result:
             self.within_noise.append(baseline)
 
     def lines(self) -> list[dict[str, object]]:
-        """Each row, with what it was measured on."""
+        """Returns each measurement as a flat dict, with what it was measured on."""
         setting = {key: getattr(self, key) for key in ("recipe", "model", "batch_size", "device", "precision")}
         return [setting | asdict(row) for row in [*self.rows, *self.ablation]]
 

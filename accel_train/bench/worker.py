@@ -1,4 +1,4 @@
-"""A contestant in a process of its own, so that its memory is its own and nobody else's tuning touches it."""
+"""Runs each implementation in a process of its own, so that no other's memory or tuning affects it."""
 
 import multiprocessing
 import os
@@ -20,6 +20,8 @@ Runner = Callable[[Job, Stopwatch, World], None]
 
 
 class Worker:
+    """Controls a process that trains one lap at a time, on request."""
+
     def __init__(self, name: str, runner: Runner, job: Job, device: torch.device) -> None:
         self.name, self.job = name, job
         self.laps: list[Lap] = []
@@ -32,7 +34,7 @@ class Worker:
         self._process = context.Process(target=_run_worker, args=arguments, daemon=False)  # type: ignore[attr-defined]
 
     def __enter__(self) -> Self:
-        """Returns once it has warmed up."""
+        """Starts the process, and returns once it has warmed up."""
         self._process.start()
         self._far_end.close()
         try:

@@ -22,7 +22,7 @@ _TEMPLATES = {ModelKind.SEQ2SEQ: "$A <eos>", ModelKind.CLASSIFIER: "<cls> $A <se
 
 
 class Lengths(NamedTuple):
-    """A log-normal distribution, in tokens."""
+    """Describes a log-normal distribution of lengths, in tokens."""
 
     median: int
     sigma: float
@@ -30,11 +30,13 @@ class Lengths(NamedTuple):
 
 @dataclass(frozen=True)
 class Workload:
+    """Describes the model and the data on which a recipe is measured."""
+
     model_type: str | None = None
-    """Its Transformers defaults are the model. None takes the recipe's own, whose config is downloaded."""
+    """The model has this type's defaults in Transformers. None takes the recipe's own, whose config is downloaded."""
     batch_size: int = 8
     lengths: Mapping[str, Lengths] = field(default_factory=dict)
-    """For each column of text. With none, the data is the built-in sample."""
+    """Each column of text has an entry. With none, the data is the built-in sample."""
     words: tuple[str, ...] = ()
 
 
@@ -66,7 +68,7 @@ DEFAULT_RECIPES = ("bert_mlm", "gpt2_tweets", "gpt_summarization", "t5_denoising
 def synthetic_data(
     cache: Path, schema: Schema, lengths: Mapping[str, Lengths], kind: ModelKind, size: int, records: int
 ) -> Path:
-    """A folder with `records.jsonl`, and a tokenizer of `size` entries."""
+    """Returns a folder that holds `records.jsonl`, and a tokenizer of `size` entries."""
 
     def write(folder: Path) -> None:
         _tokenizer(kind, size).save_pretrained(folder)
@@ -96,6 +98,6 @@ def _tokenizer(kind: ModelKind, size: int) -> PreTrainedTokenizerFast:
 
 
 def _texts(lengths: Lengths, words: int, records: int, random: np.random.Generator) -> list[str]:
-    """A word's frequency falls with its rank, as in real text."""
+    """Draws texts in which a word's frequency falls with its rank, as in real text."""
     counts = np.maximum(1, random.lognormal(np.log(lengths.median), lengths.sigma, records).round()).astype(int)
     return [" ".join(map(str, (words ** random.random(count)).astype(int).tolist())) for count in counts]

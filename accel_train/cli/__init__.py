@@ -1,1 +1,1 @@
-"""The `accel-train` command."""
+"""Implements the `accel-train` command."""

@@ -1,4 +1,4 @@
-"""The command that measures speed."""
+"""Defines the command that measures speed."""
 
 from functools import partial
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The command that looks after the cache."""
+"""Defines the command that lists and clears the cache."""
 
 import time
 from datetime import datetime

@@ -1,4 +1,4 @@
-"""What the commands share."""
+"""Gives the commands their shared arguments, and keeps the files that they write from replacing their inputs."""
 
 import json
 import os
@@ -22,14 +22,14 @@ _MODELS = ("RUN", "model.name", "tokenizer.name")
 
 
 def command_with_settings(function: Callable[..., None], usage: str = "SETTINGS") -> click.Command:
-    """A command whose other words are settings, in either form: `key=value` or `--key=value`."""
+    """Makes a command whose other words are settings, in either form: `key=value` or `--key=value`."""
     command = click.command(context_settings={"ignore_unknown_options": True})(function)
     command.params.append(click.Argument(["words"], nargs=-1, type=click.UNPROCESSED, metavar=usage))
     return command
 
 
 def output_option(*names: str, suffixes: Sequence[str], **options: Any) -> Callable[[Any], Any]:
-    """An option that names a file for `write_output`. It is checked at once, so that no work is done in vain."""
+    """Makes an option that names a file for `write_output`. It is checked at once, so that no work is done in vain."""
 
     def check(_context: click.Context, option: click.Parameter, typed: str | None) -> Path | None:
         return None if typed is None else _checked_output(option.opts[-1], typed, suffixes)
@@ -46,12 +46,12 @@ def refuse_overwriting(option: str, output: Path, words: Sequence[str], settings
 
 
 def print_json(value: Any) -> None:
-    """One line. Non-ASCII text is escaped, since some readers also split lines at U+2028 and U+0085."""
+    """Prints one line. Non-ASCII text is escaped, since some readers also split lines at U+2028 and U+0085."""
     print(json.dumps(value))
 
 
 def import_transformers() -> None:
-    """Commands call this only once their settings are checked, since it takes seconds."""
+    """Imports Transformers and relays its warnings. That takes seconds, so commands check their settings first."""
     with reduced_gc():
         from accel_train.models.transformers_log import relay_warnings
     relay_warnings()
@@ -75,7 +75,7 @@ def _checked_output(option: str, typed: str, suffixes: Sequence[str]) -> Path:
 
 
 def _texts(value: object, key: str = "") -> Iterator[tuple[str, str]]:
-    """Each string among nested settings, with its dotted key."""
+    """Yields each string among nested settings, with its dotted key."""
     if isinstance(value, str):
         yield key, value
     elif isinstance(value, Mapping):
@@ -87,7 +87,7 @@ def _texts(value: object, key: str = "") -> Iterator[tuple[str, str]]:
 
 
 def _reads(key: str, name: str, output: Path) -> bool:
-    """Whether the setting takes `output` in. Among the data even a new file counts, since the next command reads it."""
+    """Returns whether the setting reads `output`. Among the data even a new file counts: the next command reads it."""
     source = expanded(name.removeprefix("file://"))
     if os.path.isfile(source):  # noqa: PTH113  # `Path.is_file` would raise for a text too long to be a name
         return output.exists() and output.samefile(source)

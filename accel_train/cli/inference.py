@@ -1,4 +1,4 @@
-"""The commands that use a trained model."""
+"""Defines the commands that use a trained model."""
 
 import json
 from pathlib import Path
@@ -102,7 +102,7 @@ def export(run: str, dest: str, words: tuple[str, ...], checkpoint: str | None, 
 
 
 def _noting_secrets(saved: SavedModel) -> SavedModel:
-    """Only the task knows whether it needs one outside training. Data that has lost its secret is refused when read."""
+    """Warns of secrets that were not saved, which only the task may need. Data that lost one is refused when read."""
     for key in sorted(lost_secrets(saved.settings).keys() - set(DATA_KEYS)):
         warn(f"{key} was saved without its secret. If the model needs that, add {key}=…")
     return saved

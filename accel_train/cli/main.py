@@ -1,4 +1,4 @@
-"""The command group, and how its failures end."""
+"""Groups the commands, and turns their errors into messages and exit codes."""
 
 import errno
 import os

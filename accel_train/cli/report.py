@@ -1,4 +1,4 @@
-"""The commands that show how runs went."""
+"""Defines the commands that show how runs went."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The commands that show what a run would do, or has done."""
+"""Defines the commands that show what a run would do, or has done."""
 
 from pathlib import Path
 

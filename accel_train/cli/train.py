@@ -1,4 +1,4 @@
-"""The commands that run a recipe, or get ready to."""
+"""Defines the commands that train, or prepare to."""
 
 import shlex
 from pathlib import Path

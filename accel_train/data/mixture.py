@@ -1,4 +1,4 @@
-"""Several sources as one set of examples, drawn in given proportions."""
+"""Mixes several sources into one set of examples, drawn in given proportions."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from accel_train.data.hashing import Ints, key_of, permute
 
 
 class ConcatExamples:
-    """The sources' examples end to end, again and again: an index says which example, and in which pass over it."""
+    """Repeats the sources' examples end to end, so that an index says which example, and in which pass over it."""
 
     def __init__(self, sources: Sequence[Examples]) -> None:
         self._sources = sources
@@ -33,7 +33,7 @@ class ConcatExamples:
         return lengths
 
     def groups(self, indices: Ints) -> Iterator[tuple[int, int, Ints, Ints]]:
-        """For each source and pass among `indices`: the two, their places there, and the source's own indices."""
+        """Yields each source and pass among `indices`, with its places there and the source's own indices."""
         passes, within = np.divmod(indices, len(self))
         groups = passes * len(self._sources) + np.searchsorted(self._starts, within, side="right") - 1
         for group in np.unique(groups).tolist():
@@ -43,7 +43,7 @@ class ConcatExamples:
 
 @dataclass(frozen=True)
 class Mixture:
-    """How one stage draws from a `ConcatExamples`. Each source runs through its own passes, at its own pace."""
+    """Draws one stage's examples from a `ConcatExamples`. Each source runs through its own passes, at its own pace."""
 
     sizes: Sequence[int]
     weights: Sequence[Fraction]
@@ -51,15 +51,15 @@ class Mixture:
 
     @property
     def epoch(self) -> int:
-        """As many examples as the sources in use hold together."""
+        """An epoch has as many examples as the sources in use hold together."""
         return sum(size for size, weight in zip(self.sizes, self.weights, strict=True) if weight)
 
     def passes(self, drawn: int) -> list[Fraction]:
-        """Over each source, once the stage has drawn this many examples."""
+        """Returns the passes over each source, once the stage has drawn this many examples."""
         return list(map(Fraction, self._positions(drawn), self.sizes))
 
     def indices(self, start: int, end: int, seed: int, *, shuffle: bool) -> Ints:
-        """The stage's draws from `start` to `end`, with each source's spread evenly among the others."""
+        """Returns the stage's draws from `start` to `end`, with each source's spread evenly among the others."""
         indices, turns, total = [], [], sum(self.sizes)
         bounds = zip(accumulate(self.sizes), self.sizes, self._positions(start), self._positions(end), strict=True)
         for source, (source_end, size, first, last) in enumerate(bounds):
@@ -79,7 +79,7 @@ class Mixture:
 
 
 def apportion(count: int, weights: Sequence[Fraction]) -> list[int]:
-    """Whole shares of `count`, exact where they can be.
+    """Splits `count` into whole shares, which are exact where they can be.
 
     Halving keeps every share from ever falling as `count` grows, which largest remainders would not.
     """

@@ -18,32 +18,36 @@ from accel_train.data.mixture import Mixture
 
 
 class StageShape(NamedTuple):
+    """Gives the sampler a stage's share of the run, and the sizes of its data and its batches."""
+
     share: float | None
     examples: int
     batch_size: int
     sources: Sequence[int] = ()
-    """The examples of each source. Several are mixed."""
+    """Each source has this many examples. If there are several, they are mixed."""
     weights: Sequence[float] = ()
-    """Their shares; by default their sizes."""
+    """These are the sources' shares, which by default follow their sizes."""
 
 
 @dataclass(frozen=True)
 class Step:
+    """Says which examples one optimizer step trains on."""
+
     number: int
-    """From 1."""
+    """It counts from 1."""
     stage: int
     indices: Ints
     key: int
-    """Seeds the random parts of these examples; the same throughout an epoch."""
+    """It seeds the random parts of these examples, and is the same throughout an epoch."""
     epochs: float
-    """How many are done after this step."""
+    """This many epochs are done after this step."""
     ends_epoch: bool
     ends_stage: bool
 
 
 @dataclass(frozen=True)
 class StageSpan:
-    """A stage's part of the endless sequence of epochs, counted in its own examples."""
+    """Locates a stage in the endless sequence of epochs, counted in its own examples."""
 
     size: int
     batch_size: int
@@ -61,7 +65,7 @@ class StageSpan:
         return self._first_epoch_steps + whole_epochs * self._epoch_steps + last // self.batch_size + 1
 
     def position(self, steps: int) -> int:
-        """Where the stage stands after this many steps. A batch never crosses the end of an epoch."""
+        """Returns where the stage stands after this many steps. A batch never crosses the end of an epoch."""
         if steps < self._first_epoch_steps:
             return self.start + steps * self.batch_size
         epochs, rest = divmod(steps - self._first_epoch_steps, self._epoch_steps)
@@ -77,7 +81,7 @@ class StageSpan:
 
 
 class Sampler:
-    """A stage takes up the data where the last one left it, so stages with the same examples share their epochs."""
+    """Yields a run's steps. A stage goes on where the last left the data, so stages with the same data share epochs."""
 
     def __init__(self, settings: Settings, stages: Sequence[StageShape]) -> None:
         self._seed, self._shuffle = settings.seed, settings.data.shuffle
@@ -102,7 +106,7 @@ class Sampler:
             passes = mixture.passes(max(0, end - start)) if mixture else [epochs]
         self.epochs = float(epochs)
         self.passes = [float(each) for each in passes]
-        """Over each source of a mixture, or else over all as one."""
+        """The run makes this many passes over each source of a mixture, or else over all as one."""
 
     @property
     def total_steps(self) -> int:
@@ -141,18 +145,18 @@ class Sampler:
 
 @dataclass(frozen=True)
 class MicroBatchLimit:
-    """What one forward pass may hold. A single example is always allowed."""
+    """Limits what one forward pass may hold. A single example is always allowed."""
 
     examples: int | None = None
     tokens: int | None = None
     padded: bool = False
-    """Whether each example costs as many tokens as the longest."""
+    """If it is true, each example costs as many tokens as the longest."""
     apart_above: int | None = None
     """Examples with more tokens share no pass with the others."""
 
 
 def split_step(lengths: Ints, ranks: int, limit: MicroBatchLimit) -> list[list[Ints]]:
-    """For each rank, its micro-batches, as places in `lengths`.
+    """Returns each rank's micro-batches, as indices into `lengths`.
 
     Ranks get about as many tokens, and exactly as many micro-batches, so the last ones may be empty. Within each,
     examples go from long to short, which keeps padding and attention's groups small.

@@ -1,4 +1,4 @@
-"""Where an export goes: a folder, a store that fsspec reaches, or the Hub. None is ever written over."""
+"""Delivers an export to a folder, a store that fsspec reaches, or the Hub. Nothing is ever overwritten."""
 
 import os
 import posixpath
@@ -25,10 +25,10 @@ if TYPE_CHECKING:
     from huggingface_hub import HfApi
 
 _CONFIG = "config.json"
-"""Without it, nothing takes a folder for a model."""
+"""Without this file, nothing takes a folder for a model."""
 _MESSAGE = "Add the model"
 _MAY_EXIST = (HTTPStatus.CONFLICT, HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
-"""The Hub's answers to creating a repository that is there. The last two go to a token that may only write to it."""
+"""The Hub gives these for creating a repository that exists; the last two, to a token that may only write to it."""
 _FILE_FORMATS = {
     (".gguf", ".ggml", ".llamafile"): "give that to llama.cpp's convert_hf_to_gguf.py",
     (".onnx",): "give that to `optimum-cli export onnx --model`",
@@ -37,25 +37,27 @@ _FILE_FORMATS = {
     (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".npz"): "save the tensors of its model.safetensors in that format",
     (".h5", ".keras", ".tflite", ".mlmodel", ".mlpackage", ".engine"): "give that to the format's converter",
 }
-"""The extensions that promise a file, and how to get such a file from an export."""
+"""This maps extensions that name a single file to advice on getting such a file from an export."""
 
 
 class Destination(ABC):
+    """Receives an exported model, which is first built in a staging folder."""
+
     is_local = False
 
     @contextmanager
     def staging(self) -> Iterator[Path]:
-        """A path at which to build the model's folder."""
+        """Yields a path at which to build the model's folder."""
         with TemporaryDirectory() as scratch:
             yield Path(scratch, "model")
 
     @abstractmethod
     def deliver(self, staged: Path) -> str:
-        """Returns where the model now is."""
+        """Moves or uploads the staged model, and returns where it now is."""
 
 
 def find_destination(address: str, *, public: bool, inputs: Collection[Path] = ()) -> Destination:
-    """`inputs` are the folders that the export must stay out of."""
+    """Returns the destination that `address` names. The export must stay out of the folders in `inputs`."""
     for extensions, remedy in _FILE_FORMATS.items():
         if address.lower().endswith(extensions):
             raise UserError(
@@ -72,7 +74,7 @@ def find_destination(address: str, *, public: bool, inputs: Collection[Path] = (
 
 
 class _Folder(Destination):
-    """The model is built beside it under a hidden name, and appears at one stroke."""
+    """Builds the model beside the folder under a hidden name, and then renames it atomically."""
 
     is_local = True
 
@@ -110,7 +112,7 @@ class _Folder(Destination):
 
 
 class _Store(Destination):
-    """A store cannot rename a folder. The config goes last instead, so that half an upload does not open."""
+    """Uploads the config last, so that half an upload does not open. A store cannot rename a folder."""
 
     _REMEDY = "Check the address, that its bucket exists, the connection and your credentials."
 
@@ -159,7 +161,7 @@ class _Store(Destination):
 
 
 class _Hub(Destination):
-    """The model arrives in one commit."""
+    """Uploads the model in one commit."""
 
     def __init__(self, address: str, public: bool) -> None:
         match = re.fullmatch(r"hf://((?!datasets/|spaces/)[\w.-]+/[\w.-]+)/?", address)
@@ -196,7 +198,7 @@ class _Hub(Destination):
         return None
 
     def _check_existing(self, files: set[str], *, public: bool) -> None:
-        """An empty repository will do, such as an interrupted export leaves."""
+        """Refuses a repository that has files or the wrong visibility. An interrupted export leaves one that passes."""
         if files - {".gitattributes"}:
             raise UserError(f"{self._address} already holds files, and nothing is overwritten. Give a new name.")
         if public != self._public:

@@ -1,4 +1,4 @@
-"""A stand-in for the model, on which a task's `predict` is run to learn what the task does not say.
+"""Runs a task's `predict` without the model, to learn what the task does not say.
 
 With no tokens, that shows whether an input is sound and how long it is; with the tokens so far, the text so far.
 """
@@ -20,7 +20,7 @@ from accel_train.tasks.outputs import as_output
 
 @dataclass
 class TokenCounts:
-    """In tokens."""
+    """Counts the tokens of one input and its output."""
 
     read: int = 0
     cut_off: int = 0
@@ -34,13 +34,13 @@ class _NeedsModel(Exception):
 
 @dataclass(frozen=True)
 class DryRunPredictor(Predictor):
-    """Measures one input, and gives the outputs that it was handed. When it has none, the task goes no further."""
+    """Measures one input, and returns the outputs that it was handed. When it has none, it stops the task."""
 
     outputs: list[list[int]] = field(default_factory=list)
     size: TokenCounts = field(default_factory=TokenCounts)
 
     def run(self, task: Task, record: Record) -> str | None:
-        """The task's output, or None if that needs more of the model. Raises what the task would, given this input."""
+        """Returns the task's output, or None if that needs the model. It raises what the task would for this input."""
         with suppress(_NeedsModel):
             return as_output(task.predict(self, [record])[0]).text
         return None

@@ -18,7 +18,7 @@ _GIVE_DATA = "Give data.validation=FILE or data.test=FILE."
 
 
 def evaluate(saved: SavedModel, *, predict_all: bool) -> Evaluation:
-    """On the test set if one was typed, and else on the validation set."""
+    """Scores the model on the test set if one was typed, and otherwise on the validation set."""
     split: Split = "test" if "data.test" in saved.request.typed else "validation"
     if split == "test":
         saved.warn_of(("data.validation", "eval.max_examples"), "on a test set, which is scored alone and whole")
@@ -42,7 +42,7 @@ def evaluate(saved: SavedModel, *, predict_all: bool) -> Evaluation:
 
 
 def _corpus_with(split: Split, saved: SavedModel) -> Corpus:
-    """Looks for no data that the split does not need, since a model outlives its training files."""
+    """Returns a corpus of only the data that the split needs, since a model outlives its training files."""
     settings = saved.settings
     given = getattr(settings.data, split)
     if any(entry.startswith(WITHHELD) for entry in given or settings.data.train):

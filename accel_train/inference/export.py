@@ -26,7 +26,7 @@ _FOR_LOADING = {"model.trust_remote_code", "plugins"}
 
 
 def export_model(run: str, address: str, words: Sequence[str], checkpoint: str | None, *, public: bool) -> str:
-    """Returns where the model now is."""
+    """Exports a run's model to `address`, and returns where it now is."""
     if idle := sorted(read_words(words)[0].keys() - _FOR_LOADING):
         raise UserError(*(f"{key} has no effect on an export, which keeps the run's settings." for key in idle))
     saved = find_saved_model(run, words, checkpoint)
@@ -51,7 +51,7 @@ def export_model(run: str, address: str, words: Sequence[str], checkpoint: str |
 
 
 def _write_checkpoint(saved: SavedModel, checkpoint: Path, folder: Path) -> None:
-    """Through the model, since a checkpoint need not hold all of it."""
+    """Writes a checkpoint's model by loading it first, since a checkpoint need not hold all of it."""
     for family in FAMILIES:  # or the card would name the default in its place
         if (name := _saved_settings(checkpoint)[family]["name"]) != getattr(saved.settings, family).name:
             raise UserError(f"{family}.name={name} is from a plugin. Add the plugins= that the run had.")
@@ -89,11 +89,11 @@ def _complete(folder: Path, settings: Settings) -> None:
 
 
 def _inputs(run: str, source: Path) -> list[Path]:
-    """The folder that is read and, of a run, all that hold weights. Beside those there is room for an export."""
+    """Returns the folder that is read and a run's other folders of weights. An export may go beside those."""
     folder = RunFolder(expanded(run))
     return [source, *([folder.model, folder.adapter, folder.checkpoints.folder] if folder.exists() else [])]
 
 
 def _saved_settings(folder: Path) -> dict[str, Any]:
-    """As the run wrote them, before `find_saved_model` set aside what it has no use for."""
+    """Returns the settings as the run wrote them, including those that `find_saved_model` sets aside."""
     return yaml.safe_load((folder / SETTINGS_FILE).read_bytes())

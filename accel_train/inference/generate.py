@@ -23,14 +23,14 @@ _FOR_SCORING = ("eval.", "data.train", "data.validation", "data.test", "data.wei
 
 
 def find_generator(run: str, words: Sequence[str], checkpoint: str | None) -> SavedModel:
-    """In fp32 by default, so that no output depends on its batch."""
+    """Finds a model to generate with. It runs in fp32 by default, so that no output depends on its batch."""
     saved = find_saved_model(run, words, checkpoint, defaults=["train.precision=fp32"])
     saved.warn_of(_FOR_SCORING, "here: only `eval` reads a run's data, and `generate` takes --input FILE")
     return saved
 
 
 def generate_outputs(saved: SavedModel, prompts: Sequence[str], file: str | None) -> list[tuple[str, Output]]:
-    """Each input as text, with its output."""
+    """Returns each input as text, with its output."""
     for number, text in enumerate(prompts, 1):
         with explained(f"--prompt {number} is not UTF-8 text", "Convert it, or give --input FILE and data.encoding."):
             text.encode()  # Python keeps a command line's other bytes as lone surrogates, which no tokenizer takes
@@ -58,7 +58,7 @@ def generate_outputs(saved: SavedModel, prompts: Sequence[str], file: str | None
 
 
 def _usable_inputs(source: Source, backend: Backend, task: Task, saved: SavedModel) -> Iterator[Record]:
-    """Each is tried alone, so that a bad one is found before the model has run on any."""
+    """Yields the inputs that pass a dry run, so that a bad one is found before the model has run on any."""
     from accel_train.inference.dry_run import DryRunPredictor
 
     typed = saved.request.typed

@@ -15,14 +15,14 @@ from accel_train.tasks.base import Task
 
 
 class _Layout(NamedTuple):
-    """One way to read a file."""
+    """Describes one way to read a file."""
 
     schema: Schema
     settings: ReadingSettings
 
 
 def read_inputs(source: Source, task: Task, typed: frozenset[str]) -> list[Record]:
-    """The layout is chosen first and then held to, since under another a bad row's file may still read, wrongly."""
+    """Returns a file's inputs. It keeps to one layout, since under another a file with a bad row may read wrongly."""
     own = ReadingSettings(
         **{name: getattr(task.data, name) for name in ReadingSettings.model_fields if f"data.{name}" in typed}
     )
@@ -48,7 +48,7 @@ def _choose(source: Source, task: Task, labelled: _Layout, unlabelled: list[_Lay
 
 
 def _readable(source: Source, task: Task, layout: _Layout) -> dict[str, object]:
-    """The inputs in the rows that fit the layout, by place."""
+    """Returns the inputs in the rows that fit the layout, by place."""
     found: dict[str, object] = {}
     lenient = layout.settings.model_copy(update={"on_bad_record": "skip"})
     with suppress(UserError):
@@ -62,7 +62,7 @@ def _takes_a_table_for_text(source: Source, layout: _Layout) -> bool:
 
 
 def _has_lines_of_text(source: Source, layout: _Layout) -> bool:
-    """Whether whole lines could be the inputs, as they could not in JSON or under a header."""
+    """Returns whether whole lines could be the inputs, as they could not in JSON or under a header."""
     with suppress(UserError):
         return any(_lines(source, layout))
     return False
@@ -75,7 +75,7 @@ def _lines(source: Source, layout: _Layout) -> Iterator[str]:
 
 
 def _references(task: Task) -> Schema:
-    """The columns that training needs, and that are no input."""
+    """Returns the columns that training needs and that are not inputs."""
     inputs = {column.name for column in task.input_schema()}
     return tuple(column for column in task.schema if column.required and column.name not in inputs)
 

@@ -29,7 +29,7 @@ def load_model(saved: SavedModel) -> Backend:
 
 
 def _apply_typed_options(spec: ModelSpec, settings: Settings, typed: frozenset[str]) -> None:
-    """Some of a task's options act only on the tokenizer and the config, and those were saved with the old values."""
+    """Applies typed task options to the tokenizer and the config, which were saved with the old values."""
     size = len(spec.tokenizer)
     if keys := sorted(key for key in settings.task.whole_run_keys("task") if key in typed):
         TASKS[settings.task.name](settings, spec.tokenizer, spec.config).customise(None)

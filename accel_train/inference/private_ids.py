@@ -49,7 +49,7 @@ def withhold_private_ids(folder: Path, settings: Mapping[str, Any]) -> None:
 
 
 def _repositories(settings: Mapping[str, Any], metadata: Mapping[str, Any]) -> set[_Repository]:
-    """A name with no owner is one of the Hub's own, or of a module."""
+    """Returns the Hub repositories that are named. A name with no owner is one of the Hub's own, or a module's."""
     named = [(settings.get(group, {}).get("name"), "model") for group in ("model", "tokenizer")]
     named += [found for split in _splits(settings) for found in map(_holder, split) if found]
     named += [(name, "space") for name in _listed(settings.get("eval", {}).get("metrics"))]
@@ -58,7 +58,7 @@ def _repositories(settings: Mapping[str, Any], metadata: Mapping[str, Any]) -> s
 
 
 def _holder(source: str) -> _Repository | None:
-    """The repository that a source is, or whose files it names."""
+    """Returns the repository that a source is, or whose files it names."""
     match = _IN_REPOSITORY.match(source)
     return _Repository(match[2], match[1] or "model") if match else None
 
@@ -81,14 +81,14 @@ def _without(metadata: Mapping[str, Any], private: set[str]) -> dict[str, Any]:
 
 
 def _mentions(ids: set[str]) -> re.Pattern[str]:
-    """Finds an id, also as Markdown escapes it, or with the revision, config and split of an `hf://` name."""
+    """Returns a pattern for the ids, also as Markdown escapes them or with an `hf://` revision, config and split."""
     names = "|".join(re.escape(each).replace("_", r"\\?_") for each in sorted(ids))
     whole = rf"(?:{names})(?!\w|[.-]\w)"
     return re.compile(rf"""hf://datasets/{whole}[^\s,"'`]*|(?<![\w.-]){whole}""", re.IGNORECASE)
 
 
 def _source_names(settings: Mapping[str, Any], private: set[str]) -> list[str]:
-    """What the metrics of a mixture call its private data sets."""
+    """Returns the names that a mixture's metrics give its private data sets."""
     return [
         name
         for split in _splits(settings)

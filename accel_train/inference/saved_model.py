@@ -28,17 +28,19 @@ _ONLY_IN_TRAINING = ("task.name", "model.name", "eval.every", "data.shuffle")
 
 @dataclass(frozen=True)
 class SavedModel:
+    """Holds a trained model's folder, and its settings with those that the user has typed."""
+
     request: RunRequest
     folder: Path | None
-    """None for a model that was trained elsewhere, which `model.name` names."""
+    """It is None for a model that was trained elsewhere, which `model.name` names."""
 
     @property
     def settings(self) -> Settings:
-        """As they were in the stage that the weights are from."""
+        """These are the settings of the stage that the weights are from."""
         return self.request.settings.as_saved_in(self.request.saved_in_stage)
 
     def warn_of(self, idle: tuple[str, ...], where: str) -> None:
-        """Of the typed keys that begin as one of `idle` does."""
+        """Warns that each typed key with one of the prefixes in `idle` has no effect."""
         for key in sorted(key for key in self.request.typed if key.startswith(idle)):
             warn(f"{key} has no effect {where}.")
 
@@ -46,7 +48,7 @@ class SavedModel:
 def find_saved_model(
     run: str, words: Sequence[str], checkpoint: str | None, defaults: Sequence[str] = ()
 ) -> SavedModel:
-    """`run` is a run folder, a model that a run wrote or, with `recipe=` among the words, any model."""
+    """Finds the model in `run`: a run folder, a model that a run wrote or, if `recipe=` is typed, any model."""
     path, typed = expanded(run), read_words(words)[0]
     folder = RunFolder(path)
     if folder.exists():
@@ -77,12 +79,12 @@ def name_of(saved: SavedModel) -> str:
 
 
 def run_of(checkpoint: Path) -> RunFolder:
-    """It has no facts and no metrics if the checkpoint was copied out of it."""
+    """Returns a checkpoint's run, which has no metadata and no metrics if the checkpoint was copied out of it."""
     return RunFolder(checkpoint.resolve().parent.parent)
 
 
 def _saved_settings(file: Path, typed: Layer) -> tuple[list[str], str | None]:
-    """The words that take these settings, less what would run code and what only training needed.
+    """Returns the words that load these settings, without what would run code and what only training needed.
 
     If that leaves out metrics, also the word that would bring them back.
     """
@@ -107,7 +109,7 @@ def _refuse_idle(typed: Layer, useful: tuple[str, ...]) -> None:
 
 
 def _weights(run: RunFolder, checkpoint: str | None) -> Path:
-    """The folder with the weights that were asked for, once it has been verified."""
+    """Verifies and returns the folder with the weights that were asked for."""
     if checkpoint is None and (run.model.is_dir() or run.metadata().get("status") == "finished"):
         return _final_model(run)
     steps, best = run.checkpoints.steps(), run.metadata().get("best")
@@ -127,7 +129,7 @@ def _weights(run: RunFolder, checkpoint: str | None) -> Path:
 
 
 def _final_model(run: RunFolder) -> Path:
-    """No checkpoint stands in for it unasked, since the last need not be the one that it was made from."""
+    """Verifies and returns the final model. No checkpoint stands in unasked: the last need not be its source."""
     if fault := find_model_damage(run.model):
         raise UserError(
             f"The final model, {run.model}, cannot be used: {fault}. Run the same `train` command to write it again "

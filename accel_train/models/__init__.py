@@ -1,1 +1,1 @@
-"""Loading Transformers models and tokenizers, and running them on flat batches."""
+"""Loads Transformers models and tokenizers, and runs them on flat batches."""

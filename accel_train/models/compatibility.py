@@ -39,7 +39,7 @@ def make_compatible(folder: Path) -> None:
 
 
 def _config(config: Json) -> Json:
-    """With the old names, also in the configs of its parts, which lose the place that they were read from."""
+    """Adds the old names to a config and to those of its parts, and removes the paths that they were read from."""
     config = {key: _config(value) if _is_config(value) else value for key, value in config.items()}
     config.pop("_name_or_path", None)
     old = _rope(config) | _layer_pattern(config) | _renamed(config)
@@ -80,7 +80,7 @@ def _scaling(parameters: Json, config: Json) -> Json | None:
 
 
 def _layer_pattern(config: Json) -> Json:
-    """Version 4 says that every n-th layer attends globally, where version 5 lists the layers."""
+    """Returns version 4's field for which layers attend globally: every n-th, where version 5 lists them."""
     kind, layers = config.get("model_type", ""), config.get("layer_types") or []
     full = [number for number, layer in enumerate(layers) if layer == "full_attention"]
     if layers and kind.startswith("modernbert"):
@@ -120,7 +120,7 @@ def _tokenizer_config(config: Json, definition: Json) -> Json:
 
 
 def _for_its_class(config: Json, definition: Json) -> Json:
-    """Version 4 lets options of the class override `tokenizer.json`, so they are made to agree with it."""
+    """Makes the class's options agree with `tokenizer.json`, since version 4 lets them override it."""
     family = config.get("tokenizer_class", "").removesuffix("Fast").removesuffix("Tokenizer")
     # Given this option, these read a SentencePiece file in place of tokenizer.json. Null is true in both versions.
     if family in ("Llama", "T5") and config.get("add_prefix_space"):

@@ -30,12 +30,12 @@ TEXT_WEIGHTS = {
     r"^(?:model\.)?language_model\.lm_head\.": "lm_head.",
     r"^(?:model\.)?(?:language_model|text_model)\.(?:model\.)?": "model.",
 }
-"""From the names that such checkpoints give its weights to those that it gives them on its own."""
+"""This maps the names of a text model's weights in a multimodal checkpoint to their names in a model of its own."""
 
 _SAME_ON_TEXT = {"qwen2_vl_text": "qwen2", "qwen2_5_vl_text": "qwen2", "qwen3_vl_text": "qwen3"}
 """Their positions have three axes, which on text all hold the same number."""
 _REVERSIBLE = ("fp8", "mxfp4")
-"""The methods that Transformers can undo on a CPU, with no other library."""
+"""Transformers can undo these methods of quantization on a CPU, with no other library."""
 _IDS_IN_CONFIG = ("bos_token_id", "pad_token_id", "decoder_start_token_id", "forced_eos_token_id")
 
 
@@ -50,7 +50,7 @@ def read_config(source: ModelSource) -> PreTrainedConfig:
 
 
 def starting_config(settings: ModelSettings, kind: ModelKind) -> PreTrainedConfig:
-    """The config that the settings describe, if it is of a model that can do the job."""
+    """Returns the config that the settings describe, and refuses a model of the wrong kind."""
     source, overrides = model_source(settings), dict(settings.config)
     config = _named_config(source, settings) if source else _default_config(str(settings.type))
     label = f"model.name={settings.name}" if source else f"model.type={settings.type}"
@@ -101,19 +101,19 @@ def generation_config(model: PreTrainedModel, settings: Settings, checkpoint: Pa
 
 
 def is_bidirectional(config: PreTrainedConfig) -> bool:
-    """Whether it is an encoder alone."""
+    """Returns whether the model is an encoder alone."""
     decodes = config.is_encoder_decoder or getattr(config, "is_decoder", False)
     return _is_offered(config, ModelKind.MASKED) and not decodes
 
 
 def is_multimodal(config: PreTrainedConfig) -> bool:
-    """Only of Transformers' own classes: remote code may lay its weights out in any way."""
+    """Returns whether it is a multimodal class of Transformers' own. Remote code may lay its weights out in any way."""
     has_text_model = isinstance(getattr(config, "text_config", None), PreTrainedConfig)
     return has_text_model and not config.is_encoder_decoder and type(config).__module__.startswith("transformers.")
 
 
 def text_config(config: PreTrainedConfig) -> PreTrainedConfig | None:
-    """The config of the text model on its own, if Transformers has that as a decoder."""
+    """Returns the config of the text model on its own, if Transformers has that as a decoder."""
     text = copy.deepcopy(config.text_config)
     if plain := _SAME_ON_TEXT.get(text.model_type):
         values = {key: value for key, value in text.to_dict().items() if key != "model_type"}
@@ -129,7 +129,7 @@ def text_config(config: PreTrainedConfig) -> PreTrainedConfig | None:
 
 
 def require_reversible(config: PreTrainedConfig, source: ModelSource) -> None:
-    """Given a method that it does not know, Transformers would read the quantized numbers as plain weights."""
+    """Refuses quantization that cannot be undone. Transformers would read an unknown method's numbers as weights."""
     if (quantization := _quantization(config)) and (method := quantization.get("quant_method")) not in _REVERSIBLE:
         raise UserError(
             f"{source.key}={source.name} is quantized (its quantization_config has the method {method}), and only "
@@ -138,14 +138,14 @@ def require_reversible(config: PreTrainedConfig, source: ModelSource) -> None:
 
 
 def dequantizing(config: PreTrainedConfig) -> dict[str, Any]:
-    """The fields under which the weights of a checkpoint with this config are loaded as plain ones."""
+    """Returns the fields under which the weights of a checkpoint with this config are loaded as plain ones."""
     quantization = _quantization(config)
     is_reversible = quantization.get("quant_method") in _REVERSIBLE
     return {"quantization_config": {**quantization, "dequantize": True}} if is_reversible else {}
 
 
 def forget_quantization(config: PreTrainedConfig) -> None:
-    """Or a reader of the trained model would take its plain weights for quantized ones."""
+    """Removes `quantization_config`, or a reader would take the trained model's plain weights for quantized ones."""
     vars(config).pop("quantization_config", None)
 
 
@@ -190,7 +190,7 @@ def _text_model(config: PreTrainedConfig, label: str) -> PreTrainedConfig:
 
 
 def _keep_end_tokens(config: PreTrainedConfig, source: ModelSource) -> None:
-    """A chat model often lists its end of turn in `generation_config.json` alone."""
+    """Adds the end tokens of `generation_config.json`, where alone a chat model often lists its end of turn."""
     listed = as_list(source.json(GENERATION_CONFIG_NAME).get("eos_token_id"))
     own = end_ids(config)
     if more := [each for each in listed if each not in own]:
@@ -215,7 +215,7 @@ def _quantization(config: PreTrainedConfig) -> dict[str, Any]:
 
 
 def _token_ids(config: PreTrainedConfig, own: dict[str, Any]) -> dict[str, Any]:
-    """The config's ids win, since training used them."""
+    """Returns the special ids for generation. The config's take precedence, since training used them."""
     ids = {key: getattr(config, key, None) for key in _IDS_IN_CONFIG}
     ids["forced_bos_token_id"] = getattr(config, "target_lang_id", None)
     ids["eos_token_id"] = _end_ids(config, own.get("eos_token_id"))
@@ -223,7 +223,7 @@ def _token_ids(config: PreTrainedConfig, own: dict[str, Any]) -> dict[str, Any]:
 
 
 def _end_ids(config: PreTrainedConfig, of_base: int | list[int] | None) -> int | list[int] | None:
-    """The run's end tokens and the base's, unless a decoder's task has replaced all of those in its config."""
+    """Returns the run's end tokens and the base's, unless a decoder's task has replaced all of the base's."""
     of_run = getattr(config, "eos_token_id", None)
     ours, theirs = as_list(of_run), as_list(of_base)
     more = [each for each in theirs if each not in ours]

@@ -1,4 +1,4 @@
-"""What training a model costs, estimated from its shapes."""
+"""Estimates from a model's shapes what it costs to train."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -13,24 +13,26 @@ from accel_train.models.structure import blocks_of
 
 @dataclass(frozen=True)
 class ModelCosts:
+    """Holds the counts from which a batch's arithmetic and memory are estimated."""
+
     parameters: int
     trained: int
-    """How many of the parameters."""
+    """This many of the parameters are trained."""
     layers: int
     width: int
     heads: int
     vocabulary: int
-    """0 for a classifier."""
+    """It is 0 for a classifier."""
     products: int
-    """Multiplications, forward and backward, in the blocks' matrices for each of a batch's `tokens`."""
+    """The blocks' matrices take this many multiplications, forward and backward, for each of a batch's `tokens`."""
     source_products: int
-    """The same for its `source`."""
+    """They take this many for each token of its `source`."""
     head_passes: int
-    """How many products the output layer takes: see `_passes`."""
+    """The output layer takes this many matrix products: see `_passes`."""
     attention_passes: float
-    """The same for attention, on average over the blocks."""
+    """Attention takes this many, on average over the blocks."""
     features: int
-    """Inputs and outputs of the blocks' matrices, for one token."""
+    """The blocks' matrices have this many inputs and outputs for one token."""
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> Self:
@@ -57,7 +59,7 @@ class ModelCosts:
         )
 
     def flops(self, batch: Batch) -> float:
-        """The useful arithmetic of a forward and a backward pass: 2 for each multiplication."""
+        """Returns the useful FLOPs of a forward and a backward pass: 2 for each multiplication."""
         lengths = batch.tokens.lengths.astype(float)
         products = self.products * lengths.sum() + self.head_passes * self.vocabulary * self.width * len(batch.rows)
         pairs = lengths @ lengths
@@ -67,7 +69,7 @@ class ModelCosts:
         return float(2 * (products + self.attention_passes * 2 * self.layers * self.width * pairs))
 
     def bytes_per_token(self, length: int, float_bytes: int, *, checkpointing: bool, padded: bool) -> int:
-        """What the backward pass needs kept, in sequences of `length`, where attention keeps its scores."""
+        """Returns what is kept for the backward pass, in sequences of `length`, if attention keeps its scores."""
         kept = (self.features + 3 * self.layers * self.heads * length) * float_bytes + 8 * self.layers * self.width
         if checkpointing:
             kept = kept // self.layers + 4 * self.layers * self.width
@@ -75,7 +77,7 @@ class ModelCosts:
 
 
 def _passes(model: nn.Module) -> dict[nn.Parameter, int]:
-    """A matrix takes one product forward, one for its own gradient, and one for its input's.
+    """Counts each matrix's products: one forward, one for its own gradient, and one for its input's.
 
     The last is needed only above something that is trained, and a model lists its parameters from the bottom up.
     """

@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 from accel_train.errors import UserError
 
 TOKENS_FIELD = "untrained_token_ids"
-"""The field of the config that lists them, and so brings them to a resumed run."""
+"""This field of the config lists the untrained tokens, and so brings them to a resumed run."""
 _ROWS = "weight_rows"
 
 
@@ -30,13 +30,13 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
 
 
 def named_by(model: nn.Module, patterns: Sequence[str]) -> dict[str, nn.Parameter]:
-    """The parameters that `model.freeze` names. A tied one answers to each of its names."""
+    """Returns the parameters that `model.freeze` names. A tied one answers to each of its names."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     return {name: parameters[name] for name in matching("model.freeze", patterns, parameters, "parameter")}
 
 
 def frozen_by_a_tie(model: nn.Module, patterns: Sequence[str]) -> list[str]:
-    """The names that no pattern matches, of parameters that one does."""
+    """Returns the names that no pattern matches, but whose parameters are tied to one that is matched."""
     named = named_by(model, patterns)
     frozen = set(named.values())
     return [
@@ -45,7 +45,7 @@ def frozen_by_a_tie(model: nn.Module, patterns: Sequence[str]) -> list[str]:
 
 
 def matching(key: str, patterns: Sequence[str], names: Collection[str], what: str) -> list[str]:
-    """The names that some pattern matches. Each pattern has to match one.
+    """Returns the names that some pattern matches. Each pattern has to match one.
 
     A pattern is a glob for whole parts of the dotted name, wherever they stand: `h.1` is not in `h.10`.
     """
@@ -61,7 +61,7 @@ def matching(key: str, patterns: Sequence[str], names: Collection[str], what: st
 
 
 def _nearest(pattern: str, names: Collection[str]) -> list[str]:
-    """Compared part for part, or a short pattern would be near only to short names."""
+    """Returns the three most similar names. It compares parts, or a short pattern would be near only to short names."""
     wanted = pattern.strip(".*").lower()
     size = wanted.count(".") + 1
 
@@ -73,7 +73,7 @@ def _nearest(pattern: str, names: Collection[str]) -> list[str]:
 
 
 class TokenRows(nn.Module):
-    """Stands before the stock class among the bases of an embedding or output layer."""
+    """Trains some rows of a frozen embedding or output layer. It is mixed in before the layer's stock class."""
 
     weight: nn.Parameter
     weight_rows: nn.Parameter  # [tokens, width]
@@ -89,14 +89,14 @@ class TokenRows(nn.Module):
 
 
 def weight_of(layer: nn.Module) -> Tensor:
-    """A layer's matrix, with the rows that are trained apart from it."""
+    """Returns a layer's matrix, with the rows that are trained apart from it."""
     if isinstance(layer, TokenRows):
         return layer.weight.index_copy(0, layer.row_ids, layer.weight_rows)
     return cast(Tensor, layer.weight)
 
 
 def train_token_rows(model: PreTrainedModel) -> None:
-    """Of the tokens that its config lists, in the embeddings and the output layer, where those are frozen."""
+    """Makes trainable the rows of the config's untrained tokens, in frozen embeddings and a frozen output layer."""
     tokens = getattr(model.config, TOKENS_FIELD, None)
     ends = filter(None, [model.get_input_embeddings(), model.get_output_embeddings()]) if tokens else []
     for matrix in dict.fromkeys(each.weight for each in ends if not each.weight.requires_grad):
@@ -110,7 +110,7 @@ def train_token_rows(model: PreTrainedModel) -> None:
 
 @contextmanager
 def rows_folded(model: nn.Module) -> Iterator[None]:
-    """Makes a model whose weights are whole the stock one meanwhile."""
+    """Folds the rows into their matrices for a while, so that an unsharded model is the stock one."""
     layers = {each: (type(each), each.weight_rows) for each in model.modules() if isinstance(each, TokenRows)}
     for layer, (cls, rows) in layers.items():
         layer.weight.detach()[layer.row_ids] = rows.detach()
@@ -125,7 +125,7 @@ def rows_folded(model: nn.Module) -> Iterator[None]:
 
 
 def folded(model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """The stock model's tensors, from this model's. A layer's rows come after its matrix."""
+    """Turns this model's tensors into the stock model's. A layer's rows must come after its matrix."""
     split, waiting = _split_matrices(model), {}
     for name, tensor in tensors:
         if name in split:
@@ -138,7 +138,7 @@ def folded(model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[
 
 
 def unfolded(model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """This model's tensors, from the stock model's."""
+    """Turns the stock model's tensors into this model's."""
     split = _split_matrices(model)
     for name, tensor in tensors:
         yield name, tensor
@@ -147,7 +147,7 @@ def unfolded(model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> Iterato
 
 
 def _split_matrices(model: nn.Module) -> dict[str, Tensor]:
-    """The ids of the rows, by the name of their matrix."""
+    """Returns the ids of the separate rows, by the name of their matrix."""
     return {f"{name}.weight": each.row_ids for name, each in model.named_modules() if isinstance(each, TokenRows)}
 
 

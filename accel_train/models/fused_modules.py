@@ -1,4 +1,4 @@
-"""Faster equivalents of a model's slow leaf modules. They keep the parameters, under the same names."""
+"""Replaces a model's slow leaf modules with faster ones that keep the parameters, under the same names."""
 
 from functools import cache
 from inspect import signature
@@ -16,22 +16,28 @@ from accel_train.kernels.matmul import linear
 
 
 class FastDropout(nn.Dropout):
+    """Draws its mask with the faster CPU kernel."""
+
     def forward(self, x: Tensor) -> Tensor:
         return dropout(x, self.p) if self.training else x
 
 
 class FastLinear(nn.Linear):
+    """Multiplies with the faster library."""
+
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)
 
 
 class FastConv1D(Conv1D):
+    """Does the same for GPT-2's linear layer, whose weight is transposed."""
+
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight.T, self.bias)
 
 
 class FusedRMSNorm(nn.Module):
-    """Stands before the stock class among the bases of its replacement."""
+    """Normalises with PyTorch's fused kernel. It is mixed in before the norm's stock class."""
 
     weight: nn.Parameter
     variance_epsilon: float
@@ -45,7 +51,7 @@ _SUBCLASSES = {nn.Dropout: FastDropout, nn.Linear: FastLinear, Conv1D: FastConv1
 
 
 def fuse_modules(model: nn.Module) -> None:
-    """Only exact types are swapped: a subclass may compute something else."""
+    """Swaps the modules in place, but only those of exact types, since a subclass may compute something else."""
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if type(child) in _SUBCLASSES:
@@ -57,7 +63,7 @@ def fuse_modules(model: nn.Module) -> None:
 
 
 def _is_plain_rms_norm(module: nn.Module) -> bool:
-    """It is tried, since each architecture has its own, and some add 1 to the weight, have none or take a gate."""
+    """Tries the module, since each architecture has its own norm, and some add 1 to the weight, lack it or gate."""
     epsilon = getattr(module, "variance_epsilon", None)
     if epsilon is None or isinstance(module, FusedRMSNorm) or len(signature(module.forward).parameters) != 1:
         return False

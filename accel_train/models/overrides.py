@@ -1,4 +1,4 @@
-"""Changing a Transformers config's fields, so that those which Transformers derives from them follow."""
+"""Changes a Transformers config's fields, so that those which Transformers derives from them follow."""
 
 import copy
 import dataclasses
@@ -14,11 +14,11 @@ from accel_train.models.transformers_log import muted, token_ids_unchecked
 
 _INVALID = (StrictDataclassError, ValueError, TypeError, KeyError, AttributeError, ZeroDivisionError)
 _SHAPELESS = ("layer_types", "sliding_window")
-"""The derived fields that may follow under pretrained weights."""
+"""These derived fields change no shape, so they may follow even under pretrained weights."""
 
 
 def with_overrides(config: PreTrainedConfig, overrides: Mapping[str, Any], settings: ModelSettings) -> PreTrainedConfig:
-    """The config that `model.config.*` asks for."""
+    """Returns the config that `model.config.*` asks for."""
     if not overrides:
         return config
     known = [*config.to_dict(), *config.attribute_map]
@@ -42,7 +42,7 @@ def with_overrides(config: PreTrainedConfig, overrides: Mapping[str, Any], setti
 def edited(
     config: PreTrainedConfig, changes: Mapping[str, Any], following: Collection[str] | None = ()
 ) -> PreTrainedConfig:
-    """A copy with `changes`, built anew. The fields in `following`, or with None all, are derived again if they were.
+    """Returns a copy with `changes`. Derived fields that are in `following`, or all if it is None, are derived again.
 
     A field counts as derived if Transformers would give it the same value, were it left out.
     """
@@ -67,7 +67,7 @@ def misconfigured(overrides: Mapping[str, Any], error: Exception) -> UserError:
 
 
 def _of_fields(default: PreTrainedConfig, fields: Mapping[str, Any]) -> PreTrainedConfig:
-    """What Transformers makes of these fields alone. A plain mapping among them keeps its other defaults."""
+    """Returns what Transformers makes of these fields alone. A plain mapping among them keeps its other defaults."""
     values = {key: _merged(_field(default, key), value) for key, value in fields.items()}
     heads, shared = (_field(default, key) for key in ("num_attention_heads", "num_key_value_heads"))
     typed = values.get("num_attention_heads")
@@ -78,7 +78,7 @@ def _of_fields(default: PreTrainedConfig, fields: Mapping[str, Any]) -> PreTrain
 
 @muted()
 def _given_values(config: PreTrainedConfig, following: Collection[str] | None) -> dict[str, Any]:
-    """The config's values, less those that Transformers derives."""
+    """Returns the config's values, without those that Transformers derives."""
     cls, stored = type(config), config.to_dict()
     defaults = {field.name: field.default for field in dataclasses.fields(cls)}
 
@@ -100,7 +100,7 @@ def _given_values(config: PreTrainedConfig, following: Collection[str] | None) -
 
 
 def _field(config: PreTrainedConfig, key: str, default: Any = None) -> Any:
-    """As it is stored: `getattr` refuses a field that may differ from layer to layer."""
+    """Returns a field as it is stored, since `getattr` refuses one that may differ from layer to layer."""
     return vars(config).get(config.attribute_map.get(key, key), default)
 
 
@@ -111,7 +111,7 @@ def _merged(old: Any, new: Any) -> Any:
 
 
 def _refuse_overruled(before: PreTrainedConfig, after: PreTrainedConfig, overrides: Mapping[str, Any]) -> None:
-    """Some numbers are computed whatever is typed, or are cleared unless another field turns them on."""
+    """Refuses a typed number that Transformers recomputes, or clears unless another field turns it on."""
     for key, typed in overrides.items():
         if (
             type(typed) in (int, float)
@@ -125,7 +125,7 @@ def _refuse_overruled(before: PreTrainedConfig, after: PreTrainedConfig, overrid
 
 
 def _check_heads(before: PreTrainedConfig, after: PreTrainedConfig, settings: ModelSettings) -> None:
-    """Other heads would cut the same weights differently, which no shape need show."""
+    """Refuses head counts that cannot work. Other heads would cut the same weights differently, in the same shapes."""
     heads, shared = (_field(after, key) for key in ("num_attention_heads", "num_key_value_heads"))
     if not isinstance(heads, int):
         return

@@ -28,13 +28,13 @@ from accel_train.models.vocabulary import remember_vocabulary
 
 _PROBE = "The 12 words, and\nmore."
 _OWN_KIND = ("bart", "bert", "gpt2", "openai-gpt", "qwen2", "qwen3_5_moe_text", "roberta", "t5")
-"""The architectures whose published kind of tokenizer can be trained from its class alone."""
+"""For these architectures, the published kind of tokenizer can be trained from its class alone."""
 _ENCODER_TOKENS = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"}
 _DECODER_TOKENS = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
 
 
 def read_tokenizer(source: ModelSource, config: PreTrainedConfig | None = None) -> PreTrainedTokenizerBase:
-    """With a `config`, as it would be read from beside that."""
+    """Reads a tokenizer. With a `config`, it is read as it would be from a folder that holds that config."""
     with source.opened() as arguments:
         tokenizer = AutoTokenizer.from_pretrained(**arguments, config=config)
     # Given a folder with no tokenizer files, Transformers returns one that knows only the special tokens.
@@ -47,7 +47,7 @@ def read_tokenizer(source: ModelSource, config: PreTrainedConfig | None = None) 
 def starting_tokenizer(
     settings: Settings, config: PreTrainedConfig, kind: ModelKind, corpus: Corpus | None
 ) -> PreTrainedTokenizerBase:
-    """The tokenizer that the settings name or, with `tokenizer.vocab_size`, one like it for this corpus."""
+    """Returns the tokenizer that the settings name or, with `tokenizer.vocab_size`, one like it for this corpus."""
     source = model_source(settings.model)
     if settings.tokenizer.name:
         source = ModelSource("tokenizer.name", settings.tokenizer.name, None, settings.model.trust_remote_code)
@@ -89,7 +89,7 @@ def starting_tokenizer(
 def tokenizer_template(
     named: PreTrainedTokenizerBase | None, config: PreTrainedConfig, kind: ModelKind
 ) -> PreTrainedTokenizerBase:
-    """The tokenizer whose kind and special tokens the new one takes. `named` is the one that the settings name."""
+    """Returns the tokenizer whose kind and special tokens a new one takes. `named` is the one in the settings."""
     own = TOKENIZER_MAPPING[type(config)]() if named is None and config.model_type in _OWN_KIND else named
     if own is None or _needs_byte_tokens(own) or (kind is ModelKind.MASKED and own.mask_token is None):
         return _byte_level(config, own)
@@ -99,8 +99,9 @@ def tokenizer_template(
 def _as_saved_with(
     config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, source: ModelSource
 ) -> PreTrainedTokenizerBase:
-    """Beside some configs, such as Qwen2's, Transformers reads any vocabulary into the architecture's own class.
+    """Returns the tokenizer as it will be read back from beside `config`.
 
+    Beside some configs, such as Qwen2's, Transformers reads any vocabulary into the architecture's own class.
     That class splits text in its own way, so training has to use it too.
     """
     with muted():
@@ -127,12 +128,12 @@ def _texts(corpus: Corpus, most: int) -> Iterator[str]:
 
 
 def _needs_byte_tokens(tokenizer: PreTrainedTokenizerBase) -> bool:
-    """Llama 2's and Gemma's spell rare characters with tokens that training does not make, and would lose them."""
+    """Returns whether it spells rare characters in byte tokens, as Llama 2's and Gemma's do. Training makes none."""
     return getattr(tokenizer.backend_tokenizer.model, "byte_fallback", False)
 
 
 def _byte_level(config: PreTrainedConfig, like: PreTrainedTokenizerBase | None) -> PreTrainedTokenizerBase:
-    """A byte-level BPE, which gives any text back. It keeps the special tokens and the chat template of `like`."""
+    """Returns a byte-level BPE, which gives any text back, with the special tokens and chat template of `like`."""
     roles: dict[str, Any] = dict(_ENCODER_TOKENS if is_bidirectional(config) else _DECODER_TOKENS)
     added = like.added_tokens_decoder.values() if like is not None else []
     roles |= like.special_tokens_map if like is not None else {}
@@ -149,7 +150,7 @@ def _byte_level(config: PreTrainedConfig, like: PreTrainedTokenizerBase | None) 
 
 
 def _frame(backend: Tokenizer, roles: dict[str, str], config: PreTrainedConfig) -> processors.PostProcessor:
-    """What stands around one text, and around a pair."""
+    """Returns the post-processor that puts special tokens around one text, and around a pair."""
     if is_bidirectional(config):
         start, end = roles["cls_token"], roles["sep_token"]
         single, pair = [start, "$A", end], [start, "$A", end, "$B", end]

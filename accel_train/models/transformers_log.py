@@ -1,4 +1,4 @@
-"""Transformers' warnings, passed on as our own: each once, and none about a case that is seen to here."""
+"""Passes Transformers' warnings on as our own: each once, and none about a case that is handled here."""
 
 import logging
 import re
@@ -22,7 +22,7 @@ _HANDLED = re.compile(
 
 
 def relay_warnings() -> None:
-    """From here on, in place of Transformers' own handler and its progress bars."""
+    """Replaces Transformers' own handler from here on, and turns off its progress bars."""
     transformers.logging.disable_default_handler()
     transformers.logging.disable_progress_bar()
     library = transformers.logging.get_logger()
@@ -32,7 +32,7 @@ def relay_warnings() -> None:
 
 @contextmanager
 def warnings_relayed() -> Iterator[None]:
-    """Only meanwhile: the caller's own use of Transformers keeps its handlers and bars."""
+    """Relays warnings only inside the block, so a caller's own use of Transformers keeps its handlers and bars."""
     library = transformers.logging.get_logger()
     handlers, had_bars = list(library.handlers), transformers.logging.is_progress_bar_enabled()
     relay_warnings()
@@ -46,7 +46,7 @@ def warnings_relayed() -> Iterator[None]:
 
 @contextmanager
 def muted() -> Iterator[None]:
-    """For a trial config or model of our own making, about which a warning would tell the user nothing."""
+    """Silences Transformers for a trial config or model, about which a warning would tell the user nothing."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity(logging.CRITICAL)
     try:
@@ -58,7 +58,7 @@ def muted() -> Iterator[None]:
 
 @contextmanager
 def token_ids_unchecked() -> Iterator[None]:
-    """For a config whose special ids are about to be replaced, and may lie beyond its vocabulary until then."""
+    """Silences warnings of special ids that lie beyond the vocabulary, for a config whose ids will be replaced."""
 
     def is_wanted(record: logging.LogRecord) -> bool:
         return "_token_id must be" not in record.getMessage()
@@ -85,5 +85,5 @@ class _Relay(logging.Handler):
 
 
 def _forget_what_was_said() -> None:
-    """Transformers gives some warnings once in a process, even if nobody heard them."""
+    """Lets Transformers repeat the warnings that it gives once in a process, even if nobody heard them."""
     transformers.logging.warning_once.cache_clear()

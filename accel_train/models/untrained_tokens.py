@@ -1,4 +1,4 @@
-"""The tokens that a run uses and its base never trained: finding them, and giving their rows a sound start."""
+"""Finds the tokens that a run uses and its base never trained, and gives their rows a sound start."""
 
 from dataclasses import dataclass
 
@@ -19,16 +19,16 @@ _SAMPLE = 4096
 
 @dataclass(frozen=True)
 class TaskTokens:
-    """The ids of the tokens that a task brings to a pretrained model."""
+    """Holds the ids of the tokens that a task brings to a pretrained model."""
 
     added: list[int]
-    """New to the tokenizer."""
+    """These are new to the tokenizer."""
     markers: list[int]
-    """The added tokens that it had, and that the task or the data put into examples."""
+    """These are added tokens that it had already, and that the task or the data put into examples."""
     never_predicted: list[int]
-    """The markers that only open a text. A well-trained output layer has no use for their rows."""
+    """These markers only open a text. A well-trained output layer has no use for their rows."""
     known: int
-    """How many rows belong to the base's own tokens. Any further ones only pad its matrices."""
+    """This many rows belong to the base's own tokens. Any further ones only pad its matrices."""
 
 
 @torch.no_grad()
@@ -56,7 +56,7 @@ def prepare_untrained(model: PreTrainedModel, tokens: TaskTokens, base_rows: int
 
 
 def _faint_and_blank(matrix: Tensor, tokens: list[int]) -> tuple[list[int], list[int]]:
-    """The tokens whose rows look untrained, and those among them whose rows hold nothing at all."""
+    """Returns the tokens whose rows look untrained, and those among them whose rows hold nothing at all."""
     if not tokens:
         return [], []
     sample, rows = _sample(matrix), matrix[tokens]

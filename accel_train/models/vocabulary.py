@@ -1,4 +1,4 @@
-"""The files that a tokenizer was made from, such as SentencePiece's model. Transformers 5 saves none of them."""
+"""Keeps the files that a tokenizer was made from, such as SentencePiece's model. Transformers 5 saves none of them."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def restore_vocabulary(folder: Path, base: str, revision: str | None) -> None:
 
 
 def _fetch(name: str, repository: str, revision: str | None) -> None:
-    """A run does not need the file, so one that starts from the cache goes on when the Hub does not answer."""
+    """Downloads a file if it can. A run does not need it, so one that starts from the cache goes on without the Hub."""
     if try_to_load_from_cache(repository, name, revision=revision) is not None:  # it is there, or known not to exist
         return
     try:
@@ -56,7 +56,7 @@ def _fetch(name: str, repository: str, revision: str | None) -> None:
 
 
 def _finder(location: str, revision: str | None) -> Callable[[str], Path | None]:
-    """Looks for a file in a folder or, for a Hub id, in the Hub's cache."""
+    """Returns a function that looks for a file in a folder or, for a Hub id, in the Hub's cache."""
 
     def find(name: str) -> Path | None:
         if Path(location).is_dir():

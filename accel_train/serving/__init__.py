@@ -1,1 +1,1 @@
-"""A trained model behind OpenAI's HTTP API."""
+"""Serves a trained model over OpenAI's HTTP API."""

@@ -1,4 +1,4 @@
-"""The model's thread: it takes the requests that are waiting, and answers those that decode alike in one batch."""
+"""Runs the model's thread, which answers waiting requests in batches."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -29,7 +29,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _StreamingPredictor(Predictor):
-    """Lets each answer see its tokens as they come."""
+    """Shows each choice its tokens as they come."""
 
     choices: Sequence[Choice] = ()
 
@@ -44,6 +44,8 @@ class _StreamingPredictor(Predictor):
 
 
 class Batcher:
+    """Queues requests, and decodes together the choices that have the same generation settings."""
+
     def __init__(self, backend: Backend, task: Task, token_limit: int, batch_size: int | Literal["auto"]) -> None:
         self._backend, self.task, self.token_limit = backend, task, token_limit
         self._batch_size = _BATCH_INPUTS if batch_size == "auto" else batch_size
@@ -82,7 +84,7 @@ class Batcher:
                 self._answer(self._next_batch())
 
     def _admit(self, pending: PendingRequest) -> None:
-        """All of a request or none, so that what is wrong with it is found before it shares a batch."""
+        """Queues all of a request's choices or none, so that a bad input is found before it shares a batch."""
         with _failing(pending):
             records = [record for record in pending.body.inputs(self.task) for _ in range(pending.body.n)]
             self._waiting += [
@@ -106,7 +108,7 @@ class Batcher:
         raise ApiError(400, message, param=choice.record.place, code="context_length_exceeded")
 
     def _next_batch(self) -> list[Choice]:
-        """The answer that has waited longest, and those that can go with it."""
+        """Takes the choice that has waited longest, and those that can go with it."""
         batch, rest = list[Choice](), list[Choice]()
         for choice in self._waiting:
             if choice.is_wanted:
@@ -141,13 +143,13 @@ class Batcher:
 
 
 def _batch_key(choice: Choice) -> dict[str, Any]:
-    """What a batch has in common: all but the limit, the seed and the stops."""
+    """Returns the settings that a batch shares: all but the limit, the seed and the stops."""
     return choice.pending.generation.in_effect() | {"max_new_tokens": None}
 
 
 @contextmanager
 def _failing(pending: PendingRequest) -> Iterator[None]:
-    """Whatever goes wrong inside ends this request, and no other."""
+    """Turns any error inside into the failure of this request, and of no other."""
     try:
         yield
     except ApiError as error:

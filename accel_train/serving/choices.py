@@ -1,4 +1,4 @@
-"""One choice of a request, from its input to the last piece of its text."""
+"""Follows each choice of a request, from its input to the end of its text."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from accel_train.tasks.base import Task
 
 @dataclass
 class PendingRequest:
-    """A request, as it passes between the server's thread and the model's."""
+    """Carries a request between the server's thread and the model's."""
 
     body: RequestBody
     generation: GenerationSettings
@@ -31,8 +31,10 @@ class PendingRequest:
 
 
 class Choice:
+    """Turns one completion's tokens into text as they come, and applies the request's stop strings."""
+
     def __init__(self, backend: Backend, task: Task, pending: PendingRequest, index: int, record: Record) -> None:
-        """Raises what the task would, given this input."""
+        """Measures the input, and raises what the task would for it."""
         self.pending, self.record, self.seed = pending, record, key_of(pending.seed, index)
         self._backend, self._task, self._index = backend, task, index
         self._sent, self._is_finished, self._ran_out = "", False, False
@@ -47,7 +49,7 @@ class Choice:
         return self.pending.is_open and not self._is_finished
 
     def follow(self, search: BeamSearch) -> None:
-        """Called after each token of the batch. Says what is new, and stops a search that is of no more use."""
+        """Sends what is new after each token of the batch, and stops a search that is no longer needed."""
         if self.is_wanted and not search.beams:
             self._ran_out = len(search.output) == search.max_tokens
             self.size.written = len(search.output) + (not self._ran_out)  # with the end token
@@ -81,7 +83,7 @@ class Choice:
         self._sent = text
 
     def _text(self, tokens: list[int]) -> str | None:
-        """None if the task needs more of the model than these tokens."""
+        """Returns the text of these tokens, or None if the task needs more of the model."""
         return self._replay([tokens], TokenCounts())
 
     def _replay(self, outputs: list[list[int]], size: TokenCounts) -> str | None:

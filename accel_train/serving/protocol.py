@@ -20,9 +20,9 @@ from accel_train.tasks.base import Task
 
 MAX_CHOICES = 128
 _COLDEST = 1e-5
-"""Below this, sampling is greedy in all but the overflow."""
+"""Below this temperature decoding is greedy, which sampling would equal if it did not overflow."""
 _NO_EFFECT = ("user", "metadata", "safety_identifier", "prompt_cache_key")
-"""At OpenAI too, they change no answer."""
+"""These fields change no answer, at OpenAI either."""
 _ASKS_NOTHING: dict[str, tuple[Any, ...]] = {
     "annotations": ([],),
     "best_of": (1,),
@@ -43,10 +43,12 @@ _ASKS_NOTHING: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "top_logprobs": (0,),
 }
-"""Fields that are not supported, at the values that clients send when they have no use for them."""
+"""These fields are not supported, but pass at the values that clients send when they have no use for them."""
 
 
 class ApiError(Exception):
+    """Ends a request with an HTTP status and an error in OpenAI's format."""
+
     def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
@@ -80,7 +82,7 @@ class _StreamOptions(_Object):
 
 
 class RequestBody(_Object, ABC):
-    """What both kinds of request hold."""
+    """Holds the fields that both kinds of request share."""
 
     model: str | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
@@ -113,7 +115,7 @@ class RequestBody(_Object, ABC):
 
     @property
     def samples(self) -> bool | None:
-        """Whether it asks for sampling or for none; None if it leaves that to the server."""
+        """It says whether the request asks for sampling, and is None if it leaves that to the server."""
         if self.top_p == 0 or self.temperature is not None:
             return self.top_p != 0 and (self.temperature or 0) >= _COLDEST
         return None if self.top_p in (None, 1) else True
@@ -135,6 +137,8 @@ class RequestBody(_Object, ABC):
 
 
 class CompletionRequest(RequestBody):
+    """Holds the body of `POST /v1/completions`."""
+
     prompt: Annotated[list[str], Field(min_length=1, max_length=MAX_CHOICES), BeforeValidator(_listed)]
 
     @model_validator(mode="after")
@@ -166,6 +170,8 @@ class _Message(_Object):
 
 
 class ChatCompletionRequest(RequestBody):
+    """Holds the body of `POST /v1/chat/completions`."""
+
     messages: Annotated[list[_Message], Field(min_length=1)]
 
     def inputs(self, task: Task) -> list[Record]:
@@ -180,7 +186,7 @@ class ChatCompletionRequest(RequestBody):
 
 
 class Delta(NamedTuple):
-    """More of one choice's text. Its last piece has a reason, and its final size."""
+    """Holds more of one choice's text. A choice's last delta has a reason, and its final token counts."""
 
     choice: int
     text: str
@@ -189,6 +195,8 @@ class Delta(NamedTuple):
 
 
 class ResponseBuilder:
+    """Formats a request's deltas as OpenAI's response, whole or as server-sent events."""
+
     def __init__(self, body: RequestBody, model: str) -> None:
         self._body, self._is_chat = body, isinstance(body, ChatCompletionRequest)
         prefix, kind = "cmpl", "text_completion"
@@ -197,7 +205,7 @@ class ResponseBuilder:
         self._head = {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
 
     def whole(self, deltas: list[Delta]) -> dict[str, Any]:
-        """Of a request that does not stream, where each choice is one piece."""
+        """Returns the response to a request that does not stream, where each choice is one delta."""
         choices = [self._choice(delta, is_first=True) for delta in sorted(deltas, key=lambda delta: delta.choice)]
         return {**self._head, "choices": choices, "usage": self._usage(deltas)}
 
@@ -231,5 +239,5 @@ class ResponseBuilder:
 
 
 def _event(value: dict[str, Any]) -> str:
-    """In ASCII, since some readers also split lines at U+2028 and U+0085."""
+    """Formats an event in ASCII, since some readers also split lines at U+2028 and U+0085."""
     return f"data: {json.dumps(value)}\n\n"

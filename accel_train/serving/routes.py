@@ -1,4 +1,4 @@
-"""The HTTP routes. They never touch the model, so they answer while it decodes."""
+"""Defines the HTTP routes. They never touch the model, so they answer while it decodes."""
 
 import asyncio
 import secrets
@@ -31,6 +31,8 @@ _STOPPING = 503, "The server is stopping. Send the request again."
 
 
 class Api:
+    """Checks each HTTP request, hands it to the batcher, and sends back what that produces."""
+
     def __init__(self, batcher: Batcher, command: RunRequest, name: str, api_key: str | None) -> None:
         self._batcher, self._name, self._api_key = batcher, name, api_key
         self._generation = command.settings.generation
@@ -115,7 +117,7 @@ async def _health() -> dict[str, str]:
 
 
 async def _body(request: Request) -> bytes:
-    """Counted as it comes, since a chunked body declares no length."""
+    """Reads the body and counts its bytes as they come, since a chunked body declares no length."""
     body, chunks = bytearray(), request.stream()
     declared = int(request.headers.get("content-length", 0))
     try:
@@ -133,7 +135,7 @@ async def _body(request: Request) -> bytes:
 
 
 async def _close_when_gone(request: Request, pending: PendingRequest) -> None:
-    """With the body read, the next message comes when the reply is whole or the client has hung up."""
+    """Closes the request at its next message, which comes once the reply is whole or the client has hung up."""
     try:
         await request.receive()
     finally:

@@ -23,13 +23,13 @@ if TYPE_CHECKING:
     from accel_train.serving.routes import Api
 
 GRACE_SECONDS = 5
-"""For the requests that are under way at a signal. All of stopping fits in the ten seconds that Docker allows."""
+"""Requests have this long to finish after a signal. All of stopping fits in the ten seconds that Docker allows."""
 _CLOSING_SECONDS = 1
 _DEFAULT_TOKEN_LIMIT = 4096
 
 
 class Server(uvicorn.Server):
-    """Uvicorn's own shutdown waits for every client, and its timeout cancels requests without telling them why."""
+    """Ends late requests with a reason. Uvicorn itself waits for every client, and its timeout does not say why."""
 
     def __init__(self, api: Api, batcher: Batcher) -> None:
         limit = GRACE_SECONDS + 2 * _CLOSING_SECONDS
@@ -51,7 +51,7 @@ class Server(uvicorn.Server):
 
 
 def serve(saved: SavedModel, host: str, port: int, api_key: str | None, token_limit: int | None) -> None:
-    """Until a signal. Requests that are under way then have a few seconds to finish."""
+    """Serves until a signal comes. Requests that are under way then have a few seconds to finish."""
     with listen(host, port) as listener, model_server(saved, api_key, token_limit) as server:
         address, port = listener.getsockname()[:2]
         say(f"Serving {name_of(saved)} at http://{f'[{address}]' if ':' in address else address}:{port}/v1")
@@ -62,7 +62,7 @@ def serve(saved: SavedModel, host: str, port: int, api_key: str | None, token_li
 
 
 def checked_address(host: str, api_key: str | None, *, allow_anonymous: bool) -> str:
-    """The address to listen on, if those who can reach it are meant to be served."""
+    """Returns the address to listen on, and refuses one that would serve other machines by accident."""
     if api_key is not None and not (api_key and api_key == api_key.strip() and api_key.isascii()):
         raise UserError("--api-key is empty, or has characters that a header cannot hold. Give letters and digits.")
     if api_key and allow_anonymous:
@@ -81,7 +81,7 @@ def checked_address(host: str, api_key: str | None, *, allow_anonymous: bool) ->
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Comes before the model is loaded, so that a port in use is found at once."""
+    """Opens the port. It is called before the model is loaded, so that a port in use is found at once."""
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
@@ -94,7 +94,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 @contextmanager
 def model_server(saved: SavedModel, api_key: str | None, token_limit: int | None) -> Iterator[Server]:
-    """A server that is ready to run, with the model's thread behind it."""
+    """Yields a server that is ready to run, with the model's thread behind it."""
     with reduced_gc():
         from accel_train.inference.loading import load_model
         from accel_train.plan.model import build_task

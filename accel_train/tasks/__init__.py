@@ -1,1 +1,1 @@
-"""What a recipe trains for: one file a task."""
+"""A task says what a recipe trains for. Each has one file."""

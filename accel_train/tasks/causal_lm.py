@@ -1,4 +1,4 @@
-"""Next-token prediction on blocks of a stream of documents."""
+"""Defines the task of causal language modelling, and its options."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ _QUESTION_TOKENS, _ANSWER_TOKENS = 4, 60
 
 
 class CausalOptions(TaskOptions):
+    """Holds the options of `task.name=causal_lm`."""
+
     stride: PositiveCount | None = None
     """Tokens from the start of one block to the next; by default the block's length. Less overlaps them."""
     isolate_documents: bool = False
@@ -43,6 +45,8 @@ class CausalOptions(TaskOptions):
 
 @TASKS.register("causal_lm")
 class CausalLanguageModelling(Task[CausalOptions, Blocks]):
+    """Trains a decoder to predict the next token, on blocks of a stream of documents."""
+
     Options = CausalOptions
     kind = ModelKind.CAUSAL
     schema = (Column("text", ("tweet", "full_text", "content", "body", "document")),)
@@ -88,7 +92,7 @@ class CausalLanguageModelling(Task[CausalOptions, Blocks]):
         return record._replace(values={"text": "".join(pieces[:given])}), "".join(pieces[given:])
 
     def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> list[str]:
-        """What follows each input, up to the end of its document."""
+        """Returns what follows each input, up to the end of its document."""
         ends = list(dict.fromkeys([self.token_id("eos"), *end_ids(self.config)]))
         never = {self.tokenizer.bos_token_id, self.tokenizer.unk_token_id, self.tokenizer.pad_token_id} - {*ends, None}
         texts = list(map(self._prompt_tokens, inputs))
@@ -105,7 +109,7 @@ class CausalLanguageModelling(Task[CausalOptions, Blocks]):
         return f"Begin a prompt with `{start}`. A document ends at `{self.tokenizer.eos_token}`."
 
     def _prompt_tokens(self, record: Record) -> PromptTokens:
-        """Without the start token, if it has that already. An end token stays, as a part of what is continued."""
+        """Returns a prompt's tokens without any start token. An end token stays, as a part of what is continued."""
         text = record.values["text"]
         if isinstance(text, str) and text[-1:].isspace():
             ids, owes_space = encode_prompt(self.encoder.backend, text)
@@ -115,5 +119,5 @@ class CausalLanguageModelling(Task[CausalOptions, Blocks]):
 
     @property
     def _start(self) -> int:
-        """What comes before a document: without a start token, the end of the previous one."""
+        """This token comes before a document. If there is no start token, it is the end of the previous one."""
         return self.token_id("eos" if self.tokenizer.bos_token_id is None else "bos")

@@ -1,4 +1,4 @@
-"""Instruction tuning: a decoder reads whole chats, and is scored on the assistant's part."""
+"""Defines the task of instruction tuning, and its options."""
 
 from __future__ import annotations
 
@@ -38,6 +38,8 @@ _CHATS_AT_ONCE = 500  # the tokenizer's objects take some 100 bytes a token
 
 
 class ChatOptions(TaskOptions):
+    """Holds the options of `task.name=chat`."""
+
     loss_on: Literal["assistant", "last"] = "assistant"
     """Every answer in a chat, or only the last."""
     chat_template: Annotated[str | None, WHOLE_RUN] = None
@@ -50,7 +52,7 @@ class ChatOptions(TaskOptions):
     @field_validator("chat_template")
     @classmethod
     def _read_file(cls, value: str | None) -> str | None:
-        """The settings hold the text, so that a run goes by the template's content and outlives its file."""
+        """Replaces a path with its text, so that a run goes by the template's content and outlives its file."""
         if value is None or _is_jinja(value):
             return value
         try:
@@ -64,6 +66,8 @@ class ChatOptions(TaskOptions):
 
 @TASKS.register("chat")
 class InstructionTuning(Task[ChatOptions, WholeRecords]):
+    """Tunes a decoder on instructions: it reads whole chats, and is scored on the assistant's part."""
+
     Options = ChatOptions
     kind = ModelKind.CAUSAL
     schema = CHATS
@@ -94,7 +98,7 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
             self.config.eos_token_id = self._end_ids
 
     def markers(self) -> list[int]:
-        """A template may put a marker together from parts, so its output is searched as well as its source."""
+        """Searches the template's output as well as its source, since it may put a marker together from parts."""
         text = " ".join([self._template.source, *self._template.samples(), *self.options.special_tokens])
         return sorted(number for token, number in self.tokenizer.get_added_vocab().items() if token in text)
 
@@ -107,7 +111,7 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
         ]
 
     def encode(self, records: Sequence[Record]) -> dict[str, Ragged]:
-        """Of each example, `source` is what comes before the first scored token, and `target` is the rest."""
+        """Splits each example into `source`, which comes before the first scored token, and `target`, the rest."""
         chats, parts = list[Tokens](), list[list[int]]()
         for start in range(0, len(records), _CHATS_AT_ONCE):
             made = list(map(self._pieces, records[start : start + _CHATS_AT_ONCE]))
@@ -180,7 +184,7 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
         return example_pieces(self._template, chat, scored)
 
     def _warn_of_special_tokens(self, answer: str, place: str) -> None:
-        """Some models mark their reasoning with special tokens, and would be taught to spell those out."""
+        """Warns once, since a model that marks its reasoning with special tokens would learn to spell them out."""
         if self._warns and (typed := self._tokens.special.search(answer)):
             self._warns = False
             warn(
@@ -208,7 +212,7 @@ def _is_jinja(text: str) -> bool:
 
 
 def _shortened(prompts: Ragged, most: Ints) -> Ragged:
-    """Without their middles, since a template's opening and its cue for the answer must both stay."""
+    """Cuts the middle out of long prompts, since a template's opening and its cue for the answer must both stay."""
     head, tail = most // 2, most - most // 2
     return prompts.where(
         (prompts.column < head[prompts.row]) | (prompts.column >= (prompts.lengths - tail)[prompts.row])

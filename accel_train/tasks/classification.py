@@ -1,4 +1,4 @@
-"""A label for each text, or for each pair of texts."""
+"""Defines the task of text classification, and its options."""
 
 from __future__ import annotations
 
@@ -40,6 +40,8 @@ _CLASSES_SHOWN = 30
 
 
 class ClassificationOptions(TaskOptions):
+    """Holds the options of `task.name=classification`."""
+
     labels: Annotated[list[str], WHOLE_RUN] = Field(default=[])
     """The classes, in order; by default the labels of `data.train`. A record with another label is a bad record."""
 
@@ -53,6 +55,8 @@ class ClassificationOptions(TaskOptions):
 
 @TASKS.register("classification")
 class Classification(Task[ClassificationOptions, WholeRecords]):
+    """Trains a model to label each text, or each pair of texts."""
+
     Options = ClassificationOptions
     kind = ModelKind.CLASSIFIER
     schema = (
@@ -64,7 +68,7 @@ class Classification(Task[ClassificationOptions, WholeRecords]):
     reference = "label"
 
     def customise(self, corpus: Corpus | None) -> None:
-        """The labels, and whether texts come in pairs, go into the config, and so stay with the model."""
+        """Puts the labels, and whether texts come in pairs, into the config, so that they stay with the model."""
         if self.tokenizer.pad_token is None:  # a decoder finds its last token by its padding
             self.set_special_tokens({"pad_token": self.tokenizer.eos_token or "<pad>"})
         self.config.pad_token_id = self.tokenizer.pad_token_id
@@ -169,7 +173,7 @@ class Classification(Task[ClassificationOptions, WholeRecords]):
         return texts
 
     def _kept(self, lengths: list[Ints]) -> list[Ints]:
-        """How much of each text fits. Of a pair the longer is cut first, as tokenizers do."""
+        """Returns how much of each text fits. The longer of a pair is cut first, as tokenizers do."""
         room = self.data.max_length - self._frame.size
         if len(lengths) == 1:
             return [np.minimum(lengths[0], room)]
@@ -200,7 +204,7 @@ class Classification(Task[ClassificationOptions, WholeRecords]):
 
     @property
     def _pairs(self) -> bool | None:
-        """Whether the model reads pairs. One that was trained elsewhere does not say, and takes either."""
+        """It says whether the model reads pairs, and is None for one trained elsewhere, which takes either."""
         return getattr(self.config, "takes_text_pairs", None)
 
     @property
@@ -217,7 +221,7 @@ class Classification(Task[ClassificationOptions, WholeRecords]):
 
     @cached_property
     def _by_key(self) -> dict[str | int, str]:
-        """The classes that no other shares a key with."""
+        """It maps keys to classes, leaving out any key that two classes share."""
         keys = Counter(map(class_key, self.config.label2id))
         return {class_key(name): name for name in self.config.label2id if keys[class_key(name)] == 1}
 

@@ -1,4 +1,4 @@
-"""Masked language modelling, as BERT is pretrained."""
+"""Defines the task of masked language modelling, and its options."""
 
 from __future__ import annotations
 
@@ -32,6 +32,8 @@ MASK = "[MASK]"
 
 
 class MaskingOptions(TaskOptions):
+    """Holds the options of `task.name=mlm`."""
+
     mask_probability: Annotated[float, Field(gt=0, le=1)] = 0.15
     """The share of each block's ordinary tokens that is predicted; at least one."""
     whole_word: bool = False
@@ -42,6 +44,8 @@ class MaskingOptions(TaskOptions):
 
 @TASKS.register("mlm")
 class MaskedLanguageModelling(Task[MaskingOptions, Blocks]):
+    """Trains an encoder to fill in masked tokens, as BERT is pretrained."""
+
     Options = MaskingOptions
     kind = ModelKind.MASKED
     schema = (TEXT,)
@@ -94,7 +98,7 @@ class MaskedLanguageModelling(Task[MaskingOptions, Blocks]):
         return self.question_with_gap(record, MASK)
 
     def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> list[str]:
-        """Each input with its masks filled."""
+        """Returns each input with its masks filled."""
         marks = re.compile(f"{re.escape(MASK)}|{re.escape(self.tokenizer.mask_token)}")
         pieces = [marks.split(self.encoder.text(record.values["text"])) for record in inputs]
         rows = [self._prompt(each, record, predictor.longest) for each, record in zip(pieces, inputs, strict=True)]
@@ -117,7 +121,7 @@ class MaskedLanguageModelling(Task[MaskingOptions, Blocks]):
         return Ragged.joined([self.token_id("cls")], blocks, [self.token_id("sep")])
 
     def _chosen(self, tokens: Ragged, tickets: Bits) -> NDArray[np.bool_]:
-        """In each block, the ordinary tokens with the lowest tickets. The tokens of a word share theirs."""
+        """Picks the ordinary tokens with the lowest tickets in each block. The tokens of a word share one ticket."""
         ordinary = self._is_ordinary[tokens.values]
         ticket = np.where(ordinary, tickets, np.iinfo(np.uint64).max)
         wanted = np.maximum(1, np.rint(self.options.mask_probability * tokens.count(ordinary))).astype(np.int64)

@@ -1,4 +1,4 @@
-"""An encoder-decoder that turns each source into its target."""
+"""Defines the task of sequence-to-sequence learning, and its options."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 
 class Seq2SeqOptions(TaskOptions):
+    """Holds the options of `task.name=seq2seq`."""
+
     prefix: str = ""
     """Goes before each source, exactly as typed: `"summarize: "`."""
     source_lang: Annotated[str | None, WHOLE_RUN] = None
@@ -40,6 +42,8 @@ class Seq2SeqOptions(TaskOptions):
 
 @TASKS.register("seq2seq")
 class Seq2Seq(Task[Seq2SeqOptions, WholeRecords]):
+    """Trains an encoder-decoder to turn each source into its target."""
+
     Options = Seq2SeqOptions
     kind = ModelKind.SEQ2SEQ
     schema = (
@@ -99,7 +103,7 @@ class Seq2Seq(Task[Seq2SeqOptions, WholeRecords]):
         return f"Begin each input with `{self.options.prefix}`." if self.options.prefix else ""
 
     def _set_languages(self) -> None:
-        """The languages stay with the tokenizer, and how an output begins with the config."""
+        """Saves the languages in the tokenizer, and the token that begins an output in the config."""
         source, target = self._language("source_lang", "src_lang"), self._language("target_lang", "tgt_lang")
         self.tokenizer.src_lang, self.tokenizer.tgt_lang = source, target
         self.tokenizer.init_kwargs.update(src_lang=source, tgt_lang=target)
@@ -109,7 +113,7 @@ class Seq2Seq(Task[Seq2SeqOptions, WholeRecords]):
         self.config.target_lang_id = before[-1] if before else None
 
     def _language(self, option: str, attribute: str) -> str:
-        """A tokenizer that was told none would take English, and one that it does not know for `<unk>`."""
+        """Returns a checked code, since a tokenizer takes a missing one for English and an unknown one for `<unk>`."""
         code = getattr(self.options, option) or self.tokenizer.init_kwargs.get(attribute)
         if not code:
             raise UserError(

@@ -1,4 +1,4 @@
-"""T5's pretraining: spans of the text are replaced by sentinels, and the decoder writes them back."""
+"""Defines the task of span corruption, and its options."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ _GAP = re.compile(r"\[MASK\]|<extra_id_\d+>")
 
 
 class CorruptionOptions(TaskOptions):
+    """Holds the options of `task.name=span_corruption`."""
+
     noise_density: Annotated[float, Field(gt=0, lt=1)] = 0.15
     """The share of the tokens that is taken out."""
     mean_span_length: Annotated[float, Field(ge=1)] = 3.0
@@ -43,6 +45,8 @@ class CorruptionOptions(TaskOptions):
 
 @TASKS.register("span_corruption")
 class SpanCorruption(Task[CorruptionOptions, Blocks]):
+    """Pretrains as T5 does: sentinels replace spans of the text, and the decoder writes the spans back."""
+
     Options = CorruptionOptions
     kind = ModelKind.SEQ2SEQ
     schema = (TEXT,)
@@ -58,7 +62,7 @@ class SpanCorruption(Task[CorruptionOptions, Blocks]):
             self.tokenizer.add_tokens([f"<extra_id_{each}>" for each in range(_SENTINELS_TO_ADD)], special_tokens=True)
 
     def markers(self) -> list[int]:
-        """Only the sentinels that some stage's blocks reach."""
+        """Returns the end token, and only the sentinels that some stage's blocks reach."""
         stages = map(self._settings.in_stage, self._settings.active_stages.values())
         spans = max(type(self)(stage, self.tokenizer, self.config)._block()[1] for stage in stages)
         return [*self._sentinels[:spans].tolist(), self.token_id("eos")]
@@ -98,7 +102,7 @@ class SpanCorruption(Task[CorruptionOptions, Blocks]):
         return self.question_with_gap(record, "<extra_id_0>")
 
     def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> list[str]:
-        """Each input with its gaps filled."""
+        """Returns each input with its gaps filled."""
         pieces = [_GAP.split(self.encoder.text(record.values["text"])) for record in inputs]
         prompts = [self._prompt(each, record) for each, record in zip(pieces, inputs, strict=True)]
         outputs = predictor.generate(prompts, [self.token_id("eos")], [])
@@ -126,7 +130,7 @@ class SpanCorruption(Task[CorruptionOptions, Blocks]):
         )
 
     def _block(self) -> tuple[int, int]:
-        """The most tokens that fit `data.max_length` once they are corrupted, and their number of spans."""
+        """Returns the most tokens that fit `data.max_length` once they are corrupted, and their number of spans."""
         self.require_length("max_length", 3)
         sizes = np.arange(2, int(self.data.max_length / (1 - self.options.noise_density)) + 2)
         noise, spans = self._shape(sizes)
@@ -134,7 +138,7 @@ class SpanCorruption(Task[CorruptionOptions, Blocks]):
         return int(sizes[best]), int(spans[best])
 
     def _shape(self, tokens: Ints) -> tuple[Ints, Ints]:
-        """How many of this many tokens are noise, and in how many spans."""
+        """Returns how many of this many tokens are noise, and in how many spans."""
         noise = np.clip(np.rint(tokens * self.options.noise_density), 1, tokens - 1).astype(np.int64)
         spans = np.clip(np.rint(noise / self.options.mean_span_length), 1, tokens - noise).astype(np.int64)
         return noise, spans

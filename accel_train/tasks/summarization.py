@@ -1,4 +1,4 @@
-"""A decoder that reads an article and goes on with its summary, after Hoang et al. 2019."""
+"""Defines the task of summarization with a decoder, and its options."""
 
 from __future__ import annotations
 
@@ -55,6 +55,8 @@ such limit."""
 
 
 class SummarizationOptions(TaskOptions):
+    """Holds the options of `task.name=summarization`."""
+
     source_embeddings: bool = True
     """Adds to each token a learned vector that says whether it is in the article or the summary."""
     loss_on: Literal["summary", "all"] = "summary"
@@ -67,6 +69,8 @@ class SummarizationOptions(TaskOptions):
 
 @TASKS.register("summarization")
 class Summarization(Task[SummarizationOptions, WholeRecords]):
+    """Trains a decoder to read an article and go on with its summary, after Hoang et al. 2019."""
+
     Options = SummarizationOptions
     kind = ModelKind.CAUSAL
     schema = (Column("source", ("text", "article", "document")), Column("target", ("summary", "highlights")))
@@ -141,7 +145,7 @@ class Summarization(Task[SummarizationOptions, WholeRecords]):
         return self.encoder.column(records, name, markers={*own, *self.encoder.frame().markers})
 
     def _laid_out(self, articles: Ragged, summaries: Ragged) -> tuple[Ragged, Ragged, np.ndarray]:
-        """The tokens, their positions, and whether each is on the summary's side."""
+        """Returns the tokens, their positions, and whether each is on the summary's side."""
         left, right = Ragged.joined([self._id(START)], articles), Ragged.joined([self._id(DELIMITER)], summaries)
         positions = Ragged.joined(left.like(left.column), right.like(right.column))
         return Ragged.joined(left, right), positions, Ragged.joined(left.like(0), right.like(1)).values == 1
