@@ -85,7 +85,7 @@ def chart(metric: str, curves: Mapping[int, Curve], stages: Sequence[Mapping[str
     x = _Axis(0, last_step, FRAME.left, FRAME.right)
     marks = {
         (step, stage): Mark(number, x.places([step])[0], stage)
-        for number in reversed(curves)
+        for number in sorted(curves, reverse=True)
         for stage, step in stages[number].items()
         if len(stages[number]) > 1
     }

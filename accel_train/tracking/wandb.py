@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 
@@ -165,13 +165,13 @@ def _init_client(run: RunInfo) -> Any:
     import wandb
 
     facts = {"run": {key: run.facts[key] for key in _RUN_KEYS}}
-    options = _options(run.settings.log) | {
+    options: dict[str, Any] = _options(run.settings.log) | {
         "name": os.environ.get("WANDB_NAME") or run.name,
         "dir": os.environ.get("WANDB_DIR") or run.folder,
         "config": shown_settings(run.settings.model_dump(mode="json") | facts),
     }
 
-    def start(run_id: str | None, resume: str) -> Any:
+    def start(run_id: str | None, resume: Literal["allow", "never"]) -> Any:
         return wandb.init(id=run_id, resume=resume if _is_online() else None, **options)
 
     if sweep_trial():
