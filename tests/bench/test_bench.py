@@ -113,8 +113,8 @@ def test_the_baseline_trains_only_what_we_do(monkeypatch):
     assert trained == [2 * 16]  # the last norm
 
 
-@pytest.mark.parametrize(("memory", "heats"), [(2**30, [3]), (2**20, [1, 1, 1])])
-def test_contestants_that_cannot_share_the_memory_run_alone(monkeypatch, memory, groups):
+@pytest.mark.parametrize(("memory", "groups"), [(2**30, [3]), (2**20, [1, 1, 1])])
+def test_workers_that_cannot_share_the_memory_run_alone(monkeypatch, memory, groups):
     monkeypatch.setattr(Hardware, "memory", lambda _: memory)
     with World() as world:
         benchmark = Benchmark("bert_mlm", small_job("bert_mlm"), world)

@@ -5,6 +5,8 @@ import torch
 from support import cli, json_lines, load, refusal, train, write_lines
 from transformers import AutoTokenizer
 
+from accel_train.tasks.outputs import Output
+
 
 def test_a_trained_model_refuses_settings_that_can_no_longer_matter(job):
     run = train("run", job("gpt2"))
@@ -43,7 +45,8 @@ def test_a_plain_generate_or_eval_warns_of_nothing(trained):
 
 
 def test_outputs_that_span_lines_are_told_apart(trained, monkeypatch):
-    monkeypatch.setattr("accel_train.cli.inference.generate_outputs", lambda *_: [("a", "one\ntwo"), ("b", "three")])
+    results = [("a", Output("one\ntwo")), ("b", Output("three"))]
+    monkeypatch.setattr("accel_train.cli.inference.generate_outputs", lambda *_: results)
     result = cli("generate", trained("gpt2").folder)
     assert result.output == "--- 1 of 2\none\ntwo\n--- 2 of 2\nthree\n"
     assert result.stdout == "one\ntwo\nthree\n"
