@@ -4,7 +4,7 @@ Pretrained, resumed and random weights all arrive this way, under the names that
 """
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -56,16 +56,13 @@ def assign(model: PreTrainedModel, tensors: Tensors, device: torch.device) -> Pr
     slots = dict(saved_tensors(model))
     for name, tensor in unfolded(model, tensors):
         _swap(slots[name], tensor.to(device, slots[name].dtype))
-    for buffer in model.buffers():
-        if not buffer.is_meta:
-            _swap(buffer, buffer.to(device))
+    _allocate(model.buffers(), device)
     return model
 
 
 def allocate(model: nn.Module, device: torch.device) -> None:
     """Gives a model on `meta` blank storage. `Module.to_empty` would also undo its ties and wipe its constants."""
-    for tensor in [*model.parameters(), *model.buffers()]:
-        _swap(tensor, torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device))
+    _allocate([*model.parameters(), *model.buffers()], device)
 
 
 def grow_embeddings(model: PreTrainedModel, size: int) -> None:
@@ -132,6 +129,11 @@ def _read_adapters(checkpoint: Path, model: PreTrainedModel) -> Mapping[str, Ten
             "Restore the checkpoint as it was written."
         )
     return tensors
+
+
+def _allocate(tensors: Iterable[Tensor], device: torch.device) -> None:
+    for tensor in tensors:
+        _swap(tensor, torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device))
 
 
 def _swap(slot: Tensor, value: Tensor) -> None:
