@@ -44,7 +44,7 @@ def laps_of(runner, job):
 def test_every_contestant_counts_the_same_real_tokens(recipe):
     job = small_job(recipe)
     with World() as world:
-        _, plan = job.prepare(world)
+        plan = job.prepare(world)
     steps = [plan.stages[0].train.examples.lengths(step.indices).sum() for step in plan.sampler.steps()]
     ours, script, tuned = (
         [lap.tokens for lap in laps_of(runner, job)] for runner in (run_ours, baseline.run_script, baseline.run_tuned)
@@ -86,8 +86,8 @@ def test_no_rung_of_the_ablation_changes_the_loss(monkeypatch):
 )
 def test_a_workload_has_its_full_size_and_its_lengths(recipe, millions):
     with World() as world:
-        blueprint, plan = Job.plan(recipe, [], TIMING, 1).prepare(world)
-    assert blueprint.costs.parameters / 1e6 == pytest.approx(millions, abs=0.05)
+        plan = Job.plan(recipe, [], TIMING, 1).prepare(world)
+    assert plan.spec.costs.parameters / 1e6 == pytest.approx(millions, abs=0.05)
     for name, wanted in WORKLOADS[recipe].lengths.items():
         column = plan.stages[0].train.cache[name]
         assert np.median(np.diff(column.offsets)) == pytest.approx(wanted.median, rel=0.03, abs=2)
@@ -96,13 +96,13 @@ def test_a_workload_has_its_full_size_and_its_lengths(recipe, millions):
 def test_the_users_own_data_and_model(job):
     own = job("llama")
     with World() as world:
-        offline, _ = small_job(
-            "causal_lm", **{"data.train": own["data.train"], "model.config.vocab_size": 900}
-        ).prepare(world)
-        named, _ = Job.plan("causal_lm", [f"model.name={own['model.name']}"], TIMING, 1).prepare(world)
-    assert (offline.config.model_type, offline.config.vocab_size) == ("gpt2", 900)
+        offline = small_job("causal_lm", **{"data.train": own["data.train"], "model.config.vocab_size": 900}).prepare(
+            world
+        )
+        named = Job.plan("causal_lm", [f"model.name={own['model.name']}"], TIMING, 1).prepare(world)
+    assert (offline.spec.config.model_type, offline.spec.config.vocab_size) == ("gpt2", 900)
     assert offline.settings.data.train == [str(own["data.train"])]
-    assert (named.config.model_type, named.weights) == ("llama", None)
+    assert (named.spec.config.model_type, named.spec.source) == ("llama", None)
 
 
 @pytest.mark.quick
