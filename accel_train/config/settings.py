@@ -313,7 +313,7 @@ class GenerationSettings(Section):
     do_sample: bool = False
     """False searches, by `num_beams` and `length_penalty`. True draws one output instead, by the last three options."""
     num_beams: PositiveCount = 1
-    """When searching, how many drafts are kept; 1 is greedy."""
+    """When searching, how many beams are kept; 1 is greedy."""
     length_penalty: float = 1.0
     """When searching with beams, an output's log-probability is divided by its length to this power."""
     temperature: PositiveFloat = 1.0
@@ -334,7 +334,7 @@ class GenerationSettings(Section):
 
     @property
     def beams(self) -> int:
-        """Returns how many drafts are really kept for each input."""
+        """Returns how many beams are really kept for each input."""
         return 1 if self.do_sample else self.num_beams
 
     def in_effect(self) -> dict[str, Any]:

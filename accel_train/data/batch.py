@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
+from accel_train.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,11 @@ class Batch:
     """These reach the loss on the device, in their own types. Batches are joined along their first axis."""
     divisor: float | None = None
     """This is the batch's part of what the step's loss is divided by. By default it is the labels' total weight."""
+
+    def __post_init__(self) -> None:
+        for name, array in {"targets": self.targets, **self.extras}.items():
+            if np.asarray(array).dtype.kind not in "biuf":
+                raise UserError(f"The task's batch has {name} that are not numbers. Give each value an id in `encode`.")
 
     @classmethod
     def of_pairs(cls, source: Ragged, target: Ragged, start: int) -> Self:

@@ -13,15 +13,16 @@ from accel_train.config.settings import Settings
 from accel_train.console import say, warn
 from accel_train.errors import UserError
 from accel_train.files import expanded
-from accel_train.registry import METRICS
+from accel_train.registry import METRICS, TASKS
 from accel_train.runs.checkpoints import find_damage
 from accel_train.runs.folder import SETTINGS_FILE, RunFolder
 from accel_train.runs.integrity import find_model_damage, manual_edit_hint, require_intact
+from accel_train.tasks.base import overrides
 from accel_train.training.model_card import name_in_card
 
 _STILL_MATTER = (
     *("data.", "eval.", "generation.", "task.", "seed", "plugins", "model.trust_remote_code"),
-    *("train.precision", "train.micro_batch_size", "train.fast_path"),
+    *("train.precision", "train.batch_size", "train.micro_batch_size", "train.fast_path"),
 )
 _ONLY_IN_TRAINING = ("task.name", "model.name", "eval.every", "data.shuffle")
 
@@ -33,6 +34,12 @@ class SavedModel:
     request: RunRequest
     folder: Path | None
     """It is None for a model that was trained elsewhere, which `model.name` names."""
+
+    def __post_init__(self) -> None:
+        if "train.batch_size" in self.request.typed and not overrides(TASKS[self.settings.task.name], "step_loss"):
+            raise UserError(
+                f"train.batch_size={self.settings.train.batch_size} has no effect on this model. Remove it."
+            )
 
     @property
     def settings(self) -> Settings:

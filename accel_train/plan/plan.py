@@ -3,17 +3,21 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from accel_train.config.settings import Settings
 from accel_train.data.corpus import Corpus, Split
 from accel_train.data.sampler import Sampler, StageShape
 from accel_train.distributed.world import World
 from accel_train.errors import UserError
+from accel_train.models.kinds import ModelKind
 from accel_train.models.router_loss import RouterLoss, find_router_loss
 from accel_train.models.spec import ModelSpec
 from accel_train.plan.dataset import SKIPPED_ALL, Dataset, build_dataset
 from accel_train.plan.model import build_task, new_spec
 from accel_train.registry import TASKS
 from accel_train.runs.checkpoints import saved_state
+from accel_train.tasks.base import overrides
 
 
 @dataclass(frozen=True)
@@ -89,11 +93,23 @@ def _prepare_stages(settings: Settings, spec: ModelSpec, corpus: Corpus) -> tupl
                 f"data.train has no record left to train on: {corpus.count('validation')} are held out and "
                 f"{corpus.stats('train').skipped} skipped. Give more data, or add data.validation_fraction=0."
             )
+        _check_divisor(train)
         if mixed:
             _check_mixture(train, corpus)
         validation = build_dataset(spec, own, corpus, "validation")
         stages.append(PreparedStage(name, planned[name].share, own, train, validation))
     return tuple(stages)
+
+
+def _check_divisor(train: Dataset) -> None:
+    """By default a loss is divided by its labels, which are only tokens to be pooled where there is no head."""
+    task = train.task
+    has_own_unit = task.kind is ModelKind.EMBEDDER or (overrides(task, "step_loss") and not task.kind.has_labels)
+    if has_own_unit and train.collate(np.zeros(1, np.int64), 0).divisor is None:
+        raise UserError(
+            f"The task {task.options.name} does not say what its loss is a sum over. "
+            "Give its batches a divisor, such as `Batch(..., divisor=len(indices))`."
+        )
 
 
 def _check_mixture(train: Dataset, corpus: Corpus) -> None:

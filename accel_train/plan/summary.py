@@ -12,6 +12,7 @@ from accel_train.console import abbreviated, counted, printable, say, terminal, 
 from accel_train.data.corpus import SPLITS, Corpus
 from accel_train.data.hashing import sample
 from accel_train.data.tokens.long_texts import passages
+from accel_train.models.kinds import ModelKind
 from accel_train.models.spec import ModelSpec
 from accel_train.models.structure import position_limit
 from accel_train.plan.dataset import Dataset
@@ -107,7 +108,8 @@ def _warn_of_tokenizer(stage: PreparedStage, corpus: Corpus) -> None:
     if (rate := unknown_rate(stage.train, corpus)) > _MANY_UNKNOWN:
         unknown = task.tokenizer.unk_token
         warn(f"{rate:.1%} of the training tokens are {unknown}. {remedy} Ignore this if the text says {unknown}.")
-    if not any(column.name == task.reference and column.kind == "text" for column in task.schema):
+    has_targets = any(column.name == task.reference and column.kind == "text" for column in task.schema)
+    if not has_targets or task.kind is ModelKind.EMBEDDER:
         return
     changes = tokenizer_changes(task, corpus, [str(task.reference)])
     if changes.changed > _MANY_CHANGED * changes.texts:

@@ -155,7 +155,8 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
 
     def question(self, record: Record) -> tuple[Record, str]:
         """Returns an input for `predict` made from a record, and the output that it should give."""
-        assert self.reference is not None
+        if self.reference is None:
+            raise UserError(f"The task {self.options.name} needs a `reference` or a `question`, to make its outputs.")
         given = {name: value for name, value in record.values.items() if name != self.reference}
         return record._replace(values=given), self.encoder.text(record.values[self.reference])
 
@@ -270,6 +271,7 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
             raise UserError(f"data.{key}={value} leaves no room beside the special tokens. Give at least {least}.")
 
 
-def overrides(task: Task, *methods: str) -> bool:
+def overrides(task: Task | type[Task], *methods: str) -> bool:
     """Tells whether the task has its own version of any of these methods."""
-    return any(getattr(type(task), name) is not getattr(Task, name) for name in methods)
+    cls = task if isinstance(task, type) else type(task)
+    return any(getattr(cls, name) is not getattr(Task, name) for name in methods)

@@ -9,7 +9,7 @@ import numpy as np
 from accel_train.config.settings import Settings
 from accel_train.console import track
 from accel_train.data.examples import WholeRecords
-from accel_train.data.hashing import Ints, key_of, sample
+from accel_train.data.hashing import Ints, key_of, permute, sample
 from accel_train.data.records import Record
 from accel_train.distributed.backend import Backend
 from accel_train.distributed.hardware import explaining_oom
@@ -21,7 +21,8 @@ from accel_train.plan.dataset import Dataset
 from accel_train.plan.memory import MemoryPlanner
 from accel_train.tasks.base import Counts, Task, overrides
 from accel_train.tasks.outputs import Output, as_output
-from accel_train.training.step import Objective, add_up, gather_features
+from accel_train.training.objective import Objective, add_up
+from accel_train.training.step import gather_features
 
 SAMPLES_KEPT = 8
 _KEY = 0
@@ -121,7 +122,10 @@ class Evaluator:
 
         def score() -> dict[str, float]:
             pooled = _pooled(counts, [len(each.examples) for each in sources], most)
-            metrics = {"loss": float(pooled["loss"] / pooled["weight"]), **dataset.task.metrics(pooled)}
+            try:
+                metrics = {"loss": float(pooled["loss"] / pooled["weight"]), **dataset.task.metrics(pooled)}
+            except KeyError as name:
+                raise UserError(f"The task's metrics reads {name}, which is not among its loss's counts.") from name
             for each, own in zip(sources, counts, strict=True):
                 if (part := each.parts[0]).source is not None:
                     metrics[f"{part.name}/loss"] = float(own["loss"] / (own["weight"] or np.nan))
@@ -136,7 +140,9 @@ class Evaluator:
     def _counts(self, dataset: Dataset, most: int | None) -> Counts:
         """Adds up the task's loss and counts. A loss on whole steps is taken on steps of the training's size."""
         objective, indices = Objective(dataset.task), sample(len(dataset.examples), most, _KEY)
-        size = self._settings.train.batch_size if objective.spans_step else len(indices)
+        size = len(indices)
+        if objective.spans_step:  # a file's neighbours may be alike, and a training step's are not
+            indices, size = indices[permute(np.arange(size), size, _KEY)], self._settings.train.batch_size
         with self._backend.evaluating():
             steps = (indices[start : start + size] for start in range(0, len(indices), size))
             own = add_up(track((sums for step in steps for sums in self._sums(objective, dataset, step)), "Scoring"))
@@ -192,6 +198,10 @@ def predict(
             seeds = [key_of(settings.seed, numbers[place]) for place in places]
             predictor = Predictor(network, backend.hardware.device, settings.generation, seeds)
             predicted = task.predict(predictor, [inputs[place] for place in places])
+            if len(predicted) != len(places):
+                raise UserError(
+                    f"The task's predict gave {len(predicted)} outputs for {len(places)} inputs. Give one each."
+                )
             outputs |= dict(zip(places, map(as_output, predicted), strict=True))
             truncated += len(predictor.truncated)
     if world.any(signalled()):

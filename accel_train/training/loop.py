@@ -22,7 +22,8 @@ from accel_train.plan.memory import MemoryPlanner
 from accel_train.plan.plan import Plan, PreparedStage
 from accel_train.runs.checkpoints import TrainState
 from accel_train.training.compiling import compile_if_wanted
-from accel_train.training.step import MicroBatch, Objective, Sums, train_step
+from accel_train.training.objective import Objective, Sums
+from accel_train.training.step import MicroBatch, train_step
 
 _PREFETCHED_STEPS = 4
 """The kernel is asked for a step's tokens this many steps before they are collated."""

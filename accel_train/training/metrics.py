@@ -16,8 +16,8 @@ from accel_train.runs.checkpoints import Totals, TrainState
 from accel_train.tasks.base import Task
 from accel_train.tracking.progress import ProgressDisplay
 from accel_train.training.loop import StepInfo
+from accel_train.training.objective import ROUTER_LOSS, add_up
 from accel_train.training.recorder import Recorder
-from accel_train.training.step import ROUTER_LOSS, add_up
 
 _MOST_SKIPPED_IN_A_ROW = 40
 """Each one halves the loss scale, which starts at 2**16, so by now the scale is not the cause."""

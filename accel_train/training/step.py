@@ -6,25 +6,15 @@ on features of the whole step, and each micro-batch then passes the gradient of 
 network (GradCache, Gao et al. 2021).
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from accel_train.distributed.backend import Backend
-from accel_train.models.networks.base import Inputs, Network
-from accel_train.models.router_loss import RouterLoss
-from accel_train.tasks.base import Counts, Task, overrides
-
-Sums = dict[str, Tensor]
-"""The "loss" and the task's counts add up over micro-batches and ranks, and are then divided by the step's divisor."""
-Features = dict[str, Tensor]
-"""A loss on the whole step reads these. Those of its micro-batches are joined along their first axis."""
-
-ROUTER_LOSS = "router_loss"
+from accel_train.models.networks.base import Inputs
+from accel_train.training.objective import Features, Objective, Sums, add_up, join_features
 
 
 class MicroBatch(NamedTuple):
@@ -35,39 +25,6 @@ class MicroBatch(NamedTuple):
     """It seeds dropout, so that a second pass and a resumed run repeat it."""
     is_filler: bool
     """A filler counts for nothing. It only keeps a rank that is short of examples in step with the others."""
-
-
-@dataclass(frozen=True)
-class Objective:
-    """A step minimises the task's loss plus, for a mixture of experts, its router's."""
-
-    task: Task
-    router_loss: RouterLoss | None = None
-
-    @property
-    def spans_step(self) -> bool:
-        return self.router_loss is not None or overrides(self.task, "step_loss")
-
-    def forward(self, network: Network, inputs: Inputs) -> tuple[Tensor, Sums, Features]:
-        """Returns one micro-batch's own loss, what it reports, and its features."""
-        with ExitStack() as hooks:
-            routing = hooks.enter_context(self.router_loss.recording(network.model)) if self.router_loss else []
-            if overrides(self.task, "step_loss"):
-                features, loss = dict(self.task.first_pass(network, inputs)), inputs.weights.new_zeros(())
-                sums = _reported(loss, {})
-            else:
-                features, (loss, counts) = {}, self.task.loss(network, inputs)
-                sums = _reported(loss, counts)
-        return loss, sums, features | ({ROUTER_LOSS: routing[0]} if routing else {})
-
-    def step_loss(self, features: Features, divisor: float) -> tuple[Tensor, Sums]:
-        """Returns the loss on the whole step's features, as a sum like any other, and what it reports."""
-        own = {name: each for name, each in features.items() if name != ROUTER_LOSS}
-        loss, counts = self.task.step_loss(own) if own else (features[ROUTER_LOSS].new_zeros(()), {})
-        if self.router_loss is None:
-            return loss, _reported(loss, counts)
-        balance = divisor * self.router_loss(features[ROUTER_LOSS])
-        return loss + self.router_loss.coefficient * balance, _reported(loss, {**counts, ROUTER_LOSS: balance})
 
 
 def train_step(
@@ -89,8 +46,7 @@ def train_step(
         if whole := gather_features(backend, counted):
             loss, sums = objective.step_loss(whole, divisor)
             reported.extend([sums] if backend.world.is_main else [])  # every rank has the same
-            if loss.requires_grad:
-                loss.backward()
+            loss.backward()
         gradients = iter({name: leaf.grad for name, leaf in each.items() if leaf.grad is not None} for each in counted)
         return [{} if batch.is_filler else next(gradients) for batch in batches]
 
@@ -119,20 +75,7 @@ def gather_features(backend: Backend, own: Sequence[Features]) -> Features:
     world, device = backend.world, backend.hardware.device
     sent = [{name: value.detach().cpu() for name, value in each.items()} for each in own] if world.size > 1 else []
     ranks = [own if rank == world.rank else theirs for rank, theirs in enumerate(world.gather(sent))]
-    every = [each for theirs in ranks for each in theirs]
-    return {name: torch.cat([each[name].to(device) for each in every]) for name in (every[0] if every else ())}
-
-
-def add_up(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """Adds the values that have one name. A part may lack some."""
-    totals: dict[str, Any] = {}
-    for part in parts:
-        totals |= {name: totals[name] + value if name in totals else value for name, value in part.items()}
-    return totals
-
-
-def _reported(loss: Tensor, counts: Counts) -> Sums:
-    return {name: torch.as_tensor(value).detach().double() for name, value in {**counts, "loss": loss}.items()}
+    return join_features([{name: each[name].to(device) for name in each} for theirs in ranks for each in theirs])
 
 
 def _leaves(features: Features) -> Features:

@@ -31,7 +31,7 @@ def test_a_name_that_would_mislead_is_refused(command, remedy):
 @pytest.mark.parametrize("name", ["out.ndjson", "lr0.001"])
 def test_a_name_that_promises_no_other_format_gets_json_lines(trained, name):
     cli("eval", trained("labels").folder, "--predictions", name)
-    assert json_lines(Path(name).read_text())[0].keys() == {"input", "output", "reference"}
+    assert json_lines(Path(name).read_text())[0].keys() == {"input", "output", "reference", "scores"}
 
 
 @pytest.mark.parametrize("name", ["metrics.jsonl", "run.json", "model/config.json", "checkpoints/new.json"])

@@ -1,6 +1,7 @@
 """Objectives other than cross-entropy, against the whole step in one pass of plain PyTorch."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -187,6 +188,9 @@ def test_a_step_s_loss_is_validated_on_steps_of_the_training_s_size(objective, s
     for metric in ("eval/loss", "eval/found", "eval/pearson"):
         assert [scores[metric]] == pytest.approx(run.values(metric), rel=1e-4)
 
+    smaller = json.loads(cli("eval", "run", "plugins=./objectives.py", "train.batch_size=2").stdout)
+    assert smaller["eval/rivals"] == pytest.approx(16 / 17)
+
     rows = json_lines(cli("generate", "run", "plugins=./objectives.py", "--input", "held.txt", "--json").stdout)
     norms, lengths = zip(*((np.linalg.norm(row["output"]), len(row["input"])) for row in rows), strict=True)
     assert scores["eval/pearson"] == pytest.approx(np.corrcoef(norms, lengths)[0, 1], rel=1e-4)
@@ -241,11 +245,24 @@ def test_scores_and_spans_are_printed_as_json(objective):
 
 
 @pytest.mark.parametrize(
-    ("lost", "clue"), [(["step_loss"], "Give it both"), (["step_loss", "first_pass"], "no logits")]
+    ("name", "right", "wrong", "clue"),
+    [
+        ("neighbours", "def step_loss", "def other", "Give it both"),
+        ("neighbours", "def (step_loss|first_pass)", "def other", "no logits"),
+        ("neighbours", r", divisor=len\(indices\)", "", "Give its batches a divisor"),
+        ("neighbours", r'return \{"vector": (.*), "size".*', r"return \1", "a dict of tensors"),
+        ("neighbours", r'"size": inputs.extras\["size"\]', '"size": inputs.extras["size"].sum()', "at least one axis"),
+        ("neighbours", r'"size": inputs.extras\["size"\]', '"size": inputs.extras["size"][None]', "cannot be joined"),
+        ("neighbours", "return loss, .*", "return loss", "a dict of counts"),
+        ("neighbours", "return loss, ", "return loss.detach(), ", "step_loss has no gradient"),
+        ("likelihood", r'\{"size": sizes\}', '{"size": sizes.astype(str)}', "size that are not numbers"),
+        ("likelihood", r"log_probs.sum\(\)", "log_probs", "Sum it over the examples"),
+        ("likelihood", "for _ in inputs", "for _ in inputs[1:]", "1 outputs for 2 inputs"),
+        ("likelihood", "def question", "def other", "needs a `reference` or a `question`"),
+        ("regression", r'\{"squares": squares\}', "{}", "metrics reads 'squares'"),
+    ],
 )
-def test_a_task_that_lacks_part_of_its_loss_is_refused(objective, lost, clue):
-    source = "\n".join(OBJECTIVES)
-    for name in lost:
-        source = source.replace(f"def {name}", f"def other_{name}")
-    write_lines("objectives.py", [source])
-    assert clue in refusal("train", **objective("neighbours"))
+def test_a_slip_in_a_plugin_is_named(objective, name, right, wrong, clue):
+    write_lines("objectives.py", [re.sub(right, wrong, line) for line in OBJECTIVES])
+    own = {"train.steps": 1, "train.micro_batch_size": 4, "data.validation_fraction": 0.2, "eval.generate_examples": 2}
+    assert clue in refusal("train", **objective(name) | own)
