@@ -21,6 +21,8 @@ class UserError(Exception):
     Each problem names the key or `file:line`, the value, and the remedy. Credentials in it are hidden.
     """
 
+    is_on_every_rank = False
+
     def __init__(self, *problems: str) -> None:
         self.problems = tuple(map(redacted, problems))
         super().__init__(*self.problems)
@@ -31,6 +33,8 @@ class UserError(Exception):
 
 class RunError(Exception):
     """A run cannot go on, for a known reason (exit status 1)."""
+
+    is_on_every_rank = False
 
     def __init__(self, *problems: str) -> None:
         super().__init__(*map(redacted, problems))

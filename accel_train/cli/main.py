@@ -26,10 +26,8 @@ class _Commands(click.Group):
             if (message := redacted(error.format_message())) == error.format_message():
                 raise
             raise click.UsageError(message, error.ctx) from None
-        except UserError as error:
-            _fail(ctx, error.problems, status=2)
-        except RunError as error:
-            _fail(ctx, error.args, status=1)
+        except (UserError, RunError) as error:
+            _fail(ctx, error.args, status=2 if isinstance(error, UserError) else 1, shared=error.is_on_every_rank)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
@@ -37,9 +35,10 @@ class _Commands(click.Group):
             _fail(ctx, [f"The disk is full: {error}. The checkpoints are intact. {remedy}"], status=1)
 
 
-def _fail(ctx: click.Context, problems: Sequence[str], status: int) -> None:
+def _fail(ctx: click.Context, problems: Sequence[str], status: int, *, shared: bool = False) -> None:
     if os.environ.get("LOCAL_RANK", "0") != "0":
         time.sleep(5)  # if the first rank has the same error, the launcher ends this one before it repeats it
+        problems = () if shared else problems
     for problem in problems:
         plain_console(stderr=True).print(f"Error: {printable(problem)}", style="red")
     ctx.exit(status)

@@ -83,6 +83,7 @@ class World:
         except (UserError, RunError) as error:
             outcome = error
         if isinstance(outcome := self._from_main(outcome), UserError | RunError):
+            outcome.is_on_every_rank = True
             raise outcome
         return outcome
 
