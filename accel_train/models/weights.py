@@ -132,8 +132,10 @@ def _read_adapters(checkpoint: Path, model: PreTrainedModel) -> Mapping[str, Ten
 
 
 def _allocate(tensors: Iterable[Tensor], device: torch.device) -> None:
+    """Buffers start at zero, since no stream fills those that PEFT keeps only to undo a merge."""
     for tensor in tensors:
-        _swap(tensor, torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device))
+        blank = torch.empty_like if isinstance(tensor, nn.Parameter) else torch.zeros_like
+        _swap(tensor, blank(tensor, device=device) if tensor.is_meta else tensor.to(device))
 
 
 def _swap(slot: Tensor, value: Tensor) -> None:
