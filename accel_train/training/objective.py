@@ -91,5 +91,5 @@ def _checked_features(result: Any) -> Features:
         and result
         and all(isinstance(each, Tensor) and each.ndim for each in result.values())
     ):
-        return dict(result)
+        return {name: each.float() if each.is_floating_point() else each for name, each in result.items()}
     raise UserError("The task's first_pass has to return a dict of tensors, each with at least one axis.")

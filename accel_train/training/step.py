@@ -79,8 +79,5 @@ def gather_features(backend: Backend, own: Sequence[Features]) -> Features:
 
 
 def _leaves(features: Features) -> Features:
-    """Returns them cut off from the network, with those that can have a gradient in fp32 and ready for it."""
-    return {
-        name: each.detach().float().requires_grad_() if each.is_floating_point() else each
-        for name, each in features.items()
-    }
+    """Returns them cut off from the network, and ready for gradients of their own."""
+    return {name: each.detach().requires_grad_(each.is_floating_point()) for name, each in features.items()}

@@ -178,6 +178,24 @@ def test_a_first_pass_repeats_its_dropout_and_is_spared_a_single_micro_batch(obj
         torch.testing.assert_close(first["vector"], second["vector"])
 
 
+def test_a_step_s_loss_gets_fp32_in_validation_too(objective, monkeypatch):
+    settings = objective("neighbours") | {"train.steps": 1}
+    cli("config", **settings)  # which imports the plugin
+    from accel_train.registry import TASKS
+
+    task, seen = TASKS["neighbours"], set()
+    first_pass, step_loss = task.first_pass, task.step_loss
+
+    def noting(self, features):
+        seen.add((torch.is_grad_enabled(), features["vector"].dtype))
+        return step_loss(self, features)
+
+    monkeypatch.setattr(task, "first_pass", lambda *given: {k: v.bfloat16() for k, v in first_pass(*given).items()})
+    monkeypatch.setattr(task, "step_loss", noting)
+    train("run", settings | {"data.validation": settings["data.train"]})
+    assert seen == {(True, torch.float32), (False, torch.float32)}
+
+
 def test_a_step_s_loss_is_validated_on_steps_of_the_training_s_size(objective, sample):
     settings = objective("neighbours") | {"data.validation": write_lines("held.txt", sample("prose.txt", 57)[40:])}
     settings |= {"train.steps": 1, "eval.generate_examples": 2, "checkpoint.best": "pearson"}
