@@ -10,7 +10,6 @@ from typing import Any
 
 import psutil
 
-from accel_train.distributed import launcher
 from accel_train.errors import DISK_FULL, require_extra
 
 _PRECISION = "ACCELERATE_MIXED_PRECISION"
@@ -133,7 +132,7 @@ def ready_to_connect(*, on_cpu: bool) -> dict[str, Any]:
     """Readies the launched backend's library, and returns the arguments for Accelerate's `PartialState`."""
     if on_cpu:  # or DeepSpeed, which Accelerate imports wherever it is installed, warns on standard output
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
-    if launcher.asks("ACCELERATE_USE_DEEPSPEED"):
+    if asks("ACCELERATE_USE_DEEPSPEED"):
         require_extra("deepspeed", "A ZeRO launch", "deepspeed")
         if on_cpu:
             import deepspeed

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from accel_train.console import plain_console, printable
 from accel_train.distributed import launcher
-from accel_train.distributed.launcher import ready_to_connect
 from accel_train.errors import RunError, UserError
 from accel_train.urls import redacted
 
@@ -30,7 +29,7 @@ class World:
 
     def __init__(self) -> None:
         on_cpu = device_type() == "cpu"
-        options = ready_to_connect(on_cpu=on_cpu)
+        options = launcher.ready_to_connect(on_cpu=on_cpu)
         self._cpu_flag, state = options["cpu"], PartialState(**options)
         self.rank, self.size = state.process_index, state.num_processes
         self.device = torch.device("cpu") if on_cpu else state.device
