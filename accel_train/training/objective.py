@@ -78,8 +78,8 @@ def _checked_loss(method: str, result: Any) -> tuple[Tensor, Sums]:
         case (Tensor() as loss, Mapping() as counts) if loss.numel() == 1:
             if torch.is_grad_enabled() and not loss.requires_grad:
                 raise UserError(f"The task's {method} has no gradient. Do not detach it, or take it through NumPy.")
-            reported = {**counts, "loss": loss.reshape(())}
-            return loss.reshape(()), {name: torch.as_tensor(each).detach().double() for name, each in reported.items()}
+            reported = {**counts, "loss": loss.sum()}  # which has no axis, and is no view for FSDP2 to warn of
+            return reported["loss"], {name: torch.as_tensor(each).detach().double() for name, each in reported.items()}
     raise UserError(
         f"The task's {method} has to return a tensor of one number and a dict of counts: `loss.sum(), {{}}`."
     )
@@ -91,5 +91,6 @@ def _checked_features(result: Any) -> Features:
         and result
         and all(isinstance(each, Tensor) and each.ndim for each in result.values())
     ):
-        return {name: each.float() if each.is_floating_point() else each for name, each in result.items()}
+        # They are copied, since FSDP2 warns of any view that it has to hang a hook on.
+        return {name: each.float().clone() if each.is_floating_point() else each for name, each in result.items()}
     raise UserError("The task's first_pass has to return a dict of tensors, each with at least one axis.")

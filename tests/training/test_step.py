@@ -196,6 +196,23 @@ def test_a_step_s_loss_gets_fp32_in_validation_too(objective, monkeypatch):
     assert seen == {(True, torch.float32), (False, torch.float32)}
 
 
+@pytest.mark.parametrize("name", ["likelihood", "neighbours"])
+def test_a_backend_is_handed_no_view_for_fsdp2_to_warn_of(objective, monkeypatch, name):
+    settings = objective(name) | {"train.steps": 1}
+    cli("config", **settings)  # which imports the plugin
+    from accel_train.distributed.backend import Backend
+    from accel_train.registry import TASKS
+
+    seen, forward, first_pass = [], Backend.forward, TASKS["neighbours"].first_pass
+    monkeypatch.setattr(Backend, "forward", lambda *given: seen.append(forward(*given)) or seen[-1])
+    monkeypatch.setattr(
+        TASKS["neighbours"], "first_pass", lambda *given: {k: v[:] for k, v in first_pass(*given).items()}
+    )
+    train("run", settings)
+    [(loss, _, features)] = seen
+    assert [each._base for each in (loss, *features.values()) if each.requires_grad] == [None]
+
+
 def test_a_step_s_loss_is_validated_on_steps_of_the_training_s_size(objective, sample):
     settings = objective("neighbours") | {"data.validation": write_lines("held.txt", sample("prose.txt", 57)[40:])}
     settings |= {"train.steps": 1, "eval.generate_examples": 2, "checkpoint.best": "pearson"}
