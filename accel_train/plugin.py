@@ -11,7 +11,7 @@ from accel_train.data.ragged import Ragged
 from accel_train.data.records import BadRecord, Column, Record
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.generation.prompt import Prompt
-from accel_train.metrics.scorer import LOWER_IS_BETTER
+from accel_train.metrics.scorers import LOWER_IS_BETTER
 from accel_train.models.kinds import ModelKind, Role
 from accel_train.optim.optimizers import OptimizerChoice, role_of
 from accel_train.optim.schedules import Schedule

@@ -106,7 +106,7 @@ TASKS = Registry("task", "accel_train.tasks")
 RECIPES = Registry("recipe", "accel_train.config.recipes")
 OPTIMIZERS = Registry("optimizer", "accel_train.optim.optimizers")
 SCHEDULES = Registry("schedule", "accel_train.optim.schedules")
-METRICS = Registry("metric", "accel_train.metrics.built_in")
+METRICS = Registry("metric", "accel_train.metrics.scorers")
 CALLBACKS = Registry("callback", "accel_train.tracking")
 
 

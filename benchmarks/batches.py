@@ -5,7 +5,7 @@ import time
 import torch
 from common import workload
 
-from accel_train.bench.workloads import DEFAULT_RECIPES
+from accel_train.bench.job import DEFAULT_RECIPES
 from accel_train.data.sampler import MicroBatchLimit, split_step
 from accel_train.distributed.world import World
 from accel_train.models.fast_path import choose_network

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 from common import seconds, workload
 
-from accel_train.bench.workloads import DEFAULT_RECIPES
+from accel_train.bench.job import DEFAULT_RECIPES
 from accel_train.distributed.world import World
 from accel_train.models.spec import random_model
 from accel_train.models.transformers_log import relay_warnings

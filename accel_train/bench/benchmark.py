@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from accel_train.bench.baseline import run_script, run_tuned
-from accel_train.bench.job import Job, Lap, Stopwatch, Timing
+from accel_train.bench.job import DEFAULT_RECIPES, Job, Lap, Stopwatch, Timing
 from accel_train.bench.ours import Technique, run_ours
 from accel_train.bench.results import Measurement, Result
 from accel_train.bench.worker import Runner, Worker
-from accel_train.bench.workloads import DEFAULT_RECIPES
 from accel_train.console import say, track
 from accel_train.distributed.hardware import Hardware, ShardFractions, library_versions, use_all_cores
 from accel_train.distributed.parallelize import launched_backend

@@ -1,8 +1,10 @@
-"""Reads the records of a run, and splits them into training, validation and test."""
+"""Reads the records of a run, and splits them into training, validation and test. A first pass counts them."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
 from functools import cached_property, partial
 from itertools import accumulate, chain, compress, pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,20 +15,83 @@ from accel_train.console import track, warn
 from accel_train.data.cache_folder import cached_folder, cached_json
 from accel_train.data.chat.columns import UNREAD_IN_0_1
 from accel_train.data.data_files import SPLITS, DataFiles, Split
-from accel_train.data.hashing import Ints, key_of, permute
+from accel_train.data.hashing import Bits, Ints, key_of, permute
 from accel_train.data.reading.reader import read_records
 from accel_train.data.reading.sources import Source, search
-from accel_train.data.records import Record, Schema
+from accel_train.data.records import Record, Schema, chunks
 from accel_train.data.sample import sample_folder
-from accel_train.data.scan import SourceScan, SourceStats, holdout_threshold, scan_source
 from accel_train.data.tokens import cache
+from accel_train.data.tokens.cache import SKIPS_SHOWN, RecordWriter, StoredRecords
 from accel_train.errors import UserError
-from accel_train.files import fingerprint
+from accel_train.files import fingerprint, read_json, write_json
 from accel_train.registry import TASKS
 
+MOST_HELD_OUT = 10_000
 _READER_VERSION = 4
 """This is part of every cache key. Raise it when the same bytes come to give other records."""
 _DRAWS_AT_ONCE = 1 << 16
+
+
+@dataclass
+class SourceStats:
+    """These are the counts of a source's records, and the reasons for the first that were skipped."""
+
+    records: int = 0
+    characters: int = 0
+    skipped: int = 0
+    first_skips: list[str] = field(default_factory=list)
+
+    def skip(self, message: str) -> None:
+        self.skipped += 1
+        if len(self.first_skips) < SKIPS_SHOWN:
+            self.first_skips.append(message)
+
+    def __add__(self, other: "SourceStats") -> "SourceStats":
+        return SourceStats(
+            self.records + other.records,
+            self.characters + other.characters,
+            self.skipped + other.skipped,
+            (self.first_skips + other.first_skips)[:SKIPS_SHOWN],
+        )
+
+
+class SourceScan:
+    """Holds a source's counts and its candidates for validation: the records with the lowest hashes, in order.
+
+    The hash is of the content, so that copies of a record land on one side, and it stays there as the data grows.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.stats = SourceStats(**read_json(folder / "survey.json"))
+        self.candidates = StoredRecords(folder)
+        self.hashes: Bits = np.load(folder / "hashes.npy")
+        self.numbers: Ints = np.load(folder / "numbers.npy")
+        """These say where each candidate stands among the source's records."""
+
+
+def scan_source(folder: Path, read: Callable[[Callable[[str], None]], Iterable[Record]], fraction: float) -> None:
+    """Scans the records into `folder`. `read` is given the function to call for each record that it skips."""
+    stats, candidates = SourceStats(), RecordWriter(folder)
+    hashes = np.empty(0, np.uint64)
+    numbers = np.empty(0, np.int64)
+    limit = holdout_threshold([], fraction)
+    for chunk in chunks(read(stats.skip)):
+        if limit and len(low := np.flatnonzero((own := chunk.hashes(by_group=True)) < limit)):
+            candidates.append([chunk.records[place] for place in low])
+            hashes, numbers = np.append(hashes, own[low]), np.append(numbers, stats.records + low)
+            limit = holdout_threshold([hashes], fraction)
+        stats.records += len(chunk.records)
+        stats.characters += chunk.characters
+    np.save(folder / "hashes.npy", hashes)
+    np.save(folder / "numbers.npy", numbers)
+    write_json(folder / "survey.json", asdict(stats))
+
+
+def holdout_threshold(candidates: Sequence[Bits], fraction: float) -> int:
+    """Returns the hash below which a record is held out."""
+    if sum(map(len, candidates)) <= MOST_HELD_OUT:
+        return int(fraction * 2**64)
+    return int(np.partition(np.concatenate(candidates), MOST_HELD_OUT)[MOST_HELD_OUT])
 
 
 class Corpus:

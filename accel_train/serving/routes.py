@@ -13,8 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from accel_train.config.resolving import RunRequest
-from accel_train.serving.batcher import Batcher
-from accel_train.serving.choices import PendingRequest
+from accel_train.serving.batcher import Batcher, PendingRequest
 from accel_train.serving.protocol import (
     ApiError,
     ChatCompletionRequest,

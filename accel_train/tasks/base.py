@@ -25,7 +25,7 @@ from accel_train.data.records import BadRecord, Column, Record, Schema
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.data.tokens.encoding import Encoder
 from accel_train.errors import UserError
-from accel_train.metrics.scorer import Scorer
+from accel_train.metrics.scorers import Scorer
 from accel_train.models.kinds import ModelKind
 from accel_train.tasks.outputs import Output
 

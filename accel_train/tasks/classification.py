@@ -24,7 +24,7 @@ from accel_train.data.records import BadRecord, Column, Record, Schema, Value
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.data.tokens.encoding import Frame
 from accel_train.errors import UserError
-from accel_train.metrics.built_in import confusion_scores
+from accel_train.metrics.scorers import confusion_scores
 from accel_train.models.kinds import ModelKind
 from accel_train.registry import TASKS
 from accel_train.tasks.base import Counts, Task

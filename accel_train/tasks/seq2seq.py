@@ -18,7 +18,7 @@ from accel_train.data.tokens.encoding import Frame
 from accel_train.data.tokens.special_tokens import refuse_spelled_setting
 from accel_train.errors import UserError, suggest
 from accel_train.generation.prompt import Prompt
-from accel_train.metrics.scorer import Scorer, load_metric
+from accel_train.metrics.scorers import Scorer, load_metric
 from accel_train.models.kinds import ModelKind
 from accel_train.registry import TASKS
 from accel_train.tasks.base import Task

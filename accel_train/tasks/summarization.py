@@ -16,7 +16,7 @@ from accel_train.data.ragged import Ragged
 from accel_train.data.records import Column, Record
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.generation.prompt import Prompt
-from accel_train.metrics.scorer import Scorer, load_metric
+from accel_train.metrics.scorers import Scorer, load_metric
 from accel_train.models.kinds import ModelKind
 from accel_train.registry import TASKS
 from accel_train.tasks.base import Task

@@ -15,7 +15,7 @@ from accel_train.distributed.backend import Backend
 from accel_train.distributed.hardware import explaining_oom
 from accel_train.errors import UserError
 from accel_train.generation.predictor import Predictor
-from accel_train.metrics.scorer import Scorer, load_metric
+from accel_train.metrics.scorers import Scorer, load_metric
 from accel_train.models.kinds import ModelKind
 from accel_train.plan.dataset import Dataset
 from accel_train.plan.memory import MemoryPlanner

@@ -14,7 +14,7 @@ from accel_train.distributed.hardware import Hardware
 from accel_train.distributed.parallelize import launched_backend, parallelize
 from accel_train.distributed.world import World
 from accel_train.errors import RunError, UserError, suggest
-from accel_train.metrics.scorer import LOWER_IS_BETTER
+from accel_train.metrics.scorers import LOWER_IS_BETTER
 from accel_train.models.weights import read_tensors
 from accel_train.plan.memory import MemoryPlanner
 from accel_train.plan.plan import Plan, make_plan

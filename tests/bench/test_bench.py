@@ -9,11 +9,10 @@ from support import cli, launch, refusal, words
 
 from accel_train.bench import baseline
 from accel_train.bench.benchmark import Benchmark
-from accel_train.bench.job import Job, Lap, Stopwatch, Timing
+from accel_train.bench.job import WORKLOADS, Job, Lap, Stopwatch, Timing
 from accel_train.bench.ours import Technique, run_ours
 from accel_train.bench.results import Measurement, Result
 from accel_train.bench.worker import Worker
-from accel_train.bench.workloads import WORKLOADS
 from accel_train.distributed.hardware import Hardware
 from accel_train.distributed.world import World
 from accel_train.training.metrics import Meter

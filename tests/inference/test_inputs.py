@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoTokenizer
 from accel_train.config.resolving import resolve
 from accel_train.data.reading.sources import find_source
 from accel_train.errors import UserError
-from accel_train.inference.inputs import read_inputs
+from accel_train.inference.generate import read_inputs
 from accel_train.registry import TASKS
 
 

@@ -9,9 +9,8 @@ from nltk import edit_distance as plain_edit_distance
 from rouge_score.rouge_scorer import RougeScorer
 
 from accel_train.errors import UserError
-from accel_train.metrics.built_in import confusion_scores, edit_distance
 from accel_train.metrics.rouge import first_words, sentence_lines, words
-from accel_train.metrics.scorer import LOWER_IS_BETTER, load_metric
+from accel_train.metrics.scorers import LOWER_IS_BETTER, confusion_scores, edit_distance, load_metric
 from accel_train.registry import METRICS
 
 pytestmark = pytest.mark.quick
@@ -196,6 +195,6 @@ def test_a_missing_metric_is_refused(tmp_path):
 
 
 def test_the_interface_imports_nothing_heavy():
-    code = "import sys, accel_train.metrics.scorer as m; m.load_metric('rouge')(['a'], ['b']); "
+    code = "import sys, accel_train.metrics.scorers as m; m.load_metric('rouge')(['a'], ['b']); "
     code += "sys.exit(bool({'torch', 'evaluate'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

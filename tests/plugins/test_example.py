@@ -27,7 +27,7 @@ from support import (
 
 from accel_train.config.plugins import import_installed
 from accel_train.data.reading import digests, stores
-from accel_train.metrics.scorer import load_metric
+from accel_train.metrics.scorers import load_metric
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "tagging"
 SOURCE = EXAMPLE / "accel_train_tagging" / "__init__.py"

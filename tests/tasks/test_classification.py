@@ -7,7 +7,7 @@ import torch
 from support import cli, json_lines, load, one_epoch, refusal, roughened, train, write_lines
 from transformers import AutoConfig, AutoTokenizer, BertForSequenceClassification, pipeline
 
-from accel_train.metrics.built_in import accuracy, f1_macro
+from accel_train.metrics.scorers import accuracy, f1_macro
 
 
 @pytest.mark.quick
