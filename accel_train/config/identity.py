@@ -39,7 +39,8 @@ def identify(settings: Settings, digests: Mapping[str, Sequence[str]]) -> Identi
     if len(settings.stages) > 1:
         identity["stages"] = list(settings.stages)
     if best := settings.checkpoint.best:  # scores from before a resume must compare with those after it
-        scoring = ("eval.max_examples", *(() if best.endswith("loss") else ("eval.generate_examples", "generation.")))
+        is_loss = best.endswith(("loss", "bits_per_byte"))
+        scoring = ("eval.max_examples", *(() if is_loss else ("eval.generate_examples", "generation.")))
         scoring += ("eval.every",) if settings.train.early_stopping else ()
         identity |= {
             key: value for key, value in changed_values(settings, incidental=True).items() if key.startswith(scoring)

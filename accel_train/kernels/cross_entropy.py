@@ -29,7 +29,7 @@ def linear_cross_entropy(
         if torch.is_grad_enabled():
             return _LinearCrossEntropy.apply(hidden, weight, bias, targets, weights, dtype), None
         head = _Head(weight, bias, dtype)
-        loss, guesses = weights.new_zeros(()), torch.empty_like(targets)
+        loss, guesses = weights.new_zeros(weights.shape[1:]), torch.empty_like(targets)
         for chunk in head.chunks(len(hidden)):
             logits = head.logits(hidden[chunk])
             for piece, wanted, share, guess in head.pieces(logits, targets[chunk], weights[chunk], guesses[chunk]):

@@ -35,6 +35,7 @@ def _workspace(entity: str, project: str) -> Any:
         "Loss, validation and samples": [
             curves("Loss", "train/loss", "eval/loss"),
             curves("Perplexity", "eval/perplexity", log_y=True),
+            curves("Bits per byte", "eval/bits_per_byte"),
             curves("Validation scores", metric_regex="^eval/(accuracy|f1.*|rouge(1|2|L|Lsum)|exact_match)$"),
             curves("Validation loss by source", metric_regex="^eval/.+/loss$"),
             panels.WeavePanelSummaryTable(table_name=SAMPLES),

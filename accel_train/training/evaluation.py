@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from accel_train.config.settings import Settings
 from accel_train.console import track
+from accel_train.data.batch import Batch
 from accel_train.data.examples import WholeRecords
 from accel_train.data.hashing import Ints, key_of, permute, sample
 from accel_train.data.records import Record
+from accel_train.data.tokens.byte_counts import ByteCounter
 from accel_train.distributed.backend import Backend
 from accel_train.distributed.hardware import explaining_oom
 from accel_train.errors import UserError
@@ -19,7 +22,7 @@ from accel_train.metrics.scorers import Scorer, load_metric
 from accel_train.models.kinds import ModelKind
 from accel_train.plan.dataset import Dataset
 from accel_train.plan.memory import MemoryPlanner
-from accel_train.tasks.base import Counts, Task, overrides
+from accel_train.tasks.base import TEXT_LOSS, Counts, Task, overrides
 from accel_train.tasks.outputs import Output, as_output
 from accel_train.training.objective import Objective, add_up
 from accel_train.training.step import gather_features
@@ -28,6 +31,7 @@ SAMPLES_KEPT = 8
 _KEY = 0
 """It does not come from the seed, so that every run is scored on the same examples, with the same masks."""
 _INPUTS_PER_BATCH = 16
+_BYTES = "_bytes"
 
 
 class Interrupted(Exception):
@@ -76,6 +80,8 @@ class Evaluator:
             )
         self._scorers: list[Scorer] = [*task.scorers(), *extra] if count else []
         self._task_scores = bool(count) and overrides(task, "score_outputs")
+        has_bits = task.kind is ModelKind.CAUSAL and not overrides(task, "loss", "step_loss")
+        self._byte_counter = ByteCounter(task.tokenizer) if has_bits else None
 
     def metric_names(self, dataset: Dataset) -> Iterator[str]:
         """Yields what `evaluate` will give, the quickest to find first. Most are found by scoring one example."""
@@ -121,9 +127,11 @@ class Evaluator:
         counts, outputs = [self._counts(each, most) for each in sources], [each.output for each in predictions]
 
         def score() -> dict[str, float]:
-            pooled = _pooled(counts, [len(each.examples) for each in sources], most)
+            pooled, bits = dict(_pooled(counts, [len(each.examples) for each in sources], most)), {}
+            if self._byte_counter:
+                bits["bits_per_byte"] = pooled.pop(TEXT_LOSS) / np.log(2) / (pooled.pop(_BYTES) or np.nan)
             try:
-                metrics = {"loss": float(pooled["loss"] / pooled["weight"]), **dataset.task.metrics(pooled)}
+                metrics = {"loss": float(pooled["loss"] / pooled["weight"]), **bits, **dataset.task.metrics(pooled)}
             except KeyError as name:
                 raise UserError(f"The task's metrics reads {name}, which is not among its loss's counts.") from name
             for each, own in zip(sources, counts, strict=True):
@@ -155,13 +163,24 @@ class Evaluator:
         for batch, examples in dataset.micro_batches(indices, _KEY, limit, world.rank, world.size):
             if world.any(self._signalled()):
                 raise Interrupted
+            marked, totals = self._with_totals(batch)
             with explaining_oom(max(1, examples)):
-                _, sums, own = backend.forward(objective.forward, backend.network.load(batch, backend.hardware.device))
+                _, sums, own = backend.forward(objective.forward, backend.network.load(marked, backend.hardware.device))
             if examples:
                 features.append(own)
-                yield {name: each.cpu().numpy() for name, each in sums.items()} | {"weight": np.float64(batch.weight)}
+                yield {name: each.cpu().numpy() for name, each in sums.items()} | totals
         if objective.spans_step and (whole := gather_features(backend, features)) and world.is_main:
             yield {name: each.cpu().numpy() for name, each in objective.step_loss(whole, 1)[1].items()}
+
+    def _with_totals(self, batch: Batch) -> tuple[Batch, dict[str, Any]]:
+        """Returns the batch, which for a decoder asks for the loss on its text too, and the divisors of its losses."""
+        totals = {"weight": np.float64(batch.weight)}
+        if self._byte_counter is None:
+            return batch, totals
+        sizes, is_text = self._byte_counter.count(batch.tokens.values[batch.rows], batch.targets)
+        weights = np.ones(len(sizes), np.float32) if batch.weights is None else batch.weights
+        extras = {**batch.extras, TEXT_LOSS: np.stack([weights, weights * is_text], axis=1)}
+        return replace(batch, extras=extras), totals | {_BYTES: sizes @ weights}
 
 
 def predict(

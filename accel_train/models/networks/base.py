@@ -102,11 +102,15 @@ class Network(nn.Module):
         return linear_log_probs(features, weight_of(head), head.bias, inputs.targets)
 
     def cross_entropy(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
-        """Returns the weighted sum of the labels' losses and, where no gradient is recorded, the likeliest classes."""
+        """Returns the weighted sum of the labels' losses and, where no gradient is recorded, the likeliest classes.
+
+        There, weights of [labels, sums] give several sums of the same losses.
+        """
         features, head = self(inputs), self.head
         if head is not None:
             return linear_cross_entropy(features, weight_of(head), head.bias, inputs.targets, inputs.weights)
-        loss = (F.cross_entropy(features.float(), inputs.targets, reduction="none") * inputs.weights).sum()
+        losses = F.cross_entropy(features.float(), inputs.targets, reduction="none")
+        loss = (losses * inputs.weights.movedim(0, -1)).sum(-1)
         return loss, None if torch.is_grad_enabled() else features.argmax(1)
 
     def like(self, model: PreTrainedModel) -> Self:
