@@ -17,6 +17,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from accel_train.config.merging import LENGTH_KEYS
 from accel_train.config.recipes import read_words
 from accel_train.config.resolving import resolve
 from accel_train.config.settings import Settings
@@ -37,7 +38,8 @@ _TEMPLATES = {ModelKind.SEQ2SEQ: "$A <eos>", ModelKind.CLASSIFIER: "<cls> $A <se
 _IDLE = (
     *("recipe", "name", "output_dir", "resume", "demo", "callbacks", "stages", "eval.", "generation.", "checkpoint."),
     *("data.validation", "data.test", "log.every", "log.samples", "log.model"),
-    *("train.steps", "train.epochs", "train.stop_after", "train.max_minutes", "train.early_stopping"),
+    *LENGTH_KEYS,
+    *("train.stop_after", "train.max_minutes", "train.early_stopping"),
 )
 _FIXED = (
     *("demo=false", "stages=null", "train.compile=false", "train.early_stopping=null"),

@@ -10,7 +10,8 @@ from accel_train.config.recipes import Layer, RawValue, Recipe, read_recipe, val
 from accel_train.config.settings import GenerationSettings, Settings
 from accel_train.files import shipped
 
-EXCLUSIVE_KEYS = [("train.steps", "train.epochs"), ("model.name", "model.type")]
+LENGTH_KEYS = ("train.steps", "train.epochs", "train.tokens")
+EXCLUSIVE_KEYS = [LENGTH_KEYS, ("model.name", "model.type")]
 _HIGHEST_LORA_RATE = Decimal("1e-3")
 
 
@@ -80,10 +81,10 @@ def _stack(layers: list[Layer]) -> Layer:
 
 def _displaced(merged: Layer, layer: Layer) -> list[str]:
     """Returns the keys of `merged` that go back to their defaults when `layer` is laid over it."""
-    keys = []
-    for one, other in [*EXCLUSIVE_KEYS, *(pair[::-1] for pair in EXCLUSIVE_KEYS)]:
-        if value_of(layer, one) is not None:
-            keys.append(other)
+    keys: list[str] = []
+    for group in EXCLUSIVE_KEYS:
+        if any(value_of(layer, key) is not None for key in group):
+            keys += group
     if value_of(layer, "model.name") is not None:
         keys += ["model.pretrained", "model.revision"]
         if _truth(layer, "model.pretrained") is not False:

@@ -227,9 +227,11 @@ class TrainSettings(Section):
     """These settings give the length of a run, the size of its steps, and how they are computed."""
 
     steps: PositiveCount | None = None
-    """The length of the run in optimizer steps. Giving it replaces `epochs`."""
+    """The length of the run in optimizer steps. Giving it replaces `epochs` and `tokens`."""
     epochs: PositiveFloat | None = None
-    """The length of the run in passes over the data. Giving it replaces `steps`."""
+    """The length of the run in passes over the data. Giving it replaces `steps` and `tokens`."""
+    tokens: PositiveCount | None = None
+    """A budget such as `2e9`: the run ends with the first step that reaches it. It replaces `steps` and `epochs`."""
     batch_size: PositiveCount = 32
     """Examples in one optimizer step, over all processes."""
     micro_batch_size: Annotated[PositiveCount | Literal["auto"], INCIDENTAL] = "auto"
@@ -255,7 +257,7 @@ class Stage(Section):
     """A stage is a consecutive part of a run. Its overrides have the shape of the settings that they replace."""
 
     share: Share | None = None
-    """Its share of the steps or epochs; 0 skips it. The last stage takes the rest."""
+    """Its share of the steps, epochs or tokens; 0 skips it. The last stage takes the rest."""
     task: dict[str, Any] = Field(default={})
     data: dict[str, Any] = Field(default={})
     train: dict[str, Any] = Field(default={})
@@ -417,7 +419,7 @@ class Settings(Section):
     """The run folder; by default `runs/<name>`."""
     resume: Annotated[str, INCIDENTAL] = "auto"
     """`auto` continues from the newest whole checkpoint; `restart` moves the old run aside; a checkpoint's path
-    branches from it into a new folder."""
+    branches from it into a new folder, and a run's folder branches from before its cool-down."""
     seed: Annotated[Count, Field(lt=2**63)] = 42
     """Decides random weights, the order of examples, masks and dropout."""
     demo: Annotated[bool, INCIDENTAL] = False

@@ -169,11 +169,11 @@ def _conflicts(settings: Settings, mistaken: set[str]) -> Iterator[str]:
     """Yields the problems between settings. Keys in `mistaken` are reported already, and stand at their defaults."""
     model = settings.model
     for keys in EXCLUSIVE_KEYS:
-        values = attrgetter(*keys)(settings)
-        if None not in values:
-            yield f"{keys[0]}={values[0]} and {keys[1]}={values[1]} are both given. Give one of them."
-        elif values == (None, None) and mistaken.isdisjoint(keys):
-            yield f"Neither {keys[0]} nor {keys[1]} is given. Give one of them."
+        given = [f"{key}={value}" for key in keys if (value := attrgetter(key)(settings)) is not None]
+        if len(given) > 1:
+            yield f"{' and '.join(given)} are {'both' if len(given) == 2 else 'all'} given. Give one of them."
+        elif not given and mistaken.isdisjoint(keys):
+            yield f"Neither {' nor '.join(keys)} is given. Give one of them."
     if model.type and model.pretrained:
         yield f"model.type={model.type} has no pretrained weights. Add model.pretrained=false, or give model.name."
     if model.type and not (settings.tokenizer.name or settings.tokenizer.vocab_size):

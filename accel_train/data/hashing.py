@@ -28,7 +28,7 @@ def below(bits: Bits, limit: ArrayLike) -> Ints:
     return (bits % np.asarray(limit).astype(np.uint64)).astype(np.int64)
 
 
-def permute(indices: Ints, size: int, key: int) -> Ints:
+def permute(indices: Ints, size: int, key: int, *, inverse: bool = False) -> Ints:
     """Applies a random permutation of `range(size)` to `indices`, with no table: a billion examples cost nothing.
 
     A Feistel network permutes the next power of four; results beyond `size` go through it again.
@@ -39,8 +39,12 @@ def permute(indices: Ints, size: int, key: int) -> Ints:
     result, pending = indices.astype(np.uint64), np.arange(len(indices))
     while len(pending):
         left, right = result[pending] >> half, result[pending] & mask
-        for round_key in round_keys:
-            left, right = right, left ^ (_scramble(right + round_key) & mask)
+        if inverse:
+            for round_key in round_keys[::-1]:
+                left, right = right ^ (_scramble(left + round_key) & mask), left
+        else:
+            for round_key in round_keys:
+                left, right = right, left ^ (_scramble(right + round_key) & mask)
         result[pending] = (left << half) | right
         pending = pending[result[pending] >= size]
     return result.astype(np.int64)

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 
 import numpy as np
 
+from accel_train.data.budget import TokenCounter
 from accel_train.data.examples import Examples, Overflow
 from accel_train.data.hashing import Ints, key_of, permute
 
@@ -69,6 +70,14 @@ class Mixture:
             indices.append(passes * total + source_end - size + own)
             turns.append((np.arange(len(own)) + 0.5) / max(1, len(own)))
         return np.concatenate(indices)[np.argsort(np.concatenate(turns), kind="stable")]
+
+    def tokens(self, start: int, end: int, seed: int, counters: Sequence[TokenCounter], *, shuffle: bool) -> int:
+        """Counts the tokens of the same draws, with a counter for each source."""
+        bounds = enumerate(zip(counters, self._positions(start), self._positions(end), strict=True))
+        return sum(
+            counter.between(first, last, partial(key_of, seed, source) if shuffle else None)
+            for source, (counter, first, last) in bounds
+        )
 
     def _positions(self, drawn: int) -> list[int]:
         return [start + count for start, count in zip(self._starts, apportion(drawn, self.weights), strict=True)]

@@ -4,15 +4,18 @@ Both are pure functions of the step, so resuming is a seek, and no rank has to a
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from accel_train.config.settings import Settings
+from accel_train.data.batch import Batch
+from accel_train.data.budget import TokenCounter, steps_to_reach
 from accel_train.data.hashing import Ints, key_of, permute
 from accel_train.data.mixture import Mixture
 
@@ -27,6 +30,10 @@ class StageShape(NamedTuple):
     """Each source has this many examples. If there are several, they are mixed."""
     weights: Sequence[float] = ()
     """These are the sources' shares, which by default follow their sizes."""
+    counters: Sequence[TokenCounter] = ()
+    """A budget counts each source's tokens with these."""
+    collate: Callable[[Ints, int], Batch] | None = None
+    """It is given if the examples' lengths do not tell their tokens. A budget then has to count every batch."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +94,8 @@ class Sampler:
         self._seed, self._shuffle = settings.seed, settings.data.shuffle
         self.spans: list[StageSpan] = []
         self._mixtures: list[Mixture | None] = []
+        self.tokens = 0
+        """Under `train.tokens` the run has this many. Otherwise they are not counted."""
         epochs, done = Fraction(0), Fraction(0)
         passes = [Fraction(0)] * len(stages[0].sources)
         for number, stage in enumerate(stages, 1):
@@ -95,10 +104,14 @@ class Sampler:
             mixture = Mixture(stage.sources, weights, passes) if len(stage.sources) > 1 else None
             size = mixture.epoch if mixture else stage.examples
             start = round(epochs * size)
-            if settings.train.steps is None:
+            unbounded = StageSpan(size, stage.batch_size, start, start)
+            if settings.train.tokens:
+                budget = math.ceil(done * settings.train.tokens) - self.tokens
+                steps, tokens = steps_to_reach(budget, partial(self._count_tokens, stage, unbounded, mixture))
+                end, self.tokens = unbounded.position(steps), self.tokens + tokens
+            elif settings.train.steps is None:
                 end = math.ceil(done * Fraction(str(settings.train.epochs)) * size)
             else:
-                unbounded = StageSpan(size, stage.batch_size, start, start)
                 end = unbounded.position(round(done * settings.train.steps) - self.total_steps)
             self.spans.append(StageSpan(size, stage.batch_size, start, end))
             self._mixtures.append(mixture)
@@ -121,7 +134,7 @@ class Sampler:
         for stage, span in enumerate(self.spans):
             for done in range(max(0, after - before), span.steps):
                 start, end = span.position(done), min(span.position(done + 1), span.end)
-                indices, key = self._draw(stage, start, end)
+                indices, key = self._draw(span, self._mixtures[stage], start, end)
                 yield Step(
                     number=before + done + 1,
                     stage=stage,
@@ -133,8 +146,17 @@ class Sampler:
                 )
             before += span.steps
 
-    def _draw(self, stage: int, start: int, end: int) -> tuple[Ints, int]:
-        span, mixture = self.spans[stage], self._mixtures[stage]
+    def _count_tokens(self, stage: StageShape, span: StageSpan, mixture: Mixture | None, after: int, last: int) -> int:
+        """Counts those of a stage's steps that follow the step `after`, up to the step `last`."""
+        if stage.collate:
+            bounds = pairwise(map(span.position, range(after, last + 1)))
+            return sum(stage.collate(*self._draw(span, mixture, *each)).token_count for each in bounds)
+        start, end, seed = span.position(after), span.position(last), self._seed
+        if mixture:
+            return mixture.tokens(start - span.start, end - span.start, seed, stage.counters, shuffle=self._shuffle)
+        return stage.counters[0].between(start, end, partial(key_of, seed) if self._shuffle else None)
+
+    def _draw(self, span: StageSpan, mixture: Mixture | None, start: int, end: int) -> tuple[Ints, int]:
         if mixture:  # its indices tell one pass from the next, so the key need not
             drawn = mixture.indices(start - span.start, end - span.start, self._seed, shuffle=self._shuffle)
             return drawn, key_of(self._seed)

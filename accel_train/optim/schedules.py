@@ -39,6 +39,10 @@ class Schedule(ScheduleSettings):
             return peak * step / warmup
         return max(self.min_lr, peak * self.factor(step, total))
 
+    def cooldown_steps(self, total: int) -> int:
+        """Returns the length of a final cool-down, before which no rate depends on `total`, or 0 if there is none."""
+        return 0
+
     @abstractmethod
     def factor(self, step: int, total: int) -> float:
         """Returns the share of the peak rate at a step after the warm-up."""
@@ -77,15 +81,17 @@ class Cosine(Schedule):
 
 @SCHEDULES.register("wsd")
 class WarmupStableDecay(Schedule):
-    """Stays at the peak, and falls in a line at the end."""
+    """Stays at the peak, and falls in a line at the end. A finished run can be extended from before the fall."""
 
     name: str = "wsd"
     decay: PositiveFloat = 0.1
     """Steps of the fall or, below 1, their share of the run (rounded up). It starts no sooner than the warm-up ends."""
 
+    def cooldown_steps(self, total: int) -> int:
+        return min(_in_steps(self.decay, total), total - self.warmup_steps(total))
+
     def factor(self, step: int, total: int) -> float:
-        decay = min(_in_steps(self.decay, total), total - self.warmup_steps(total))
-        return min(1.0, (total - step + 1) / decay)
+        return min(1.0, (total - step + 1) / self.cooldown_steps(total))
 
 
 def _in_steps(length: float, total: int) -> int:

@@ -15,7 +15,7 @@ from accel_train.data.batch import Batch, concatenate
 from accel_train.data.cache_folder import cached_folder, code_key
 from accel_train.data.corpus import Corpus, Split
 from accel_train.data.examples import Examples, KeptIndices
-from accel_train.data.hashing import Ints, key_of
+from accel_train.data.hashing import Ints, key_of, sample
 from accel_train.data.mixture import ConcatExamples
 from accel_train.data.reading.sources import short_names
 from accel_train.data.sampler import MicroBatchLimit, split_step
@@ -74,6 +74,16 @@ class Dataset:
                 for source, number, _, own in self.examples.groups(indices)
             ]
         )
+
+    def lengths_are_exact(self) -> bool:
+        """Tells whether a sample of each part's examples, with extremes among them, has the tokens that they claim."""
+        for *_, examples in self.parts:
+            many = sample(len(examples), 10_000, 0)
+            by_length = many[examples.lengths(many).argsort()]
+            indices = np.unique([*by_length[:: 1 + len(many) // 100], by_length[-1], len(examples) - 1])
+            if self.task.collate(examples, indices, 0).token_count != examples.lengths(indices).sum():
+                return False
+        return True
 
     def micro_batches(
         self, indices: Ints, key: int, limit: MicroBatchLimit, rank: int, ranks: int

@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from accel_train.config.settings import Settings
+from accel_train.console import say
+from accel_train.data.budget import TokenCounter
 from accel_train.data.corpus import Corpus, Split
 from accel_train.data.sampler import Sampler, StageShape
 from accel_train.distributed.world import World
@@ -74,7 +76,7 @@ def make_plan(settings: Settings, corpus: Corpus, world: World | None = None, ch
 
     spec, router_loss = world.on_main(model) if world else model()
     stages = _prepare_stages(settings, spec, corpus)
-    sampler = Sampler(settings, [stage.shape for stage in stages])
+    sampler = Sampler(settings, [_with_counters(stage) if settings.train.tokens else stage.shape for stage in stages])
     last = max(number for number, span in enumerate(sampler.spans) if span.steps)
     test = build_dataset(spec, stages[last].settings, corpus, "test")
     return Plan(settings, spec, corpus, stages, sampler, test, router_loss)
@@ -110,6 +112,17 @@ def _check_divisor(train: Dataset) -> None:
             f"The task {task.options.name} does not say what its loss is a sum over. "
             "Give its batches a divisor, such as `Batch(..., divisor=len(indices))`."
         )
+
+
+def _with_counters(stage: PreparedStage) -> StageShape:
+    """Returns the stage's shape, with the quickest way to count its tokens that is right."""
+    if stage.train.lengths_are_exact():
+        return stage.shape._replace(counters=[TokenCounter(part.examples) for part in stage.train.parts])
+    say(
+        f"The task {stage.settings.task.name} makes other numbers of tokens than its examples' lengths, so every batch "
+        "is collated now to find where train.tokens ends. With train.steps or train.epochs the run starts at once."
+    )
+    return stage.shape._replace(collate=stage.train.collate)
 
 
 def _check_mixture(train: Dataset, corpus: Corpus) -> None:

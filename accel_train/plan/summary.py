@@ -57,7 +57,8 @@ def describe_plan(plan: Plan, request: RunRequest, console: Console = terminal) 
         )
     passes = f"{counted(sampler.epochs, 'pass', 'passes')} over the data"
     epochs = f"{counted(sampler.epochs, 'epoch')} of the mixture"
-    describe("in all", f"{counted(sampler.total_steps, 'step')}, {epochs if mixed else passes}")
+    budget = f", {sampler.tokens:,} tokens for a budget of {settings.train.tokens:,}" if settings.train.tokens else ""
+    describe("in all", f"{counted(sampler.total_steps, 'step')}, {epochs if mixed else passes}{budget}")
     _warn_of_data(plan)
     _warn_of_settings(plan, request)
 
@@ -128,7 +129,7 @@ def _warn_of_settings(plan: Plan, request: RunRequest) -> None:
             remedy = "Lower its share in data.weights, or give" if mixed else "Give train.epochs,"
             warn(
                 f"The run makes {passes:,.0f} passes over {name}, and will probably memorise it. "
-                f"{remedy} a lower train.steps, or more data."
+                f"{remedy} a lower train.{'tokens' if settings.train.tokens else 'steps'}, or more data."
             )
     if settings.data.validation_fraction and not corpus.count("validation"):
         warn(

@@ -66,6 +66,10 @@ class TrainState(BaseModel):
     """A validation was due at this step and was interrupted, so a resumed run begins with it."""
     warmup_horizon: int | None = None
     """`schedule.warmup` is a share of this many steps. An extended run keeps its parent's."""
+    cooldown_after: int | None = None
+    """The run's rate begins its final fall after this step, if its schedule holds the rate until then."""
+    extends_from: int | None = None
+    """This is the last step that a longer run would share with this one."""
     tokens: int = 0
     unlogged: Totals = Totals()
     """It sums the steps since the last line of metrics, so that resuming changes no line."""

@@ -63,6 +63,11 @@ class RunFolder:
         """Returns whether `path` is one of the run's own files, or would lie among them."""
         return any(path.is_relative_to(self.path / name) for name in (*_CONTENTS, *_TRACKER_FOLDERS)) and self.exists()
 
+    def checkpoint_to_extend(self) -> Path | None:
+        """Returns the one from before the cool-down that a longer run would share with this one, if it is there."""
+        step = self.metadata().get("extends_from")
+        return self.checkpoints.path(step) if step in self.checkpoints.steps() else None
+
     def scores_at(self, step: int) -> dict[str, float]:
         """Returns a step's validation scores. Test scores are left out, as they may be of an earlier step's weights."""
         rows = (row for row in self.metrics if row["step"] == step)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from accel_train.config.identity import Identity, differences
+from accel_train.config.merging import LENGTH_KEYS
 from accel_train.config.resolving import RunRequest
 from accel_train.config.settings import Settings
 from accel_train.console import say
@@ -35,10 +36,9 @@ class StartingPoint:
             if own := folder.checkpoints.newest_whole():
                 return cls(saved_state(own), own)
             _refuse_starting_again(folder)
-        if parent := settings.branches_from:
-            return cls(_branched_state(parent, settings, identity), parent, branches=True)
-        if settings.resume == "auto" and (parent := folder.metadata().get("branched_from")):
-            return cls(_branched_state(Path(parent), settings, identity), Path(parent), branches=True)
+        if parent := folder.metadata().get("branched_from") if settings.resume == "auto" else settings.branches_from:
+            checkpoint = _checkpoint_of(Path(parent))
+            return cls(_branched_state(checkpoint, settings, identity), checkpoint, branches=True)
         return cls(TrainState(identity=identity))
 
 
@@ -87,6 +87,21 @@ def _refuse_starting_again(folder: RunFolder) -> None:
     raise UserError(f"{loss}. Restore one from a copy or, to train again from the start, {remedy}.")
 
 
+def _checkpoint_of(parent: Path) -> Path:
+    """Returns `parent` itself or, if it is a run's folder, the checkpoint from which that run is extended."""
+    run = RunFolder(parent)
+    if not run.exists():
+        return parent
+    if checkpoint := run.checkpoint_to_extend():
+        return checkpoint
+    steps = run.checkpoints.steps()
+    other = f"resume={run.checkpoints.path(steps[-1])}" if steps else f"model.name={parent}"
+    raise UserError(
+        f"resume={parent} is a run with no checkpoint from before a cool-down, which takes schedule.name=wsd and a "
+        f"checkpoint.keep above 0. To go on with that run, repeat its command. To start another from it, give {other}."
+    )
+
+
 def _branched_state(checkpoint: Path, settings: Settings, identity: Identity) -> TrainState:
     if fault := find_damage(checkpoint):
         raise UserError(
@@ -99,7 +114,9 @@ def _branched_state(checkpoint: Path, settings: Settings, identity: Identity) ->
     fixed = [{key: each[key] for key in each if f"{key}.".startswith(groups)} for each in (state.identity, identity)]
     if changed := differences(*fixed):
         raise UserError(f"resume={checkpoint} cannot be branched, since {'; '.join(changed)}. Keep those as they were.")
-    afresh = {"best": None, "unimproved": 0, "unvalidated": False, "unlogged": Totals()}
+    afresh: dict[str, object] = {"best": None, "unimproved": 0, "unvalidated": False}
+    if not all(each.startswith(LENGTH_KEYS) for each in differences(state.identity, identity)):
+        afresh["unlogged"] = Totals()  # a run that is only longer logs what an unbroken one would
     keeps_warmup = state.identity.get("schedule.warmup") == identity.get("schedule.warmup")
     horizon = (state.warmup_horizon or _planned_steps(checkpoint, state)) if keeps_warmup else None
     return state.model_copy(update={"identity": identity, "warmup_horizon": horizon, **afresh})

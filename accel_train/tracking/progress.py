@@ -9,6 +9,14 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from accel_train.console import figure, say, terminal
 
+_SAMPLE_CHARACTERS = 200
+
+
+def describe_sample(text: str) -> str:
+    """Formats the start of a model's output as one line, so that it cannot pass for other lines of the log."""
+    line = " ".join(text.split())
+    return line[:_SAMPLE_CHARACTERS] + "…" * (len(line) > _SAMPLE_CHARACTERS) or "(empty)"
+
 
 def describe_metrics(metrics: Mapping[str, float]) -> str:
     """Formats the main metrics as one line."""

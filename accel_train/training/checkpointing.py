@@ -44,7 +44,9 @@ class Checkpointer:
         stage_ends: Sequence[int],
     ) -> None:
         self._folder, self._settings, self._world = folder, settings.checkpoint, backend.world
-        self._state, self._meter, self._stage_ends = state, meter, stage_ends
+        self._state, self._meter = state, meter
+        self._milestones = {*stage_ends, state.cooldown_after, state.extends_from}
+        """These steps are saved, and never pruned."""
         self._writer = CheckpointWriter(folder.checkpoints, settings, backend)
         self._begun_at, self._grace = time.monotonic(), launcher.grace_seconds()
         self._quickest_step, self._steps = math.inf, 0
@@ -54,7 +56,7 @@ class Checkpointer:
         if best and best.step == info.step.number:  # even where none is to be kept, it has to last until the end
             return True
         overdue = settings.minutes is not None and time.monotonic() - self._begun_at > 60 * settings.minutes
-        due = info.falls_on(settings.every) or info.step.ends_stage or last
+        due = info.falls_on(settings.every) or info.step.number in self._milestones or last
         return settings.keep != 0 and (due or self._world.any(overdue))
 
     def save(self, *, wait: bool = True) -> None:
@@ -91,7 +93,7 @@ class Checkpointer:
         if self._world.is_main:
             best = saved.best
             self._folder.record(step=saved.step, last_checkpoint=saved.step, best=best and best.model_dump())
-            protected = [saved.step, best.step if best else None, *self._stage_ends]
+            protected = [saved.step, best.step if best else None, *self._milestones]
             self._folder.checkpoints.prune(self._settings.keep, protected)
 
 

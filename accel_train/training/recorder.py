@@ -39,6 +39,7 @@ class Recorder:
             status="running",
             step=state.step,
             total_steps=total,
+            extends_from=state.extends_from,
             best=state.best and state.best.model_dump(),
             world_size=backend.world.size,
             backend=backend.name,

@@ -1,14 +1,17 @@
 """The trainer takes a run from its first step, or its checkpoint, to its final model."""
 
 import math
+import shlex
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from datetime import timedelta
+from operator import attrgetter
 
 from transformers.dynamic_module_utils import init_hf_modules
 
+from accel_train.config.merging import LENGTH_KEYS
 from accel_train.config.resolving import RunRequest
 from accel_train.config.settings import Settings
-from accel_train.console import say, warn
+from accel_train.console import quote, say, warn
 from accel_train.data.corpus import Corpus
 from accel_train.distributed.hardware import Hardware
 from accel_train.distributed.parallelize import launched_backend, parallelize
@@ -16,6 +19,7 @@ from accel_train.distributed.world import World
 from accel_train.errors import RunError, UserError, suggest
 from accel_train.metrics.scorers import LOWER_IS_BETTER
 from accel_train.models.weights import read_tensors
+from accel_train.optim.schedules import Schedule
 from accel_train.plan.memory import MemoryPlanner
 from accel_train.plan.plan import Plan, make_plan
 from accel_train.plan.summary import describe_plan
@@ -23,7 +27,7 @@ from accel_train.runs.checkpoints import Best, TrainState, require_best, saved_s
 from accel_train.runs.folder import RunFolder
 from accel_train.runs.resume import StartingPoint
 from accel_train.tasks.base import overrides
-from accel_train.tracking.progress import ProgressDisplay, describe_metrics
+from accel_train.tracking.progress import ProgressDisplay, describe_metrics, describe_sample
 from accel_train.training.checkpointing import Checkpointer
 from accel_train.training.evaluation import SAMPLES_KEPT, Evaluator, Interrupted
 from accel_train.training.loop import Loop, StepInfo
@@ -151,6 +155,8 @@ class Trainer:
             with self._saving_on_failure():
                 metrics, predictions = self._evaluator.evaluate(dataset)
                 say(f"step {state.step} validation: {describe_metrics(metrics)}")
+                if predictions and dataset.task.reads("generation."):
+                    quote(f"step {state.step} sample: {describe_sample(predictions[0].output.text)}")
                 self._recorder.metrics(metrics, [each.as_texts() for each in predictions[:SAMPLES_KEPT]])
                 score = metrics[self._best_by] if self._best_by else None
             state.unvalidated = False
@@ -213,11 +219,21 @@ class Trainer:
     def _say_how_it_ended(self, status: str) -> None:
         if status == "finished":
             say(f"Finished. The model is in {self._folder.model}", style="bold")
+            if self._world.is_main and self._folder.checkpoint_to_extend() and not self._settings.demo:
+                self._say_how_to_extend()
         elif status == "stopped":
             saved = max(self._folder.checkpoints.steps(), default=0)
             command = "Without train.stop_after, the same command" if self._is_past_stop else "The same command"
             asked = ", as a callback asked" if self._recorder.callbacks.should_stop else ""
             say(f"Stopped at step {self._state.step}{asked}. {command} goes on from step {saved}.", style="bold")
+
+    def _say_how_to_extend(self) -> None:
+        [length] = [f"{key}={2 * value}" for key in LENGTH_KEYS if (value := attrgetter(key)(self._settings))]
+        words = [f"recipe={self._folder.config}", f"resume={self._folder.path}", length, f"name={self._name}-longer"]
+        say(
+            f"A longer run can go on from step {self._state.extends_from:,}, before the cool-down:\n"
+            f"  accelerate launch -m accel_train {shlex.join(words)}"
+        )
 
     def _choose_kernels(self, hardware: Hardware) -> None:
         """Keeps those that a resumed run began with, unless its precision has changed."""
@@ -268,13 +284,41 @@ def _plan_run(settings: Settings, corpus: Corpus, world: World, start: StartingP
     plan, state = make_plan(settings, corpus, world, start.checkpoint), start.state
     total = plan.sampler.total_steps
     if start.branches and state.step >= total:
-        raise UserError(f"{start.checkpoint} has done {state.step:,} steps already. Raise train.steps or train.epochs.")
+        raise UserError(f"{start.checkpoint} has done {state.step:,} steps already. Raise {' or '.join(LENGTH_KEYS)}.")
     dropping = [key for key, rate in vars(plan.spec.config).items() if "layerdrop" in key and rate]
     if dropping and world.size > 1:
         remedy = " ".join(f"model.config.{key}=0" for key in dropping)
         raise UserError(f"With LayerDrop each process would skip other layers, and they would hang. Add {remedy}.")
     state.warmup_horizon, state.router_loss = min(state.warmup_horizon or total, total), plan.router_loss
+    _note_cooldown(start, plan)
     return plan
+
+
+def _note_cooldown(start: StartingPoint, plan: Plan) -> None:
+    """Notes in the state where the cool-down begins, and from where a longer run can go on."""
+    state, schedule, total = start.state, plan.settings.schedule, plan.sampler.total_steps
+    assert isinstance(schedule, Schedule)
+    cooling = schedule.with_warmup_horizon(state.warmup_horizon or total).cooldown_steps(total)
+    after = total - cooling if cooling > 0 else None
+    if start.branches:
+        _warn_of_cooldown(start, after)
+    # A longer run has a longer first stage too, so the two part before that stage's last step.
+    state.cooldown_after, state.extends_from = after, min(after or 0, max(0, plan.sampler.stage_ends[0] - 1)) or None
+
+
+def _warn_of_cooldown(start: StartingPoint, own: int | None) -> None:
+    """Warns if a branch will differ from an unbroken run, because of its parent's cool-down or its own."""
+    step, parents = start.state.step, start.state.cooldown_after
+    if parents is not None and step > parents:
+        warn(
+            f"{start.checkpoint} has already cooled, from step {parents + 1:,} on, so this run will differ from one "
+            "that had been this long from the start. To get that one, give the run's folder as resume."
+        )
+    elif own is not None and step > own:
+        warn(
+            f"This run's cool-down begins at step {own + 1:,}, and {start.checkpoint} is past that, so the rate drops "
+            "at once. Make the run longer, or its cool-down shorter."
+        )
 
 
 def _note_score(state: TrainState, metric: str, score: float) -> None:

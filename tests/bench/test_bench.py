@@ -124,6 +124,7 @@ def test_workers_that_cannot_share_the_memory_run_alone(monkeypatch, memory, gro
 def test_mistakes_are_refused():
     assert "Did you mean bert_mlm?" in refusal("bench", "bert")
     assert "train.steps=5 has no effect on a benchmark" in refusal("bench", "train.steps=5")
+    assert "train.tokens=2e9 has no effect on a benchmark" in refusal("bench", "train.tokens=2e9")
     assert "only to wandb" in refusal("bench", "bert_mlm", "log.trackers=tensorboard", **SMALL)
 
 

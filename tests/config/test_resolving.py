@@ -93,6 +93,7 @@ def test_all_mistakes_are_reported_together():
     ("line", "clue"),
     [
         ("train.steps=5 train.epochs=1", "both given"),
+        ("train.steps=5 train.tokens=2e9", "train.steps=5 and train.tokens=2000000000 are both given. Give one"),
         ("train.steps=null", "Neither train.steps nor train.epochs"),
         ("train.steps=0", "greater than 0"),
         ("train.steps=2.5", "train.steps=2.5"),

@@ -87,7 +87,8 @@ def test_a_branch_extends_a_finished_run_in_a_new_folder(adam):
     assert "Give a new output_dir" in refusal("train", **branch, output_dir="short")
     assert "Raise train.steps" in refusal("train", **branch | {"train.steps": 4})
     assert "optimizer.name" in refusal("train", **branch | {"optimizer.name": "sgd"})
-    assert "not a whole checkpoint" in refusal("train", **branch | {"resume": "short"})
+    assert "not a whole checkpoint" in refusal("train", **branch | {"resume": "short/model"})
+    assert "short/checkpoints/step-000004" in refusal("train", **branch | {"resume": "short"})
 
     train("long", branch | {"train.stop_after": 6})
     long, unbroken = train("long", adam), train("unbroken", adam)

@@ -1,6 +1,7 @@
 """Scores and samples during a run, and the best checkpoint."""
 
 import json
+import math
 import signal
 
 import pytest
@@ -17,9 +18,11 @@ from support import (
     train,
     write_lines,
 )
+from transformers import AutoTokenizer
 
 from accel_train.generation import predictor
 from accel_train.generation.decoding import decode
+from accel_train.registry import TASKS
 
 
 def test_validation_and_test_score_the_saved_model_without_dropout(job):
@@ -82,3 +85,33 @@ def test_a_best_score_in_a_validation_that_was_made_up_is_recorded(job, monkeypa
         assert train("run", settings).facts["best"] is None
     run = train("run", settings)
     assert run.facts["best"] == {"step": 3, "value": run.values("eval/loss")[-1]}
+
+
+@pytest.mark.parametrize(("name", "fast_path"), [("llama", True), ("llama", False), ("summaries", True)])
+def test_bits_per_byte_leave_special_tokens_out(job, name, fast_path):
+    settings = job(name, lines=8) | {"train.fast_path": fast_path, "train.micro_batch_size": 3}
+    texts = ["the module is new", "it returns a list of all the names in the file", "use a string"] * 3
+    rows = [{"text": text} if name == "llama" else {"source": "a list of names", "target": text} for text in texts]
+    settings["data.train"] = write_lines("plain.jsonl", rows)
+    scored = dict.fromkeys(["data.validation", "data.test"], settings["data.train"])
+    run = train("run", settings | scored | {"checkpoint.best": "bits_per_byte", "eval.every": 1})
+    assert run.facts["best"]["value"] == min(run.values("eval/bits_per_byte")) < max(run.values("eval/bits_per_byte"))
+
+    tokenizer, examples = AutoTokenizer.from_pretrained(run.model), one_epoch(settings)
+    special = {-100, *(number for number, token in tokenizer.added_tokens_decoder.items() if token.special)}
+    for example in examples:
+        example["labels"] = [-100, *(-100 if each in special else each for each in example["labels"][1:])]
+    targets = [[each for each in example["labels"] if each != -100] for example in examples]
+    bits = mean_loss(load(run.model), examples).item() * sum(map(len, targets)) / math.log(2)
+    size = sum(len(tokenizer.decode(each).encode()) for each in targets)
+    assert run.values("test/bits_per_byte") == pytest.approx([bits / size], rel=1e-4)
+
+
+def test_each_validation_prints_an_output_as_one_line_of_text(job, monkeypatch):
+    monkeypatch.setattr(TASKS["causal_lm"], "predict", lambda _, __, inputs: ["a\x1b[2J\n[red]b" * 99] * len(inputs))
+    own = {"data.validation": write_lines("held.txt", ["Private words."]), "eval.generate_examples": 1, "eval.every": 2}
+    messages = train("run", job("llama") | own).messages
+    for step in (2, 3):
+        assert f"step {step} sample: a\\x1b[2J [red]ba" in messages
+    assert messages.count("…\n") == 2
+    assert "Private" not in messages
