@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import cast
 
 import numpy as np
 import torch
@@ -45,8 +44,7 @@ class Predictor:
 
     def guess(self, batch: Batch) -> list[int]:
         """Returns the likeliest class at each of the batch's labelled rows."""
-        guesses = [self.network.cross_entropy(inputs)[1] for inputs in self._loaded(batch)]
-        return torch.cat(cast(list[torch.Tensor], guesses)).tolist()
+        return torch.cat([self.network.scores(inputs)[1] for inputs in self._loaded(batch)]).tolist()
 
     def scores(self, batch: Batch) -> list[list[float]]:
         """Returns a classifier's logits for each of the batch's examples."""

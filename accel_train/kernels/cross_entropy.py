@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from accel_train.kernels.matmul import product
 
@@ -22,34 +23,43 @@ def linear_cross_entropy(
     bias: Tensor | None,  # [vocabulary]
     targets: Tensor,  # [labels]
     weights: Tensor,  # [labels], at most 1
-) -> tuple[Tensor, Tensor | None]:
-    """Returns the weighted sum of the labels' losses and, where no gradient is recorded, their likeliest classes."""
+    cap: float | None = None,  # the logits become cap * tanh(logits / cap)
+) -> Tensor:
+    """Returns the weighted sum of the labels' losses, and makes its gradients at once."""
     dtype = _product_dtype(hidden)
     with torch.autocast(hidden.device.type, enabled=False):
-        if torch.is_grad_enabled():
-            return _LinearCrossEntropy.apply(hidden, weight, bias, targets, weights, dtype), None
-        head = _Head(weight, bias, dtype)
-        loss, guesses = weights.new_zeros(weights.shape[1:]), torch.empty_like(targets)
-        for chunk in head.chunks(len(hidden)):
-            logits = head.logits(hidden[chunk])
-            for piece, wanted, share, guess in head.pieces(logits, targets[chunk], weights[chunk], guesses[chunk]):
-                loss += torch.nn.functional.cross_entropy(piece.float(), wanted, reduction="none") @ share
-                guess.copy_(piece.argmax(1))
-        return loss, guesses
+        return _LinearCrossEntropy.apply(hidden, weight, bias, targets, weights, cap, dtype)
 
 
-def linear_log_probs(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+@torch.no_grad()
+def linear_scores(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, cap: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """Returns each label's loss and likeliest class."""
+    head = _Head(weight, bias, cap, _product_dtype(hidden))
+    with torch.autocast(hidden.device.type, enabled=False):
+        return head.losses(hidden, targets, guesses := torch.empty_like(targets)), guesses
+
+
+def linear_log_probs(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, cap: float | None = None
+) -> Tensor:
     """Returns each target's log-probability, in fp32. The backward pass makes the logits again."""
     dtype = _product_dtype(hidden)
     with torch.autocast(hidden.device.type, enabled=False):
-        return _LinearLogProbs.apply(hidden, weight, bias, targets, dtype)
+        return _LinearLogProbs.apply(hidden, weight, bias, targets, cap, dtype)
+
+
+def soft_capped(logits: Tensor, cap: float | None) -> Tensor:
+    """Returns `cap * tanh(logits / cap)` by way of the sigmoid, which on a CPU took a sixth of the time."""
+    return (logits * (2 / cap)).sigmoid_().sub(0.5).mul_(2 * cap) if cap else logits
 
 
 class _Head:
     """It holds the output layer in the precision of the products."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
-        self.size, self._on_cpu = len(weight), weight.device.type == "cpu"
+    def __init__(self, weight: Tensor, bias: Tensor | None, cap: float | None, dtype: torch.dtype) -> None:
+        self.size, self.cap, self._on_cpu = len(weight), cap, weight.device.type == "cpu"
         # Products are slow on an odd vocabulary. Padding copies the weight, which on a CPU only a cast pays for.
         is_padded = dtype != weight.dtype or (dtype.itemsize == 2 and not self._on_cpu)
         rows = -(-self.size // 64) * 64 if is_padded else self.size
@@ -70,6 +80,19 @@ class _Head:
         rows = max(1, _PIECE_ON_CPU // self.size if self._on_cpu else len(logits))
         return zip(*(each.split(rows) for each in (logits[:, : self.size], *columns)), strict=True)
 
+    def losses(self, hidden: Tensor, targets: Tensor, guesses: Tensor | None = None) -> Tensor:
+        """Returns each label's loss, and fills `guesses` with the likeliest classes."""
+        losses = torch.empty_like(targets, dtype=torch.float32)
+        columns = [targets, losses] if guesses is None else [targets, losses, guesses]
+        for chunk in self.chunks(len(hidden)):
+            for piece, wanted, own, *best in self.pieces(
+                self.logits(hidden[chunk]), *(each[chunk] for each in columns)
+            ):
+                own.copy_(F.cross_entropy(soft_capped(piece.float(), self.cap), wanted, reduction="none"))
+                for each in best:
+                    each.copy_(piece.argmax(1))
+        return losses
+
     def loss_and_gradients(
         self, hidden: Tensor, targets: Tensor, weights: Tensor, needed: Sequence[bool]
     ) -> tuple[Tensor, list[Tensor | None]]:
@@ -80,10 +103,15 @@ class _Head:
             rows = hidden[chunk].to(self.weight.dtype)
             logits = self.logits(rows)
             for piece, wanted, share in self.pieces(logits, targets[chunk, None], weights[chunk, None]):
-                log_p = piece.log_softmax(1, dtype=torch.float32)
-                loss -= (log_p.gather(1, wanted) * share).sum()
-                error = log_p.exp_().scatter_add_(1, wanted, torch.full_like(share, -1))
-                piece.copy_(error.mul_(share * self.gain))  # the logits become their own gradient
+                scores = soft_capped(piece.float(), self.cap)
+                error = scores.softmax(1)
+                # Through the likeliest class, whose probability cannot underflow. It spares a second exponential.
+                log_p = scores.gather(1, wanted) - scores.amax(1, True) + error.amax(1, True).log_()
+                loss -= (log_p * share).sum()
+                error.scatter_add_(1, wanted, torch.full_like(share, -1))
+                if self.cap:
+                    error.addcmul_(scores.square_(), error, value=-(self.cap**-2))
+                torch.mul(error, share * self.gain, out=piece)  # the logits become their own gradient
             d_hidden[chunk] = _fp32_product(logits, self.weight.T)
             if needed[1]:
                 d_weight = _added(d_weight, _fp32_product(logits.T, rows.T, self.size))
@@ -103,9 +131,10 @@ class _LinearCrossEntropy(torch.autograd.Function):
         bias: Tensor | None,
         targets: Tensor,
         weights: Tensor,
+        cap: float | None,
         dtype: torch.dtype,
     ) -> Tensor:
-        head = _Head(weight, bias, dtype)
+        head = _Head(weight, bias, cap, dtype)
         loss, ctx.gradients = head.loss_and_gradients(hidden, targets, weights, ctx.needs_input_grad)
         ctx.gain = head.gain
         return loss
@@ -114,7 +143,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # Scaled in place and let go, so that autograd can keep the weight's gradient without copying it.
         gradients, ctx.gradients = ctx.gradients, None
-        return *(each if each is None else each.mul_(grad / ctx.gain) for each in gradients), None, None, None
+        return *(each if each is None else each.mul_(grad / ctx.gain) for each in gradients), None, None, None, None
 
 
 class _LinearLogProbs(torch.autograd.Function):
@@ -122,23 +151,25 @@ class _LinearLogProbs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, dtype: torch.dtype
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        cap: float | None,
+        dtype: torch.dtype,
     ) -> Tensor:
-        head, log_probs = _Head(weight, bias, dtype), torch.empty_like(targets, dtype=torch.float32)
-        for chunk in head.chunks(len(hidden)):
-            for piece, wanted, own in head.pieces(head.logits(hidden[chunk]), targets[chunk], log_probs[chunk]):
-                own.copy_(-torch.nn.functional.cross_entropy(piece.float(), wanted, reduction="none"))
         ctx.save_for_backward(hidden, weight, bias, targets)
-        ctx.dtype = dtype
-        return log_probs
+        ctx.cap, ctx.dtype = cap, dtype
+        return -_Head(weight, bias, cap, dtype).losses(hidden, targets)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets = ctx.saved_tensors
-        head = _Head(weight, bias, ctx.dtype)
+        head = _Head(weight, bias, ctx.cap, ctx.dtype)
         largest = torch.cat([grad.abs(), grad.new_full((1,), 1e-30)]).max()  # weights above 1 would overflow fp16
         _, gradients = head.loss_and_gradients(hidden, targets, grad / largest, ctx.needs_input_grad)
-        return *(each if each is None else each.mul_(-largest / head.gain) for each in gradients), None, None
+        return *(each if each is None else each.mul_(-largest / head.gain) for each in gradients), None, None, None
 
 
 def _product_dtype(hidden: Tensor) -> torch.dtype:

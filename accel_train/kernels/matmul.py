@@ -44,6 +44,8 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """Returns `a @ b.T + bias`, outside autograd."""
     if _suits_onednn(a, b):
+        if bias is None and not a.is_contiguous() and len(b) < min(a.shape):  # oneDNN would first copy `a`, the larger
+            return _onednn(b, a, None).T.contiguous()
         return _onednn(a, b, bias)
     if a.device.type != "cpu" or a.dtype != torch.float32 or len(b) <= 8 * _COLUMNS_FOR_MKL:
         return F.linear(a, b, bias)

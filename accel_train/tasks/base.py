@@ -5,7 +5,6 @@ from __future__ import annotations
 import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -42,9 +41,6 @@ Counts = Mapping[str, Any]
 
 TEXT = Column("text", ("content", "body", "document"))
 """This column holds running text, to pretrain on."""
-
-TEXT_LOSS = "_text_loss"
-"""In scoring, this extra holds a second column of weights, with none on special tokens, and this count their loss."""
 
 _QUESTION_TOKENS = 16
 _TOTALS = ("loss", "weight")
@@ -126,10 +122,8 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
 
     def loss(self, network: Network, inputs: Inputs) -> tuple[Tensor, Counts]:
         """Returns a sum over the batch, which the step divides once, and counts for `metrics`."""
-        weights = inputs.extras.get(TEXT_LOSS, inputs.weights)
-        loss, guesses = network.cross_entropy(replace(inputs, weights=weights))
-        counts = {} if guesses is None else self.count(guesses, inputs)
-        return (loss[0], {**counts, TEXT_LOSS: loss[1]}) if TEXT_LOSS in inputs.extras else (loss, counts)
+        loss, guesses = network.cross_entropy(inputs)
+        return loss, {} if guesses is None else self.count(guesses, inputs)
 
     def first_pass(self, network: Network, inputs: Inputs) -> Mapping[str, Tensor]:
         """Returns a batch's part of the features that `step_loss` reads. The two then take the place of `loss`."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from accel_train.config.settings import Settings
 from accel_train.console import track
@@ -20,18 +21,19 @@ from accel_train.errors import UserError
 from accel_train.generation.predictor import Predictor
 from accel_train.metrics.scorers import Scorer, load_metric
 from accel_train.models.kinds import ModelKind
+from accel_train.models.networks.base import Inputs, Network
 from accel_train.plan.dataset import Dataset
 from accel_train.plan.memory import MemoryPlanner
-from accel_train.tasks.base import TEXT_LOSS, Counts, Task, overrides
+from accel_train.tasks.base import Counts, Task, overrides
 from accel_train.tasks.outputs import Output, as_output
-from accel_train.training.objective import Objective, add_up
+from accel_train.training.objective import Features, Objective, Sums, add_up, checked_loss
 from accel_train.training.step import gather_features
 
 SAMPLES_KEPT = 8
 _KEY = 0
 """It does not come from the seed, so that every run is scored on the same examples, with the same masks."""
 _INPUTS_PER_BATCH = 16
-_BYTES = "_bytes"
+_IS_TEXT, _TEXT_LOSS, _BYTES = "_is_text", "_text_loss", "_bytes"
 
 
 class Interrupted(Exception):
@@ -129,7 +131,7 @@ class Evaluator:
         def score() -> dict[str, float]:
             pooled, bits = dict(_pooled(counts, [len(each.examples) for each in sources], most)), {}
             if self._byte_counter:
-                bits["bits_per_byte"] = pooled.pop(TEXT_LOSS) / np.log(2) / (pooled.pop(_BYTES) or np.nan)
+                bits["bits_per_byte"] = pooled.pop(_TEXT_LOSS) / np.log(2) / (pooled.pop(_BYTES) or np.nan)
             try:
                 metrics = {"loss": float(pooled["loss"] / pooled["weight"]), **bits, **dataset.task.metrics(pooled)}
             except KeyError as name:
@@ -147,7 +149,8 @@ class Evaluator:
 
     def _counts(self, dataset: Dataset, most: int | None) -> Counts:
         """Adds up the task's loss and counts. A loss on whole steps is taken on steps of the training's size."""
-        objective, indices = Objective(dataset.task), sample(len(dataset.examples), most, _KEY)
+        objective = (_DecoderScoring if self._byte_counter else Objective)(dataset.task)
+        indices = sample(len(dataset.examples), most, _KEY)
         size = len(indices)
         if objective.spans_step:  # a file's neighbours may be alike, and a training step's are not
             indices, size = indices[permute(np.arange(size), size, _KEY)], self._settings.train.batch_size
@@ -173,14 +176,23 @@ class Evaluator:
             yield {name: each.cpu().numpy() for name, each in objective.step_loss(whole, 1)[1].items()}
 
     def _with_totals(self, batch: Batch) -> tuple[Batch, dict[str, Any]]:
-        """Returns the batch, which for a decoder asks for the loss on its text too, and the divisors of its losses."""
+        """Returns the batch, which for a decoder marks the labels that are text, and the divisors of its losses."""
         totals = {"weight": np.float64(batch.weight)}
         if self._byte_counter is None:
             return batch, totals
         sizes, is_text = self._byte_counter.count(batch.tokens.values[batch.rows], batch.targets)
         weights = np.ones(len(sizes), np.float32) if batch.weights is None else batch.weights
-        extras = {**batch.extras, TEXT_LOSS: np.stack([weights, weights * is_text], axis=1)}
-        return replace(batch, extras=extras), totals | {_BYTES: sizes @ weights}
+        return replace(batch, extras={**batch.extras, _IS_TEXT: is_text}), totals | {_BYTES: sizes @ weights}
+
+
+class _DecoderScoring(Objective):
+    """Adds to the usual cross-entropy the part of it that is on text, rather than on special tokens."""
+
+    def forward(self, network: Network, inputs: Inputs) -> tuple[Tensor, Sums, Features]:
+        losses, guesses = network.scores(inputs)
+        losses = losses * inputs.weights
+        counts = {**self.task.count(guesses, inputs), _TEXT_LOSS: (losses * inputs.extras[_IS_TEXT]).sum()}
+        return *checked_loss("loss", (losses.sum(), counts)), {}
 
 
 def predict(

@@ -41,13 +41,13 @@ class Objective:
                 features, loss = _checked_features(self.task.first_pass(network, inputs)), inputs.weights.new_zeros(())
                 sums = {"loss": loss.double()}
             else:
-                features, (loss, sums) = {}, _checked_loss("loss", self.task.loss(network, inputs))
+                features, (loss, sums) = {}, checked_loss("loss", self.task.loss(network, inputs))
         return loss, sums, features | ({ROUTER_LOSS: routing[0]} if routing else {})
 
     def step_loss(self, features: Features, divisor: float) -> tuple[Tensor, Sums]:
         """Returns the loss on the whole step's features, as a sum like any other, and what it reports."""
         own = {name: each for name, each in features.items() if name != ROUTER_LOSS}
-        loss, sums = _checked_loss("step_loss", self.task.step_loss(own)) if own else (torch.zeros(()), {})
+        loss, sums = checked_loss("step_loss", self.task.step_loss(own)) if own else (torch.zeros(()), {})
         if self.router_loss is None:
             return loss, sums
         balance = divisor * self.router_loss(features[ROUTER_LOSS])
@@ -73,7 +73,7 @@ def add_up(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     return totals
 
 
-def _checked_loss(method: str, result: Any) -> tuple[Tensor, Sums]:
+def checked_loss(method: str, result: Any) -> tuple[Tensor, Sums]:
     match result:
         case (Tensor() as loss, Mapping() as counts) if loss.numel() == 1:
             if torch.is_grad_enabled() and not loss.requires_grad:

@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 from accel_train.kernels import attention, cross_entropy, matmul
 from accel_train.kernels.attention import AttentionConfig, attend
-from accel_train.kernels.cross_entropy import linear_cross_entropy, linear_log_probs
+from accel_train.kernels.cross_entropy import linear_cross_entropy, linear_log_probs, linear_scores
 from accel_train.kernels.dropout import dropout
 from accel_train.kernels.layout import plan_layout
 from accel_train.models.fast_path import check_flash_attention
@@ -113,12 +113,10 @@ def test_linear_cross_entropy_in_chunks_equals_the_plain_one(device, biased, lab
         monkeypatch.setattr(cross_entropy, name, logits)
     monkeypatch.setattr(matmul, "_COLUMNS_FOR_MKL", 12)
     leaves, targets, weights, expected = head_case(labels, device, biased)
-    loss, _ = linear_cross_entropy(*leaves, targets, weights)
+    loss = linear_cross_entropy(*leaves, targets, weights)
     torch.testing.assert_close(with_gradients(loss, *leaves), with_gradients(expected, *leaves))
-    with torch.no_grad():
-        torch.testing.assert_close(
-            linear_cross_entropy(*leaves, targets, weights), (expected, F.linear(*leaves).argmax(1))
-        )
+    losses, guesses = linear_scores(*leaves, targets)
+    torch.testing.assert_close((losses @ weights, guesses), (expected.detach(), F.linear(*leaves).argmax(1)))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -126,7 +124,7 @@ def test_linear_cross_entropy_in_chunks_equals_the_plain_one(device, biased, lab
 def test_linear_cross_entropy_in_half_precision(device, dtype, tolerance):
     leaves, targets, weights, expected = head_case(300, device)
     with torch.autocast(device, dtype):
-        loss, _ = linear_cross_entropy(*leaves, targets, weights)
+        loss = linear_cross_entropy(*leaves, targets, weights)
     for got, wanted in zip(with_gradients(loss, *leaves), with_gradients(expected, *leaves), strict=True):
         assert 0 < (got - wanted).norm() / wanted.norm() < tolerance
 

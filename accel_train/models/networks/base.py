@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from accel_train.data.batch import Batch
 from accel_train.data.hashing import Ints
-from accel_train.kernels.cross_entropy import linear_cross_entropy, linear_log_probs
+from accel_train.kernels.cross_entropy import linear_cross_entropy, linear_log_probs, linear_scores, soft_capped
 from accel_train.kernels.layout import to_device
 from accel_train.kernels.matmul import linear
 from accel_train.models.freezing import rows_folded, weight_of
@@ -56,6 +56,7 @@ class Network(nn.Module):
         self.blocks = blocks_of(model)
         """A block is the unit of gradient checkpointing, compiling and sharding."""
         self._first_position = first_position(model)
+        self._cap: float | None = getattr(model.config, "final_logit_softcapping", None)
         self._forwards: dict[nn.Module, Forward] = {}
         self._compiler: Callable[[Forward], Forward] | None = None
         self._checkpointing = False
@@ -92,26 +93,36 @@ class Network(nn.Module):
     def logits(self, inputs: Inputs) -> Tensor:
         """Returns [labels, classes] in fp32. A classifier has one label for each sequence."""
         features, head = self(inputs), self.head
-        return (features if head is None else linear(features, weight_of(head), head.bias)).float()
+        if head is None:
+            return features.float()
+        return soft_capped(linear(features, weight_of(head), head.bias).float(), self._cap)
 
     def log_probs(self, inputs: Inputs) -> Tensor:
         """Returns [labels] in fp32: each target's log-probability. The fast path never holds all the logits."""
         features, head = self(inputs), self.head
         if head is None:
             return -F.cross_entropy(features.float(), inputs.targets, reduction="none")
-        return linear_log_probs(features, weight_of(head), head.bias, inputs.targets)
+        return linear_log_probs(features, weight_of(head), head.bias, inputs.targets, self._cap)
 
     def cross_entropy(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
-        """Returns the weighted sum of the labels' losses and, where no gradient is recorded, the likeliest classes.
+        """Returns the weighted sum of the labels' losses and, where no gradient is recorded, the likeliest classes."""
+        if not torch.is_grad_enabled():
+            losses, guesses = self.scores(inputs)
+            return (losses * inputs.weights).sum(), guesses
+        if (head := self.head) is None:
+            return -(self.log_probs(inputs) * inputs.weights).sum(), None
+        features = self(inputs)
+        return linear_cross_entropy(
+            features, weight_of(head), head.bias, inputs.targets, inputs.weights, self._cap
+        ), None
 
-        There, weights of [labels, sums] give several sums of the same losses.
-        """
+    @torch.no_grad()
+    def scores(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """Returns each label's loss and likeliest class, with no gradient."""
         features, head = self(inputs), self.head
-        if head is not None:
-            return linear_cross_entropy(features, weight_of(head), head.bias, inputs.targets, inputs.weights)
-        losses = F.cross_entropy(features.float(), inputs.targets, reduction="none")
-        loss = (losses * inputs.weights.movedim(0, -1)).sum(-1)
-        return loss, None if torch.is_grad_enabled() else features.argmax(1)
+        if head is None:
+            return F.cross_entropy(features.float(), inputs.targets, reduction="none"), features.argmax(1)
+        return linear_scores(features, weight_of(head), head.bias, inputs.targets, self._cap)
 
     def like(self, model: PreTrainedModel) -> Self:
         """Returns a network of the same kind for another copy of the model."""

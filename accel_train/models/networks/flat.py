@@ -90,7 +90,7 @@ class Flat(Network):
 
 
 class FlatWithStockHead(Flat):
-    """Keeps the output layer of a model that goes on to cap or scale its logits."""
+    """Keeps the output layer of a model that goes on to scale its logits, or to cap them in its own way."""
 
     @property
     def head(self) -> None:
