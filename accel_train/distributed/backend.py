@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
-from typing import ClassVar, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from accel_train.errors import UserError
 from accel_train.models.freezing import folded, unfolded
 from accel_train.models.networks.base import Inputs, Network
 from accel_train.models.spec import ModelSpec
-from accel_train.models.structure import Tensors, parameter_roles, saved_tensors
+from accel_train.models.structure import Tensors, fused_projections, parameter_roles, saved_tensors
 from accel_train.models.weights import assign
 from accel_train.optim.optimizers import OptimizerChoice, build_optimizer, optimizer_of, set_lr
 
@@ -28,8 +28,6 @@ class Backend(ABC):
     """All ranks call each method together. Tensors go in and out whole, one at a time, under the model's own names."""
 
     name: str
-    shards_optimizer: ClassVar[bool] = True
-    """Its optimizer sees only pieces of tensors."""
     shards_weights = False
 
     def __init__(
@@ -45,18 +43,14 @@ class Backend(ABC):
         """Takes a network on `meta`, whose weights are blank until `load`. A `custom_loss` may leave parts unused."""
         self.spec, self.network, self.world, self.hardware = spec, network, world, hardware
         self._choice, self._custom_loss = optimizer, custom_loss
-        self._roles = parameter_roles(network.model, spec.kind)
+        self._roles, self._splits = parameter_roles(network.model, spec.kind), fused_projections(network.model)
         self._module: nn.Module = _Root(network, hardware)
         self._wrap()
 
     @classmethod
+    @abstractmethod
     def check(cls, settings: Settings) -> None:
         """Refuses, before any work, what cannot be right, and says where the launcher's config is overruled."""
-        if cls.shards_optimizer and optimizer_of(settings).needs_whole_tensors:
-            raise UserError(
-                f"optimizer.name={settings.optimizer.name} reads the shape and norm of whole tensors, and would be "
-                "wrong on this launch's shards. Add optimizer.name=adamw, or launch with the ddp config."
-            )
 
     @property
     @abstractmethod
@@ -150,7 +144,8 @@ class Backend(ABC):
 
     @cached_property
     def _optimizer(self) -> torch.optim.Optimizer:
-        return build_optimizer(self._choice, {each: self._roles[name] for name, each in self._trained.items()})
+        traits = {each: (self._roles[name], self._splits.get(name)) for name, each in self._trained.items()}
+        return build_optimizer(self._choice, traits, self.hardware.dtype)
 
 
 class TorchBackend(Backend):
@@ -187,6 +182,17 @@ class TorchBackend(Backend):
         return {
             f"{name}/{key}": slot for name, each in self._trained.items() for key, slot in state.get(each, {}).items()
         }
+
+
+def refuse_wrong_on_shards(settings: Settings, *, as_dtensors: bool) -> None:
+    """Refuses an optimizer that would misread pieces of tensors. ZeRO's flat ones have lost their shapes."""
+    choice = optimizer_of(settings)
+    if choice.needs_whole_tensors and not (as_dtensors and choice.takes_dtensors):
+        configs = "fsdp2 or the ddp" if choice.takes_dtensors else "ddp"
+        raise UserError(
+            f"optimizer.name={choice.name} reads the shape and norm of whole tensors, and would be wrong on this "
+            f"launch's shards. Add optimizer.name=adamw, or launch with the {configs} config."
+        )
 
 
 class _Root(nn.Module):

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from accelerate import DistributedDataParallelKwargs
 from torch.nn.parallel import DistributedDataParallel
 
+from accel_train.config.settings import Settings
 from accel_train.distributed.backend import TorchBackend
 from accel_train.distributed.hardware import ShardFractions
 from accel_train.models.fast_path import has_idle_parameters
@@ -15,7 +16,9 @@ from accel_train.models.weights import allocate
 class DDP(TorchBackend):
     """Averages the gradients once a step. A single process is not wrapped at all."""
 
-    shards_optimizer = False
+    @classmethod
+    def check(cls, settings: Settings) -> None:
+        """Takes any optimizer, since each tensor is whole."""
 
     @property
     def fractions(self) -> ShardFractions:

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from accel_train.config.settings import Settings
 from accel_train.console import say
 from accel_train.distributed import launcher
-from accel_train.distributed.backend import T, TorchBackend
+from accel_train.distributed.backend import T, TorchBackend, refuse_wrong_on_shards
 from accel_train.distributed.hardware import ShardFractions
 from accel_train.errors import UserError
 from accel_train.models.networks.base import Inputs, Network
@@ -27,7 +27,7 @@ class FSDP2(TorchBackend):
 
     @classmethod
     def check(cls, settings: Settings) -> None:
-        super().check(settings)
+        refuse_wrong_on_shards(settings, as_dtensors=True)
         if launcher.asks("FSDP_OFFLOAD_PARAMS"):
             raise UserError(
                 "fsdp_offload_params is not supported. Turn it off, or launch with the zero3_offload config."

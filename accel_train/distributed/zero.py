@@ -21,7 +21,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from accel_train.config.settings import Settings
 from accel_train.console import say
-from accel_train.distributed.backend import Backend
+from accel_train.distributed.backend import Backend, refuse_wrong_on_shards
 from accel_train.distributed.hardware import ShardFractions
 from accel_train.errors import UserError
 from accel_train.models.structure import Tensors
@@ -48,7 +48,7 @@ class ZeRO(Backend):
 
     @classmethod
     def check(cls, settings: Settings) -> None:
-        super().check(settings)
+        refuse_wrong_on_shards(settings, as_dtensors=False)
         plugin = DeepSpeedPlugin(zero3_init_flag=False)
         config = plugin.deepspeed_config
         if plugin.zero_stage not in (1, 2, 3):

@@ -1,14 +1,37 @@
 """Finds the parts of a stock model from its modules' types and places, so that no architecture has to be listed."""
 
 from collections.abc import Iterable, Iterator
+from itertools import permutations
+from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from accel_train.models.kinds import ModelKind, Role
 
 Tensors = Iterable[tuple[str, Tensor]]
 """A stream of named tensors lets its reader hold only one at a time."""
+
+_INTERLEAVED_HEADS = ("bloom", "falcon", "gpt_neox", "gpt_neox_japanese", "persimmon")
+"""Their fused attention matrix keeps the queries, keys and values of each head together. No shape shows that."""
+
+
+class Split(NamedTuple):
+    """It says how several projections lie in one matrix: `groups` times over, a run of each of `sizes` along `dim`."""
+
+    dim: int
+    groups: int
+    sizes: tuple[int, ...]
+
+    def parts(self, fused: Tensor) -> list[Tensor]:
+        runs = fused.unflatten(self.dim, (self.groups, -1)).split(list(self.sizes), self.dim)
+        return [each.flatten(self.dim - 1, self.dim) for each in runs]
+
+    def join(self, parts: Iterable[Tensor]) -> Tensor:
+        runs = [each.unflatten(self.dim, (self.groups, -1)) for each in parts]
+        return torch.cat(runs, self.dim).flatten(self.dim - 1, self.dim)
 
 
 def saved_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -49,6 +72,20 @@ def parameter_roles(model: PreTrainedModel, kind: ModelKind) -> dict[str, Role]:
     return {name: role(parameter) for name, parameter in model.named_parameters()}
 
 
+def fused_projections(model: PreTrainedModel) -> dict[str, Split]:
+    """Finds by name the matrices that give queries, keys and values, or a gate and its input, in one product.
+
+    Such a matrix shares its module with one other, and has more outputs than that one has inputs.
+    """
+    splits = {}
+    for path, module in model.named_modules():
+        for (name, weight, dim), (_, after, after_dim) in permutations(pair := _matrices(module), 2):
+            outputs, inputs = weight.shape[dim], after.shape[-3 - after_dim]
+            if len(pair) == 2 and outputs > inputs and (split := _split(model, module, dim, outputs, inputs)):
+                splits[f"{path}.{name}"] = split
+    return splits
+
+
 def claims_false_tie(model: PreTrainedModel) -> bool:
     """Tells whether its config says that the output layer is tied, as Flan-T5's does, when it is not."""
     head, claimed = model.get_output_embeddings(), getattr(model.config, "tie_word_embeddings", False)
@@ -67,3 +104,25 @@ def position_limit(model: PreTrainedModel) -> int | None:
     """Returns the longest sequence that the model has positions for, if it has a limit."""
     limit = getattr(model.config, "max_position_embeddings", None)
     return limit - first_position(model) if limit else None
+
+
+def _matrices(module: nn.Module) -> list[tuple[str, Tensor, int]]:
+    """Returns its own layers' matrices and stacks of experts, each with its name and the dimension of its outputs."""
+    layers = ((name, each) for name, each in module.named_children() if isinstance(each, nn.Linear | Conv1D))
+    stacks = ((name, each) for name, each in module.named_parameters(recurse=False) if each.ndim == 3)
+    return [
+        *((f"{name}.weight", each.weight, -1 if isinstance(each, Conv1D) else -2) for name, each in layers),
+        *((name, each, -1 if getattr(module, "is_transposed", False) else -2) for name, each in stacks),
+    ]
+
+
+def _split(model: PreTrainedModel, module: nn.Module, dim: int, outputs: int, inputs: int) -> Split | None:
+    is_attention = any(hasattr(module, name) for name in ("head_dim", "head_size", "n_head", "num_heads"))
+    if is_attention and (outputs - inputs) % 2 == 0:
+        keys, groups = (outputs - inputs) // 2, 1
+        if model.config.model_type in _INTERLEAVED_HEADS:
+            groups = keys * model.config.num_attention_heads // inputs
+        return Split(dim, groups, (inputs // groups, keys // groups, keys // groups))
+    if is_attention or outputs != 2 * inputs:
+        return None
+    return Split(dim, 1, (inputs, inputs)) if getattr(module, "is_concatenated", True) else Split(dim, inputs, (1, 1))

@@ -5,20 +5,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.experimental import implicit_replication
 from torch.linalg import vector_norm
 from torch.optim.optimizer import ParamsT
 
-from accel_train.optim.batched import BatchedOptimizer
-
-# Most elements in a stack: on a CPU it should stay in the cache, and on a GPU it should repay its launches.
-CPU_STACK = 2**20
-GPU_STACK = 2**26
+from accel_train.optim.batched import BatchedOptimizer, stack_size
 
 
 class Adafactor(BatchedOptimizer):
     """Stacks tensors of one shape so that they share kernels. It needs fp32 or wider, and overwrites the gradients.
 
-    The options are Transformers', except that `lr` multiplies the rate that `relative_step` chooses.
+    The options are Transformers', except that `lr` multiplies the rate that `relative_step` chooses. Under FSDP2 the
+    weights and the momentum stay in shards. The averages of rows and columns are small, and whole on every rank.
     """
 
     def __init__(
@@ -55,12 +54,14 @@ class Adafactor(BatchedOptimizer):
             shapes = {"exp_avg_sq_row": (*leading, rows), "exp_avg_sq_col": (*leading, columns)}
         else:
             shapes = {"exp_avg_sq": parameter.shape}
-        if group["beta1"]:
-            shapes["exp_avg"] = parameter.shape
-        return {key: parameter.new_zeros(shape) for key, shape in shapes.items()}
+        averages = {
+            key: torch.zeros(shape, dtype=parameter.dtype, device=parameter.device) for key, shape in shapes.items()
+        }
+        return averages | ({"exp_avg": torch.zeros_like(parameter)} if group["beta1"] else {})
 
+    @implicit_replication()
     def update(self, parameters: list[Tensor], gradients: list[Tensor], group: dict[str, Any], step: int) -> None:
-        count = max(1, (CPU_STACK if parameters[0].is_cpu else GPU_STACK) // parameters[0].numel())
+        count = stack_size(parameters[0])
         for start in range(0, len(parameters), count):
             part = slice(start, start + count)
             stack = torch.stack(gradients[part]) if count > 1 else gradients[start].contiguous()[None]
@@ -73,7 +74,7 @@ class Adafactor(BatchedOptimizer):
         def average(key: str, squares: Tensor) -> Tensor:
             """Moves that state toward `squares`, and returns it stacked."""
             states = self.states(parameters, key)
-            averages = torch.stack(states).lerp_(squares.add_(group["eps"][0]), step ** group["decay_rate"])
+            averages = torch.stack(states).lerp_(_whole(squares).add_(group["eps"][0]), step ** group["decay_rate"])
             torch._foreach_copy_(states, averages.unbind())
             return averages
 
@@ -81,22 +82,23 @@ class Adafactor(BatchedOptimizer):
         if parameters[0].ndim > 1:
             rows = average("exp_avg_sq_row", _mean_square(stack, dim=-1))  # [tensors, ..., rows]
             columns = average("exp_avg_sq_col", _mean_square(stack, dim=-2))  # [tensors, ..., columns]
-            stack *= columns.rsqrt_().unsqueeze(-2)
-            row_scale = (rows / rows.mean(-1, keepdim=True)).rsqrt_().view(count, -1)  # [tensors, all rows]
-        else:
-            row_scale = average("exp_avg_sq", stack.square()).rsqrt_().view(count, -1)  # each element is a row
-        by_row = stack.view(*row_scale.shape, -1)  # [tensors, all rows, columns]
-        rms = vector_norm(vector_norm(by_row, dim=2) * row_scale, dim=1, keepdim=True) / root_size  # [tensors, 1]
+            by_row = stack.mul_(columns.rsqrt_().unsqueeze(-2))
+            row_scale = (rows / rows.mean(-1, keepdim=True)).rsqrt_()
+        else:  # each element is a row
+            by_row, row_scale = stack.unsqueeze(-1), average("exp_avg_sq", stack.square()).rsqrt_()
+        norms = _whole(vector_norm(by_row, dim=-1)) * row_scale
+        rms = vector_norm(norms.view(count, -1), dim=1, keepdim=True) / root_size  # [tensors, 1]
 
         rate = group["lr"]
         if group["relative_step"]:
             rate *= min(1e-6 * step if group["warmup_init"] else 1e-2, step**-0.5)
         rates = torch.full_like(rms, rate)  # [tensors, 1]
         if group["scale_parameter"]:
-            rates *= (torch.stack(torch._foreach_norm(parameters))[:, None] / root_size).clamp_(min=group["eps"][1])
-        by_row *= (row_scale * (rates / (rms / group["clip_threshold"]).clamp_(min=1))).unsqueeze(2)
+            rates *= (_norms(parameters)[:, None] / root_size).clamp_(min=group["eps"][1])
+        row_scale.view(count, -1).mul_(rates / (rms / group["clip_threshold"]).clamp_(min=1))
+        by_row *= row_scale.unsqueeze(-1)
 
-        updates = list(stack)
+        updates = list(stack.unbind())
         if group["beta1"]:
             momenta = self.states(parameters, "exp_avg")
             torch._foreach_lerp_(momenta, updates, 1 - group["beta1"])
@@ -108,8 +110,16 @@ class Adafactor(BatchedOptimizer):
         torch._foreach_sub_(parameters, updates)
 
 
+def _whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _norms(tensors: list[Tensor]) -> Tensor:
+    return torch.stack([_whole(each) for each in torch._foreach_norm(tensors)])
+
+
 def _mean_square(stack: Tensor, dim: int) -> Tensor:
-    if stack.is_cpu and dim != -1:  # there a norm down the columns takes ten times as long as this
-        rows = max(1, CPU_STACK * stack.shape[dim] // stack.numel())
+    if stack.is_cpu and dim != -1 and not isinstance(stack, DTensor):  # a norm down the columns takes ten times as long
+        rows = stack_size(stack.select(dim, 0))
         return torch.stack([part.square().sum(dim) for part in stack.split(rows, dim)]).sum(0) / stack.shape[dim]
-    return vector_norm(stack, dim=dim).square_().div_(stack.shape[dim])
+    return _whole(vector_norm(stack, dim=dim)).square_().div_(stack.shape[dim])

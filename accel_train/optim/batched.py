@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_CPU_STACK, _GPU_STACK = 2**20, 2**26
+"""A stack has at most so many elements. On a CPU it should stay in the cache, and on a GPU repay its launches."""
+
 
 class BatchedOptimizer(torch.optim.Optimizer):
     """Creates state, counts steps, and hands `update` the parameters that can be updated together."""
@@ -39,3 +42,8 @@ class BatchedOptimizer(torch.optim.Optimizer):
 
     def states(self, parameters: list[Tensor], key: str) -> list[Tensor]:
         return [self.state[parameter][key] for parameter in parameters]
+
+
+def stack_size(like: Tensor) -> int:
+    """Returns how many tensors like this one are stacked at a time."""
+    return max(1, (_CPU_STACK if like.device.type == "cpu" else _GPU_STACK) // like.numel())

@@ -6,21 +6,25 @@ Torch is imported only to build one, so that settings are checked without it.
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
-from pydantic import Field, NegativeFloat, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import Field, NegativeFloat, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
 from accel_train.config.settings import WHOLE_RUN, OptimizerSettings, Settings
 from accel_train.models.kinds import Role
 from accel_train.registry import OPTIMIZERS
 
 if TYPE_CHECKING:
+    import torch
     from torch.nn import Parameter
     from torch.optim import Optimizer
 
+    from accel_train.models.structure import Split
+
 Beta = Annotated[float, Field(ge=0, lt=1)]
-_RATIO, _ROLE = "ratio_to_base_lr", "accel_train_role"
+_RATIO, _ROLE, _SPLIT = "ratio_to_base_lr", "accel_train_role", "accel_train_split"
 
 
 class OptimizerChoice(OptimizerSettings):
@@ -28,6 +32,8 @@ class OptimizerChoice(OptimizerSettings):
 
     needs_whole_tensors: ClassVar[bool] = True
     """Clear it only if the update reads no tensor's shape or norm, which would be silently wrong on shards."""
+    takes_dtensors: ClassVar[bool] = False
+    """Set it if the update is right on FSDP2's `DTensor`s, which keep their shapes, though it needs whole tensors."""
 
     @abstractmethod
     def build(self, parameters: Sequence[Parameter]) -> Optimizer:
@@ -93,6 +99,8 @@ class SGDChoice(OptimizerChoice):
 class AdafactorChoice(OptimizerChoice):
     """Adafactor as Transformers defines it, with the defaults that T5 is fine-tuned with."""
 
+    takes_dtensors: ClassVar[bool] = True
+
     name: str = "adafactor"
     lr: NonNegativeFloat = 1e-3
     """The peak learning rate."""
@@ -142,6 +150,42 @@ class AdafactorChoice(OptimizerChoice):
         return Adafactor(self.groups(parameters), **self.model_dump(exclude={"name", "max_grad_norm"}))
 
 
+@OPTIMIZERS.register("muon")
+class MuonChoice(OptimizerChoice):
+    """Muon for the hidden matrices, and AdamW for embeddings, heads and vectors. Its rates compare with AdamW's."""
+
+    takes_dtensors: ClassVar[bool] = True
+
+    name: str = "muon"
+    momentum: Beta = 0.95
+    """How slowly the hidden matrices' average of the gradient forgets."""
+    momentum_warmup: NonNegativeInt = 0
+    """Steps in which the momentum rises from 0.8, since the gradients of random weights soon go stale."""
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    """The same for AdamW's averages of the gradient and of its square."""
+    eps: PositiveFloat = 1e-8
+    """Added to the root of AdamW's average square."""
+    embedding_lr_scale: NonNegativeFloat = 1.0
+    """The embeddings' rate, as a multiple of `lr`."""
+    head_lr_scale: NonNegativeFloat = 1.0
+    """The same for an output layer that is not tied to them."""
+
+    def build(self, parameters: Sequence[Parameter]) -> Optimizer:
+        from accel_train.optim.muon import Muon
+
+        scales, alike = {Role.EMBEDDING: self.embedding_lr_scale, Role.HEAD: self.head_lr_scale}, defaultdict(list)
+        for parameter in parameters:
+            alike[role_of(parameter), getattr(parameter, _SPLIT)].append(parameter)
+        groups = []
+        for (role, split), members in alike.items():
+            # Decay goes with the rate, and the embeddings' may be many times the others'.
+            scale = scales.get(role, 1.0)
+            decay = 0.0 if role is Role.VECTOR else self.weight_decay / max(1.0, scale)
+            options = {"lr": self.lr * scale, "weight_decay": decay, "orthogonal": role is Role.MATRIX, "split": split}
+            groups.append({"params": members, **options})
+        return Muon(groups, self.model_dump(include={"lr", "momentum", "momentum_warmup", "betas", "eps"}))
+
+
 @OPTIMIZERS.register("openai_adam")
 class OpenAIAdamChoice(OptimizerChoice):
     """The Adam that OpenAI GPT was trained with."""
@@ -181,15 +225,18 @@ def role_of(parameter: Parameter) -> Role:
     return getattr(parameter, _ROLE)
 
 
-def build_optimizer(choice: OptimizerChoice, roles: Mapping[Parameter, Role]) -> Optimizer:
+def build_optimizer(
+    choice: OptimizerChoice, traits: Mapping[Parameter, tuple[Role, Split | None]], compute_dtype: torch.dtype
+) -> Optimizer:
     """Builds it for `set_lr`. Each group holds its own ratio, since ZeRO copies groups and drops empty ones."""
-    for parameter, role in roles.items():
-        setattr(parameter, _ROLE, role)
-    optimizer = choice.build(list(roles))
+    for parameter, (role, split) in traits.items():
+        vars(parameter).update({_ROLE: role, _SPLIT: split})
+    optimizer = choice.build(list(traits))
     # Where no group is set apart, their rate may be PyTorch's default, which `optimizer.lr` is to replace.
     differ = any(group.get("lr") != optimizer.defaults.get("lr") for group in optimizer.param_groups)
     for group in optimizer.param_groups:
         group[_RATIO] = float(group.get("lr", choice.lr)) / choice.lr if differ and choice.lr else 1.0
+        group.setdefault("compute_dtype", compute_dtype)
     return optimizer
 
 

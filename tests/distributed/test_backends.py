@@ -77,6 +77,9 @@ AS_PLAIN_PYTORCH = [
 LORA = {"model.lora.rank": 3, "task.bos_token": "<|start|>", "train.gradient_checkpointing": True}
 CLIPPED = {"optimizer.lr": 0.5, "optimizer.max_grad_norm": 0.05, "train.steps": 2}
 GENERATING = {"data.validation_fraction": 0.1, "eval.generate_examples": 1, "generation.max_new_tokens": 2}
+MUON = {"optimizer.name": "muon", "optimizer.lr": 0.01, "optimizer.eps": 1e-5, "optimizer.weight_decay": 0.1}
+ADAFACTOR = {"optimizer.name": "adafactor", "optimizer.lr": 0.01}
+EVERY_OPTION = {"optimizer.beta1": 0.9, "optimizer.scale_parameter": True, "optimizer.weight_decay": 0.1}
 ROUTER = {"model.config.router_aux_loss_coef": 0.7}
 VALIDATED = {"data.validation_fraction": 0.3}
 PLUGIN = {"objectives.py": OBJECTIVES}
@@ -88,6 +91,10 @@ AS_ONE_PROCESS = [
     Case("router", of("mixtral", ROUTER | SPLIT), (*SHIPPED, USERS)),
     Case("router_in_one_pass", of("mixtral", ROUTER | {"train.batch_size": 2}), MAIN),
     Case("step_loss", objective("neighbours", SPLIT | VALIDATED), (*SHIPPED, USERS), files=PLUGIN),
+    Case("muon", of("gpt2", MUON), (DDP, FSDP2)),
+    Case("muon_experts", of("mixtral", MUON), (FSDP2,)),
+    Case("adafactor", of("flan", ADAFACTOR), (FSDP2,)),
+    Case("adafactor_experts", of("mixtral", ADAFACTOR | EVERY_OPTION), (FSDP2,)),
     Case("log_probs", objective("likelihood", SPLIT), (*MAIN, USERS), files=PLUGIN),
 ]
 
@@ -95,6 +102,7 @@ LORA_BF16 = {"model.lora.rank": 3, "model.lora.dropout": 0.1, "train.precision":
 RESUMED = [
     Case("dropout", of("bert", ADAM | {"train.steps": 5}, dropout=0.1), SHIPPED, resumes_at=2),
     Case("step_loss_dropout", objective("neighbours", ADAM | SPLIT, dropout=0.1), MAIN, files=PLUGIN, resumes_at=2),
+    Case("muon_resumed", of("gpt2", MUON), (DDP, FSDP2), resumes_at=2),
     Case("lora_bf16", of("labels", ADAM | LORA_BF16), (ZERO3, FSDP2), resumes_at=1),  # gathers bf16 with fp32
 ]
 
@@ -108,7 +116,8 @@ REFUSED = [
         (DDP,),
         remedy="Add model.config.encoder_layerdrop=0",
     ),
-    Case("adafactor", of("t5", {"optimizer.name": "adafactor"}), (FSDP2,), remedy="Add optimizer.name=adamw"),
+    Case("whole", of("t5", {"optimizer.name": "openai_adam"}), (FSDP2,), remedy="or launch with the ddp config"),
+    Case("flat", of("t5", MUON), (ZERO2,), remedy="or launch with the fsdp2 or the ddp config"),
 ]
 
 MOVED = Case(
@@ -117,6 +126,10 @@ MOVED = Case(
     SHIPPED,
     takes_over=(2, 4),
 )
+MOVED_WHOLE = [
+    Case(f"moved_{name}", of("llama", own | {"train.steps": 6}), backends, takes_over=(2, 4))
+    for name, own, backends in [("muon", MUON, (DDP, FSDP2)), ("adafactor", ADAFACTOR | EVERY_OPTION, (FSDP2,))]
+]
 RATES = Case(
     "two_rates",
     of("bert", {"plugins": "./two_rates.py", "optimizer.name": "two_rates", "train.steps": 2}),
@@ -142,7 +155,7 @@ OVERFITTING = Case(
     files={"one.tsv": ["the\tthe value"], "others.tsv": ["the\tthe class of a name", "a\tb c"]},
 )
 TRAINED = [*AS_PLAIN_PYTORCH, *AS_ONE_PROCESS, *RESUMED, *HALF_PRECISION]
-TRAINED += [MOVED, RATES, OVERFLOWING, FROM_SCRATCH, OVERFITTING]
+TRAINED += [MOVED, *MOVED_WHOLE, RATES, OVERFLOWING, FROM_SCRATCH, OVERFITTING]
 
 
 @pytest.fixture(scope="module")
@@ -215,7 +228,7 @@ def test_it_resumes_exactly(launches, backend, case):
     assert_same_run(launches.run(backend, case, resumed=True), launches.run(backend, case))
 
 
-@on_their_backends(MOVED)
+@on_their_backends(MOVED, *MOVED_WHOLE)
 def test_a_run_moves_from_one_process_to_several_and_back(launches, backend, case, tmp_path):
     settings, folder = launches.settings(backend, case), tmp_path / "run"
     shutil.copytree(launches.run(backend, case).folder, folder, symlinks=True)

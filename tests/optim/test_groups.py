@@ -23,7 +23,7 @@ def test_groups_keep_their_ratios_also_after_a_rate_of_zero(groups, options, hal
         def build(self, parameters):
             return torch.optim.Adam([{"params": [torch.zeros(1)], **group} for group in groups], **options)
 
-    optimizer = build_optimizer(Choice(lr=0.2), [])
+    optimizer = build_optimizer(Choice(lr=0.2), {}, torch.float32)
     set_lr(optimizer, 0)
     set_lr(optimizer, 0.1)
     assert [group["lr"] for group in optimizer.param_groups] == pytest.approx(halved)

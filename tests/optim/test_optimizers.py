@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.optimization import Adafactor as StockAdafactor
 
-from accel_train.optim import adafactor
+from accel_train.optim import batched
 from accel_train.registry import OPTIMIZERS, SCHEDULES
 
 pytestmark = pytest.mark.quick
@@ -62,7 +62,7 @@ def train(optimizer, parameters, steps):
     ],
 )
 def test_adafactor_is_that_of_transformers(options, dtype, monkeypatch):
-    monkeypatch.setattr(adafactor, "CPU_STACK", 70)  # splits the three [7, 5] matrices into two stacks
+    monkeypatch.setattr(batched, "_CPU_STACK", 70)  # splits the three [7, 5] matrices into two stacks
     choice = OPTIMIZERS["adafactor"](**{"lr": 0.05, **options})
     stock = choice.model_dump(exclude={"name", "max_grad_norm"}) | ({"lr": None} if choice.relative_step else {})
     ours, theirs = weights(dtype), weights(dtype)
