@@ -88,7 +88,7 @@ def _displaced(merged: Layer, layer: Layer) -> list[str]:
     if value_of(layer, "model.name") is not None:
         keys += ["model.pretrained", "model.revision"]
         if _truth(layer, "model.pretrained") is not False:
-            keys += ["tokenizer.name", "tokenizer.vocab_size"]
+            keys += ["tokenizer.name", "tokenizer.vocab_size", "model.depth", "model.aspect_ratio", "model.init"]
     for key in layer:  # `stages=null` takes every stage with it, and `stages.a.share=1` undoes that
         keys += [old for old in merged if old.startswith(f"{key}.") or key.startswith(f"{old}.")]
     for family in FAMILIES:

@@ -8,6 +8,7 @@ from pathlib import Path
 from accel_train.config.merging import merge, unraised_rate, with_choices_marked
 from accel_train.config.plugins import import_installed, import_listed, locate_plugins
 from accel_train.config.recipes import Layer, RawValue, Recipe, read_recipe, read_words
+from accel_train.config.scaling import Scale
 from accel_train.config.settings import Settings
 from accel_train.config.validation import SettingsValidator
 from accel_train.console import warn
@@ -28,6 +29,8 @@ class RunRequest:
     saved_in_stage: str | None = None
     unraised_rate: float | None = None
     """This is the default `optimizer.lr` as it was before it was raised for LoRA."""
+    scale: Scale | None = None
+    """This gave the sizes that follow from `model.depth`."""
 
 
 def resolve(words: Sequence[str], *, demo_by_default: bool = True) -> RunRequest:
@@ -46,6 +49,8 @@ def resolve_layer(name: str | None, typed: Layer, problems: list[str], *, demo_b
         raise UserError(*problems, *error.problems) from error.__cause__
 
     merged = merge(recipe, typed, demo_by_default=demo_by_default)
+    if scale := Scale.of(merged):
+        merged |= scale.settings(merged)
     checker = SettingsValidator(merged, _plugin_advice(recipe, merged))
     settings = checker.settings()
     if problems or checker.problems:
@@ -59,7 +64,7 @@ def resolve_layer(name: str | None, typed: Layer, problems: list[str], *, demo_b
             warn(f"generation.{idle} has no effect on {mode}, which generation.do_sample and num_beams now select.")
     called = name if name in RECIPES.names() else recipe.name
     rate = unraised_rate(recipe, typed, demo_by_default=demo_by_default)
-    return RunRequest(settings, called, frozenset(typed), recipe.for_pretrained, recipe.saved_in_stage, rate)
+    return RunRequest(settings, called, frozenset(typed), recipe.for_pretrained, recipe.saved_in_stage, rate, scale)
 
 
 def import_plugins(typed: Layer) -> Layer:

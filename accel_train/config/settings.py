@@ -108,6 +108,14 @@ class ModelSettings(Section):
     """A branch, tag or commit on the Hub."""
     trust_remote_code: Annotated[bool, INCIDENTAL] = False
     """Lets the model's repository run its own code."""
+    depth: PositiveCount | None = None
+    """The number of layers."""
+    aspect_ratio: PositiveCount | None = None
+    """The width for each layer of `depth`. With it, whatever is not given of the heads, vocabulary, length, batch,
+    rate and budget follows as well."""
+    init: Literal["stock", "fan_in"] = "stock"
+    """How random weights are drawn. `fan_in` scales each matrix by its inputs, and starts each layer's output and the
+    head near zero."""
     config: dict[str, Any] = Field(default={})
     """Overrides fields of the Transformers config."""
     freeze: list[str] = Field(default=[])
@@ -127,6 +135,32 @@ class ModelSettings(Section):
     def _strict_has_weights(self) -> Self:
         if not (self.strict or self.pretrained):
             raise ValueError("model.strict=false has no effect on random weights (model.pretrained=false); remove it")
+        return self
+
+    @model_validator(mode="after")
+    def _shape_is_ours_to_choose(self) -> Self:
+        if self.pretrained and (self.aspect_ratio or self.init != "stock"):
+            key = f"aspect_ratio={self.aspect_ratio}" if self.aspect_ratio else f"init={self.init}"
+            raise ValueError(f"model.{key} is for random weights; remove it, or add model.pretrained=false")
+        if self.aspect_ratio and not self.depth:
+            raise ValueError(f"model.aspect_ratio={self.aspect_ratio} needs a number of layers; add model.depth=12")
+        return self
+
+    @model_validator(mode="after")
+    def _heads_fill_the_width(self) -> Self:
+        width, heads = self.config.get("hidden_size"), self.config.get("num_attention_heads")
+        if (
+            not self.aspect_ratio
+            or "head_dim" in self.config
+            or not isinstance(width, int)
+            or not isinstance(heads, int)
+        ):
+            return self
+        if heads > 0 and (rest := width % (2 * heads)):  # rotary positions turn a head's features in pairs
+            raise ValueError(
+                f"model.config.num_attention_heads={heads} does not divide model.config.hidden_size={width} into heads "
+                f"of an even size; change the heads, or give model.config.hidden_size={width - rest + 2 * heads}"
+            )
         return self
 
 

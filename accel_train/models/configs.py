@@ -60,7 +60,7 @@ def starting_config(settings: ModelSettings, kind: ModelKind) -> PreTrainedConfi
     forget_quantization(config)
     if source and settings.pretrained and kind is ModelKind.CAUSAL:
         _keep_end_tokens(config, source)
-    config = with_overrides(config, overrides, settings)
+    config = with_overrides(config, overrides | _depth(config, overrides, settings.depth), settings)
     if not _is_of_kind(config, kind):
         raise UserError(f"{label} is a {config.model_type} model, and this task needs {kind.description}.")
     return config
@@ -169,6 +169,18 @@ def _named_config(source: ModelSource, settings: ModelSettings) -> PreTrainedCon
     config = read_config(source)
     require_reversible(config, source)
     return config
+
+
+def _depth(config: PreTrainedConfig, overrides: dict[str, Any], depth: int | None) -> dict[str, int]:
+    """Returns the fields that `model.depth` sets: in an encoder-decoder, those of both halves."""
+    own = config.attribute_map.get("num_hidden_layers", "num_hidden_layers")
+    fields = [own, *(name for name in ("decoder_layers", "num_decoder_layers") if hasattr(config, name))]
+    for name in ("num_hidden_layers", own):
+        if depth and overrides.get(name, depth) != depth:
+            raise UserError(
+                f"model.depth={depth} and model.config.{name}={overrides[name]} disagree. Give one of them."
+            )
+    return {name: depth for name in fields if name not in overrides} if depth else {}
 
 
 def _default_config(model_type: str) -> PreTrainedConfig:

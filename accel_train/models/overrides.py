@@ -24,7 +24,10 @@ def with_overrides(config: PreTrainedConfig, overrides: Mapping[str, Any], setti
     known = [*config.to_dict(), *config.attribute_map]
     if unknown := [key for key in overrides if key not in known and not hasattr(config, key)]:
         model = config.model_type
-        raise UserError(*(f"model.config.{key}: {model} has no such field. {suggest(key, known)}" for key in unknown))
+        problems = [f"model.config.{key}: {model} has no such field. {suggest(key, known)}" for key in unknown]
+        if settings.aspect_ratio and "intermediate_size" in unknown:
+            problems.append("That one follows from model.depth. Add model.aspect_ratio=null, and type the sizes.")
+        raise UserError(*problems)
     try:
         if settings.pretrained:
             result = edited(config, overrides, _SHAPELESS)

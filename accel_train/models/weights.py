@@ -18,6 +18,7 @@ from accel_train.console import abridged, say
 from accel_train.errors import UserError
 from accel_train.models.configs import generation_config
 from accel_train.models.freezing import TOKENS_FIELD, unfolded
+from accel_train.models.initialisation import init_by_fan_in
 from accel_train.models.lora import LoraBase, add_adapters
 from accel_train.models.pretrained import StoredModel, map_pretrained, report_fresh
 from accel_train.models.spec import ModelSpec, random_model
@@ -80,7 +81,10 @@ def _open(spec: ModelSpec) -> tuple[StoredModel, LoraBase | None]:
     if spec.base:
         return spec.base.open(spec.kind, spec.config, spec.settings)
     if spec.source is None:
-        return StoredModel(random_model(spec.kind, spec.config, spec.settings.trust_remote_code), {}, []), None
+        model = random_model(spec.kind, spec.config, spec.settings.trust_remote_code)
+        if spec.settings.init == "fan_in":
+            init_by_fan_in(model, spec.kind)
+        return StoredModel(model, {}, []), None
     stored = map_pretrained(spec.kind, spec.config, spec.source, strict=spec.settings.strict)
     report_fresh(spec.source, stored.fresh)
     return stored, None

@@ -8,6 +8,7 @@ import numpy as np
 from rich.console import Console
 
 from accel_train.config.resolving import RunRequest
+from accel_train.config.scaling import Scale
 from accel_train.console import abbreviated, counted, printable, say, terminal, warn
 from accel_train.data.corpus import SPLITS, Corpus
 from accel_train.data.hashing import sample
@@ -15,11 +16,15 @@ from accel_train.data.tokens.long_texts import passages
 from accel_train.models.kinds import ModelKind
 from accel_train.models.spec import ModelSpec
 from accel_train.models.structure import position_limit
+from accel_train.optim.optimizers import MuonChoice
+from accel_train.optim.schedules import Schedule
 from accel_train.plan.dataset import Dataset
 from accel_train.plan.plan import Plan, PreparedStage
 from accel_train.tasks.base import Task
 
 _MANY_PASSES = 100
+_USEFUL_PASSES = 4
+"""In pretraining, this many are nearly as good as new text (Muennighoff et al. 2023)."""
 _MANY_CUT, _MANY_UNKNOWN, _MANY_CHANGED = 0.05, 0.01, 0.01
 _RECORDS, _TEXTS_A_RECORD, _CHARACTERS = 500, 6, 2000
 
@@ -34,6 +39,8 @@ def describe_plan(plan: Plan, request: RunRequest, console: Console = terminal) 
     start = settings.model.name if settings.model.pretrained else "random weights"
     size = f"{abbreviated(spec.costs.parameters)} parameters, {len(spec.tokenizer):,} tokens"
     describe("model", f"{type(spec.skeleton).__name__} from {start}, {size}")
+    if request.scale:
+        describe("shape", _shape(spec))
     if (trained := spec.costs.trained) < spec.costs.parameters:
         how = f"by LoRA of rank {settings.model.lora.rank}" if spec.base else "the rest frozen"
         describe("trained", f"{trained:,} parameters, {how}")
@@ -59,7 +66,11 @@ def describe_plan(plan: Plan, request: RunRequest, console: Console = terminal) 
     epochs = f"{counted(sampler.epochs, 'epoch')} of the mixture"
     budget = f", {sampler.tokens:,} tokens for a budget of {settings.train.tokens:,}" if settings.train.tokens else ""
     describe("in all", f"{counted(sampler.total_steps, 'step')}, {epochs if mixed else passes}{budget}")
+    if request.scale:
+        describe("rates", _rates(plan))
     _warn_of_data(plan)
+    if request.scale and not settings.demo:
+        _warn_of_depth(plan, request.scale)
     _warn_of_settings(plan, request)
 
 
@@ -89,6 +100,39 @@ def report_overflows(dataset: Dataset, corpus: Corpus, spec: ModelSpec) -> None:
 def _share(stage: PreparedStage, source: int) -> float:
     weights = stage.shape.weights or stage.shape.sources
     return weights[source] / sum(weights)
+
+
+def _shape(spec: ModelSpec) -> str:
+    config = spec.config
+    heads = counted(config.num_attention_heads, "head")
+    layers = f"{counted(config.num_hidden_layers, 'layer')} of width {config.hidden_size:,}"
+    return f"{layers}, with {heads} and a feed-forward width of {config.intermediate_size:,}"
+
+
+def _rates(plan: Plan) -> str:
+    choice, schedule = plan.settings.optimizer, plan.settings.schedule
+    assert isinstance(schedule, Schedule)
+    rates = f"{choice.name} at {choice.lr:.2g}"
+    if isinstance(choice, MuonChoice):
+        rates += f", embeddings at {choice.lr * choice.embedding_lr_scale:.2g}"
+        if not plan.spec.config.tie_word_embeddings:
+            rates += f", head at {choice.lr * choice.head_lr_scale:.2g}"
+    cooling = schedule.cooldown_steps(plan.sampler.total_steps)
+    return f"{rates}; {schedule.name}" + (f", cooling for the last {counted(cooling, 'step')}" if cooling else "")
+
+
+def _warn_of_depth(plan: Plan, scale: Scale) -> None:
+    examples = plan.stages[0].train.examples
+    tokens = int(len(examples) * examples.lengths(sample(len(examples), 1000, 0)).mean())
+    if (depth := scale.deepest_within(_USEFUL_PASSES * tokens)) == scale.depth:
+        return
+    remedy = f"model.depth={depth} suits it."
+    if depth is None:
+        remedy = "Even model.depth=1 needs more. Give more text, or tune a pretrained model."
+    warn(
+        f"The corpus is too small for model.depth={scale.depth}, which needs {abbreviated(scale.tokens)} tokens: it "
+        f"has {abbreviated(tokens)}, and more than {_USEFUL_PASSES} passes teach little. {remedy}"
+    )
 
 
 def _warn_of_data(plan: Plan) -> None:

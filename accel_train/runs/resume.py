@@ -115,7 +115,8 @@ def _branched_state(checkpoint: Path, settings: Settings, identity: Identity) ->
     if changed := differences(*fixed):
         raise UserError(f"resume={checkpoint} cannot be branched, since {'; '.join(changed)}. Keep those as they were.")
     afresh: dict[str, object] = {"best": None, "unimproved": 0, "unvalidated": False}
-    if not all(each.startswith(LENGTH_KEYS) for each in differences(state.identity, identity)):
+    if others := [each for each in differences(state.identity, identity) if not each.startswith(LENGTH_KEYS)]:
+        say(f"This branch differs from its parent: {'; '.join(others)}.")
         afresh["unlogged"] = Totals()  # a run that is only longer logs what an unbroken one would
     keeps_warmup = state.identity.get("schedule.warmup") == identity.get("schedule.warmup")
     horizon = (state.warmup_horizon or _planned_steps(checkpoint, state)) if keeps_warmup else None
