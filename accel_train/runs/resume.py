@@ -9,8 +9,8 @@ from typing import Self
 from accel_train.config.identity import Identity, differences
 from accel_train.config.merging import LENGTH_KEYS
 from accel_train.config.resolving import RunRequest
-from accel_train.config.settings import Settings
-from accel_train.console import say
+from accel_train.config.settings import Settings, TrainSettings
+from accel_train.console import say, warn
 from accel_train.data.corpus import Corpus
 from accel_train.errors import UserError
 from accel_train.runs.checkpoints import Totals, TrainState, find_damage, saved_state
@@ -94,6 +94,11 @@ def _checkpoint_of(parent: Path) -> Path:
         return parent
     if checkpoint := run.checkpoint_to_extend():
         return checkpoint
+    if origin := run.metadata().get("branched_from"):  # a branch that cooled at once never saved that step itself
+        with suppress(UserError):
+            checkpoint = _checkpoint_of(Path(origin))
+            if not find_damage(checkpoint) and saved_state(checkpoint).step == run.metadata().get("extends_from"):
+                return checkpoint
     steps = run.checkpoints.steps()
     other = f"resume={run.checkpoints.path(steps[-1])}" if steps else f"model.name={parent}"
     raise UserError(
@@ -118,9 +123,20 @@ def _branched_state(checkpoint: Path, settings: Settings, identity: Identity) ->
     if others := [each for each in differences(state.identity, identity) if not each.startswith(LENGTH_KEYS)]:
         say(f"This branch differs from its parent: {'; '.join(others)}.")
         afresh["unlogged"] = Totals()  # a run that is only longer logs what an unbroken one would
+    _warn_of_other_batch(state, settings)
     keeps_warmup = state.identity.get("schedule.warmup") == identity.get("schedule.warmup")
     horizon = (state.warmup_horizon or _planned_steps(checkpoint, state)) if keeps_warmup else None
     return state.model_copy(update={"identity": identity, "warmup_horizon": horizon, **afresh})
+
+
+def _warn_of_other_batch(parent: TrainState, settings: Settings) -> None:
+    """A batch that follows from `model.depth` changes with the budget, though nobody typed it."""
+    before = parent.identity.get("train.batch_size", TrainSettings().batch_size)
+    if settings.train.tokens and before != (size := settings.train.batch_size):
+        warn(
+            f"The parent's {parent.step:,} steps had {before:,} examples each and are counted as if they had {size:,}, "
+            f"so this run will miss train.tokens, and skip or repeat data. Add train.batch_size={before}."
+        )
 
 
 def _planned_steps(checkpoint: Path, state: TrainState) -> int:

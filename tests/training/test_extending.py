@@ -44,3 +44,17 @@ def test_a_run_that_keeps_no_checkpoint_offers_no_extension(cooling):
     assert not run.checkpoints
     assert "longer" not in run.messages
     assert "checkpoint.keep above 0" in refusal("train", **cooling | {"train.steps": 9, "resume": "short"})
+
+
+def test_a_budget_under_another_batch_is_told_the_batch_to_keep(cooling):
+    train("short", cooling)
+    longer = cooling | {"train.steps": None, "train.tokens": 9000, "resume": "short", "train.stop_after": 1}
+    assert "batch_size" not in train("same", longer).messages
+    assert "Add train.batch_size=7." in " ".join(train("other", longer | {"train.batch_size": 14}).messages.split())
+
+
+def test_an_extension_that_cooled_at_once_is_extended_from_its_parents_checkpoint(cooling):
+    train("short", cooling)
+    assert train("middle", cooling | {"train.steps": 9, "schedule.decay": 4, "resume": "short"}).checkpoints == [9]
+    longer = train("long", cooling | {"train.steps": 12, "resume": "middle"})
+    assert longer.series("train/loss") == train("unbroken", cooling | {"train.steps": 12}).series("train/loss")[5:]
