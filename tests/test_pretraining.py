@@ -13,6 +13,7 @@ from support import ROOT, cli, load, refusal, train, write_lines
 from accel_train.config.resolving import resolve
 from accel_train.config.scaling import Scale
 from accel_train.config.settings import ModelSettings
+from accel_train.errors import UserError
 from accel_train.models.configs import starting_config
 from accel_train.models.initialisation import init_by_fan_in
 from accel_train.models.kinds import ModelKind
@@ -136,3 +137,16 @@ def test_the_benchmark_of_quality_gives_a_table_and_a_plot(corpus, recipe, basel
     _, short, long = [float(line.split("|")[4]) for line in output.strip().split("\n")[-3:]]
     assert long < short
     assert recipe in Path("plot.svg").read_text()
+
+
+def test_a_tied_head_is_not_given_the_embeddings_rate_unawares(corpus):
+    settings = {"recipe": "gpt_pretrain", **TINY, **corpus}
+    tied = settings | {"model.config.tie_word_embeddings": True}
+    assert "Add optimizer.embedding_lr_scale=0.8." in " ".join(cli("preview", **tied).output.split())
+    for fine in (settings, tied | {"optimizer.embedding_lr_scale": 0.8}, settings | {"recipe": "encoder_pretrain"}):
+        assert "embedding_lr_scale" not in cli("preview", **fine).output
+
+
+def test_a_decoder_that_has_no_classifier_is_not_told_to_be_a_decoder():
+    with pytest.raises(UserError, match="nanochat model, for which Transformers has no classifier"):
+        starting_config(ModelSettings(type="nanochat", pretrained=False), ModelKind.CLASSIFIER)

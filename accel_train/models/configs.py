@@ -62,6 +62,11 @@ def starting_config(settings: ModelSettings, kind: ModelKind) -> PreTrainedConfi
         _keep_end_tokens(config, source)
     config = with_overrides(config, overrides | _depth(config, overrides, settings.depth), settings)
     if not _is_of_kind(config, kind):
+        if kind is ModelKind.CLASSIFIER and _is_of_kind(config, ModelKind.CAUSAL):
+            raise UserError(
+                f"{label} is a {config.model_type} model, for which Transformers has no classifier. Give another "
+                "architecture, such as llama, or teach it to write the labels with recipe=sft."
+            )
         raise UserError(f"{label} is a {config.model_type} model, and this task needs {kind.description}.")
     return config
 

@@ -71,6 +71,7 @@ def describe_plan(plan: Plan, request: RunRequest, console: Console = terminal) 
     _warn_of_data(plan)
     if request.scale and not settings.demo:
         _warn_of_depth(plan, request.scale)
+    _warn_of_tied_rate(plan)
     _warn_of_settings(plan, request)
 
 
@@ -133,6 +134,18 @@ def _warn_of_depth(plan: Plan, scale: Scale) -> None:
         f"The corpus is too small for model.depth={scale.depth}, which needs {abbreviated(scale.tokens)} tokens: it "
         f"has {abbreviated(tokens)}, and more than {_USEFUL_PASSES} passes teach little. {remedy}"
     )
+
+
+def _warn_of_tied_rate(plan: Plan) -> None:
+    """An output layer diverges at the high rate that suits a table which is only looked up."""
+    choice, model = plan.settings.optimizer, plan.spec.skeleton
+    if not isinstance(choice, MuonChoice) or choice.embedding_lr_scale <= max(1.0, choice.head_lr_scale):
+        return
+    if (head := model.get_output_embeddings()) is not None and head.weight is model.get_input_embeddings().weight:
+        warn(
+            f"This model's embeddings are also its output layer, which optimizer.embedding_lr_scale="
+            f"{choice.embedding_lr_scale:g} may ruin. Add optimizer.embedding_lr_scale={choice.head_lr_scale:g}."
+        )
 
 
 def _warn_of_data(plan: Plan) -> None:
