@@ -137,8 +137,24 @@ def _check_heads(before: PreTrainedConfig, after: PreTrainedConfig, settings: Mo
             f"model.config.* asks for {heads} attention heads, and the weights of model.name={settings.name} were "
             f"trained as {trained}. Leave that setting out, or add model.pretrained=false."
         )
+    if (
+        not settings.pretrained
+        and heads > 0
+        and _rotates_whole_heads(after)
+        and (size := after.hidden_size // heads) % 2
+    ):
+        raise UserError(
+            f"A width of {after.hidden_size} leaves each of {heads} attention heads {size} features, and rotary "
+            "positions need an even number. Change model.config.hidden_size or model.config.num_attention_heads."
+        )
     if isinstance(shared, int) and shared > 0 and heads % shared:
         raise UserError(
             f"The model's {heads} attention heads cannot share {shared} heads of keys and values. "
             f"Give a model.config.num_key_value_heads that divides {heads}."
         )
+
+
+def _rotates_whole_heads(config: PreTrainedConfig) -> bool:
+    """Tells whether rotary positions turn all of each head, whose size is the width over the heads."""
+    rope = _field(config, "rope_parameters") or {}
+    return "rope_theta" in rope and rope.get("partial_rotary_factor", 1) == 1 and not _field(config, "head_dim")
