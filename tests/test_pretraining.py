@@ -10,6 +10,7 @@ import torch
 import transformers as tf
 from support import ROOT, cli, load, refusal, train, write_lines
 
+from accel_train.bench.job import Job, Timing
 from accel_train.config.resolving import resolve
 from accel_train.config.scaling import Scale
 from accel_train.config.settings import ModelSettings
@@ -66,6 +67,10 @@ def test_what_is_not_typed_follows_from_what_is(words, expected):
         (["model.depth=2", "model.config.num_attention_heads=3"], "give model.config.hidden_size=132"),
         (["model.config.hidden_size=101"], "give model.config.hidden_size=102"),
         (["model.config.num_hidden_layers=3"], "model.depth=12 and model.config.num_hidden_layers=3 disagree"),
+        (
+            ["model.aspect_ratio=null", "model.config.hidden_size=32", "tokenizer.vocab_size=300", "train.steps=1"],
+            "each of 6 attention heads 5 features",
+        ),
         (["model.type=gpt2"], "Add model.aspect_ratio=null"),
     ],
 )
@@ -150,3 +155,9 @@ def test_a_tied_head_is_not_given_the_embeddings_rate_unawares(corpus):
 def test_a_decoder_that_has_no_classifier_is_not_told_to_be_a_decoder():
     with pytest.raises(UserError, match="nanochat model, for which Transformers has no classifier"):
         starting_config(ModelSettings(type="nanochat", pretrained=False), ModelKind.CLASSIFIER)
+
+
+@pytest.mark.parametrize(("typed", "size"), [([], 4096), (["tokenizer.vocab_size=1000"], 1000)])
+def test_bench_measures_the_vocabulary_that_follows_from_the_depth(typed, size):
+    job = Job.plan("gpt_pretrain", ["model.depth=2", *typed], Timing(1, 1, 1), 1)
+    assert job.settings.model.config["vocab_size"] == size

@@ -173,7 +173,11 @@ class Job:
         if workload.model_type and given.keys().isdisjoint({"model.name", "model.type"}):
             words.append(f"model.type={workload.model_type}")
         # Any vocabulary will do for now: only a model that comes with none needs one to be valid.
-        settings = resolve([*words, "tokenizer.vocab_size=1", *typed]).settings
+        request = resolve([*words, "tokenizer.vocab_size=1", *typed])
+        if (scale := request.scale) and "model.config.vocab_size" not in given:  # the recipe's, not the architecture's
+            scale = scale if "tokenizer.vocab_size" in given else replace(scale, given_vocabulary=None)
+            request = resolve([*words, "tokenizer.vocab_size=1", f"model.config.vocab_size={scale.vocabulary}", *typed])
+        settings = request.settings
         return cls((*words, *_data_words(workload, settings, timing, "data.train" in given), *typed), timing)
 
     def changed(self, *words: str) -> Self:
