@@ -16,7 +16,7 @@ data:
 optimizer:
   name: muon
   momentum_warmup: 1000
-  embedding_lr_scale: 0.2 # the table is also the output layer
+  head_lr_scale: 0.2 # the embeddings are tied to it
   betas: [0.5, 0.99]
   weight_decay: 0.1
 schedule:

@@ -45,6 +45,7 @@ def sizes(*words):
         (["model.depth=2"], (128, 2, 256, 128, 32, 0.011, 12 * (12 * 2 * 128**2 + 4096 * 128))),
         ([], (768, 6, 3072, 1024, 512, 0.0045, 12 * (12 * 12 * 768**2 + 32768 * 768))),
         (["model.depth=13"], (896, 7, 3584, 1024, 512, 0.0042, 12 * (12 * 13 * 896**2 + 32768 * 896))),
+        (["train.steps=1", "optimizer.name=adamw"], (768, 6, 3072, 1024, 512, 0.0011, None)),
         (["train.tokens=2e7"], (768, 6, 3072, 1024, 8, 0.0045, 20_000_000)),
         (["train.tokens=1e11", "data.max_length=512"], (768, 6, 3072, 512, 1024, 0.0045, 10**11)),
         (
@@ -78,12 +79,14 @@ def test_sizes_that_cannot_work_are_refused_by_name(corpus, words, message):
     assert message in refusal("train", "recipe=gpt_pretrain", *words, **corpus)
 
 
-@pytest.mark.parametrize("recipe", ["gpt_pretrain", "encoder_pretrain"])
-def test_the_plan_says_what_followed_and_the_saved_recipe_repeats_the_run(corpus, recipe):
+@pytest.mark.parametrize(
+    ("recipe", "rates"), [("gpt_pretrain", "at 0.66 and head at 0.018"), ("encoder_pretrain", "and head at 0.0044")]
+)
+def test_the_plan_says_what_followed_and_the_saved_recipe_repeats_the_run(corpus, recipe, rates):
     run = train("run", {"recipe": recipe, **TINY, **corpus})
     messages = " ".join(run.messages.split())
     assert "2 layers of width 32, with 1 head and a feed-forward width of" in messages
-    assert "muon at 0.022, embeddings at" in messages
+    assert f"muon at 0.022, embeddings {rates};" in messages
     assert "wsd, cooling for the last 2 steps" in messages
     assert "Even model.depth=1 needs more" in messages
     assert run.facts["fast_path"]
@@ -142,14 +145,6 @@ def test_the_benchmark_of_quality_gives_a_table_and_a_plot(corpus, recipe, basel
     _, short, long = [float(line.split("|")[4]) for line in output.strip().split("\n")[-3:]]
     assert long < short
     assert recipe in Path("plot.svg").read_text()
-
-
-def test_a_tied_head_is_not_given_the_embeddings_rate_unawares(corpus):
-    settings = {"recipe": "gpt_pretrain", **TINY, **corpus}
-    tied = settings | {"model.config.tie_word_embeddings": True}
-    assert "Add optimizer.embedding_lr_scale=0.8." in " ".join(cli("preview", **tied).output.split())
-    for fine in (settings, tied | {"optimizer.embedding_lr_scale": 0.8}, settings | {"recipe": "encoder_pretrain"}):
-        assert "embedding_lr_scale" not in cli("preview", **fine).output
 
 
 def test_a_decoder_that_has_no_classifier_is_not_told_to_be_a_decoder():

@@ -17,6 +17,8 @@ _TOKENS_PER_PARAMETER = 12
 _FEWEST_STEPS = 2500
 _REFERENCE_TOKENS, _REFERENCE_BATCH, _BATCH_EXPONENT = 1.3e9, 2**19, 0.383
 _REFERENCE_WIDTH, _REFERENCE_LR = 128, 0.011
+_ADAM_SHARE = 0.25
+"""That rate is Muon's. AdamW's best was about this share of it."""
 _MLP_RATIOS = {"modernbert": 1.5}
 """Its feed-forward layer is gated, and this is its authors' ratio."""
 _COUNT: TypeAdapter[int] = TypeAdapter(PositiveCount)
@@ -71,6 +73,7 @@ class Scale:
         length = _count(merged, "data.max_length") or _power_of_two(self.width, 128, 2048)
         budget = min(self.tokens, _count(merged, "train.tokens") or self.tokens)
         mlp_ratio = _MLP_RATIOS.get(str(value_of(merged, "model.type")), 2 if self.width <= 256 else 4)
+        lr = _REFERENCE_LR * math.sqrt(_REFERENCE_WIDTH / self.width)
         values: dict[str, Any] = {
             "model.config.hidden_size": self.width,
             "model.config.num_attention_heads": self.heads,
@@ -79,7 +82,7 @@ class Scale:
             "tokenizer.vocab_size": self.vocabulary,
             "data.max_length": length,
             "train.batch_size": max(1, _batch_tokens(budget) // length),
-            "optimizer.lr": f"{_REFERENCE_LR * math.sqrt(_REFERENCE_WIDTH / self.width):.2g}",
+            "optimizer.lr": f"{lr if value_of(merged, 'optimizer.name') == 'muon' else lr * _ADAM_SHARE:.2g}",
         }
         values = {key: value for key, value in values.items() if key not in merged}
         if all(value_of(merged, key) is None for key in LENGTH_KEYS):

@@ -17,7 +17,7 @@ from accel_train.errors import UserError
 from accel_train.models.freezing import folded, unfolded
 from accel_train.models.networks.base import Inputs, Network
 from accel_train.models.spec import ModelSpec
-from accel_train.models.structure import Tensors, fused_projections, parameter_roles, saved_tensors
+from accel_train.models.structure import Tensors, parameter_traits, saved_tensors
 from accel_train.models.weights import assign
 from accel_train.optim.optimizers import OptimizerChoice, build_optimizer, optimizer_of, set_lr
 
@@ -43,7 +43,7 @@ class Backend(ABC):
         """Takes a network on `meta`, whose weights are blank until `load`. A `custom_loss` may leave parts unused."""
         self.spec, self.network, self.world, self.hardware = spec, network, world, hardware
         self._choice, self._custom_loss = optimizer, custom_loss
-        self._roles, self._splits = parameter_roles(network.model, spec.kind), fused_projections(network.model)
+        self._traits = parameter_traits(network.model, spec.kind)
         self._module: nn.Module = _Root(network, hardware)
         self._wrap()
 
@@ -144,7 +144,7 @@ class Backend(ABC):
 
     @cached_property
     def _optimizer(self) -> torch.optim.Optimizer:
-        traits = {each: (self._roles[name], self._splits.get(name)) for name, each in self._trained.items()}
+        traits = {each: self._traits[name] for name, each in self._trained.items()}
         return build_optimizer(self._choice, traits, self.hardware.dtype)
 
 

@@ -137,12 +137,8 @@ def _check_heads(before: PreTrainedConfig, after: PreTrainedConfig, settings: Mo
             f"model.config.* asks for {heads} attention heads, and the weights of model.name={settings.name} were "
             f"trained as {trained}. Leave that setting out, or add model.pretrained=false."
         )
-    if (
-        not settings.pretrained
-        and heads > 0
-        and _rotates_whole_heads(after)
-        and (size := after.hidden_size // heads) % 2
-    ):
+    rotates = not settings.pretrained and heads > 0 and _rotates_whole_heads(after)
+    if rotates and (size := after.hidden_size // heads) % 2:
         raise UserError(
             f"A width of {after.hidden_size} leaves each of {heads} attention heads {size} features, and rotary "
             "positions need an even number. Change model.config.hidden_size or model.config.num_attention_heads."

@@ -34,6 +34,15 @@ class Split(NamedTuple):
         return torch.cat(runs, self.dim).flatten(self.dim - 1, self.dim)
 
 
+class Traits(NamedTuple):
+    """This is what an optimizer may need to know of a parameter, and cannot read from it."""
+
+    role: Role
+    split: Split | None
+    is_output: bool
+    """It belongs to the output layer, as a tied embedding does too."""
+
+
 def saved_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Yields the parameters and lasting buffers themselves, under their own names. A tied one comes once."""
     seen = set()
@@ -70,6 +79,12 @@ def parameter_roles(model: PreTrainedModel, kind: ModelKind) -> dict[str, Role]:
         return Role.EMBEDDING if parameter in embeddings else Role.HEAD if parameter in head else Role.MATRIX
 
     return {name: role(parameter) for name, parameter in model.named_parameters()}
+
+
+def parameter_traits(model: PreTrainedModel, kind: ModelKind) -> dict[str, Traits]:
+    roles, splits, head = parameter_roles(model, kind), fused_projections(model), model.get_output_embeddings()
+    output = set(head.parameters() if head is not None else ())
+    return {name: Traits(roles[name], splits.get(name), each in output) for name, each in model.named_parameters()}
 
 
 def fused_projections(model: PreTrainedModel) -> dict[str, Split]:

@@ -21,10 +21,10 @@ if TYPE_CHECKING:
     from torch.nn import Parameter
     from torch.optim import Optimizer
 
-    from accel_train.models.structure import Split
+    from accel_train.models.structure import Traits
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
-_RATIO, _ROLE, _SPLIT = "ratio_to_base_lr", "accel_train_role", "accel_train_split"
+_RATIO, _TRAITS = "ratio_to_base_lr", "accel_train_traits"
 
 
 class OptimizerChoice(OptimizerSettings):
@@ -168,14 +168,16 @@ class MuonChoice(OptimizerChoice):
     embedding_lr_scale: NonNegativeFloat = 1.0
     """The embeddings' rate, as a multiple of `lr`."""
     head_lr_scale: NonNegativeFloat = 1.0
-    """The same for an output layer that is not tied to them."""
+    """The same for the output layer, and so for embeddings that are tied to it."""
 
     def build(self, parameters: Sequence[Parameter]) -> Optimizer:
         from accel_train.optim.muon import Muon
 
         scales, alike = {Role.EMBEDDING: self.embedding_lr_scale, Role.HEAD: self.head_lr_scale}, defaultdict(list)
         for parameter in parameters:
-            alike[role_of(parameter), getattr(parameter, _SPLIT)].append(parameter)
+            role, split, is_output = getattr(parameter, _TRAITS)
+            # A tied table would diverge at the high rate that suits one which is only looked up.
+            alike[Role.HEAD if is_output and role is Role.EMBEDDING else role, split].append(parameter)
         groups = []
         for (role, split), members in alike.items():
             # Decay goes with the rate, and the embeddings' may be many times the others'.
@@ -222,15 +224,15 @@ class OpenAIAdamChoice(OptimizerChoice):
 
 def role_of(parameter: Parameter) -> Role:
     """Returns the role of one of the parameters that `OptimizerChoice.build` is given."""
-    return getattr(parameter, _ROLE)
+    return getattr(parameter, _TRAITS).role
 
 
 def build_optimizer(
-    choice: OptimizerChoice, traits: Mapping[Parameter, tuple[Role, Split | None]], compute_dtype: torch.dtype
+    choice: OptimizerChoice, traits: Mapping[Parameter, Traits], compute_dtype: torch.dtype
 ) -> Optimizer:
     """Builds it for `set_lr`. Each group holds its own ratio, since ZeRO copies groups and drops empty ones."""
-    for parameter, (role, split) in traits.items():
-        vars(parameter).update({_ROLE: role, _SPLIT: split})
+    for parameter, own in traits.items():
+        setattr(parameter, _TRAITS, own)
     optimizer = choice.build(list(traits))
     # Where no group is set apart, their rate may be PyTorch's default, which `optimizer.lr` is to replace.
     differ = any(group.get("lr") != optimizer.defaults.get("lr") for group in optimizer.param_groups)

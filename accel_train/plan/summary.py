@@ -71,7 +71,6 @@ def describe_plan(plan: Plan, request: RunRequest, console: Console = terminal) 
     _warn_of_data(plan)
     if request.scale and not settings.demo:
         _warn_of_depth(plan, request.scale)
-    _warn_of_tied_rate(plan)
     _warn_of_settings(plan, request)
 
 
@@ -115,9 +114,8 @@ def _rates(plan: Plan) -> str:
     assert isinstance(schedule, Schedule)
     rates = f"{choice.name} at {choice.lr:.2g}"
     if isinstance(choice, MuonChoice):
-        rates += f", embeddings at {choice.lr * choice.embedding_lr_scale:.2g}"
-        if not plan.spec.config.tie_word_embeddings:
-            rates += f", head at {choice.lr * choice.head_lr_scale:.2g}"
+        tied, own = plan.spec.config.tie_word_embeddings, f"at {choice.lr * choice.embedding_lr_scale:.2g}"
+        rates += f", embeddings {'' if tied else own + ' '}and head at {choice.lr * choice.head_lr_scale:.2g}"
     cooling = schedule.cooldown_steps(plan.sampler.total_steps)
     return f"{rates}; {schedule.name}" + (f", cooling for the last {counted(cooling, 'step')}" if cooling else "")
 
@@ -134,18 +132,6 @@ def _warn_of_depth(plan: Plan, scale: Scale) -> None:
         f"The corpus is too small for model.depth={scale.depth}, which needs {abbreviated(scale.tokens)} tokens: it "
         f"has {abbreviated(tokens)}, and more than {_USEFUL_PASSES} passes teach little. {remedy}"
     )
-
-
-def _warn_of_tied_rate(plan: Plan) -> None:
-    """An output layer diverges at the high rate that suits a table which is only looked up."""
-    choice, model = plan.settings.optimizer, plan.spec.skeleton
-    if not isinstance(choice, MuonChoice) or choice.embedding_lr_scale <= max(1.0, choice.head_lr_scale):
-        return
-    if (head := model.get_output_embeddings()) is not None and head.weight is model.get_input_embeddings().weight:
-        warn(
-            f"This model's embeddings are also its output layer, which optimizer.embedding_lr_scale="
-            f"{choice.embedding_lr_scale:g} may ruin. Add optimizer.embedding_lr_scale={choice.head_lr_scale:g}."
-        )
 
 
 def _warn_of_data(plan: Plan) -> None:

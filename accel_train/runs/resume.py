@@ -10,7 +10,7 @@ from accel_train.config.identity import Identity, differences
 from accel_train.config.merging import LENGTH_KEYS
 from accel_train.config.resolving import RunRequest
 from accel_train.config.settings import Settings, TrainSettings
-from accel_train.console import say, warn
+from accel_train.console import say
 from accel_train.data.corpus import Corpus
 from accel_train.errors import UserError
 from accel_train.runs.checkpoints import Totals, TrainState, find_damage, saved_state
@@ -119,23 +119,23 @@ def _branched_state(checkpoint: Path, settings: Settings, identity: Identity) ->
     fixed = [{key: each[key] for key in each if f"{key}.".startswith(groups)} for each in (state.identity, identity)]
     if changed := differences(*fixed):
         raise UserError(f"resume={checkpoint} cannot be branched, since {'; '.join(changed)}. Keep those as they were.")
+    _refuse_other_batch(checkpoint, state, settings)
     afresh: dict[str, object] = {"best": None, "unimproved": 0, "unvalidated": False}
     if others := [each for each in differences(state.identity, identity) if not each.startswith(LENGTH_KEYS)]:
         say(f"This branch differs from its parent: {'; '.join(others)}.")
         afresh["unlogged"] = Totals()  # a run that is only longer logs what an unbroken one would
-    _warn_of_other_batch(state, settings)
     keeps_warmup = state.identity.get("schedule.warmup") == identity.get("schedule.warmup")
     horizon = (state.warmup_horizon or _planned_steps(checkpoint, state)) if keeps_warmup else None
     return state.model_copy(update={"identity": identity, "warmup_horizon": horizon, **afresh})
 
 
-def _warn_of_other_batch(parent: TrainState, settings: Settings) -> None:
+def _refuse_other_batch(checkpoint: Path, parent: TrainState, settings: Settings) -> None:
     """A batch that follows from `model.depth` changes with the budget, though nobody typed it."""
     before = parent.identity.get("train.batch_size", TrainSettings().batch_size)
     if settings.train.tokens and before != (size := settings.train.batch_size):
-        warn(
-            f"The parent's {parent.step:,} steps had {before:,} examples each and are counted as if they had {size:,}, "
-            f"so this run will miss train.tokens, and skip or repeat data. Add train.batch_size={before}."
+        raise UserError(
+            f"{checkpoint} was trained in batches of {before:,}, and train.tokens would count its steps as batches of "
+            f"{size:,}. Add train.batch_size={before}, or give the length in train.steps."
         )
 
 

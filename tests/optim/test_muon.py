@@ -46,7 +46,7 @@ def test_a_run_takes_muon_s_step_for_hidden_matrices_and_adamw_s_for_the_rest(jo
         {"params": [each], "lr": 0.01, "weight_decay": 0}
         if each.ndim == 1
         else {"params": [each], "lr": 0.005, "weight_decay": 0.1}
-        if "lm_head" in key
+        if each is model.lm_head.weight
         else {"params": [each], "lr": 0.04, "weight_decay": 0.025}
         for key, each in named.items()
         if key not in hidden

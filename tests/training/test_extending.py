@@ -49,8 +49,8 @@ def test_a_run_that_keeps_no_checkpoint_offers_no_extension(cooling):
 def test_a_budget_under_another_batch_is_told_the_batch_to_keep(cooling):
     train("short", cooling)
     longer = cooling | {"train.steps": None, "train.tokens": 9000, "resume": "short", "train.stop_after": 1}
-    assert "batch_size" not in train("same", longer).messages
-    assert "Add train.batch_size=7." in " ".join(train("other", longer | {"train.batch_size": 14}).messages.split())
+    assert train("same", longer).facts["status"] == "stopped"
+    assert "Add train.batch_size=7," in " ".join(refusal("train", **longer | {"train.batch_size": 14}).split())
 
 
 def test_an_extension_that_cooled_at_once_is_extended_from_its_parents_checkpoint(cooling):
