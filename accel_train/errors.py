@@ -68,3 +68,8 @@ def require_extra(extra: str, purpose: str, *modules: str) -> None:
         target = ["-e", f"{root}[{extra}]"] if (root / "pyproject.toml").is_file() else [f"accel-train[{extra}]"]
         command = shlex.join(["pip", "install", *target])
         raise UserError(f"{purpose} needs {' and '.join(missing)}. Install the extra {extra}: {command}")
+
+
+def first_line(error: Exception) -> str:
+    """Returns the gist of a library's error, to stand in a sentence."""
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

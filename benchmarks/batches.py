@@ -18,7 +18,7 @@ CPU = torch.device("cpu")
 
 def tokens_per_second(recipe: str, world: World) -> float:
     plan = workload(recipe, f"train.batch_size={BATCH_SIZES[recipe]}", steps=300).prepare(world)
-    chosen = choose_network(plan.spec.skeleton, plan.spec.kind, True, CPU, torch.float32)
+    chosen = choose_network(plan.spec.skeleton, plan.spec.kind, True)
     network, dataset = chosen(plan.spec.skeleton, fused=True), plan.stages[0].train
     tokens, started = 0, time.perf_counter()
     for step in plan.sampler.steps():

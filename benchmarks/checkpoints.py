@@ -40,7 +40,7 @@ def main(scratch: Path) -> None:
         state.step = step
         works = (
             lambda: writer.begin(state),
-            lambda: writer.commit(wait=True),
+            lambda: writer.commit(),
             lambda: find_damage(checkpoints.path(step)),
         )
         return list(map(seconds, works))

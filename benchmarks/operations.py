@@ -14,8 +14,10 @@ from transformers.models.t5.modeling_t5 import T5LayerNorm
 from accel_train.distributed.hardware import Hardware, tune_process
 from accel_train.distributed.world import World
 from accel_train.kernels.attention import AttentionConfig, attend
-from accel_train.kernels.cross_entropy import linear_cross_entropy
+from accel_train.kernels.checks import Workload, kernel_checks
+from accel_train.kernels.cross_entropy import OutputLayer, linear_cross_entropy
 from accel_train.kernels.layout import plan_layout
+from accel_train.kernels.switches import Kernels, use_kernels
 from accel_train.models.fused_modules import fuse_modules
 
 HARDWARE = Hardware.choose(World().device, workload("causal_lm").settings, GPT2Config())
@@ -53,7 +55,7 @@ def cross_entropy() -> None:
     hidden, weight = random(512 * COPIES, WIDTH), random(VOCABULARY, WIDTH, dtype=torch.float32)
     targets = torch.randint(VOCABULARY, [len(hidden)], device=HARDWARE.device)
     weights = torch.ones(len(hidden), device=HARDWARE.device)
-    ours = both_ways(lambda x, w: linear_cross_entropy(x, w, None, targets, weights)[0], hidden, weight)
+    ours = both_ways(lambda x, w: linear_cross_entropy(x, OutputLayer(w), targets, weights), hidden, weight)
     stock = both_ways(lambda x, w: F.cross_entropy(F.linear(x, w).float(), targets), hidden, weight)
     compare("output layer and cross-entropy", ours, stock, rounds=3)
 
@@ -67,6 +69,10 @@ def leaf(name: str, make: Callable[[], nn.Module], width: int) -> None:
 if __name__ == "__main__":
     tune_process(HARDWARE.device)
     describe(HARDWARE)
+    checks = dict(kernel_checks(Workload.of(GPT2Config(), HARDWARE.device, HARDWARE.dtype)))
+    for check in checks.values():
+        check()
+    use_kernels(HARDWARE.device, Kernels(**dict.fromkeys(checks, True)))
     attention("1,024 tokens each", [1024, 1024])
     attention("150 to 380 tokens, against padding", [380, 330, 300, 260, 240, 200, 170, 150])
     cross_entropy()

@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import shutil
 import sys
 
 import hypothesis
@@ -17,6 +18,8 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     WANDB_X_DISABLE_STATS="true",
 )
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"  # read as Triton is imported
 gc.set_threshold(100_000)  # or importing the libraries sets off one collection after another
 pytest.register_assert_rewrite("launches", "support")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)

@@ -217,8 +217,7 @@ class Stopwatch:
         laps, rest = divmod(self._steps - self._timing.warm_up, self._timing.lap_steps)
         if laps < 0 or rest:
             return
-        if hardware.device.type == "cuda":
-            torch.cuda.synchronize()
+        hardware.synchronize()
         self._on_lap(Lap(time.perf_counter() - self._started, *since_last(), hardware.peak_memory_mb()))
         self._started = time.perf_counter()
 

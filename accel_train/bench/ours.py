@@ -35,7 +35,7 @@ def run_ours(job: Job, stopwatch: Stopwatch, world: World, without: Collection[T
     switches |= dict.fromkeys([Technique.FUSED_MODULES, Technique.FLAT], "train.fast_path=false")
     plan = job.changed(*(word for each, word in switches.items() if each in without)).prepare(world)
     settings, hardware = plan.settings, Hardware.choose(world.device, plan.settings, plan.spec.config)
-    use_all_cores(world.device)
+    use_all_cores()
     if Technique.MEMORY not in without:
         keep_freed_memory(world.device)
     hardware.choose_kernels(onednn=Technique.ONEDNN not in without and hardware.prefers_onednn(settings.data.cache))

@@ -276,7 +276,7 @@ class TrainSettings(Section):
     fast_path: Annotated[Switch, INCIDENTAL] = "auto"
     """Whether to run without padding. For a model that cannot, `auto` falls back and `true` refuses."""
     compile: Annotated[Switch, INCIDENTAL] = "auto"
-    """Whether to run each layer through `torch.compile`. `auto` does in a long GPU run, or if the launcher asks."""
+    """Whether to run each layer through `torch.compile`. `auto` does where that repays, or the launcher asks."""
     gradient_checkpointing: Annotated[bool, INCIDENTAL] = False
     """Recomputes each layer in the backward pass, trading time for memory."""
     stop_after: Annotated[PositiveCount | None, INCIDENTAL] = None

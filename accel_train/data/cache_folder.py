@@ -21,7 +21,7 @@ from accel_train.console import say
 from accel_train.files import Unwritable, built_once, fingerprint, read_json, write_json
 from accel_train.urls import redacted
 
-Kind = Literal["tokens", "tokenizers", "surveys", "facts", "digests", "synthetic"]
+Kind = Literal["tokens", "tokenizers", "surveys", "facts", "digests", "synthetic", "compiled"]
 """These are the cache's subfolders. `surveys` holds the scans of sources."""
 SAMPLES, SAMPLE_BYTES = 32, 1 << 14
 

@@ -15,6 +15,7 @@ from accel_train.distributed.hardware import Hardware, ShardFractions
 from accel_train.distributed.world import World
 from accel_train.errors import UserError
 from accel_train.models.freezing import folded, unfolded
+from accel_train.models.fused_modules import WorkingWeights
 from accel_train.models.networks.base import Inputs, Network
 from accel_train.models.spec import ModelSpec
 from accel_train.models.structure import Tensors, parameter_traits, saved_tensors
@@ -44,6 +45,7 @@ class Backend(ABC):
         self.spec, self.network, self.world, self.hardware = spec, network, world, hardware
         self._choice, self._custom_loss = optimizer, custom_loss
         self._traits = parameter_traits(network.model, spec.kind)
+        self.working_weights: WorkingWeights | None = None
         self._module: nn.Module = _Root(network, hardware)
         self._wrap()
 
@@ -58,6 +60,7 @@ class Backend(ABC):
 
     def forward(self, function: Callable[[Network, Inputs], T], inputs: Inputs) -> T:
         """Calls `function(network, inputs)` under autocast, where the weights that it reads are at hand."""
+        self.network.begin_pass()
         return self._module(function, inputs)
 
     def accumulating(self, *, last: bool) -> AbstractContextManager[object]:
@@ -68,12 +71,20 @@ class Backend(ABC):
     def backward(self, loss: Tensor, factor: float, loss_scale: float | None) -> None:
         """Adds `factor` times the gradient of `loss`, summed over the ranks, to the step's."""
 
-    @abstractmethod
     def step(self, lr: float, loss_scale: float | None) -> Tensor:
         """Updates the weights, and returns the gradient's norm before clipping.
 
         With a `loss_scale`, a norm that is not finite means that the update was skipped.
         """
+        norm = self._step(lr, loss_scale)
+        if self.working_weights:
+            self.working_weights.refresh()
+        return norm
+
+    def keep_working_weights(self) -> None:
+        """Holds half-precision copies of the matrices from now on, unless they are sharded."""
+        if not self.shards_weights:
+            self.working_weights = WorkingWeights(self.network.model, self.hardware.dtype)
 
     @torch.no_grad()
     def load(self, tensors: Tensors, *, partial: bool = False) -> None:
@@ -84,6 +95,8 @@ class Backend(ABC):
             self._overwrite(slot, whole.to(slot.dtype))
         if slots and not partial:
             raise RuntimeError(f"No weights were given for {', '.join(slots)}.")
+        if self.working_weights:
+            self.working_weights.refresh(frozen_too=True)
 
     def saved_weights(self) -> Tensors:
         """Yields what a checkpoint holds: the stock model's tensors or, under LoRA, only those that are trained."""
@@ -128,6 +141,9 @@ class Backend(ABC):
     def _wrap(self) -> None:
         """Shards or replicates `_module`, and gives it storage."""
 
+    @abstractmethod
+    def _step(self, lr: float, loss_scale: float | None) -> Tensor: ...
+
     def _whole(self, tensor: Tensor) -> Tensor:
         return tensor
 
@@ -154,7 +170,7 @@ class TorchBackend(Backend):
     def backward(self, loss: Tensor, factor: float, loss_scale: float | None) -> None:
         (loss * (factor * self.world.size * (loss_scale or 1))).backward()  # the ranks' gradients are averaged
 
-    def step(self, lr: float, loss_scale: float | None) -> Tensor:
+    def _step(self, lr: float, loss_scale: float | None) -> Tensor:
         parameters = [each for each in self._trained.values() if each.grad is not None]
         gradients = [each.grad for each in parameters if each.grad is not None]
         if loss_scale:
@@ -165,8 +181,11 @@ class TorchBackend(Backend):
                 nn.utils.clip_grads_with_norm_(parameters, self._choice.global_clip, norm)
             set_lr(self._optimizer, lr)
             self._optimizer.step()
-        self._optimizer.zero_grad()
+        self._clear_gradients()
         return norm
+
+    def _clear_gradients(self) -> None:
+        self._optimizer.zero_grad()
 
     def optimizer_state(self) -> Tensors:
         return ((label, self._whole(tensor)) for label, tensor in self._slots().items())

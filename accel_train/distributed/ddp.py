@@ -2,7 +2,9 @@
 
 import warnings
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 
+import torch
 from accelerate import DistributedDataParallelKwargs
 from torch.nn.parallel import DistributedDataParallel
 
@@ -22,7 +24,7 @@ class DDP(TorchBackend):
 
     @property
     def fractions(self) -> ShardFractions:
-        return ShardFractions()
+        return ShardFractions(gradients=2 if self.world.size > 1 and self._may_idle else 1)
 
     def accumulating(self, *, last: bool) -> AbstractContextManager[object]:
         module = self._module
@@ -37,6 +39,20 @@ class DDP(TorchBackend):
         options = DistributedDataParallelKwargs(
             broadcast_buffers=False,
             gradient_as_bucket_view=True,
-            find_unused_parameters=self._custom_loss or has_idle_parameters(self.network.model, self.spec.kind),
+            find_unused_parameters=self._may_idle,
         )
+        if not self._may_idle:  # DDP makes them views of its buckets
+            for parameter in self._trained.values():
+                parameter.grad = torch.zeros_like(parameter)
         self._module = self.world.accelerator(kwargs_handlers=[options]).prepare(self._module)
+
+    def _clear_gradients(self) -> None:
+        """Leaves them in DDP's buckets, or accumulating would hold a second set. An idle parameter has to have none."""
+        if self.world.size == 1 or self._may_idle:
+            super()._clear_gradients()
+        else:
+            torch._foreach_zero_([each.grad for each in self._trained.values() if each.grad is not None])
+
+    @cached_property
+    def _may_idle(self) -> bool:
+        return self._custom_loss or has_idle_parameters(self.network.model, self.spec.kind)

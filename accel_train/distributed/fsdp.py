@@ -54,7 +54,7 @@ class FSDP2(TorchBackend):
         # Gradients are summed in fp32, and a batch's weights are not rounded.
         policy = MixedPrecisionPolicy(self.hardware.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         reshard = os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "true").lower() != "false"
-        for block in self.network.blocks:
+        for block in [*self.network.shared_layers, *self.network.blocks]:
             fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
         fully_shard(self._module, mesh=mesh, mp_policy=policy)  # what is left: the embeddings and the head
         allocate(self._module, self.hardware.device)

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import re
 import resource
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -26,6 +27,9 @@ from accel_train.kernels import matmul
 _DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5", "gemma3_text")
 """Their forward pass overflows, where loss scaling cannot help."""
+_OWN_OVERHEAD = 0.1
+_OUT_OF_MEMORY = re.compile("out of memory|DefaultCPUAllocator|CUBLAS_STATUS_ALLOC_FAILED|Failed to CUDA c?alloc")
+"""cuBLAS and NCCL allocate for themselves, and fail in their own words."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,9 @@ class Hardware:
         precision, asked = settings.train.precision, launcher.precision()
         if precision == "tf32" and not (device.type == "cuda" and _has_bf16(device)):  # the two came together
             raise UserError("train.precision=tf32 needs an NVIDIA GPU from Ampere on. Give fp32, or leave it at auto.")
+        lacks_bf16 = device.type == "cuda" and not _has_bf16(device)
+        if precision == "bf16" and lacks_bf16:
+            raise UserError("train.precision=bf16 needs an NVIDIA GPU from Ampere on. Give fp16, or leave it at auto.")
         if precision != "auto":
             return cls(device, precision)
         if asked not in ("no", "bf16", "fp16"):
@@ -49,7 +56,9 @@ class Hardware:
             return cls(device, "fp16")
         if asked == "fp16":
             say(f"The launcher's fp16 is set aside, since {config.model_type} overflows in it.")
-        if asked == "bf16" or _has_bf16(device):
+        if asked == "bf16" and lacks_bf16:
+            say("The launcher's bf16 is set aside, since this GPU does not have it.")
+        elif asked == "bf16" or _has_bf16(device):
             return cls(device, "bf16")
         return cls(device, "fp16" if device.type == "cuda" and fp16_is_safe else "fp32")
 
@@ -72,9 +81,15 @@ class Hardware:
             torch.set_float32_matmul_precision("high" if self.precision == "tf32" else "highest")
             torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length
 
+    def synchronize(self) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+
     def describe(self) -> str:
         if self.device.type == "cuda":
             return torch.cuda.get_device_name(self.device)
+        if self.device.type == "mps":
+            return "the Mac's GPU"
         return f"CPU, {counted(torch.get_num_threads(), 'thread')}"
 
     def prefers_onednn(self, cache: Path) -> bool:
@@ -90,8 +105,14 @@ class Hardware:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if psutil.MACOS else 2**10)
 
     def memory(self) -> int:
+        """Returns the bytes that this process can count on."""
         if self.device.type == "cuda":
-            return torch.cuda.get_device_properties(self.device).total_memory
+            free, total = torch.cuda.mem_get_info(self.device)
+            taken = total - free - torch.cuda.memory_reserved(self.device)
+            # What the driver and NCCL take varies, and must not change the micro-batches of a resumed run.
+            return total if taken < _OWN_OVERHEAD * total else (total - taken) // 2**28 * 2**28
+        if self.device.type == "mps":
+            return torch.mps.recommended_max_memory()
         return host_memory().total // launcher.processes_on_node()
 
 
@@ -101,7 +122,7 @@ def explaining_oom(examples: int, otherwise: str = "") -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
+        if not isinstance(error, torch.OutOfMemoryError) and not _OUT_OF_MEMORY.search(str(error)):
             raise
         remedy = f"Add train.micro_batch_size={examples // 2}, which leaves the result as it is"
         if examples == 1:
@@ -118,7 +139,7 @@ def _has_bf16(device: torch.device) -> bool:
     """Asks for it in hardware, since emulated it is many times slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
 class ShardFractions(NamedTuple):
@@ -149,12 +170,13 @@ def host_memory(groups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("
 
 
 def tune_process(device: torch.device) -> None:
-    use_all_cores(device)
+    use_all_cores()
     keep_freed_memory(device)
 
 
-def use_all_cores(device: torch.device) -> None:
-    if device.type == "cpu" and launcher.chose_one_thread():
+def use_all_cores() -> None:
+    """Beside a GPU too, where the host draws the weights and may step an offloaded optimizer."""
+    if launcher.chose_one_thread():
         cores = min(psutil.cpu_count(logical=False) or 1, len(os.sched_getaffinity(0)) if psutil.LINUX else 2**16)
         torch.set_num_threads(max(1, cores // launcher.processes_on_node()))
 

@@ -2,9 +2,11 @@
 
 import os
 import re
+import socket
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib.metadata import version
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from accel_train.errors import DISK_FULL, require_extra
 _PRECISION = "ACCELERATE_MIXED_PRECISION"
 """Every launch sets it, if only to `no`."""
 _COMMAND = re.compile(r"accelerate([ -]|\.commands\.)launch")
+_LOCAL = re.compile("lo|docker|virbr|br-")
 _PREFIXES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "TORCHELASTIC_", "ACCELERATE_")
 
 
@@ -128,8 +131,30 @@ def require_library(name: str, launch_config: Mapping[str, Any]) -> None:
         require_extra("deepspeed", name, "deepspeed")
 
 
+def interface_towards(host: str) -> str | None:
+    """Names the network interface that leads to the first node. Gloo goes by its own host name, often a loopback."""
+    addresses = {each.address: name for name, own in psutil.net_if_addrs().items() for each in own}
+    try:
+        family, *_, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(address)  # which only looks up the route
+            own = probe.getsockname()[0]
+    except OSError:
+        return None
+    if not ip_address(own).is_loopback or host in ("localhost", address[0]):
+        return addresses.get(own)
+    # This is the first node, and only its own table of hosts takes its name for a loopback.
+    usable = (name for name, state in psutil.net_if_stats().items() if state.isup and not _LOCAL.match(name))
+    with_ipv4 = {name for address, name in addresses.items() if "." in address}
+    return next((name for name in usable if name in with_ipv4), None)
+
+
 def ready_to_connect(*, on_cpu: bool) -> dict[str, Any]:
     """Readies the launched backend's library, and returns the arguments for Accelerate's `PartialState`."""
+    if processes() > processes_on_node() and (interface := interface_towards(os.environ.get("MASTER_ADDR", ""))):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    if not on_cpu and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:  # batches of every size would fragment the memory
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     if on_cpu:  # or DeepSpeed, which Accelerate imports wherever it is installed, warns on standard output
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
     if asks("ACCELERATE_USE_DEEPSPEED"):

@@ -5,6 +5,7 @@ from accel_train.distributed import launcher
 from accel_train.distributed.backend import Backend
 from accel_train.distributed.ddp import DDP
 from accel_train.distributed.hardware import Hardware, explaining_oom
+from accel_train.distributed.proving import prove_device, prove_half_precision, prove_kernels
 from accel_train.distributed.world import World
 from accel_train.models.fast_path import choose_network
 from accel_train.models.spec import ModelSpec
@@ -45,11 +46,16 @@ def parallelize(
 
     opened, train = world.on_main(open_on_main), settings.train
     model = opened.build(hardware.dtype)
-    verdicts = world.gather(choose_network(model, spec.kind, train.fast_path, hardware.device, hardware.dtype))
+    verdicts = world.gather(choose_network(model, spec.kind, train.fast_path))
     network = max(verdicts, key=lambda each: each.pads)(model, fused=train.fast_path is not False).train()
+    hardware = prove_device(network, spec.kind, world, hardware)
+    prove_kernels(network, world, hardware)
+    keeps_halves = prove_half_precision(network, spec.kind, world, hardware)
     if train.gradient_checkpointing:
         network.checkpoint_blocks()
     with explaining_oom(1):
         backend = backend_type(opened, network, optimizer_of(settings), world, hardware, custom_loss=custom_loss)
         backend.load(weights)
+        if keeps_halves:
+            backend.keep_working_weights()
     return backend

@@ -21,22 +21,28 @@ T = TypeVar("T")
 
 
 def device_type() -> str:
-    return "cuda" if torch.cuda.is_available() and not launcher.asks("ACCELERATE_USE_CPU") else "cpu"
+    if launcher.asks("ACCELERATE_USE_CPU"):
+        return "cpu"
+    if torch.cuda.is_available():
+        return "cuda"
+    is_plain = not (launcher.asks("ACCELERATE_USE_DEEPSPEED") or launcher.asks("ACCELERATE_USE_FSDP"))
+    return "mps" if torch.backends.mps.is_available() and is_plain and launcher.processes() == 1 else "cpu"
 
 
 class World:
     """Messages go over a gloo group of their own, which drains no GPU's queue and outwaits any data preparation."""
 
     def __init__(self) -> None:
-        on_cpu = device_type() == "cpu"
-        options = launcher.ready_to_connect(on_cpu=on_cpu)
+        kind = device_type()
+        options = launcher.ready_to_connect(on_cpu=kind != "cuda")
         self._cpu_flag, state = options["cpu"], PartialState(**options)
         self.rank, self.size = state.process_index, state.num_processes
-        self.device = torch.device("cpu") if on_cpu else state.device
+        self.device = torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
         if self.size != (expected := launcher.processes()):
             raise RunError(f"The launcher started {expected} processes, and only {self.size} found each other.")
         self._group = dist.new_group(backend="gloo", timeout=timedelta(days=30)) if self.size > 1 else None
         self._shares_errors = False
+        self._posted: list[list[float]] = []
 
     def __enter__(self) -> Self:
         return self
@@ -57,12 +63,25 @@ class World:
         return Accelerator(cpu=self._cpu_flag, mixed_precision="no", dynamo_backend="no", **options)
 
     def sum(self, values: Sequence[float]) -> list[float]:
-        if self.size == 1:
-            return list(values)
-        tensor = torch.tensor(values, dtype=torch.float64)
-        with self._collective():
-            dist.all_reduce(tensor, group=self._group)
-        return tensor.tolist()
+        parts, self._posted = [*self._posted, list(values)], []
+        if self.size > 1:
+            tensor = torch.tensor([value for part in parts for value in part], dtype=torch.float64)
+            with self._collective():
+                dist.all_reduce(tensor, group=self._group)
+            for part, sums in zip(parts, tensor.split([len(part) for part in parts]), strict=True):
+                part[:] = sums.tolist()
+        return parts[-1]
+
+    def sum_later(self, values: Sequence[float]) -> Callable[[], list[float]]:
+        """Returns what gives the sums. The values travel with the next `sum`, or alone if they are wanted first."""
+        self._posted.append(part := list(values))
+
+        def result() -> list[float]:
+            if any(each is part for each in self._posted):
+                self.sum([])
+            return part
+
+        return result
 
     def any(self, flag: bool) -> bool:
         return self.sum([flag])[0] > 0

@@ -83,7 +83,7 @@ class ZeRO(Backend):
             self._zero.override_loss_scale(loss_scale)
         self._engine.backward(loss * (factor * self.world.size))  # the ranks' gradients are averaged
 
-    def step(self, lr: float, loss_scale: float | None) -> Tensor:
+    def _step(self, lr: float, loss_scale: float | None) -> Tensor:
         set_lr(self._zero.optimizer, lr)
         self._engine.step()
         return torch.tensor(math.inf if self._zero.overflow else float(self._engine.get_global_grad_norm()))

@@ -1,15 +1,16 @@
 """The output layer and its softmax are one operation here, which never holds all the logits."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from accel_train.kernels.matmul import product
+from accel_train.kernels.matmul import compute_dtype, fp32_product, no_autocast, product
+from accel_train.kernels.switches import kernels_on
 
-_CHUNK_ON_CPU, _CHUNK_ON_GPU = 2**26, 2**28
+_CHUNK, _FUSED_CHUNK = 2**26, 2**29
 """This many logits are held at once. Each chunk makes a pass over the weight's gradient, so chunks are large."""
 _PIECE_ON_CPU = 2**19
 """The softmax takes a chunk in pieces that stay in the processor's cache."""
@@ -17,37 +18,49 @@ _FP16_GAIN = 2.0**12
 """Most probabilities are below fp16's smallest normal number, and the loss scale arrives only in backward."""
 
 
+class OutputLayer(NamedTuple):
+    """Its logits are `hidden @ weight.T + bias`, and then `cap * tanh(logits / cap)`."""
+
+    weight: Tensor  # [vocabulary, width]
+    bias: Tensor | None = None  # [vocabulary]
+    cap: float | None = None
+
+
+class Teacher(NamedTuple):
+    """With one, a label's loss is (1 − weight) · cross-entropy + weight · temperature² · KL(teacher ‖ student)."""
+
+    hidden: Tensor  # [labels, its own width]
+    layer: OutputLayer
+    weight: float
+    temperature: float
+
+
 def linear_cross_entropy(
     hidden: Tensor,  # [labels, width]
-    weight: Tensor,  # [vocabulary, width]
-    bias: Tensor | None,  # [vocabulary]
+    layer: OutputLayer,
     targets: Tensor,  # [labels]
     weights: Tensor,  # [labels], at most 1
-    cap: float | None = None,  # the logits become cap * tanh(logits / cap)
+    teacher: Teacher | None = None,
 ) -> Tensor:
     """Returns the weighted sum of the labels' losses, and makes its gradients at once."""
-    dtype = _product_dtype(hidden)
-    with torch.autocast(hidden.device.type, enabled=False):
-        return _LinearCrossEntropy.apply(hidden, weight, bias, targets, weights, cap, dtype)
+    dtype = compute_dtype(hidden)
+    with no_autocast(hidden):
+        return _LinearCrossEntropy.apply(hidden, *layer, targets, weights, teacher, dtype)
 
 
 @torch.no_grad()
-def linear_scores(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, cap: float | None = None
-) -> tuple[Tensor, Tensor]:
+def linear_scores(hidden: Tensor, layer: OutputLayer, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Returns each label's loss and likeliest class."""
-    head = _Head(weight, bias, cap, _product_dtype(hidden))
-    with torch.autocast(hidden.device.type, enabled=False):
+    head = _Head(layer, compute_dtype(hidden))
+    with no_autocast(hidden):
         return head.losses(hidden, targets, guesses := torch.empty_like(targets)), guesses
 
 
-def linear_log_probs(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, cap: float | None = None
-) -> Tensor:
+def linear_log_probs(hidden: Tensor, layer: OutputLayer, targets: Tensor) -> Tensor:
     """Returns each target's log-probability, in fp32. The backward pass makes the logits again."""
-    dtype = _product_dtype(hidden)
-    with torch.autocast(hidden.device.type, enabled=False):
-        return _LinearLogProbs.apply(hidden, weight, bias, targets, cap, dtype)
+    dtype = compute_dtype(hidden)
+    with no_autocast(hidden):
+        return _LinearLogProbs.apply(hidden, *layer, targets, dtype)
 
 
 def soft_capped(logits: Tensor, cap: float | None) -> Tensor:
@@ -55,11 +68,20 @@ def soft_capped(logits: Tensor, cap: float | None) -> Tensor:
     return (logits * (2 / cap)).sigmoid_().sub(0.5).mul_(2 * cap) if cap else logits
 
 
+def workspace_bytes(labels: int, vocabulary: int, width: int, device: torch.device) -> int:
+    """Returns the most that the loss holds of logits, and of the weight's copies and gradients."""
+    is_fused = kernels_on(device).fused_loss
+    logits = min(labels * vocabulary, _FUSED_CHUNK if is_fused else _CHUNK)
+    return logits * (4 if is_fused or device.type == "cpu" else 16) + 10 * vocabulary * width
+
+
 class _Head:
     """It holds the output layer in the precision of the products."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, cap: float | None, dtype: torch.dtype) -> None:
-        self.size, self.cap, self._on_cpu = len(weight), cap, weight.device.type == "cpu"
+    def __init__(self, layer: OutputLayer, dtype: torch.dtype) -> None:
+        weight, bias, self.cap = layer
+        self.size, self._on_cpu = len(weight), weight.device.type == "cpu"
+        self._is_fused = kernels_on(weight.device).fused_loss
         # Products are slow on an odd vocabulary. Padding copies the weight, which on a CPU only a cast pays for.
         is_padded = dtype != weight.dtype or (dtype.itemsize == 2 and not self._on_cpu)
         rows = -(-self.size // 64) * 64 if is_padded else self.size
@@ -67,57 +89,89 @@ class _Head:
         self.bias = None if bias is None else _resized(bias, rows, dtype)
         self.gain = _FP16_GAIN if dtype == torch.float16 else 1.0
 
-    def chunks(self, labels: int) -> list[slice]:
-        count = max(1, -(-labels * self.size // (_CHUNK_ON_CPU if self._on_cpu else _CHUNK_ON_GPU)))
-        return [slice(labels * each // count, labels * (each + 1) // count) for each in range(count)]
-
     def logits(self, hidden: Tensor) -> Tensor:
         """Returns [rows, padded vocabulary], which is zero in the padding."""
         return product(hidden.to(self.weight.dtype), self.weight, self.bias)
 
-    def pieces(self, logits: Tensor, *columns: Tensor) -> Iterator[tuple[Tensor, ...]]:
-        """Yields views of some rows of the real logits at a time, with the same rows of `columns`."""
-        rows = max(1, _PIECE_ON_CPU // self.size if self._on_cpu else len(logits))
-        return zip(*(each.split(rows) for each in (logits[:, : self.size], *columns)), strict=True)
-
     def losses(self, hidden: Tensor, targets: Tensor, guesses: Tensor | None = None) -> Tensor:
         """Returns each label's loss, and fills `guesses` with the likeliest classes."""
         losses = torch.empty_like(targets, dtype=torch.float32)
-        columns = [targets, losses] if guesses is None else [targets, losses, guesses]
-        for chunk in self.chunks(len(hidden)):
-            for piece, wanted, own, *best in self.pieces(
-                self.logits(hidden[chunk]), *(each[chunk] for each in columns)
-            ):
-                own.copy_(F.cross_entropy(soft_capped(piece.float(), self.cap), wanted, reduction="none"))
-                for each in best:
-                    each.copy_(piece.argmax(1))
+        for chunk in self._chunks(len(hidden)):
+            logits, wanted = self.logits(hidden[chunk]), targets[chunk]
+            if guesses is not None:
+                guesses[chunk] = logits[:, : self.size].argmax(1)
+            if self._is_fused:
+                losses[chunk] = _fused_loss(logits, self.size, wanted, None, self.cap)
+            else:
+                for rows in self._pieces(len(logits)):
+                    losses[chunk][rows] = F.cross_entropy(self._scores(logits[rows]), wanted[rows], reduction="none")
+            del logits  # before the next chunk's are made
         return losses
 
     def loss_and_gradients(
-        self, hidden: Tensor, targets: Tensor, weights: Tensor, needed: Sequence[bool]
+        self, hidden: Tensor, targets: Tensor, weights: Tensor, needed: Sequence[bool], teacher: Teacher | None = None
     ) -> tuple[Tensor, list[Tensor | None]]:
-        """Returns the cross-entropy, and `gain` times its gradients for `hidden`, the weight and the bias."""
-        loss = weights.new_zeros(())
+        """Returns the loss, and `gain` times its gradients for `hidden`, the weight and the bias."""
+        losses, shares = torch.empty_like(targets, dtype=torch.float32), weights * self.gain
         d_hidden, d_weight, d_bias = torch.empty_like(hidden, dtype=torch.float32), None, None
-        for chunk in self.chunks(len(hidden)):
-            rows = hidden[chunk].to(self.weight.dtype)
+        teachers_head = teacher and _Head(teacher.layer, self.weight.dtype)
+        for chunk in self._chunks(len(hidden)):
+            rows, lesson = hidden[chunk].to(self.weight.dtype), None
+            if teacher and teachers_head:
+                taught = teachers_head.logits(teacher.hidden[chunk])
+                lesson = _Lesson(taught, teachers_head.cap, teacher.weight, teacher.temperature)
             logits = self.logits(rows)
-            for piece, wanted, share in self.pieces(logits, targets[chunk, None], weights[chunk, None]):
-                scores = soft_capped(piece.float(), self.cap)
-                error = scores.softmax(1)
-                # Through the likeliest class, whose probability cannot underflow. It spares a second exponential.
-                log_p = scores.gather(1, wanted) - scores.amax(1, True) + error.amax(1, True).log_()
-                loss -= (log_p * share).sum()
-                error.scatter_add_(1, wanted, torch.full_like(share, -1))
-                if self.cap:
-                    error.addcmul_(scores.square_(), error, value=-(self.cap**-2))
-                torch.mul(error, share * self.gain, out=piece)  # the logits become their own gradient
-            d_hidden[chunk] = _fp32_product(logits, self.weight.T)
+            losses[chunk] = self._to_gradient(logits, targets[chunk], shares[chunk], lesson)
+            d_hidden[chunk] = fp32_product(logits, self.weight.T)
             if needed[1]:
-                d_weight = _added(d_weight, _fp32_product(logits.T, rows.T, self.size))
+                d_weight = fp32_product(logits.T, rows.T, d_weight)
             if needed[2]:
-                d_bias = _added(d_bias, logits.sum(0, dtype=torch.float32)[: self.size])
-        return loss, [d_hidden, d_weight, d_bias]
+                d_bias = logits.sum(0, dtype=torch.float32) + (0 if d_bias is None else d_bias)
+            del logits
+        unpadded = (each if each is None else _first_rows(each, self.size) for each in (d_weight, d_bias))
+        return (losses * weights).sum(), [d_hidden, *unpadded]
+
+    def _to_gradient(self, logits: Tensor, targets: Tensor, shares: Tensor, lesson: "_Lesson | None") -> Tensor:
+        """Returns each row's loss, and turns its logits into `shares` times their gradient."""
+        if self._is_fused:
+            return _fused_loss(logits, self.size, targets, shares, self.cap, lesson)
+        losses = torch.empty_like(shares, dtype=torch.float32)
+        for rows in self._pieces(len(logits)):
+            scores, wanted, share = self._scores(logits[rows]), targets[rows, None], shares[rows, None]
+            error = scores.softmax(1)
+            # Through the likeliest class, whose probability cannot underflow. It spares a second exponential.
+            loss = scores.amax(1) - scores.gather(1, wanted)[:, 0] - error.amax(1).log_()
+            error.scatter_add_(1, wanted, error.new_full(wanted.shape, -1))
+            if lesson:
+                taught = soft_capped(lesson.logits[rows, : self.size].float(), lesson.cap)
+                log_p, q = (scores / lesson.temperature).log_softmax(1), (taught / lesson.temperature).softmax(1)
+                loss.lerp_(lesson.temperature**2 * F.kl_div(log_p, q, reduction="none").sum(1), lesson.weight)
+                error.lerp_(log_p.exp_().sub_(q).mul_(lesson.temperature), lesson.weight)
+            if self.cap:
+                error.addcmul_(scores.square_(), error, value=-(self.cap**-2))
+            losses[rows] = loss
+            torch.mul(error, share, out=logits[rows, : self.size])
+        return losses
+
+    def _scores(self, logits: Tensor) -> Tensor:
+        return soft_capped(logits[:, : self.size].float(), self.cap)
+
+    def _chunks(self, labels: int) -> Iterator[slice]:
+        """Yields one even for no labels, whose gradients are zeros."""
+        rows = max(1, (_FUSED_CHUNK if self._is_fused else _CHUNK) // self.size)
+        return _slices(max(1, labels), rows // 128 * 128 or rows)
+
+    def _pieces(self, rows: int) -> Iterator[slice]:
+        return _slices(rows, max(1, _PIECE_ON_CPU // self.size if self._on_cpu else rows))
+
+
+class _Lesson(NamedTuple):
+    """This is the teacher's side of one chunk."""
+
+    logits: Tensor
+    cap: float | None
+    weight: float
+    temperature: float
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -129,13 +183,14 @@ class _LinearCrossEntropy(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        cap: float | None,
         targets: Tensor,
         weights: Tensor,
-        cap: float | None,
+        teacher: Teacher | None,
         dtype: torch.dtype,
     ) -> Tensor:
-        head = _Head(weight, bias, cap, dtype)
-        loss, ctx.gradients = head.loss_and_gradients(hidden, targets, weights, ctx.needs_input_grad)
+        head = _Head(OutputLayer(weight, bias, cap), dtype)
+        loss, ctx.gradients = head.loss_and_gradients(hidden, targets, weights, ctx.needs_input_grad, teacher)
         ctx.gain = head.gain
         return loss
 
@@ -143,7 +198,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # Scaled in place and let go, so that autograd can keep the weight's gradient without copying it.
         gradients, ctx.gradients = ctx.gradients, None
-        return *(each if each is None else each.mul_(grad / ctx.gain) for each in gradients), None, None, None, None
+        return *(each if each is None else each.mul_(grad / ctx.gain) for each in gradients), *[None] * 5
 
 
 class _LinearLogProbs(torch.autograd.Function):
@@ -155,39 +210,38 @@ class _LinearLogProbs(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        targets: Tensor,
         cap: float | None,
+        targets: Tensor,
         dtype: torch.dtype,
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias, targets)
         ctx.cap, ctx.dtype = cap, dtype
-        return -_Head(weight, bias, cap, dtype).losses(hidden, targets)
+        return -_Head(OutputLayer(weight, bias, cap), dtype).losses(hidden, targets)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets = ctx.saved_tensors
-        head = _Head(weight, bias, ctx.cap, ctx.dtype)
+        head = _Head(OutputLayer(weight, bias, ctx.cap), ctx.dtype)
         largest = torch.cat([grad.abs(), grad.new_full((1,), 1e-30)]).max()  # weights above 1 would overflow fp16
         _, gradients = head.loss_and_gradients(hidden, targets, grad / largest, ctx.needs_input_grad)
         return *(each if each is None else each.mul_(-largest / head.gain) for each in gradients), None, None, None
 
 
-def _product_dtype(hidden: Tensor) -> torch.dtype:
-    device = hidden.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+def _fused_loss(
+    logits: Tensor, size: int, targets: Tensor, shares: Tensor | None, cap: float | None, lesson: _Lesson | None = None
+) -> Tensor:
+    from accel_train.kernels.triton_softmax import softmax_loss  # Triton comes only with PyTorch's GPU builds
+
+    return softmax_loss(logits, size, targets, shares, cap, *lesson or (None, None, 0.0, 1.0))
 
 
-def _fp32_product(a: Tensor, b: Tensor, rows: int | None = None) -> Tensor:
-    """Returns the first `rows` of `a @ b.T`, in fp32: sums over thousands of labels overflow fp16."""
-    if a.is_cuda and a.dtype != torch.float32:
-        return torch.mm(a, b.T, out_dtype=torch.float32)[:rows]
-    if a.dtype == torch.bfloat16:  # cut before the cast, since autograd copies a gradient that is a view
-        return product(a, b)[:rows].float()
-    return product(a[:rows].float(), b.float())
+def _slices(count: int, size: int) -> Iterator[slice]:
+    return (slice(start, start + size) for start in range(0, count, size))
 
 
-def _added(total: Tensor | None, part: Tensor) -> Tensor:
-    return part if total is None else total.add_(part)
+def _first_rows(tensor: Tensor, rows: int) -> Tensor:
+    """Shrinks it in place, since autograd would copy a gradient that is a view."""
+    return tensor.resize_(rows, *tensor.shape[1:])
 
 
 def _resized(tensor: Tensor, rows: int, dtype: torch.dtype) -> Tensor:

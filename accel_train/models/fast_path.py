@@ -1,31 +1,27 @@
 """Picks the fastest network for a model. The start-up check admits one only if it gives the stock model's results."""
 
 import copy
-import re
 from collections.abc import Callable, Iterable
-from typing import Any
+from contextlib import nullcontext
+from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from accel_train.config.settings import Switch
 from accel_train.console import warn
 from accel_train.data.batch import Batch
-from accel_train.data.hashing import below, hashed
-from accel_train.data.ragged import Ragged, ragged_arange
-from accel_train.errors import UserError
-from accel_train.kernels.attention import AttentionConfig, flash_attention, grouped_attention, suits_flash
-from accel_train.kernels.layout import plan_layout
+from accel_train.errors import UserError, first_line
+from accel_train.kernels.checks import Mismatch
+from accel_train.kernels.switches import Kernels, using_kernels
 from accel_train.models.kinds import ModelKind
-from accel_train.models.lora import adapt_alike
 from accel_train.models.networks.base import Network
 from accel_train.models.networks.flat import Flat, FlatClassifier, FlatWithStockHead
 from accel_train.models.networks.openai_gpt import OpenAIGPT
 from accel_train.models.networks.padded import Padded
 from accel_train.models.networks.t5 import T5
-from accel_train.models.overrides import edited
+from accel_train.models.small_copy import EXAMPLES, made_up_batch, small_copy
 from accel_train.models.transformers_log import muted
 
 _OWN_NETWORKS: dict[tuple[str, ModelKind], type[Network]] = {
@@ -41,24 +37,11 @@ _GENERAL_NETWORKS: dict[ModelKind, list[type[Network]]] = {
     ModelKind.EMBEDDER: [Flat],
     ModelKind.SEQ2SEQ: [],
 }
-_LENGTHS = np.array([2, 23, 7, 19])
-_VOCABULARY, _SPECIALS, _POSITIONS = 100, 10, 64
 _TOLERANCE = 1e-3
 _CPU = torch.device("cpu")
-_SMALL = {
-    "vocab_size": _VOCABULARY,
-    "num_attention_heads": 4,
-    **dict.fromkeys(["hidden_size", "embedding_size", "pooler_hidden_size"], 64),
-    **dict.fromkeys(["head_dim", "d_kv"], 16),
-    **dict.fromkeys(["intermediate_size", "moe_intermediate_size", "hidden_dim", "n_inner", "d_ff", "ffn_dim"], 96),
-    "num_decoder_layers": 2,
-}
-_REACH = re.compile(r"sliding_window|window_size|local_attention|attention_chunk_size")
 
 
-def choose_network(
-    model: PreTrainedModel, kind: ModelKind, fast_path: Switch, device: torch.device, dtype: torch.dtype
-) -> type[Network]:
+def choose_network(model: PreTrainedModel, kind: ModelKind, fast_path: Switch) -> type[Network]:
     """Returns the first candidate that passes the check, or else `Padded`. It reads none of the model's weights."""
     if fast_path is False:
         return Padded
@@ -68,9 +51,8 @@ def choose_network(
     for network in candidates:
         try:
             check_network(network, model, kind)
-            check_flash_attention(device, dtype)
         except Exception as error:  # an architecture can object to a flat batch in any way
-            reason = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+            reason = first_line(error)
         else:
             return network
     problem = f"{type(model).__name__} cannot take the fast path: {reason}."
@@ -80,17 +62,14 @@ def choose_network(
     return Padded
 
 
-class Mismatch(Exception):
-    """A fast network or kernel has given another result than the stock one."""
-
-
 @muted()
+@using_kernels(_CPU, Kernels())
 def check_network(network: type[Network], model: PreTrainedModel, kind: ModelKind) -> None:
     """Raises unless `network` matches a small copy of `model` run one example at a time, in fp32 without dropout."""
-    stock = _small_copy(model)
-    fast, plain, examples = network(copy.deepcopy(stock), fused=True), Padded(stock), np.arange(len(_LENGTHS))
-    got = _gradients(fast, kind, [_batch(kind, examples)])
-    wanted = _gradients(plain, kind, [_batch(kind, example) for example in examples[:, None]])
+    stock, batch = small_copy(model), made_up_batch(kind)
+    fast, plain = network(copy.deepcopy(stock), fused=True), Padded(stock)
+    got = _gradients(fast, kind, [batch])
+    wanted = _gradients(plain, kind, [made_up_batch(kind, example) for example in EXAMPLES[:, None]])
     noise = 1e-2 * torch.cat([each.flatten() for each in wanted.values()]).norm()  # some are zero but for rounding
     for name, gradient in wanted.items():
         error = (got.get(name, 0) - gradient).norm() / (gradient.norm() + noise)
@@ -98,97 +77,76 @@ def check_network(network: type[Network], model: PreTrainedModel, kind: ModelKin
             raise Mismatch(f"the gradient of {name} differs from the stock model's by {error:.0e}")
     for output in ["hidden"] if kind is ModelKind.EMBEDDER else ["hidden", "logits", "log_probs"]:
         with torch.no_grad():
-            ours, theirs = (getattr(each, output)(each.load(_batch(kind, examples), _CPU)) for each in (fast, plain))
+            ours, theirs = (getattr(each, output)(each.load(batch, _CPU)) for each in (fast, plain))
         if not (error := (ours - theirs).norm() / theirs.norm()) <= _TOLERANCE:
             raise Mismatch(f"its `{output}` differs from the stock model's by {error:.0e}")
+
+
+class DeviceCheck:
+    """Runs a small copy of a model on a device, and holds its gradients against those of a CPU in fp32."""
+
+    def __init__(self, network: Network, kind: ModelKind, device: torch.device, dtype: torch.dtype) -> None:
+        self._network, self._kind, self._device, self._dtype = network, kind, device, dtype
+
+    def as_it_is(self) -> None:
+        """Raises unless the device runs it right."""
+        self._require(self._own_error, _TOLERANCE if self._dtype == torch.float32 else 0.5)
+
+    def changed(self, change: Callable[[Network], object], passes: int = 1) -> None:
+        """Raises if `change` adds much to the error that the precision brings anyway."""
+        rounding = _TOLERANCE if self._dtype == torch.float32 else 0.02
+        self._require(self._error(change, passes), rounding + 3 * self._own_error)
+
+    @staticmethod
+    def _require(error: float, allowed: float) -> None:
+        if not error <= allowed:
+            raise Mismatch(f"the gradients are off by {error:.0e}")
+
+    @cached_property
+    def _own_error(self) -> float:
+        return self._error(lambda _: None, 1)
+
+    @muted()
+    def _error(self, change: Callable[[Network], object], passes: int) -> float:
+        network = self._network.like(copy.deepcopy(self._small)).to(self._device)
+        change(network)
+        got = _gradients(network, self._kind, [made_up_batch(self._kind)] * passes, self._device, self._dtype)
+        errors = [(got[name].cpu() / passes - each).norm() for name, each in self._wanted.items()]
+        return float(torch.stack(errors).norm() / torch.nn.utils.get_total_norm(self._wanted.values()))
+
+    @cached_property
+    def _small(self) -> PreTrainedModel:
+        return small_copy(self._network.model)
+
+    @cached_property
+    def _wanted(self) -> dict[str, Tensor]:
+        with using_kernels(_CPU, Kernels()):
+            return _gradients(Padded(copy.deepcopy(self._small)), self._kind, [made_up_batch(self._kind)])
 
 
 @muted()
 def has_idle_parameters(model: PreTrainedModel, kind: ModelKind) -> bool:
     """Tells whether some parameter may get no gradient. DDP has to be told, and is then slower."""
     try:
-        small = _small_copy(model)
-        return len(_gradients(Padded(small), kind, [_batch(kind, np.arange(2))])) < len(list(small.parameters()))
+        small = small_copy(model)
+        return len(_gradients(Padded(small), kind, [made_up_batch(kind, EXAMPLES[:2])])) < len(list(small.parameters()))
     except Exception:  # not every architecture can be made small
         return True
 
 
-def check_flash_attention(device: torch.device, dtype: torch.dtype) -> None:
-    """Raises if this device would use the flash kernel, and that disagrees with the grouped one."""
-    generator, layout = torch.Generator().manual_seed(0), plan_layout(_LENGTHS, device)
-    q, k, v, probe = (torch.randn(_LENGTHS.sum(), heads, 64, generator=generator) for heads in (4, 2, 2, 4))
-    if not suits_flash(q.to(device, dtype)):
-        return
-
-    def results(kernel: Callable[..., Tensor], pattern: AttentionConfig, precision: torch.dtype) -> Tensor:
-        inputs = [each.to(device, dtype).to(precision).requires_grad_() for each in (q, k, v)]
-        output = kernel(*inputs, layout, pattern)
-        gradients = torch.autograd.grad(output, inputs, probe.to(output))
-        return torch.cat([each.float().flatten() for each in (output, *gradients)])
-
-    for pattern in (AttentionConfig(0.2, causal, window=window) for causal in (False, True) for window in (None, 5)):
-        got, wanted = results(flash_attention, pattern, dtype), results(grouped_attention, pattern, torch.float32)
-        if not (error := (got - wanted).norm() / wanted.norm()) <= 0.02:
-            raise Mismatch(f"this device's flash attention is off by {error:.0e}")
-
-
-@torch.random.fork_rng(devices=[])
-def _small_copy(model: PreTrainedModel) -> PreTrainedModel:
-    torch.default_generator.manual_seed(0)
-    small = type(model)(small_config(model.config)).float()
-    adapt_alike(small, model)  # a network that read a layer's weight without calling it would miss its adapter
-    with torch.no_grad():
-        # Fresh biases and norms are constants and fresh attention is nearly uniform, which would hide mistakes.
-        for parameter in small.parameters():
-            parameter += 0.1 * torch.randn_like(parameter)
-        if (head := small.get_output_embeddings()) is not None:
-            head.weight *= 8 / (head.weight.norm(dim=1).mean())  # logits large enough for a cap on them to show
-    return small.eval()
-
-
-def small_config(config: PreTrainedConfig) -> PreTrainedConfig:
-    values = config.to_dict()
-    changes: dict[str, Any] = {
-        key: size for key, size in _SMALL.items() if values.get(config.attribute_map.get(key, key))
-    }
-    if shared_heads := values.get("num_key_value_heads"):
-        changes["num_key_value_heads"] = 2 if shared_heads < config.num_attention_heads else 4
-    if 0 < (getattr(config, "max_position_embeddings", None) or 0) < _POSITIONS:
-        changes["max_position_embeddings"] = _POSITIONS
-    kinds = values.get("layer_types") or [None]
-    changes["num_hidden_layers"] = min(config.num_hidden_layers, max(2, 1 + max(map(kinds.index, kinds))))
-    for key, value in values.items():
-        if _REACH.fullmatch(key) and type(value) is int:  # short enough to matter in these sequences
-            changes[key] = 8
-        elif key.endswith("_token_id") and value is not None:
-            changes[key] = min(value, _SPECIALS - 1) if isinstance(value, int) else _SPECIALS - 1
-    small = edited(config, changes)
-    small.num_labels = 2  # a single output, as in regression, has no cross-entropy
-    return small
-
-
-def _batch(kind: ModelKind, examples: np.ndarray) -> Batch:
-    """Returns made-up examples, each the same in whichever batch it stands."""
-
-    def ids(lengths: np.ndarray, salt: int) -> Ragged:
-        bits = hashed(salt, np.repeat(examples, lengths), ragged_arange(lengths))
-        return Ragged(_SPECIALS + below(bits, _VOCABULARY - _SPECIALS), lengths)
-
-    tokens = ids(_LENGTHS[examples], 0)
-    if kind is ModelKind.CLASSIFIER:
-        return Batch(tokens, tokens.starts, examples % 2)
-    rows = np.flatnonzero(tokens.column % 3 != 1)
-    source = ids(_LENGTHS[::-1][examples], 1) if kind is ModelKind.SEQ2SEQ else None
-    targets = ids(tokens.lengths, 2).values[rows]
-    return Batch(tokens, rows, targets % 2 if kind.has_labels else targets, source=source)
-
-
-def _gradients(network: Network, kind: ModelKind, batches: Iterable[Batch]) -> dict[str, Tensor]:
-    with torch.enable_grad():
-        for batch in batches:
-            inputs = network.load(batch, _CPU)
-            loss = (
-                network.hidden(inputs).sin().sum() if kind is ModelKind.EMBEDDER else network.cross_entropy(inputs)[0]
-            )
-            loss.backward()
+@torch.enable_grad()
+def _gradients(
+    network: Network,
+    kind: ModelKind,
+    batches: Iterable[Batch],
+    device: torch.device = _CPU,
+    dtype: torch.dtype = torch.float32,
+) -> dict[str, Tensor]:
+    for batch in batches:
+        inputs = network.load(batch, device)
+        network.begin_pass()
+        with nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype):
+            is_embedder = kind is ModelKind.EMBEDDER
+            loss = network.hidden(inputs).sin().sum() if is_embedder else network.cross_entropy(inputs)[0]
+        loss.backward()
     return {name: each.grad for name, each in network.model.named_parameters() if each.grad is not None}

@@ -2,12 +2,13 @@
 
 from functools import cache
 from inspect import signature
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.nn import functional as F
+from transformers import PreTrainedModel
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
@@ -23,17 +24,28 @@ class FastDropout(nn.Dropout):
 
 
 class FastLinear(nn.Linear):
-    """Multiplies with the faster library."""
+    """Multiplies with the faster library, or by the weight's working copy if it has one."""
+
+    working: Tensor | None
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
+        return linear(x, self.weight, self.bias, self.working)
 
 
 class FastConv1D(Conv1D):
     """Does the same for GPT-2's linear layer, whose weight is transposed."""
 
+    working: Tensor | None
+
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight.T, self.bias)
+        return linear(x, self.weight, self.bias, self.working, transposed=True)
+
+
+class FastLayerNorm(nn.LayerNorm):
+    """Answers in its input's type. CUDA's autocast would hand each layer that follows an fp32 tensor to cast."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x).to(x.dtype)
 
 
 class FusedRMSNorm(nn.Module):
@@ -44,10 +56,28 @@ class FusedRMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         dtype = torch.promote_types(x.dtype, self.weight.dtype)  # the fused kernel takes only one
-        return F.rms_norm(x.to(dtype), self.weight.shape, self.weight.to(dtype), self.variance_epsilon)
+        return F.rms_norm(x.to(dtype), self.weight.shape, self.weight.to(dtype), self.variance_epsilon).to(x.dtype)
 
 
-_SUBCLASSES = {nn.Dropout: FastDropout, nn.Linear: FastLinear, Conv1D: FastConv1D}
+class WorkingWeights:
+    """Gives the fast linear layers their matrices in half precision, cast once a step and not in every pass."""
+
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
+        head = model.get_output_embeddings()
+        in_head = set(head.modules() if head is not None else ())  # the loss makes its own copy, which is padded
+        layers = (each for each in model.modules() if isinstance(each, FastLinear | FastConv1D) and each not in in_head)
+        self._layers = [each for each in layers if each.weight.dtype != dtype]
+        for layer in self._layers:
+            layer.working = layer.weight.detach().to(dtype)
+
+    @torch.no_grad()
+    def refresh(self, *, frozen_too: bool = False) -> None:
+        layers: list[Any] = [each for each in self._layers if frozen_too or each.weight.requires_grad]
+        if layers:
+            torch._foreach_copy_([each.working for each in layers], [each.weight for each in layers])
+
+
+_SUBCLASSES = {nn.Dropout: FastDropout, nn.Linear: FastLinear, Conv1D: FastConv1D, nn.LayerNorm: FastLayerNorm}
 
 
 def fuse_modules(model: nn.Module) -> None:
@@ -56,6 +86,8 @@ def fuse_modules(model: nn.Module) -> None:
         for name, child in parent.named_children():
             if type(child) in _SUBCLASSES:
                 child.__class__ = _SUBCLASSES[type(child)]
+                if isinstance(child, FastLinear | FastConv1D):
+                    child.register_buffer("working", None, persistent=False)
             elif type(child) is NewGELUActivation:  # the same formula, in one operation instead of eight
                 setattr(parent, name, nn.GELU(approximate="tanh"))
             elif _is_plain_rms_norm(child):

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from accel_train.errors import UserError
-from accel_train.models.fast_path import small_config
 from accel_train.models.kinds import ModelKind
+from accel_train.models.small_copy import small_config
 from accel_train.models.spec import random_model
 from accel_train.models.transformers_log import muted
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from accel_train.models.kinds import ModelKind, Role
@@ -113,6 +113,11 @@ def first_position(model: PreTrainedModel) -> int:
         if "position" in name and isinstance(module, nn.Embedding) and module.padding_idx is not None:
             return module.padding_idx + 1
     return 0
+
+
+def logit_scale(config: PreTrainedConfig) -> float:
+    """Returns the factor on the logits, as in Cohere's and Granite's models. The start-up check confirms it."""
+    return (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
 
 
 def position_limit(model: PreTrainedModel) -> int | None:

@@ -1,14 +1,15 @@
 """Works out how much a micro-batch may hold under `train.micro_batch_size=auto`.
 
 Nothing is found by running out of memory, which would strand the other ranks of a sharded run in a collective. The
-answer follows from the device's total memory, so it is the same each time on the same hardware.
+answer follows from the device's memory, so it is the same each time on a device that nobody else uses.
 """
 
 import copy
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,9 @@ from accel_train.data.sampler import MicroBatchLimit
 from accel_train.distributed.backend import Backend
 from accel_train.distributed.hardware import Hardware, ShardFractions
 from accel_train.generation.rope import rope_switch
+from accel_train.kernels.cross_entropy import workspace_bytes
+from accel_train.kernels.switches import kernels_on
+from accel_train.models.fused_modules import WorkingWeights
 from accel_train.models.spec import ModelSpec
 from accel_train.optim.optimizers import optimizer_of
 from accel_train.plan.dataset import Dataset
@@ -39,6 +43,7 @@ _TOKENS_ON_CPU, _TOKENS_ON_GPU = 4096, 65_536
 USABLE = 0.8
 """The rest is for fragmentation, the libraries' workspaces and communication."""
 _ESTIMATE_MARGIN = 3
+_MOST_TRACES = 6
 
 
 class MemoryPlanner:
@@ -64,53 +69,88 @@ class MemoryPlanner:
         fits = fractions.weights == 1 or state + _weight_bytes(self._spec, self._hardware) < self._hardware.memory()
         return not self._backend.world.any(not fits)
 
+    def state_bytes(self) -> int:
+        """Returns what the weights, their copies and gradients, and the optimizer take on this device."""
+        return estimated_bytes(self._spec, self._settings, self._hardware, self._backend.fractions, padded=False)[0]
+
+    def pass_bytes(self, task: Task, batch: Batch) -> int:
+        """Returns the most that a micro-batch adds to that. It is run both ways on tensors that have no storage."""
+        hardware, skeleton = self._hardware, self._spec.build()
+        inputs = self._network.load(batch, hardware.device)  # pinning needs real storage
+        with FakeTensorMode(allow_non_fake_inputs=True), torch.random.fork_rng(devices=[]):
+            network = self._network.like(_copy_on(hardware.device, skeleton)).train()
+            if self._backend.working_weights:
+                WorkingWeights(network.model, hardware.dtype)
+            if self._settings.train.gradient_checkpointing:
+                network.checkpoint_blocks()
+            for parameter in filter(attrgetter("requires_grad"), network.parameters()):
+                parameter.grad = torch.empty_like(parameter)  # as in a step's second micro-batch
+            with PeakMemory() as memory:
+                with hardware.autocast(cache_weights=False):
+                    outputs = (task.first_pass if overrides(task, "first_pass") else task.loss)(network, inputs)
+                torch.stack([each.sum() for each in _tensors(outputs) if each.requires_grad]).sum().backward()
+        return memory.peak
+
     def _own_limit(self, dataset: Dataset) -> MicroBatchLimit:
-        settings, padded = self._settings.model_copy(update={"data": dataset.task.data}), self._network.pads
-        state, estimate = estimated_bytes(self._spec, settings, self._hardware, self._backend.fractions, padded=padded)
-        limit = partial(limit_for, settings, self._hardware, state, padded=padded)
-        if limit(_ESTIMATE_MARGIN * estimate) == limit(1):  # room to spare, so a trace is not worth its seconds
-            return limit(estimate)
+        settings, hardware = self._settings.model_copy(update={"data": dataset.task.data}), self._hardware
+        costs, most = self._spec.costs, _most_tokens(hardware)
+        state, estimate = estimated_bytes(
+            self._spec, settings, hardware, self._backend.fractions, padded=self._network.pads
+        )
+        padded = self._network.pads_attention(hardware.device)
+        for_loss = workspace_bytes(most, costs.vocabulary, costs.width, hardware.device)
+        limit = partial(limit_for, settings, hardware, state + for_loss, padded=padded)
+        if (cautious := limit(_ESTIMATE_MARGIN * estimate)).tokens in (None, most):  # a trace is not worth its seconds
+            return cautious
         try:
-            return limit(self._bytes_per_token(dataset))
+            return MicroBatchLimit(
+                tokens=self._traced_tokens(dataset, int(USABLE * hardware.memory()) - state), padded=padded
+            )
         except Exception as error:  # a forward pass that reads values cannot run without them
             say(f"This model's memory cannot be traced ({type(error).__name__}), so a cautious estimate is used.")
             return limit(2 * estimate)
 
-    def _bytes_per_token(self, dataset: Dataset) -> int:
-        """Traces the longest example. The result is cached, since that takes seconds."""
+    def _traced_tokens(self, dataset: Dataset, room: int) -> int:
+        """Finds how many copies of the longest example fit. The result is cached, since that takes seconds."""
         settings, hardware, indices = self._settings, self._hardware, sample(len(dataset.examples), 100_000, 0)
-        longest = indices[dataset.examples.lengths(indices).argmax()]
-        batches = [dataset.collate(np.full(copies, longest), 0) for copies in (2, 4)]
+        lengths = dataset.examples.lengths(indices)
+        longest, length = indices[lengths.argmax()], int(lengths.max())
+        one = dataset.collate(np.full(1, longest), 0)
         key = [
             [__version__, torch.__version__, transformers.__version__, hardware.device.type, hardware.precision],
             [self._spec.config.to_json_string(), settings.model.model_dump(mode="json"), type(self._network).__name__],
             [settings.task.name, settings.train.fast_path, settings.train.gradient_checkpointing],
-            [code_key(type(dataset.task)), batches[0].tokens.lengths.tolist()],
-            [batches[0].token_count, len(batches[0].rows)],
+            [code_key(type(dataset.task)), one.tokens.lengths.tolist(), one.token_count, len(one.rows)],
+            [room, kernels_on(hardware.device), bool(self._backend.working_weights)],
         ]
-        origin = f"the memory of {type(self._network.model).__name__}"
-        return cached_json(settings.data.cache, key, origin, partial(self._trace, dataset.task, batches))
 
-    def _trace(self, task: Task, batches: Sequence[Batch]) -> int:
-        """Runs a smaller and a larger batch both ways on tensors that have shapes and no storage, and counts them."""
-        loaded = [self._network.load(batch, self._hardware.device) for batch in batches]  # pinning needs real storage
-        skeleton, peaks = self._spec.build(), []
-        with FakeTensorMode(allow_non_fake_inputs=True), torch.random.fork_rng(devices=[]):
-            network = self._network.like(_copy_on(self._hardware.device, skeleton)).train()
-            if self._settings.train.gradient_checkpointing:
-                network.checkpoint_blocks()
-            for inputs in [loaded[0], *loaded]:  # the first pass makes the gradients, which count as state
-                with _PeakMemory() as memory:
-                    with self._hardware.autocast(cache_weights=False):
-                        spans_step = overrides(task, "first_pass")
-                        outputs = task.first_pass(network, inputs) if spans_step else task.loss(network, inputs)
-                    memory.note_activations()
-                    torch.stack([each.sum() for each in _tensors(outputs) if each.requires_grad]).sum().backward()
-                peaks.append(memory)
-        _, small, large = peaks
-        # The peak may at first be set by the weights' gradients, which do not grow with the batch as activations do.
-        growth = max(large.peak - small.peak, large.activations - small.activations)
-        return max(1, growth // (batches[1].token_count - batches[0].token_count))
+        def peak(copies: int) -> int:
+            return self.pass_bytes(dataset.task, dataset.collate(np.full(copies, longest), 0))
+
+        def tokens() -> int:
+            most = _most_tokens(hardware)
+            return max(1, min(most, int(length * _most_that_fit(peak, room, -(-most // length)))))
+
+        return cached_json(settings.data.cache, key, f"the memory of {type(self._network.model).__name__}", tokens)
+
+
+def _most_that_fit(peak: Callable[[int], int], room: int, most: int) -> float:
+    """Returns a count whose `peak` was seen to fit, and nearly fills the room, or else the share of one that would."""
+    high, high_peak = most, peak(most)
+    if high_peak <= room:
+        return most
+    low, low_peak = 1, peak(1)
+    if low_peak > room:
+        return room / low_peak
+    for _ in range(_MOST_TRACES - 2):  # the peak is no straight line, since the loss's chunk stops growing
+        if high - low <= 1 or low_peak > 0.95 * room:
+            break
+        count = max(low + 1, low + int((high - low) * (0.98 * room - low_peak) / (high_peak - low_peak)))
+        if (found := peak(count)) <= room:
+            low, low_peak = count, found
+        else:
+            high, high_peak = count, found
+    return low
 
 
 def estimated_bytes(
@@ -133,9 +173,12 @@ def estimated_bytes(
 def limit_for(settings: Settings, hardware: Hardware, state: int, per_token: int, *, padded: bool) -> MicroBatchLimit:
     if settings.train.micro_batch_size != "auto":
         return MicroBatchLimit(examples=settings.train.micro_batch_size)
-    most = _TOKENS_ON_GPU if hardware.device.type == "cuda" else _TOKENS_ON_CPU
-    tokens = max(1, min(most, int(USABLE * hardware.memory() - state) // per_token))
+    tokens = max(1, min(_most_tokens(hardware), int(USABLE * hardware.memory() - state) // per_token))
     return MicroBatchLimit(tokens=tokens, padded=padded)
+
+
+def _most_tokens(hardware: Hardware) -> int:
+    return _TOKENS_ON_CPU if hardware.device.type == "cpu" else _TOKENS_ON_GPU
 
 
 def _weight_bytes(spec: ModelSpec, hardware: Hardware) -> int:
@@ -153,16 +196,13 @@ def _copy_on(device: torch.device, skeleton: PreTrainedModel) -> PreTrainedModel
     return copy.deepcopy(skeleton, parameters | {id(each): empty(each) for each in skeleton.buffers()})
 
 
-class _PeakMemory(TorchDispatchMode):
+class PeakMemory(TorchDispatchMode):
     """Adds up the storages that operations create, for as long as each lives."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.peak = self.activations = self._bytes = 0
+        self.peak = self._bytes = 0
         self._known: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-
-    def note_activations(self) -> None:
-        self.activations = self._bytes
 
     def __torch_dispatch__(self, operation: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._known.update(_storages((args, kwargs)))

@@ -51,28 +51,36 @@ class Checkpointer:
         self._begun_at, self._grace = time.monotonic(), launcher.grace_seconds()
         self._quickest_step, self._steps = math.inf, 0
 
-    def is_due(self, info: StepInfo, *, last: bool) -> bool:
+    @property
+    def is_overdue(self) -> bool:
+        """Tells whether `checkpoint.minutes` have passed on this rank's clock."""
+        return self._settings.minutes is not None and time.monotonic() - self._begun_at > 60 * self._settings.minutes
+
+    @property
+    def is_writing(self) -> bool:
+        return self._writer.is_writing
+
+    def is_due(self, info: StepInfo, *, anyway: bool) -> bool:
         settings, best = self._settings, self._state.best
         if best and best.step == info.step.number:  # even where none is to be kept, it has to last until the end
             return True
-        overdue = settings.minutes is not None and time.monotonic() - self._begun_at > 60 * settings.minutes
-        due = info.falls_on(settings.every) or info.step.number in self._milestones or last
-        return settings.keep != 0 and (due or self._world.any(overdue))
+        return settings.keep != 0 and (anyway or info.falls_on(settings.every) or info.step.number in self._milestones)
 
     def save(self, *, wait: bool = True) -> None:
         """Saves the current step. If that has its checkpoint already, only the state is written again."""
         self._meter.flush()
-        self.commit(wait=True)
+        self.commit()
         self._begun_at = time.monotonic()
         if self._writer.restate(self._state):
             self._record(self._state)
         else:
             self._writer.begin(self._state)
-            self.commit(wait=wait)
+            if wait or not self._world.any(self.is_writing):
+                self.commit()
 
-    def commit(self, *, wait: bool) -> None:
-        """Completes the checkpoint that is being written, if there is one and it is ready or is waited for."""
-        if saved := self._writer.commit(wait=wait):
+    def commit(self) -> None:
+        """Waits for the checkpoint that is being written, if there is one, and completes it."""
+        if saved := self._writer.commit():
             self._record(saved)
 
     def watch_grace(self, info: StepInfo) -> None:
@@ -146,13 +154,15 @@ class CheckpointWriter:
         self._thread.submit(lambda: setattr(self, "seconds", time.monotonic() - started))
         self._pending = _Pending(state.model_copy(deep=True), digests)
 
-    def commit(self, *, wait: bool) -> TrainState | None:
-        """Completes the checkpoint that was begun, if every rank has written its part, and returns its state."""
+    @property
+    def is_writing(self) -> bool:
+        return self._pending is not None and not all(each.done() for each in self._pending.digests.values())
+
+    def commit(self) -> TrainState | None:
+        """Completes the checkpoint that was begun, once every rank has written its part, and returns its state."""
         if self._pending is None:
             return None
         state, own = self._pending
-        if not wait and self._world.any(not all(each.done() for each in own.values())):
-            return None
         self._pending = None
         failure = next((OSError(str(error)) for each in own.values() if (error := each.exception())), None)
         outcomes = self._world.gather(failure or {name: each.result() for name, each in own.items()})

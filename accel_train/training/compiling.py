@@ -1,77 +1,180 @@
-"""Decides whether a run's blocks go through `torch.compile`, and how."""
+"""Decides whether a run's blocks go through `torch.compile`, and whether they are replayed as CUDA graphs.
 
-from dataclasses import dataclass
+It goes by the plan and the device, never by a clock, so that a resumed run decides the same.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from accel_train.console import say, warn
+from accel_train.data.cache_folder import cached_folder
+from accel_train.data.sampler import MicroBatchLimit
 from accel_train.distributed import launcher
 from accel_train.distributed.backend import Backend
-from accel_train.errors import UserError
+from accel_train.distributed.proving import fault_on_any_rank
+from accel_train.errors import UserError, first_line
+from accel_train.files import Unwritable
+from accel_train.kernels.switches import kernels_on
+from accel_train.models.fast_path import DeviceCheck
+from accel_train.models.fused_modules import WorkingWeights
 from accel_train.models.networks.base import Forward, Network
 from accel_train.plan.plan import Plan
 
-_FLOPS_THAT_REPAY = 2e17
-"""On one GPU this is some ten minutes of an H100, and more of any other. Compiling takes about one."""
+# These four are estimates, and no GPU has confirmed them.
+_SECONDS_THAT_REPAY = 240
+"""Compiling and its check take about 80 seconds, and save a third of each step."""
+_FLOPS_PER_CORE = 2e12
+"""Each of a GPU's multiprocessors does this many a second in a step that is not compiled."""
+_HOST_SECONDS_PER_BLOCK = 1e-3
+"""The host takes this long to launch the kernels of a block's two passes, and half as long once it is compiled."""
+_FEWEST_PASSES_FOR_GRAPHS = 500
+"""Recording the graphs for each size of batch takes about as long as so many passes save."""
+
 _MOST_VARIANTS = 32
-"""A block is compiled for its first sizes, and once more as each turns out to vary. T5 has four kinds of block."""
+"""A block is compiled once for any sizes, and again for a size of 1, a pass without gradients, or another mask."""
+_GRAPHS = "triton.cudagraphs"
 
 
-def compile_if_wanted(plan: Plan, backend: Backend) -> None:
-    setting, options = plan.settings.train.compile, launcher.compile_options()
-    if setting is False or (setting == "auto" and "backend" not in options and not _repays(plan, backend)):
+def compile_if_wanted(
+    plan: Plan, backend: Backend, limits: Sequence[MicroBatchLimit], signalled: Callable[[], bool]
+) -> None:
+    setting, asked = plan.settings.train.compile, launcher.compile_options()
+    if setting is False:
+        return
+    repays, wants_graphs = _forecast(plan, backend, limits)
+    if setting == "auto" and "backend" not in asked and not (repays and backend.name != "zero3"):
         return
     say("Each layer is compiled, so the first steps are slow.")
-    if plan.settings.train.gradient_checkpointing:
-        say("With gradient checkpointing, that holds only for layers that use the flash kernel.")
-    backend.network.compile_blocks(_Compiler(backend.network, options, required=setting is True))
+    _use_cache(plan.settings.data.cache)
+    compiler = Compiler(asked, required=setting is True, signalled=signalled)
+    wants_graphs = (wants_graphs or compiler.asks_for_graphs) and _can_replay(plan, backend)
+    if compiler.asks_for_graphs and not wants_graphs:
+        say("The launcher's CUDA graphs are set aside: they need flash attention, whole weights and no router.")
+
+    if wants_graphs and (fault := _fault(backend, compiler, graphs=True)):
+        warn(f"CUDA graphs are turned off, since they failed their check here: {fault}. That costs only speed.")
+        wants_graphs = False
+    if not wants_graphs and _cores(backend.hardware.device) and (fault := _fault(backend, compiler, graphs=False)):
+        compiler.give_up(fault)
+    else:
+        compiler.apply(backend.network, graphs=wants_graphs)
 
 
-def _repays(plan: Plan, backend: Backend) -> bool:
-    """Judges by the whole run's arithmetic rather than by a clock, so that a resumed run decides the same."""
-    if backend.hardware.device.type != "cuda" or backend.shards_weights:
-        return False
-    step = next(plan.sampler.steps())
-    flops = plan.spec.costs.flops(plan.stages[step.stage].train.collate(step.indices, step.key))
-    return flops * plan.sampler.total_steps > _FLOPS_THAT_REPAY * backend.world.size
+class Compiler:
+    """Compiles blocks for training, and falls back to the plain ones if that fails."""
 
+    def __init__(self, asked: dict[str, str], *, required: bool, signalled: Callable[[], bool] = bool) -> None:
+        """`asked` holds the launcher's backend and mode, if it has them."""
+        from torch._inductor import list_mode_options, list_options
 
-@dataclass
-class _Compiler:
-    """Compiles a block's forward pass for training, and falls back to the plain one if that fails."""
+        self._backend, self._required, self._signalled = asked.get("backend", "inductor"), required, signalled
+        self._options = list_mode_options(asked.get("mode", "default"), dynamic=True)
+        self.asks_for_graphs = self._backend == "inductor" and bool(self._options.get(_GRAPHS))
+        if "triton.mix_order_reduction_non_strict_mode" in list_options():  # or it compiles again as batches grow
+            self._options |= {"triton.mix_order_reduction_non_strict_mode": True}
+        self._failed = False
 
-    network: Network
-    options: dict[str, Any]
-    required: bool
-    warned: bool = False
+    def apply(self, network: Network, *, graphs: bool) -> None:
+        if graphs:
+            network.prepare_for_graphs()
+        network.compile_blocks(partial(self._with_fallback, network))
 
-    def __call__(self, plain: Forward) -> Forward:
+    def compiled(self, plain: Forward, *, graphs: bool) -> Forward:
+        """Compiles for any sizes from the start, so that a resumed run finds the same code in the cache."""
         from torch._dynamo import config as dynamo
-        from torch._dynamo.exc import TorchDynamoException
         from torch._functorch import config as autograd
+        from torch.fx.experimental import _config as shapes
 
         dynamo.recompile_limit = max(dynamo.recompile_limit, _MOST_VARIANTS)
+        dynamo.optimize_ddp = False  # it would cut each block at DDP's buckets, though blocks already part the passes
+        dynamo.specialize_float = True  # such as the rate of dropout
+        shapes.use_duck_shape = False  # two sizes that happen to be equal at first may differ later
         autograd.force_non_lazy_backward_lowering = True  # so that whatever fails does so here, before backward
-        training = torch.compile(plain, **self.options)
+        autograd.autograd_cache_allow_custom_autograd_functions = True  # ours are traced, so the key holds their code
+        options = self._options | {_GRAPHS: graphs} if self._backend == "inductor" else None
+        return torch.compile(plain, backend=self._backend, dynamic=True, options=options)
+
+    def give_up(self, reason: str) -> None:
+        if self._failed:
+            return
+        self._failed = True
+        if self._signalled():  # the signal has ended the compiler's processes too, and the run is about to save
+            return
+        if self._required:
+            raise UserError(f"train.compile=true, but compiling failed: {reason}. Add train.compile=false.")
+        warn(f"Compiling failed: {reason}. The run goes on without it.")
+
+    def _with_fallback(self, network: Network, plain: Forward) -> Forward:
+        from torch._dynamo.exc import TorchDynamoException
+
+        compiled = self.compiled(plain, graphs=network.replays_graphs)
 
         def forward(*arguments: Any, **options: Any) -> Any:
-            nonlocal training
-            if not self.network.training:  # validation is too short to repay variants of its own
-                return plain(*arguments, **options)
-            try:
-                return training(*arguments, **options)
-            except TorchDynamoException as error:
-                self._give_up(error)
-                training = plain
-                return plain(*arguments, **options)
+            if network.training and not self._failed:  # validation is too short to repay variants of its own
+                try:
+                    return compiled(*arguments, **options)
+                except TorchDynamoException as error:
+                    self.give_up(" ".join(str(error).partition("\n\n")[0].split())[:300] or first_line(error))
+            return plain(*arguments, **options)
 
         return forward
 
-    def _give_up(self, error: Exception) -> None:
-        reason = " ".join(str(error).partition("\n\n")[0].split()).rstrip(".")[:300]
-        if self.required:
-            raise UserError(f"train.compile=true, but compiling failed: {reason}. Add train.compile=false.") from error
-        if not self.warned:
-            warn(f"Compiling failed: {reason}. The run goes on without it.")
-        self.warned = True
+
+def _forecast(plan: Plan, backend: Backend, limits: Sequence[MicroBatchLimit]) -> tuple[bool, bool]:
+    """Tells from the first micro-batch whether compiling would repay itself, and whether graphs would too."""
+    if not (cores := _cores(backend.hardware.device)):
+        return False, False
+    step = next(plan.sampler.steps())
+    limit, dataset = limits[step.stage], plan.stages[step.stage].train
+    batches = [batch for batch, _ in dataset.micro_batches(step.indices, step.key, limit, 0, backend.world.size)]
+    passes = len(batches) * plan.sampler.total_steps
+    on_device = plan.spec.costs.flops(batches[0]) / (cores * _FLOPS_PER_CORE)
+    on_host = len(backend.network.blocks) * _HOST_SECONDS_PER_BLOCK
+    has_room = 2 * batches[0].token_count <= (limit.tokens or float("inf"))  # for the padding, and the graphs' pool
+    is_bound_by_launches = on_device < on_host and passes >= _FEWEST_PASSES_FOR_GRAPHS
+    verdicts = passes * max(on_device, on_host) > _SECONDS_THAT_REPAY, is_bound_by_launches and has_room
+    return backend.world.on_main(lambda: verdicts)
+
+
+def _cores(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 0
+
+
+def _can_replay(plan: Plan, backend: Backend) -> bool:
+    """A graph needs fixed sizes and addresses, and a router would count the tokens that pad a batch to its size."""
+    has_experts = any(each.ndim > 2 for each in backend.network.parameters()) or plan.router_loss is not None
+    return kernels_on(backend.hardware.device).flash_attention and not backend.shards_weights and not has_experts
+
+
+def _fault(backend: Backend, compiler: Compiler, *, graphs: bool) -> str | None:
+    """Tries the compiled blocks of a small copy. A graph is warmed up, recorded and then replayed."""
+    hardware = backend.hardware
+
+    def compile_small(network: Network) -> None:
+        if backend.working_weights:
+            WorkingWeights(network.model, hardware.dtype)
+        if graphs:
+            network.prepare_for_graphs()
+        network.compile_blocks(partial(compiler.compiled, graphs=graphs))
+
+    check = DeviceCheck(backend.network, backend.spec.kind, hardware.device, hardware.dtype)
+    fault = fault_on_any_rank(backend.world, partial(check.changed, compile_small, passes=4 if graphs else 1))
+    torch._dynamo.reset()  # or the copy's variants would be tried first at every call
+    return fault
+
+
+def _use_cache(cache: Path) -> None:
+    """Keeps compiled code with the tokens, since inductor's own place, in /tmp, seldom outlives a job."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
+
+    if cache_dir() == default_cache_dir():
+        with suppress(Unwritable):
+            folder = cached_folder(cache, "compiled", [torch.__version__, os.getuid()], "compiled layers", bool)
+            if folder.stat().st_uid == os.getuid() and os.access(folder, os.W_OK):  # it holds code that will run
+                os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)

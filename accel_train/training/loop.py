@@ -3,9 +3,9 @@
 import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import chain, islice, repeat, tee
+from itertools import chain, islice, pairwise, repeat, tee
 from typing import NamedTuple
 
 import numpy as np
@@ -58,9 +58,8 @@ class _Prepared(NamedTuple):
     step: Step
     batches: list[MicroBatch]
     most_examples: int
-    divisor: float
-    tokens: int
-    flops: float
+    totals: tuple[float, int, float]
+    """These are its divisor, tokens and FLOPs."""
 
 
 class Loop:
@@ -81,17 +80,17 @@ class Loop:
             train_step(self._backend, self._objectives[0], [filler], divisor=1, lr=0)
         self._backend.load_optimizer_state(tensors)
 
-    def steps(self) -> Generator[StepInfo, None, None]:
+    def steps(self, signalled: Callable[[], bool] = bool) -> Generator[StepInfo, None, None]:
         """Trains from the step after `state.step` to the last, and yields after each."""
         settings, state, total = self._plan.settings, self._state, self._plan.sampler.total_steps
         assert isinstance(settings.schedule, Schedule)
         schedule = settings.schedule.with_warmup_horizon(state.warmup_horizon or total)
-        compile_if_wanted(self._plan, self._backend)
-        started = time.perf_counter()
-        for own in _one_ahead(self._prepare, self._steps_left()):
+        compile_if_wanted(self._plan, self._backend, self._limits, signalled)
+        started, totals = time.perf_counter(), None
+        for own, coming in _one_ahead(self._prepare, self._steps_left()):
             step, waited = own.step, time.perf_counter() - started
             stage, lr = self._plan.stages[step.stage], schedule.rate(step.number, total, settings.optimizer.lr)
-            divisor, tokens, flops = self._world.sum([own.divisor, own.tokens, own.flops])
+            divisor, tokens, flops = (totals or self._world.sum_later(own.totals))()
             scale = state.loss_scale.value if self._backend.hardware.precision == "fp16" else None
 
             with explaining_oom(own.most_examples):
@@ -103,6 +102,10 @@ class Loop:
             if scale is not None:
                 state.loss_scale.update(overflowed=skipped)
             state.step, state.stage, state.tokens = step.number, stage.name, state.tokens + round(tokens)
+            if coming and self._world.size > 1:  # its totals go with the message that ends this step
+                waited -= time.perf_counter()
+                totals = self._world.sum_later([0, 0, 0] if coming.exception() else coming.result().totals)
+                waited += time.perf_counter()
             measures = (divisor, round(tokens), flops, time.perf_counter() - started, waited)
             yield StepInfo(step, stage, step.number == total, lr, sums, norm, skipped, *measures)
             started = time.perf_counter()
@@ -126,20 +129,19 @@ class Loop:
                 for number, (batch, examples) in enumerate(batches, 1)
             ],
             most_examples=max(1, *(examples for _, examples in batches)),
-            divisor=sum(batch.weight for batch in real),
-            tokens=sum(batch.token_count for batch in real),
-            flops=sum(map(self._plan.spec.costs.flops, real)),
+            totals=(
+                sum(batch.weight for batch in real),
+                sum(batch.token_count for batch in real),
+                sum(map(self._plan.spec.costs.flops, real)),
+            ),
         )
 
 
-def _one_ahead(prepare: Callable[..., _Prepared], steps: Iterable[tuple[Step, Step | None]]) -> Iterator[_Prepared]:
-    """Prepares each step on a thread, while the one before it trains."""
+def _one_ahead(
+    prepare: Callable[..., _Prepared], steps: Iterable[tuple[Step, Step | None]]
+) -> Iterator[tuple[_Prepared, Future[_Prepared] | None]]:
+    """Yields each step with the next, which a thread prepares meanwhile."""
     with ThreadPoolExecutor(1, "batches") as thread:
-        ready = None
-        for step in steps:
-            coming = thread.submit(prepare, *step)
-            if ready:
-                yield ready.result()
-            ready = coming
-        if ready:
-            yield ready.result()
+        for ready, coming in pairwise(chain((thread.submit(prepare, *step) for step in steps), [None])):
+            assert ready is not None
+            yield ready.result(), coming

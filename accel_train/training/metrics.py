@@ -92,21 +92,28 @@ class Logger:
         self._refreshed = -math.inf
         self._peak_flops = sum(world.gather(peak_flops(hardware.device, hardware.dtype)))
 
+    @property
+    def is_stale(self) -> bool:
+        return time.monotonic() - self._refreshed > _SECONDS_BETWEEN_REFRESHES
+
     def log(self, info: StepInfo, display: ProgressDisplay) -> None:
         self._meter.add(info)
-        due = info.falls_on(self._settings.log.every) or info.step.ends_stage or self._may_end_early(info)
-        if not (due or self._world.any(time.monotonic() - self._refreshed > _SECONDS_BETWEEN_REFRESHES)):
-            return
-        self._meter.flush()
-        self._refreshed, totals = time.monotonic(), self._state.unlogged
-        loss = totals.loss / totals.weight if totals.weight else math.nan
-        display.update(info.step.number, loss, totals.tokens / totals.seconds)
-        if due:
-            self._state.unlogged = Totals()
+        if info.falls_on(self._settings.log.every) or info.step.ends_stage or self._may_end_early(info):
+            loss = self.refresh(display)
+            totals, self._state.unlogged = self._state.unlogged, Totals()
             display.print_line(info.step.number)
             line = self._line(info, loss, totals)
             own = {f"train/{name}": value for name, value in _task_metrics(info.stage.train.task, totals).items()}
             self._recorder.metrics(line | {key: value for key, value in own.items() if key not in line})
+
+    def refresh(self, display: ProgressDisplay) -> float:
+        """Shows and returns the mean loss since the last line. All ranks call it together."""
+        self._meter.flush()
+        self._refreshed, totals = time.monotonic(), self._state.unlogged
+        loss = totals.loss / totals.weight if totals.weight else math.nan
+        if totals.steps:
+            display.update(self._state.step, loss, totals.tokens / totals.seconds)
+        return loss
 
     def _may_end_early(self, info: StepInfo) -> bool:
         """A run's last step has a line, and that comes before the validation which makes it the last."""

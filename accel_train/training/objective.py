@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from accel_train.errors import UserError
+from accel_train.kernels.layout import widest_float
 from accel_train.models.networks.base import Inputs, Network
 from accel_train.models.router_loss import RouterLoss
 from accel_train.tasks.base import Task, overrides
@@ -39,7 +40,7 @@ class Objective:
             routing = hooks.enter_context(self.router_loss.recording(network.model)) if self.router_loss else []
             if overrides(self.task, "step_loss"):
                 features, loss = _checked_features(self.task.first_pass(network, inputs)), inputs.weights.new_zeros(())
-                sums = {"loss": loss.double()}
+                sums = {"loss": summable(loss)}
             else:
                 features, (loss, sums) = {}, checked_loss("loss", self.task.loss(network, inputs))
         return loss, sums, features | ({ROUTER_LOSS: routing[0]} if routing else {})
@@ -51,7 +52,7 @@ class Objective:
         if self.router_loss is None:
             return loss, sums
         balance = divisor * self.router_loss(features[ROUTER_LOSS])
-        return loss + self.router_loss.coefficient * balance, sums | {ROUTER_LOSS: balance.detach().double()}
+        return loss + self.router_loss.coefficient * balance, sums | {ROUTER_LOSS: summable(balance)}
 
 
 def join_features(parts: Sequence[Features]) -> Features:
@@ -61,6 +62,11 @@ def join_features(parts: Sequence[Features]) -> Features:
             "axis, which cannot be joined. Give each micro-batch the same names and widths."
         )
     return {name: torch.cat([each[name] for each in parts]) for name in (parts[0] if parts else ())}
+
+
+def summable(value: Any) -> Tensor:
+    tensor = torch.as_tensor(value).detach()
+    return tensor.to(widest_float(tensor.device))
 
 
 def add_up(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
@@ -79,7 +85,7 @@ def checked_loss(method: str, result: Any) -> tuple[Tensor, Sums]:
             if torch.is_grad_enabled() and not loss.requires_grad:
                 raise UserError(f"The task's {method} has no gradient. Do not detach it, or take it through NumPy.")
             reported = {**counts, "loss": loss.sum()}  # which has no axis, and is no view for FSDP2 to warn of
-            return reported["loss"], {name: torch.as_tensor(each).detach().double() for name, each in reported.items()}
+            return reported["loss"], {name: summable(each) for name, each in reported.items()}
     raise UserError(
         f"The task's {method} has to return a tensor of one number and a dict of counts: `loss.sum(), {{}}`."
     )

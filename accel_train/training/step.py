@@ -14,7 +14,7 @@ from torch import Tensor
 
 from accel_train.distributed.backend import Backend
 from accel_train.models.networks.base import Inputs
-from accel_train.training.objective import Features, Objective, Sums, add_up, join_features
+from accel_train.training.objective import Features, Objective, Sums, add_up, join_features, summable
 
 
 class MicroBatch(NamedTuple):
@@ -50,7 +50,7 @@ def train_step(
         gradients = iter({name: leaf.grad for name, leaf in each.items() if leaf.grad is not None} for each in counted)
         return [{} if batch.is_filler else next(gradients) for batch in batches]
 
-    reported: list[Sums] = [{"loss": torch.zeros((), dtype=torch.float64, device=backend.hardware.device)}]
+    reported: list[Sums] = [{"loss": summable(torch.zeros((), device=backend.hardware.device))}]
     gradients: list[Features] = [{}] * len(batches)
     if objective.spans_step and len(batches) > 1:
         with torch.no_grad():

@@ -82,7 +82,7 @@ class Trainer:
         self._best_by = self._best_metric(needed="checkpoint.best" in request.typed)
         self._meter = Meter(state, world)
         self._recorder = Recorder(name, folder, settings, state, is_main=world.is_main)
-        self._logger = Logger(settings, state, self._meter, self._recorder, world, hardware)
+        self._logger = Logger(settings, state, self._meter, self._recorder, world, backend.hardware)
         self._checkpointer = Checkpointer(folder, settings, backend, state, self._meter, plan.sampler.stage_ends)
 
     def run(self) -> None:
@@ -112,29 +112,34 @@ class Trainer:
         if state.unvalidated or self._is_past_stop or self._has_trained:
             return
         total = self._plan.sampler.total_steps
-        with ProgressDisplay(state.step, total) as display, closing(self._loop.steps()) as steps:
+        with ProgressDisplay(state.step, total) as display, closing(self._loop.steps(self._stopper.signalled)) as steps:
             try:
                 for info in steps:
                     self._logger.log(info, display)
                     self._validate_if_due(info)
-                    if self._save_or_stop(info):
+                    if self._save_or_stop(info, display):
                         return
             except Diverged:
-                self._checkpointer.commit(wait=True)  # one that is still being written dates from before
+                self._checkpointer.commit()  # one that is still being written dates from before
                 raise
 
-    def _save_or_stop(self, info: StepInfo) -> bool:
+    def _save_or_stop(self, info: StepInfo, display: ProgressDisplay) -> bool:
         """Saves if that is due or the run stops short, and returns whether this step was the last."""
-        self._checkpointer.watch_grace(info)
-        asked = self._stopper.wants_stop(info.step.number) or self._recorder.callbacks.should_stop
+        checkpointer = self._checkpointer
+        checkpointer.watch_grace(info)
+        wants_stop = self._stopper.wants_stop(info.step.number) or self._recorder.callbacks.should_stop
+        votes = [wants_stop, checkpointer.is_overdue, checkpointer.is_writing, self._logger.is_stale]
+        asked, overdue, writing, stale = map(bool, self._world.sum(votes))  # most steps have no other message
+        if stale:
+            self._logger.refresh(display)
         finishes = info.ends_run or self._ends_early
-        last = finishes or self._world.any(asked)
+        last = finishes or asked
         if stops_short := last and not finishes:
             self._announce_preemption()
-        if stops_short or self._checkpointer.is_due(info, last=last):
-            self._checkpointer.save(wait=last)
-        else:
-            self._checkpointer.commit(wait=last)
+        if stops_short or checkpointer.is_due(info, anyway=last or overdue):
+            checkpointer.save(wait=last)
+        elif last or not writing:
+            checkpointer.commit()
         return last
 
     def _validate_if_due(self, info: StepInfo) -> None:

@@ -46,7 +46,7 @@ def test_two_nodes_with_separate_disks_train_and_resume(job, two_hosts):
     def node(rank, disk):
         Path(disk).mkdir(exist_ok=True)
         flags = ["--num_machines", 2, "--machine_rank", rank, "--main_process_ip", "10.99.0.1"]
-        prefix = ["ip", "netns", "exec", two_hosts[rank], "env", "-C", disk, "GLOO_SOCKET_IFNAME=cable"]
+        prefix = ["ip", "netns", "exec", two_hosts[rank], "env", "-C", disk, "-u", "GLOO_SOCKET_IFNAME"]
         return launched(runs, "multinode", 2, flags, port, prefix)
 
     with node(0, "disk0") as first, node(1, "disk1") as second:

@@ -6,17 +6,19 @@ import numpy as np
 import pytest
 import torch
 import transformers as tf
+from hypothesis import given
+from hypothesis import strategies as st
 from support import roughened
 from torch.utils.flop_counter import FlopCounterMode
 
 from accel_train.data.batch import Batch
 from accel_train.data.ragged import Ragged
 from accel_train.errors import UserError
-from accel_train.kernels import attention
 from accel_train.models.fast_path import choose_network
 from accel_train.models.fused_modules import FusedRMSNorm, fuse_modules
 from accel_train.models.kinds import ModelKind
 from accel_train.models.networks import flat
+from accel_train.models.networks.buckets import in_buckets
 from accel_train.models.networks.padded import Padded
 from accel_train.models.spec import random_model
 from accel_train.models.weights import grow_embeddings
@@ -52,7 +54,7 @@ MODELS = {
     "mistral": (CAUSAL, "Flat", tf.MistralConfig(**GROUPED, sliding_window=5)),
     "capped logits": (CAUSAL, "Flat", tf.Gemma2Config(**GROUPED, attn_logit_softcapping=None)),
     "nanochat": (CAUSAL, "Flat", tf.NanoChatConfig(**WIDE, final_logit_softcapping=0.7)),
-    "scaled logits": (CAUSAL, "FlatWithStockHead", tf.GraniteConfig(**GROUPED, logits_scaling=4.0)),
+    "scaled logits": (CAUSAL, "Flat", tf.GraniteConfig(**GROUPED, logits_scaling=4.0)),
     "capped scores": (CAUSAL, "Padded", tf.Gemma2Config(**GROUPED)),
     "convolutions": (CAUSAL, "Padded", tf.Lfm2Config(**GROUPED, full_attn_idxs=[1])),
     "openai-gpt": (CAUSAL, "OpenAIGPT", tf.OpenAIGPTConfig(**GPT)),
@@ -82,7 +84,7 @@ def stock_model(name):
 
 
 def network_for(name, model, device=CPU):
-    chosen = choose_network(model, ALL[name][0], "auto", device, torch.float32)
+    chosen = choose_network(model, ALL[name][0], "auto")
     return chosen(copy.deepcopy(model), fused=True).to(device)
 
 
@@ -161,14 +163,14 @@ def test_hidden_states_logits_and_log_probabilities_are_the_stock_models(name):
 @pytest.mark.parametrize("output", ["hidden", "logits", "log_probs"])
 def test_the_start_up_check_covers_each_output(output, monkeypatch):
     right = getattr(flat.Flat, output)
-    monkeypatch.setattr(flat.Flat, output, lambda *arguments: 1.01 * right(*arguments))
+    monkeypatch.setattr(flat.Flat, output, lambda *given: right(*given) * (1 if torch.is_grad_enabled() else 1.01))
     with pytest.raises(UserError, match=f"`{output}` differs"):
-        choose_network(stock_model("bert"), MASKED, True, CPU, torch.float32)
+        choose_network(stock_model("bert"), MASKED, True)
 
 
 def test_a_model_with_one_output_takes_the_fast_path():
     model = random_model(CLASSIFIER, tf.BertConfig(**WIDE, num_labels=1))
-    assert choose_network(model, CLASSIFIER, True, CPU, torch.float32) is flat.FlatClassifier
+    assert choose_network(model, CLASSIFIER, True) is flat.FlatClassifier
 
 
 @pytest.mark.parametrize("name", ["bert", "modernbert", "gpt2", "llama", "openai-gpt", "t5"])
@@ -212,10 +214,10 @@ def test_the_stock_model_can_be_had_back_for_a_while(name):
 def test_the_check_catches_a_wrong_kernel(monkeypatch, capsys):
     right, model = flat.attend, stock_model("bert")
     monkeypatch.setattr(flat, "attend", lambda q, *others: right(1.02 * q, *others))
-    assert choose_network(model, MASKED, "auto", CPU, torch.float32) is Padded
+    assert choose_network(model, MASKED, "auto") is Padded
     assert "differs from the stock model's" in capsys.readouterr().err
     with pytest.raises(UserError, match=r"train\.fast_path=true"):
-        choose_network(model, MASKED, True, CPU, torch.float32)
+        choose_network(model, MASKED, True)
 
 
 def test_growing_the_embeddings_keeps_a_separate_head():
@@ -256,23 +258,25 @@ def test_only_plain_rms_norms_are_fused():
     assert [isinstance(each, FusedRMSNorm) for each in norms] == [True, False, False, False]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("name", "flash"), [("openai-gpt", False), ("gpt2", True)])
-def test_compiled_blocks_take_new_lengths_without_compiling_again(name, flash, monkeypatch):
-    """The flash kernel is traced on `meta` tensors, since tracing needs no GPU."""
-    from torch._dynamo.testing import CompileCounter
+@pytest.mark.parametrize("name", ["bert", "modernbert", "gpt2", "openai-gpt", "t5"])
+def test_padding_a_batch_to_its_bucket_changes_nothing(name):
+    network = network_for(name, stock_model(name))
+    batch = make_batch(MODELS[name][0], [2, 30, 1, 9, 7])
+    plain = network.cross_entropy(network.load(batch, CPU))[0]
+    wanted = gradient(network, plain)
+    network.prepare_for_graphs()
+    padded = network.cross_entropy(network.load(batch, CPU))[0]
+    torch.testing.assert_close(padded, plain)
+    assert (gradient(network, padded) - wanted).norm() <= 1e-5 * wanted.norm()
 
-    torch._dynamo.reset()
-    device, counter = torch.device("meta" if flash else "cpu"), CompileCounter()
-    network = network_for(name, stock_model(name)).to(device).train()
-    monkeypatch.setattr(attention, "suits_flash", lambda q: flash)
-    if flash:
-        network.checkpoint_blocks()
-    network.compile_blocks(lambda forward: torch.compile(forward, backend=counter))
-    frames = []
-    for lengths in ([5, 9], [4, 7, 30], [17], [3, 3, 3, 3], [40, 2], [2, 5, 11, 23, 47], [29]):
-        network(network.load(make_batch(MODELS[name][0], lengths), device))
-        frames.append(counter.frame_count)
-    assert frames[0] > 0
-    assert frames[2] == frames[-1]
-    assert not flash or frames[-1] == 2  # the whole block is one graph
+
+@given(st.lists(st.tuples(st.integers(1, 70), st.integers(1, 70)), min_size=1, max_size=40))
+def test_a_batch_in_buckets_has_one_of_a_few_sizes_and_keeps_its_sequences(pairs):
+    source, target = (Ragged.of([np.arange(1, 1 + each) for each in side]) for side in zip(*pairs, strict=True))
+    batch = Batch.of_pairs(source, target, 0)
+    padded, sizes = in_buckets(batch), {factor * 2**power for factor in (1, 3) for power in range(14)}
+    assert len(padded.tokens.lengths) == len(padded.source.lengths) in sizes
+    for before, after in [(batch.tokens, padded.tokens), (batch.source, padded.source)]:
+        assert len(after.values) in sizes
+        assert after.tolist()[: len(pairs)] == before.tolist()
+        assert 0 < after.lengths.min() <= after.lengths.max() == before.lengths.max()

@@ -53,7 +53,7 @@ def test_prefetching_asks_for_all_that_collating_reads(job, name, monkeypatch):
             super().madvise(advice, start, size)
 
     def cut(column, starts, lengths, original=cache.TokenColumn.cut):
-        read.setdefault(id(column._ids), set()).update(2 * cache.spans(starts, lengths) + 1)
+        read.setdefault(id(column._ids), set()).update(2 * cache.span_indices(starts, lengths) + 1)
         return original(column, starts, lengths)
 
     monkeypatch.setattr(mmap, "mmap", Watched)

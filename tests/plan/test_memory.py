@@ -53,14 +53,14 @@ def test_auto_fills_a_small_memory_without_passing_it(job, passes, monkeypatch, 
 
 
 def test_a_trace_is_remembered_for_its_own_shapes(job, monkeypatch):
-    traces, traced = [], MemoryPlanner._trace
-    monkeypatch.setattr(MemoryPlanner, "_trace", lambda *arguments: traces.append(1) or traced(*arguments))
+    traces, traced = [], MemoryPlanner.pass_bytes
+    monkeypatch.setattr(MemoryPlanner, "pass_bytes", lambda *arguments: traces.append(1) or traced(*arguments))
     monkeypatch.setattr(Hardware, "memory", lambda _: 4 * 2**20)
     settings, counts = job("bert") | {"train.steps": 1, "data.cache_dir": "cache"}, []
     for number, length in enumerate([32, 32, 20]):
         train(f"run-{number}", settings | {"data.max_length": length})
         counts.append(len(traces))
-    assert counts == [1, 1, 2]
+    assert 0 < counts[0] == counts[1] < counts[2]
 
 
 def test_running_out_of_memory_names_a_size_that_fits(job, monkeypatch):

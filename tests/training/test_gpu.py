@@ -4,10 +4,27 @@ import pytest
 import torch
 from support import assert_same_update, assert_trains_as_plain_pytorch, load, train
 
-from accel_train.training import loop
+from accel_train.kernels.switches import Kernels, kernels_on
+from accel_train.training import compiling, loop
 
 pytestmark = pytest.mark.gpu
 JOBS = ["bert", "gpt2", "llama", "summaries", "t5"]
+
+
+def test_every_kernel_passes_its_check(job):
+    run = train("run", job("t5", dropout=0.1) | {"train.precision": "bf16"})
+    assert "turned off" not in run.messages
+    assert kernels_on(torch.device("cuda")) == Kernels(True, True, True, True)
+
+
+@pytest.mark.parametrize(("name", "graphs"), [("llama", False), ("llama", True), ("t5", True)])
+def test_compiled_blocks_and_their_graphs_follow_the_plain_ones(job, monkeypatch, name, graphs):
+    settings = job(name) | {"train.precision": "bf16", "train.steps": 6, "train.micro_batch_size": 4}
+    plain = train("plain", settings | {"train.compile": False})
+    monkeypatch.setattr(compiling, "_forecast", lambda *_: (True, graphs))
+    compiled = train("compiled", settings | {"train.compile": True})
+    assert "turned off" not in compiled.messages
+    assert compiled.values("train/grad_norm") == pytest.approx(plain.values("train/grad_norm"), rel=0.05)
 
 
 @pytest.mark.parametrize("name", JOBS)
@@ -48,9 +65,3 @@ def test_compiling_changes_no_result(job):
     plain, compiled = train("plain", settings), train("compiled", settings | {"train.compile": True})
     start = load(settings["model.name"]).state_dict()
     assert_same_update(load(compiled.model).state_dict(), load(plain.model).state_dict(), start)
-
-
-def test_the_flash_kernel_compiles(job):
-    settings = job("summaries") | {"train.precision": "bf16"}
-    plain, compiled = train("plain", settings), train("compiled", settings | {"train.compile": True})
-    assert compiled.values("train/grad_norm") == pytest.approx(plain.values("train/grad_norm"), rel=0.05)

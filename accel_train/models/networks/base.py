@@ -15,12 +15,19 @@ from transformers import PreTrainedModel
 
 from accel_train.data.batch import Batch
 from accel_train.data.hashing import Ints
-from accel_train.kernels.cross_entropy import linear_cross_entropy, linear_log_probs, linear_scores, soft_capped
-from accel_train.kernels.layout import to_device
+from accel_train.kernels.cross_entropy import (
+    OutputLayer,
+    linear_cross_entropy,
+    linear_log_probs,
+    linear_scores,
+    soft_capped,
+)
+from accel_train.kernels.layout import Layout, plan_layout, to_device
 from accel_train.kernels.matmul import linear
 from accel_train.models.freezing import rows_folded, weight_of
 from accel_train.models.fused_modules import fuse_modules
-from accel_train.models.structure import blocks_of, first_position
+from accel_train.models.networks.buckets import in_buckets
+from accel_train.models.structure import blocks_of, first_position, logit_scale
 
 Forward = Callable[..., Any]
 
@@ -55,16 +62,26 @@ class Network(nn.Module):
         self.model, self._fused = model, fused
         self.blocks = blocks_of(model)
         """A block is the unit of gradient checkpointing, compiling and sharding."""
+        self.shared_layers: list[nn.Module] = []
+        """These lie in a block but run outside it, so they are sharded on their own."""
+        self.replays_graphs = False
+        """If the blocks are CUDA graphs, batches are padded to a few sizes."""
         self._first_position = first_position(model)
         self._cap: float | None = getattr(model.config, "final_logit_softcapping", None)
+        self._logit_scale = logit_scale(model.config)
         self._forwards: dict[nn.Module, Forward] = {}
         self._compiler: Callable[[Forward], Forward] | None = None
         self._checkpointing = False
+        self._stream_dtype: torch.dtype | None = None
 
     @property
     def head(self) -> nn.Linear | None:
         """Returns the output layer, which the loss applies itself, or None if `forward` gives logits."""
         return self.model.get_output_embeddings()
+
+    def pads_attention(self, device: torch.device) -> bool:
+        """Tells whether each sequence takes as much memory as the longest."""
+        return self.pads
 
     def arguments(self, batch: Batch, device: torch.device) -> dict[str, Any]:
         raise NotImplementedError
@@ -86,47 +103,56 @@ class Network(nn.Module):
             sequence_count=len(batch.tokens.lengths),
         )
 
+    def begin_pass(self) -> None:
+        """Tells the CUDA graphs that nothing of the last micro-batch is still needed."""
+        if self.replays_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+
     def hidden(self, inputs: Inputs) -> Tensor:
         """Returns [labels, width] in fp32: the backbone's last hidden states, before any layer of a head."""
         raise NotImplementedError
 
     def logits(self, inputs: Inputs) -> Tensor:
         """Returns [labels, classes] in fp32. A classifier has one label for each sequence."""
-        features, head = self(inputs), self.head
-        if head is None:
-            return features.float()
-        return soft_capped(linear(features, weight_of(head), head.bias).float(), self._cap)
+        if self.head is None:
+            return self(inputs).float()
+        features, layer = self._before_head(inputs)
+        return soft_capped(linear(features, layer.weight, layer.bias).float(), layer.cap)
 
     def log_probs(self, inputs: Inputs) -> Tensor:
         """Returns [labels] in fp32: each target's log-probability. The fast path never holds all the logits."""
-        features, head = self(inputs), self.head
-        if head is None:
-            return -F.cross_entropy(features.float(), inputs.targets, reduction="none")
-        return linear_log_probs(features, weight_of(head), head.bias, inputs.targets, self._cap)
+        if self.head is None:
+            return -F.cross_entropy(self.logits(inputs), inputs.targets, reduction="none")
+        return linear_log_probs(*self._before_head(inputs), inputs.targets)
 
     def cross_entropy(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
         """Returns the weighted sum of the labels' losses and, where no gradient is recorded, the likeliest classes."""
         if not torch.is_grad_enabled():
             losses, guesses = self.scores(inputs)
             return (losses * inputs.weights).sum(), guesses
-        if (head := self.head) is None:
+        if self.head is None:
             return -(self.log_probs(inputs) * inputs.weights).sum(), None
-        features = self(inputs)
-        return linear_cross_entropy(
-            features, weight_of(head), head.bias, inputs.targets, inputs.weights, self._cap
-        ), None
+        return linear_cross_entropy(*self._before_head(inputs), inputs.targets, inputs.weights), None
 
     @torch.no_grad()
     def scores(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """Returns each label's loss and likeliest class, with no gradient."""
-        features, head = self(inputs), self.head
-        if head is None:
-            return F.cross_entropy(features.float(), inputs.targets, reduction="none"), features.argmax(1)
-        return linear_scores(features, weight_of(head), head.bias, inputs.targets, self._cap)
+        if self.head is None:
+            logits = self.logits(inputs)
+            return F.cross_entropy(logits, inputs.targets, reduction="none"), logits.argmax(1)
+        return linear_scores(*self._before_head(inputs), inputs.targets)
 
     def like(self, model: PreTrainedModel) -> Self:
         """Returns a network of the same kind for another copy of the model."""
-        return type(self)(model, fused=self._fused)
+        network = type(self)(model, fused=self._fused)
+        if self._stream_dtype:
+            network.cast_stream(self._stream_dtype)
+        return network
+
+    def cast_stream(self, dtype: torch.dtype) -> None:
+        """Keeps the residual stream, which passes from block to block, in this type. Autocast leaves it in fp32."""
+        self._stream_dtype = dtype
+        self._wrap_blocks()
 
     def keep_all_rows(self) -> None:
         """Makes every block's output right at every token from now on, and not only where the loss reads it."""
@@ -135,6 +161,12 @@ class Network(nn.Module):
         self.keep_all_rows()  # or the last block would be compiled again for every batch
         self._compiler = compiler
         self._wrap_blocks()
+
+    def prepare_for_graphs(self) -> None:
+        """Readies it for blocks that are replayed as CUDA graphs."""
+        self.replays_graphs = True
+        for parameter in (each for block in self.blocks for each in block.parameters() if each.requires_grad):
+            parameter.register_hook(partial(_out_of_the_graph, parameter))
 
     def checkpoint_blocks(self) -> None:
         self._checkpointing = True
@@ -160,10 +192,36 @@ class Network(nn.Module):
             forward = self._forwards.setdefault(block, block.forward)
             if self._checkpointing:  # inside the compiler: outside it, a block may be recomputed by another variant
                 forward = partial(checkpoint, forward, use_reentrant=False)
-            block.forward = self._compiler(forward) if self._compiler else forward
+            if self._compiler:
+                forward = self._compiler(forward)
+            block.forward = partial(self._on_stream, forward) if self._stream_dtype else forward
+
+    def _on_stream(self, forward: Forward, x: Tensor, *arguments: Any, **options: Any) -> Any:
+        return forward(x.to(self._stream_dtype), *arguments, **options)
+
+    def _before_head(self, inputs: Inputs) -> tuple[Tensor, OutputLayer]:
+        """Returns what the output layer reads, and that layer. A scale on the logits is applied to both instead."""
+        features, head, scale = self(inputs), self.head, self._logit_scale
+        assert head is not None
+        bias: Tensor | None = head.bias
+        if scale != 1:
+            features, bias = features * scale, None if bias is None else bias * scale
+        return features, OutputLayer(weight_of(head), bias, self._cap)
+
+    def _shaped(self, batch: Batch) -> Batch:
+        return in_buckets(batch) if self.replays_graphs else batch
+
+    def _layout(self, lengths: Ints, device: torch.device, key_lengths: Ints | None = None) -> Layout:
+        padded = self.pads_attention(device)
+        return plan_layout(lengths, device, key_lengths, padded=padded, bucketed=self.replays_graphs)
 
     def _rows(self, batch: Batch) -> Ints:
         return batch.rows
 
     def _positions(self, batch: Batch) -> Ints:
         return batch.position_ids + self._first_position
+
+
+def _out_of_the_graph(parameter: nn.Parameter, gradient: Tensor) -> Tensor:
+    """Copies a step's first gradient, which autograd would keep where the next replay overwrites it."""
+    return gradient.clone() if parameter.grad is None else gradient

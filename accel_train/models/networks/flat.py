@@ -13,7 +13,8 @@ from transformers.pytorch_utils import Conv1D
 
 from accel_train.data.batch import Batch
 from accel_train.kernels.attention import AttentionConfig, attend
-from accel_train.kernels.layout import Layout, plan_layout, to_device
+from accel_train.kernels.layout import Layout, to_device
+from accel_train.kernels.matmul import compute_dtype
 from accel_train.models.networks.base import Forward, Inputs, Network
 from accel_train.models.networks.padded import padded_arguments
 
@@ -33,6 +34,9 @@ class Flat(Network):
             raise NotImplementedError("its attention cannot be replaced")
         # It looks for padding, which there never is, by reading ids back from the device.
         model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
+        for module in model.modules():
+            if hasattr(module, "is_causal"):
+                module.register_forward_pre_hook(_cast_once, with_kwargs=True)
         self._narrowed: dict[nn.Module, Forward] = {}
         """It holds the last block, with its stock forward pass."""
         if len(self.blocks) == model.config.num_hidden_layers:  # ALBERT runs one block for all its layers
@@ -46,13 +50,14 @@ class Flat(Network):
             self._wrap_blocks()
 
     def arguments(self, batch: Batch, device: torch.device) -> dict[str, Any]:
+        batch = self._shaped(batch)
         arrays = {
             "input_ids": batch.tokens.values,
             "position_ids": self._positions(batch),
             "token_type_ids": batch.token_types,
         }
         tensors = {name: to_device(array[None], device) for name, array in arrays.items() if array is not None}
-        return {**tensors, "use_cache": False, "flat_layout": plan_layout(batch.tokens.lengths, device)}
+        return {**tensors, "use_cache": False, "flat_layout": self._layout(batch.tokens.lengths, device)}
 
     def forward(self, inputs: Inputs) -> Tensor:
         """Each architecture has its own layers between backbone and logits, so the stock model runs them.
@@ -90,7 +95,7 @@ class Flat(Network):
 
 
 class FlatWithStockHead(Flat):
-    """Keeps the output layer of a model that goes on to scale its logits, or to cap them in its own way."""
+    """Keeps the output layer of a model that goes on to scale or cap its logits in a way of its own."""
 
     @property
     def head(self) -> None:
@@ -181,6 +186,14 @@ def _passed_over(layer: nn.Module) -> Iterator[list[Tensor]]:
         yield given
     finally:
         del layer.forward
+
+
+def _cast_once(_attention: nn.Module, arguments: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Casts attention's input, of which autocast would make a copy each for the queries, keys and values."""
+    if arguments:
+        return (arguments[0].to(compute_dtype(arguments[0])), *arguments[1:]), options
+    x = options["hidden_states"]
+    return arguments, options | {"hidden_states": x.to(compute_dtype(x))}
 
 
 def _flat_attention(

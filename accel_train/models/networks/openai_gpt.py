@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from accel_train.data.batch import Batch
 from accel_train.kernels.attention import AttentionConfig, attend
-from accel_train.kernels.layout import Layout, plan_layout, to_device
+from accel_train.kernels.layout import Layout, to_device
 from accel_train.models.networks.base import Inputs, Network
 
 
@@ -20,13 +20,18 @@ class OpenAIGPT(Network):
         super().__init__(model, fused=fused)
         for block in self.blocks:
             self._run_as(block, partial(_block, block))
+        self._narrows = True
+
+    def keep_all_rows(self) -> None:
+        self._narrows = False
 
     def arguments(self, batch: Batch, device: torch.device) -> dict[str, Any]:
+        batch = self._shaped(batch)
         return {
             "ids": to_device(batch.tokens.values, device),
             "positions": to_device(self._positions(batch), device),
             "types": None if batch.token_types is None else to_device(batch.token_types, device),
-            "layout": plan_layout(batch.tokens.lengths, device),
+            "layout": self._layout(batch.tokens.lengths, device),
         }
 
     def forward(self, inputs: Inputs) -> Tensor:
@@ -38,7 +43,9 @@ class OpenAIGPT(Network):
         *others, last = body.h
         for block in others:
             x = block(x, given["layout"])
-        return last(x, given["layout"], inputs.rows)
+        if self._narrows:
+            return last(x, given["layout"], inputs.rows)
+        return last(x, given["layout"]).index_select(0, inputs.rows)
 
     def hidden(self, inputs: Inputs) -> Tensor:
         return self(inputs).float()

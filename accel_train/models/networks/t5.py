@@ -1,7 +1,7 @@
 """The T5 family has a flat forward pass of ours, since the stock one would build a [tokens, tokens] bias."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,8 +9,17 @@ from transformers import PreTrainedModel
 
 from accel_train.data.batch import Batch
 from accel_train.kernels.attention import AttentionConfig, attend
-from accel_train.kernels.layout import Layout, plan_layout, to_device
+from accel_train.kernels.layout import Layout, to_device
+from accel_train.kernels.matmul import compute_dtype
+from accel_train.kernels.switches import kernels_on
 from accel_train.models.networks.base import Inputs, Network
+
+
+class _Pattern(NamedTuple):
+    """All the layers of a stack attend in this way."""
+
+    layout: Layout
+    config: AttentionConfig
 
 
 class T5(Network):
@@ -20,17 +29,22 @@ class T5(Network):
         super().__init__(model, fused=fused)
         for block in self.blocks:
             self._run_as(block, partial(_block, block))
+        self.shared_layers = [_first_attention(each).relative_attention_bias for each in (model.encoder, model.decoder)]
         self._scale = model.model_dim**-0.5 if getattr(model.config, "scale_decoder_outputs", False) else 1.0
 
+    def pads_attention(self, device: torch.device) -> bool:
+        return kernels_on(device).padded_attention
+
     def arguments(self, batch: Batch, device: torch.device) -> dict[str, Any]:
+        batch = self._shaped(batch)
         assert batch.source is not None
         source, target = batch.source, batch.tokens
         return {
             "source": to_device(source.values, device),
             "target": to_device(target.values, device),
-            "within_source": plan_layout(source.lengths, device),
-            "within_target": plan_layout(target.lengths, device),
-            "across": plan_layout(target.lengths, device, source.lengths),
+            "within_source": self._layout(source.lengths, device),
+            "within_target": self._layout(target.lengths, device),
+            "across": self._layout(target.lengths, device, source.lengths),
         }
 
     def forward(self, inputs: Inputs) -> Tensor:
@@ -40,45 +54,55 @@ class T5(Network):
         return self._decoded(inputs).float()
 
     def _decoded(self, inputs: Inputs) -> Tensor:
-        given = inputs.arguments
-        memory = _stack(self.model.encoder, given["source"], given["within_source"])
-        hidden = _stack(self.model.decoder, given["target"], given["within_target"], memory, given["across"])
+        given, encoder, decoder = inputs.arguments, self.model.encoder, self.model.decoder
+        memory = _stack(encoder, given["source"], given["within_source"], self._stream_dtype)
+        across = _pattern(decoder, given["across"], compute_dtype(memory))
+        hidden = _stack(decoder, given["target"], given["within_target"], self._stream_dtype, memory, across)
         return hidden.index_select(0, inputs.rows)
 
 
-def _stack(stack: Any, ids: Tensor, within: Layout, *across: Any) -> Tensor:
+def _stack(stack: Any, ids: Tensor, layout: Layout, dtype: torch.dtype | None, *across: Any) -> Tensor:
     """Takes [tokens] to [tokens, width]."""
-    first, *others = stack.block
-    x, bias = first(stack.dropout(stack.embed_tokens(ids)), None, within, *across)
-    for block in others:
-        x, _ = block(x, bias, within, *across)
+    x = stack.dropout(stack.embed_tokens(ids).to(dtype))
+    bias = _first_attention(stack).compute_bias(layout.keys.longest, layout.keys.longest)[0].contiguous()
+    within = _pattern(stack, layout, compute_dtype(x), causal=stack.is_decoder, bias=bias)
+    for block in stack.block:
+        x = block(x, within, *across)
     return stack.dropout(stack.final_layer_norm(x))
+
+
+def _first_attention(stack: Any) -> Any:
+    return stack.block[0].layer[0].SelfAttention
+
+
+def _pattern(stack: Any, layout: Layout, dtype: torch.dtype, **options: Any) -> _Pattern:
+    rate = _first_attention(stack).dropout if stack.training else 0.0
+    return _Pattern(layout, AttentionConfig(scale=1.0, dropout=rate, **options).with_offsets(layout, dtype))
 
 
 def _block(
     block: Any,
     x: Tensor,  # [tokens, width]
-    bias: Tensor | None,  # [heads, longest, longest]; the first block makes it, and all use it
-    within: Layout,
+    within: _Pattern,
     memory: Tensor | None = None,  # [source tokens, width]
-    across: Layout | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    """Also returns the bias if it made it. Never a view, or an input: FSDP2 hangs its hooks on what a block returns."""
+    across: _Pattern | None = None,
+) -> Tensor:
     (own, *cross, feed_forward) = block.layer
-    made = None
-    if bias is None:
-        table = own.SelfAttention.compute_bias(within.keys.longest, within.keys.longest)
-        bias = made = table[0].clone(memory_format=torch.contiguous_format)
     normed = own.layer_norm(x)
-    x = x + own.dropout(_attention(own.SelfAttention, normed, normed, within, causal=block.is_decoder, bias=bias))
+    x = x + own.dropout(_attention(own.SelfAttention, normed, normed, within))
     for layer in cross:
         assert memory is not None
         assert across is not None
         x = x + layer.dropout(_attention(layer.EncDecAttention, layer.layer_norm(x), memory, across))
-    return feed_forward(x), made
+    return x + feed_forward.dropout(_dense(feed_forward.DenseReluDense, feed_forward.layer_norm(x)))
 
 
-def _attention(layer: Any, x: Tensor, memory: Tensor, layout: Layout, **pattern: Any) -> Tensor:
+def _dense(layer: Any, x: Tensor) -> Tensor:
+    """The stock layer casts its widest tensor to fp32, only for autocast to cast it back."""
+    inner = layer.act(layer.wi_0(x)) * layer.wi_1(x) if hasattr(layer, "wi_0") else layer.act(layer.wi(x))
+    return layer.wo(layer.dropout(inner))
+
+
+def _attention(layer: Any, x: Tensor, memory: Tensor, pattern: _Pattern) -> Tensor:
     q, k, v = (each.unflatten(1, (layer.n_heads, -1)) for each in (layer.q(x), layer.k(memory), layer.v(memory)))
-    rate = layer.dropout if layer.training else 0.0
-    return layer.o(attend(q, k, v, layout, AttentionConfig(scale=1.0, dropout=rate, **pattern)).flatten(1))
+    return layer.o(attend(q, k, v, *pattern).flatten(1))
