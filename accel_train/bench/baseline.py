@@ -7,15 +7,16 @@ from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from transformers import PrinterCallback, TrainerCallback, TrainingArguments
+from transformers import PreTrainedModel, PrinterCallback, TrainerCallback, TrainingArguments, utils
 
 from accel_train.bench.job import Job, Stopwatch
 from accel_train.distributed.hardware import Hardware
 from accel_train.distributed.world import World
+from accel_train.kernels.checks import capability
 from accel_train.models.kinds import NO_LABEL, stock_example
 from accel_train.models.structure import first_position
 from accel_train.models.weights import assign, open_weights
@@ -30,6 +31,35 @@ _OPTIMIZERS = {"adafactor": "adafactor", "sgd": "sgd"}
 """Any other optimizer is compared with fused AdamW."""
 
 
+class Libraries(NamedTuple):
+    """A GPU's user would add these to `Trainer`."""
+
+    liger: bool = False
+    attention: str | None = None
+
+    @classmethod
+    def installed(cls, model: PreTrainedModel, hardware: Hardware) -> Self:
+        """Returns those that are installed, and that take this model on this hardware."""
+        if hardware.device.type != "cuda":
+            return cls()
+        liger = utils.is_liger_kernel_available()
+        if liger:
+            from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
+
+            liger = model.config.model_type in MODEL_TYPE_TO_APPLY_LIGER_FN
+        generation = capability(hardware.device) if hardware.is_half and model._supports_flash_attn else 0
+        if generation == 9 and utils.is_flash_attn_3_available():
+            return cls(liger, "flash_attention_3")
+        return cls(liger, "flash_attention_2" if generation >= 8 and utils.is_flash_attn_2_available() else None)
+
+    @property
+    def names(self) -> str:
+        return " and ".join(["Liger"] * self.liger + ["flash attention"] * bool(self.attention))
+
+
+_STOCK = Libraries()
+
+
 def run_script(job: Job, stopwatch: Stopwatch, world: World) -> None:
     """Trains in fp32, with every example padded to the longest that the settings allow."""
     plan = job.changed("train.precision=fp32").prepare(world)
@@ -40,7 +70,7 @@ def run_script(job: Job, stopwatch: Stopwatch, world: World) -> None:
     _train(plan, _batches(plan), partial(pad, widths=widths), stopwatch, world.device)
 
 
-def run_tuned(job: Job, stopwatch: Stopwatch, world: World) -> None:
+def run_tuned(job: Job, stopwatch: Stopwatch, world: World, libraries: Libraries = _STOCK) -> None:
     """Trains in our precision, with the timed examples sorted by length so that there is almost no padding."""
     plan = job.prepare(world)
     batches, warm_up = _batches(plan), job.timing.warm_up
@@ -48,7 +78,7 @@ def run_tuned(job: Job, stopwatch: Stopwatch, world: World) -> None:
     batches[warm_up:] = [list(islice(timed, len(batch))) for batch in batches[warm_up:]]
     if len({len(each["input_ids"]) for batch in batches for each in batch}) > 1:
         torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length
-    _train(plan, batches, partial(pad, widths={}), stopwatch, world.device)
+    _train(plan, batches, partial(pad, widths={}), stopwatch, world.device, libraries)
 
 
 def pad(examples: Examples, widths: dict[str, int]) -> dict[str, Tensor]:
@@ -82,11 +112,14 @@ def _train(
     collate: Callable[[Examples], dict[str, Tensor]],
     stopwatch: Stopwatch,
     device: torch.device,
+    libraries: Libraries = _STOCK,
 ) -> None:
     settings, (spec, weights) = plan.settings, open_weights(plan.spec, plan.settings)
     model = assign(spec.build(), weights, torch.device("cpu"))  # with any adapters and frozen weights
     hardware = Hardware.choose(device, settings, plan.spec.config)
     model.config.use_cache = False
+    if libraries.attention:
+        model.set_attn_implementation(libraries.attention)
     if settings.train.gradient_checkpointing:
         model.gradient_checkpointing_enable()
     counted = ("input_ids", "labels") if plan.spec.config.is_encoder_decoder else ("input_ids",)
@@ -102,6 +135,7 @@ def _train(
             learning_rate=settings.optimizer.lr,
             max_grad_norm=settings.optimizer.max_grad_norm,
             torch_compile=settings.train.compile is True,
+            use_liger_kernel=libraries.liger,
             bf16=hardware.precision == "bf16",
             fp16=hardware.precision == "fp16",
             tf32=hardware.precision == "tf32" or None,

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from accel_train.bench.baseline import run_script, run_tuned
+from accel_train.bench.baseline import Libraries, run_script, run_tuned
 from accel_train.bench.job import DEFAULT_RECIPES, Job, Lap, Stopwatch, Timing
 from accel_train.bench.ours import Technique, run_ours
 from accel_train.bench.results import Measurement, Result
@@ -66,7 +67,7 @@ class Benchmark:
     """Measures one recipe, and collects the figures in `result`."""
 
     def __init__(self, recipe: str, job: Job, world: World) -> None:
-        use_all_cores(world.device)
+        use_all_cores()
         plan, self._world = job.prepare(world), world
         settings, spec = plan.settings, plan.spec
         self._hardware = hardware = Hardware.choose(world.device, settings, spec.config)
@@ -78,7 +79,7 @@ class Benchmark:
         batches = [dataset.collate(step.indices, step.key) for step in steps]
         tokens = sum(batch.token_count for batch in batches)
         self._flops_per_token = sum(map(spec.costs.flops, batches)) / tokens
-        network = choose_network(spec.skeleton, spec.kind, settings.train.fast_path, hardware.device, hardware.dtype)
+        network = choose_network(spec.skeleton, spec.kind, settings.train.fast_path)
         self._techniques = {
             Technique.PRECISION: hardware.is_half,
             Technique.MEMORY: hardware.device.type == "cpu",
@@ -87,6 +88,7 @@ class Benchmark:
             Technique.FLAT: not network.pads,
             Technique.ROWS: not network.pads and spec.kind not in (ModelKind.CLASSIFIER, ModelKind.SEQ2SEQ),
         }
+        self._libraries = Libraries.installed(spec.skeleton, hardware)
         self._state_bytes, per_token = estimated_bytes(spec, settings, hardware, ShardFractions(), padded=True)
         self._step_bytes = per_token * tokens // len(batches)
         self.result = Result(
@@ -111,7 +113,10 @@ class Benchmark:
         brief = replace(self._job, timing=timing._replace(laps=min(timing.laps, _SCRIPT_LAPS)))
         script = self._worker("Trainer, as scripts run it", run_script, brief.changed("train.compile=false"))
         sides = {"ours": entries("accel-train", run_ours), "tuned": entries("Trainer, tuned", run_tuned)}
-        for group in self._groups_that_fit([*sides["ours"], *sides["tuned"], script]):
+        if names := self._libraries.names:
+            with_libraries = partial(run_tuned, libraries=self._libraries)
+            sides["libraries"] = [self._worker(f"Trainer, with {names}", with_libraries, self._job)]
+        for group in self._groups_that_fit([*chain(*sides.values()), script]):
             self._time_together(group)
         # Its time does not depend on which examples its few laps happened to hold.
         script.laps = [lap._replace(tokens=self.result.tokens_per_step * timing.lap_steps) for lap in script.laps]
@@ -121,7 +126,7 @@ class Benchmark:
         if "ours" not in best:
             raise RunError(f"The benchmark of {self.result.recipe} failed: {sides['ours'][0].failure}")
         self.result.rows = [row for own in rows.values() for row in own]
-        for side in (side for side in ("script", "tuned") if side in best):
+        for side in (side for side in ("script", "tuned", "libraries") if side in best):
             self.result.compare(best["ours"], side, best[side])
 
     def ablate(self) -> None:

@@ -49,7 +49,7 @@ class Result:
     """MFU is a share of this: the rate of one large matrix product on one process, in `precision`."""
     rows: list[Measurement] = field(default_factory=list)
     ratios: dict[str, float] = field(default_factory=dict)
-    """Each is our rate over that of `script` and `tuned` or, under a launcher, over that of `one_process`."""
+    """Each is our rate over that of `script`, `tuned` or `libraries` or, under a launcher, of `one_process`."""
     within_noise: list[str] = field(default_factory=list)
     """The laps of these baselines overlap ours in speed."""
     ablation: list[Measurement] = field(default_factory=list)
@@ -80,6 +80,7 @@ class Result:
 
     def summary(self) -> list[str]:
         baselines = {"script": "Trainer as scripts run it", "tuned": "the tuned Trainer", "one_process": "one process"}
+        baselines["libraries"] = next((row.name for row in self.rows if row.name.startswith("Trainer, with")), "")
         doubts = dict.fromkeys(self.within_noise, ", but their laps overlap: add --laps, or quiet the machine")
         lines = [
             f"{ratio:.2f} times as fast as {baselines[key]}{doubts.get(key, '')}." for key, ratio in self.ratios.items()

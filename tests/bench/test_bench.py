@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
 from support import cli, launch, refusal, words
 
 from accel_train.bench import baseline
@@ -67,6 +68,19 @@ def test_the_script_pads_to_the_maximum_and_the_tuned_trainer_sorts(monkeypatch)
     widths = [source for source, _ in shapes[6:]]
     assert widths == sorted(widths)
     assert widths[-1] < 256
+
+
+@pytest.mark.parametrize(
+    ("model_type", "precision", "expected"),
+    [("llama", "bf16", "Liger and flash attention"), ("llama", "fp32", "Liger"), ("t5", "bf16", "")],
+)
+def test_trainer_gets_the_libraries_that_take_the_model(monkeypatch, model_type, precision, expected):
+    monkeypatch.setattr(baseline, "capability", lambda _: 8)
+    monkeypatch.setattr(baseline.utils, "is_flash_attn_2_available", lambda: True)
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(model_type, num_hidden_layers=1))
+    assert baseline.Libraries.installed(model, Hardware(torch.device("cuda"), precision)).names == expected
+    assert baseline.Libraries.installed(model, Hardware(torch.device("cpu"), precision)).names == ""
 
 
 def test_no_rung_of_the_ablation_changes_the_loss(monkeypatch):
