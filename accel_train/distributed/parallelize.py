@@ -52,7 +52,7 @@ def parallelize(
     prove_kernels(network, world, hardware)
     keeps_halves = prove_half_precision(network, spec.kind, world, hardware)
     if train.gradient_checkpointing:
-        network.checkpoint_blocks()
+        network.checkpoint_blocks(hardware.device)
     with explaining_oom(1):
         backend = backend_type(opened, network, optimizer_of(settings), world, hardware, custom_loss=custom_loss)
         backend.load(weights)

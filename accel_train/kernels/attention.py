@@ -68,7 +68,8 @@ def _grouped_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, config: 
     if (sharing := q.shape[1] // k.shape[1]) > 1:
         k, v = k.repeat_interleave(sharing, 1), v.repeat_interleave(sharing, 1)
     # PyTorch's fused CPU kernel has no dropout and no gradient for a bias, and in bf16 it took 2 to 4 times as long.
-    is_fused = layout.is_padded or not q.is_cpu
+    # A Mac's has no dropout either.
+    is_fused = layout.is_padded or not (q.is_cpu or (q.is_mps and config.dropout))
     is_fused = is_fused or (q.dtype == torch.float32 and not config.dropout and config.bias is None)
     is_causal = is_fused and config.causal and config.window is None and config.bias is None
     offsets = [None] * len(keys.groups) if is_causal else config.offsets or config.with_offsets(layout, q.dtype).offsets
@@ -81,12 +82,19 @@ def _grouped_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, config: 
             offset = _BiasIn.apply(bias, offset)
         if is_fused:
             return F.scaled_dot_product_attention(q, k, v, offset, config.dropout, is_causal, scale=config.scale)
+        if not q.is_cpu:
+            return _plain_attention(q, k, v, offset, config)
         around = None if config.window is None else config.window - 1
         window = Window(behind=around, ahead=0 if config.causal else around)
         return banded_attention(q, k, v, offset, config.scale, config.dropout, window)
 
     groups = zip(queries.grouped(q), keys.grouped(k), keys.grouped(v), offsets, strict=True)
     return queries.flat([within_group(*each) for each in groups])
+
+
+def _plain_attention(q: Tensor, k: Tensor, v: Tensor, offset: Tensor | None, config: AttentionConfig) -> Tensor:
+    scores = config.scale * q @ k.mT
+    return F.dropout((scores if offset is None else scores + offset).softmax(-1), config.dropout).to(v.dtype) @ v
 
 
 _uncompiled_grouped_attention = torch.compiler.disable(_grouped_attention)

@@ -88,9 +88,21 @@ class DeviceCheck:
     def __init__(self, network: Network, kind: ModelKind, device: torch.device, dtype: torch.dtype) -> None:
         self._network, self._kind, self._device, self._dtype = network, kind, device, dtype
 
+    @muted()
+    def prepare(self) -> None:
+        """Raises if the small copy does not run even on a CPU, so that nothing can be checked on it."""
+        try:
+            _ = self._wanted
+        except Exception as error:  # not every architecture can be made small
+            raise Mismatch("no small copy of this model runs, so nothing can be checked") from error
+
     def as_it_is(self) -> None:
-        """Raises unless the device runs it right."""
+        """Raises unless the device runs it right, and also has dropout where no gradient is recorded."""
+        self.prepare()
         self._require(self._own_error, _TOLERANCE if self._dtype == torch.float32 else 0.5)
+        network = self._network.like(copy.deepcopy(self._small)).to(self._device).train()
+        with torch.no_grad():
+            network.hidden(network.load(made_up_batch(self._kind), self._device))
 
     def changed(self, change: Callable[[Network], object], passes: int = 1) -> None:
         """Raises if `change` adds much to the error that the precision brings anyway."""

@@ -82,7 +82,7 @@ class MemoryPlanner:
             if self._backend.working_weights:
                 WorkingWeights(network.model, hardware.dtype)
             if self._settings.train.gradient_checkpointing:
-                network.checkpoint_blocks()
+                network.checkpoint_blocks(hardware.device)
             for parameter in filter(attrgetter("requires_grad"), network.parameters()):
                 parameter.grad = torch.empty_like(parameter)  # as in a step's second micro-batch
             with PeakMemory() as memory:

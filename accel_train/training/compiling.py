@@ -24,6 +24,7 @@ from accel_train.kernels.switches import kernels_on
 from accel_train.models.fast_path import DeviceCheck
 from accel_train.models.fused_modules import WorkingWeights
 from accel_train.models.networks.base import Forward, Network
+from accel_train.models.networks.buckets import bucketed_tokens
 from accel_train.plan.plan import Plan
 
 # These four are estimates, and no GPU has confirmed them.
@@ -47,20 +48,35 @@ def compile_if_wanted(
     setting, asked = plan.settings.train.compile, launcher.compile_options()
     if setting is False:
         return
-    repays, wants_graphs = _forecast(plan, backend, limits)
-    if setting == "auto" and "backend" not in asked and not (repays and backend.name != "zero3"):
+    repays, is_bound_by_launches, has_room = _forecast(plan, backend, limits)
+    is_asked = setting is True or "backend" in asked
+    if not is_asked and not (repays and backend.name != "zero3"):
         return
+    hardware, world = backend.hardware, backend.world
+    check = DeviceCheck(backend.network, backend.spec.kind, hardware.device, hardware.dtype)
+    is_checked = bool(_cores(hardware.device))
+    if is_checked and fault_on_any_rank(world, check.prepare):
+        say(
+            "No small copy of this model runs, so compiling it cannot be checked." + " It is left off." * (not is_asked)
+        )
+        if not is_asked:
+            return
+        is_checked = False
     say("Each layer is compiled, so the first steps are slow.")
     _use_cache(plan.settings.data.cache)
     compiler = Compiler(asked, required=setting is True, signalled=signalled)
-    wants_graphs = (wants_graphs or compiler.asks_for_graphs) and _can_replay(plan, backend)
+    can_replay = is_checked and has_room and _can_replay(plan, backend)
+    wants_graphs = can_replay and (is_bound_by_launches or compiler.asks_for_graphs)
     if compiler.asks_for_graphs and not wants_graphs:
-        say("The launcher's CUDA graphs are set aside: they need flash attention, whole weights and no router.")
+        say(
+            "The launcher's CUDA graphs are set aside: they need flash attention, whole weights and spare memory, "
+            "with no router and no gradient checkpointing."
+        )
 
-    if wants_graphs and (fault := _fault(backend, compiler, graphs=True)):
+    if wants_graphs and (fault := _fault(backend, check, compiler, graphs=True)):
         warn(f"CUDA graphs are turned off, since they failed their check here: {fault}. That costs only speed.")
         wants_graphs = False
-    if not wants_graphs and _cores(backend.hardware.device) and (fault := _fault(backend, compiler, graphs=False)):
+    if not wants_graphs and is_checked and (fault := _fault(backend, check, compiler, graphs=False)):
         compiler.give_up(fault)
     else:
         compiler.apply(backend.network, graphs=wants_graphs)
@@ -94,6 +110,8 @@ class Compiler:
         dynamo.recompile_limit = max(dynamo.recompile_limit, _MOST_VARIANTS)
         dynamo.optimize_ddp = False  # it would cut each block at DDP's buckets, though blocks already part the passes
         dynamo.specialize_float = True  # such as the rate of dropout
+        dynamo.skip_fwd_side_effects_in_bwd_under_checkpoint = True  # Llama's attention sets a global, for `kernels`
+        autograd.graphsafe_rng_functionalization = False  # whose own generators would ignore each micro-batch's seed
         shapes.use_duck_shape = False  # two sizes that happen to be equal at first may differ later
         autograd.force_non_lazy_backward_lowering = True  # so that whatever fails does so here, before backward
         autograd.autograd_cache_allow_custom_autograd_functions = True  # ours are traced, so the key holds their code
@@ -126,19 +144,21 @@ class Compiler:
         return forward
 
 
-def _forecast(plan: Plan, backend: Backend, limits: Sequence[MicroBatchLimit]) -> tuple[bool, bool]:
-    """Tells from the first micro-batch whether compiling would repay itself, and whether graphs would too."""
+def _forecast(plan: Plan, backend: Backend, limits: Sequence[MicroBatchLimit]) -> tuple[bool, bool, bool]:
+    """Tells from the first micro-batch whether compiling would repay itself, and whether graphs would too, and fit."""
     if not (cores := _cores(backend.hardware.device)):
-        return False, False
+        return False, False, False
     step = next(plan.sampler.steps())
     limit, dataset = limits[step.stage], plan.stages[step.stage].train
     batches = [batch for batch, _ in dataset.micro_batches(step.indices, step.key, limit, 0, backend.world.size)]
     passes = len(batches) * plan.sampler.total_steps
     on_device = plan.spec.costs.flops(batches[0]) / (cores * _FLOPS_PER_CORE)
     on_host = len(backend.network.blocks) * _HOST_SECONDS_PER_BLOCK
-    has_room = 2 * batches[0].token_count <= (limit.tokens or float("inf"))  # for the padding, and the graphs' pool
+    has_room = 2 * bucketed_tokens(batches[0], padded=limit.padded) <= (
+        limit.tokens or float("inf")
+    )  # half is the pool's
     is_bound_by_launches = on_device < on_host and passes >= _FEWEST_PASSES_FOR_GRAPHS
-    verdicts = passes * max(on_device, on_host) > _SECONDS_THAT_REPAY, is_bound_by_launches and has_room
+    verdicts = passes * max(on_device, on_host) > _SECONDS_THAT_REPAY, is_bound_by_launches, has_room
     return backend.world.on_main(lambda: verdicts)
 
 
@@ -149,21 +169,21 @@ def _cores(device: torch.device) -> int:
 def _can_replay(plan: Plan, backend: Backend) -> bool:
     """A graph needs fixed sizes and addresses, and a router would count the tokens that pad a batch to its size."""
     has_experts = any(each.ndim > 2 for each in backend.network.parameters()) or plan.router_loss is not None
-    return kernels_on(backend.hardware.device).flash_attention and not backend.shards_weights and not has_experts
+    reads_generator = plan.settings.train.gradient_checkpointing  # on the host, to repeat its dropout
+    is_fixed = not (backend.shards_weights or has_experts or reads_generator)
+    return is_fixed and kernels_on(backend.hardware.device).flash_attention
 
 
-def _fault(backend: Backend, compiler: Compiler, *, graphs: bool) -> str | None:
+def _fault(backend: Backend, check: DeviceCheck, compiler: Compiler, *, graphs: bool) -> str | None:
     """Tries the compiled blocks of a small copy. A graph is warmed up, recorded and then replayed."""
-    hardware = backend.hardware
 
     def compile_small(network: Network) -> None:
         if backend.working_weights:
-            WorkingWeights(network.model, hardware.dtype)
+            WorkingWeights(network.model, backend.hardware.dtype)
         if graphs:
             network.prepare_for_graphs()
         network.compile_blocks(partial(compiler.compiled, graphs=graphs))
 
-    check = DeviceCheck(backend.network, backend.spec.kind, hardware.device, hardware.dtype)
     fault = fault_on_any_rank(backend.world, partial(check.changed, compile_small, passes=4 if graphs else 1))
     torch._dynamo.reset()  # or the copy's variants would be tried first at every call
     return fault
@@ -173,7 +193,7 @@ def _use_cache(cache: Path) -> None:
     """Keeps compiled code with the tokens, since inductor's own place, in /tmp, seldom outlives a job."""
     from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 
-    if cache_dir() == default_cache_dir():
+    if cache_dir() == default_cache_dir() and " " not in str(cache.resolve()):  # it hands g++ the path unquoted
         with suppress(Unwritable):
             folder = cached_folder(cache, "compiled", [torch.__version__, os.getuid()], "compiled layers", bool)
             if folder.stat().st_uid == os.getuid() and os.access(folder, os.W_OK):  # it holds code that will run

@@ -58,6 +58,20 @@ def test_attention_equals_each_sequence_alone(device, padded, lengths, kind, mon
     torch.testing.assert_close(with_gradients(got, q, k, v, bias), with_gradients(expected, q, k, v, bias))
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_with_dropout_on_a_mac_does_without_the_fused_kernel(monkeypatch, causal):
+    q, k, v = (torch.randn(12, 2, 8, requires_grad=True) for _ in "qkv")
+    pattern, layout = AttentionConfig(0.3, causal, dropout=1e-9), plan_layout(np.array([7, 5]), q.device)
+    sequences = zip(*(each.split([7, 5]) for each in (q, k, v)), strict=True)
+    expected = torch.cat([plain_attention(*each, pattern) for each in sequences])
+    monkeypatch.delattr(torch.nn.functional, "scaled_dot_product_attention")
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(torch.Tensor, "is_mps", True)
+    got = attend(q, k, v, layout, pattern)
+    monkeypatch.undo()
+    torch.testing.assert_close(with_gradients(got, q, k, v), with_gradients(expected, q, k, v))
+
+
 def test_attention_drops_out_at_its_rate():
     q, v = torch.zeros(64 * 32, 2, 32), torch.eye(32).repeat(64, 1)[:, None].expand(-1, 2, -1)
     weights = attend(q, q, v, plan_layout(np.full(64, 32), q.device), AttentionConfig(1.0, dropout=0.25))

@@ -18,7 +18,7 @@ from accel_train.models.fast_path import choose_network
 from accel_train.models.fused_modules import FusedRMSNorm, fuse_modules
 from accel_train.models.kinds import ModelKind
 from accel_train.models.networks import flat
-from accel_train.models.networks.buckets import in_buckets
+from accel_train.models.networks.buckets import bucketed_tokens, in_buckets
 from accel_train.models.networks.padded import Padded
 from accel_train.models.spec import random_model
 from accel_train.models.weights import grow_embeddings
@@ -191,13 +191,28 @@ def test_gradient_checkpointing_repeats_the_dropout(name):
         return gradient(network, network.cross_entropy(network.load(batch, CPU))[0])
 
     plain, calls = seeded_gradient(1), []
-    network.checkpoint_blocks()
+    network.checkpoint_blocks(CPU)
     [each for each in network.blocks[0].modules() if hasattr(each, "weight")][-1].register_forward_pre_hook(
         lambda *_: calls.append(1)
     )
     assert torch.equal(seeded_gradient(1), plain)
     assert len(calls) == 2
     assert not torch.equal(seeded_gradient(2), plain)
+
+
+def test_gradient_checkpointing_repeats_the_draws_of_a_macs_generator(monkeypatch):
+    generator, draws = torch.Generator(), []
+    monkeypatch.setattr(torch.mps, "get_rng_state", generator.get_state)
+    monkeypatch.setattr(torch.mps, "set_rng_state", generator.set_state)
+    network, batch = network_for("gpt2", stock_model("gpt2")), make_batch(CAUSAL, [5, 9])
+    network.checkpoint_blocks(torch.device("mps"))
+    for block in network.blocks:
+        block.ln_1.register_forward_hook(lambda *_: draws.append(torch.rand((), generator=generator).item()))
+    loss = network.cross_entropy(network.load(batch, CPU))[0]
+    after = generator.get_state()
+    loss.backward()
+    assert draws[0] == draws[3] != draws[1] == draws[2]
+    assert generator.get_state().equal(after)
 
 
 @pytest.mark.quick
@@ -275,6 +290,7 @@ def test_a_batch_in_buckets_has_one_of_a_few_sizes_and_keeps_its_sequences(pairs
     source, target = (Ragged.of([np.arange(1, 1 + each) for each in side]) for side in zip(*pairs, strict=True))
     batch = Batch.of_pairs(source, target, 0)
     padded, sizes = in_buckets(batch), {factor * 2**power for factor in (1, 3) for power in range(14)}
+    assert bucketed_tokens(batch, padded=True) >= bucketed_tokens(batch, padded=False) == padded.token_count
     assert len(padded.tokens.lengths) == len(padded.source.lengths) in sizes
     for before, after in [(batch.tokens, padded.tokens), (batch.source, padded.source)]:
         assert len(after.values) in sizes

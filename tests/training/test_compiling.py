@@ -21,10 +21,12 @@ from support import (
     write_lines,
 )
 from torch._dynamo.utils import counters
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
 from accel_train.data.batch import Batch
 from accel_train.data.ragged import Ragged
 from accel_train.kernels.switches import Kernels, use_kernels
+from accel_train.models import fast_path
 from accel_train.models.fast_path import choose_network
 from accel_train.models.fused_modules import WorkingWeights
 from accel_train.models.kinds import ModelKind
@@ -44,7 +46,7 @@ print(counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgr
 
 @pytest.fixture(autouse=True)
 def _fresh_compiler(monkeypatch):
-    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", default_cache_dir())
     monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
     torch._dynamo.reset()
     counters.clear()
@@ -91,9 +93,9 @@ def test_a_signal_that_ends_the_compiler_saves_the_run_and_is_no_failure(job, mo
 def test_auto_compiles_a_run_that_repays_it_and_wants_graphs_if_launches_bind(job, monkeypatch, cores, steps, expected):
     verdicts, forecast = [], compiling._forecast
     monkeypatch.setattr(compiling, "_cores", lambda _: cores)
-    monkeypatch.setattr(compiling, "_forecast", lambda *given: verdicts.append(forecast(*given)) or (False, False))
+    monkeypatch.setattr(compiling, "_forecast", lambda *given: verdicts.append(forecast(*given)) or (False,) * 3)
     train("run", job("bert") | {"train.steps": steps, "train.stop_after": 1})
-    assert verdicts == [expected]
+    assert [each[:2] for each in verdicts] == [expected]
 
 
 @pytest.mark.slow
@@ -110,11 +112,13 @@ def test_a_gpu_uses_compiled_blocks_only_if_they_pass_the_check(job, monkeypatch
     assert_trains_as_plain_pytorch(run, job("summaries"))
 
 
-def gradients_on_a_gpus_branches(model, kind, lengths, compiler=None):
+def gradients_on_a_gpus_branches(model, kind, lengths, compiler=None, checkpointing=False):
     """Returns them for each set of lengths, in bf16."""
     network, found = choose_network(model, kind, True)(model, fused=True).train(), []
     network.cast_stream(torch.bfloat16)
     WorkingWeights(model, torch.bfloat16)
+    if checkpointing:
+        network.checkpoint_blocks(CPU)
     if compiler:
         compiler.apply(network, graphs=False)
     with as_a_gpu():
@@ -148,6 +152,32 @@ def test_each_kind_of_block_is_one_graph_for_any_lengths(tiny, name, kind, backe
     assert (counters["stats"]["unique_graphs"], dict(counters["graph_break"])) == (graphs, {})
     for ours, theirs in zip(got, wanted, strict=True):
         assert (ours - theirs).norm() <= 0.03 * theirs.norm()
+
+
+@pytest.mark.slow
+def test_a_checkpointed_block_is_one_graph_too(tiny):
+    compiler = compiling.Compiler({"backend": "aot_eager"}, required=True)
+    [wanted] = gradients_on_a_gpus_branches(load(tiny("llama")), ModelKind.CAUSAL, [[5, 9]])
+    [got] = gradients_on_a_gpus_branches(load(tiny("llama")), ModelKind.CAUSAL, [[5, 9]], compiler, checkpointing=True)
+    assert (counters["stats"]["unique_graphs"], dict(counters["graph_break"])) == (1, {})
+    assert (got - wanted).norm() <= 0.03 * wanted.norm()
+
+
+@pytest.mark.parametrize(("setting", "is_compiled"), [("auto", False), (True, True)])
+def test_a_model_that_cannot_be_checked_is_compiled_only_on_request(job, monkeypatch, setting, is_compiled):
+    applied = []
+    monkeypatch.setattr(compiling, "_cores", lambda _: 1e-9)
+    monkeypatch.setattr(compiling.Compiler, "apply", lambda *_, graphs: applied.append(graphs))
+    monkeypatch.setattr(fast_path, "small_copy", lambda _: 1 / 0)
+    run = train("run", job("bert") | {"train.compile": setting, "train.fast_path": False, "train.steps": 1})
+    assert "cannot be checked" in run.messages
+    assert applied == [False] * is_compiled
+
+
+@pytest.mark.parametrize(("folder", "is_used"), [("cache", True), ("my cache", False)])
+def test_compiled_code_goes_to_the_cache_unless_its_path_would_break_the_compiler(folder, is_used):
+    compiling._use_cache(Path(folder))
+    assert (folder in os.environ["TORCHINDUCTOR_CACHE_DIR"].split("/")) == is_used
 
 
 @pytest.mark.slow

@@ -17,16 +17,6 @@ def test_every_kernel_passes_its_check(job):
     assert kernels_on(torch.device("cuda")) == Kernels(True, True, True, True)
 
 
-@pytest.mark.parametrize(("name", "graphs"), [("llama", False), ("llama", True), ("t5", True)])
-def test_compiled_blocks_and_their_graphs_follow_the_plain_ones(job, monkeypatch, name, graphs):
-    settings = job(name) | {"train.precision": "bf16", "train.steps": 6, "train.micro_batch_size": 4}
-    plain = train("plain", settings | {"train.compile": False})
-    monkeypatch.setattr(compiling, "_forecast", lambda *_: (True, graphs))
-    compiled = train("compiled", settings | {"train.compile": True})
-    assert "turned off" not in compiled.messages
-    assert compiled.values("train/grad_norm") == pytest.approx(plain.values("train/grad_norm"), rel=0.05)
-
-
 @pytest.mark.parametrize("name", JOBS)
 def test_fp32_on_a_gpu_is_plain_pytorch_on_a_cpu(job, name):
     settings = job(name)
@@ -65,3 +55,21 @@ def test_compiling_changes_no_result(job):
     plain, compiled = train("plain", settings), train("compiled", settings | {"train.compile": True})
     start = load(settings["model.name"]).state_dict()
     assert_same_update(load(compiled.model).state_dict(), load(plain.model).state_dict(), start)
+
+
+@pytest.mark.parametrize(("name", "graphs"), [("llama", False), ("llama", True), ("t5", True)])
+def test_compiled_blocks_and_their_graphs_follow_the_plain_ones(job, monkeypatch, name, graphs):
+    settings = job(name) | {"train.precision": "bf16", "train.steps": 6, "train.micro_batch_size": 4}
+    plain = train("plain", settings | {"train.compile": False})
+    monkeypatch.setattr(compiling, "_forecast", lambda *_: (True, graphs, True))
+    compiled = train("compiled", settings | {"train.compile": True})
+    assert "turned off" not in compiled.messages
+    assert compiled.values("train/grad_norm") == pytest.approx(plain.values("train/grad_norm"), rel=0.05)
+
+
+def test_compiled_and_checkpointed_dropout_resumes_exactly(job):
+    settings = job("gpt2", dropout=0.1) | {"train.precision": "bf16", "train.compile": True}
+    settings |= {"train.gradient_checkpointing": True}
+    whole = train("whole", settings)
+    train("resumed", settings | {"train.stop_after": 1})
+    assert train("resumed", settings).values("train/loss") == pytest.approx(whole.values("train/loss"), rel=1e-4)

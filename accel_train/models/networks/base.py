@@ -1,7 +1,7 @@
 """A network runs a stock model on a batch. Each of its outputs means the same on every network."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -71,7 +71,7 @@ class Network(nn.Module):
         self._logit_scale = logit_scale(model.config)
         self._forwards: dict[nn.Module, Forward] = {}
         self._compiler: Callable[[Forward], Forward] | None = None
-        self._checkpointing = False
+        self._checkpointing: dict[str, Any] | None = None
         self._stream_dtype: torch.dtype | None = None
 
     @property
@@ -168,8 +168,8 @@ class Network(nn.Module):
         for parameter in (each for block in self.blocks for each in block.parameters() if each.requires_grad):
             parameter.register_hook(partial(_out_of_the_graph, parameter))
 
-    def checkpoint_blocks(self) -> None:
-        self._checkpointing = True
+    def checkpoint_blocks(self, device: torch.device) -> None:
+        self._checkpointing = {"context_fn": _with_same_draws_on_mps} if device.type == "mps" else {}
         self._wrap_blocks()
 
     @contextmanager
@@ -190,8 +190,8 @@ class Network(nn.Module):
     def _wrap_blocks(self) -> None:
         for block in self.blocks:
             forward = self._forwards.setdefault(block, block.forward)
-            if self._checkpointing:  # inside the compiler: outside it, a block may be recomputed by another variant
-                forward = partial(checkpoint, forward, use_reentrant=False)
+            if self._checkpointing is not None:  # inside the compiler, or another variant might recompute the block
+                forward = partial(checkpoint, forward, use_reentrant=False, **self._checkpointing)
             if self._compiler:
                 forward = self._compiler(forward)
             block.forward = partial(self._on_stream, forward) if self._stream_dtype else forward
@@ -220,6 +220,21 @@ class Network(nn.Module):
 
     def _positions(self, batch: Batch) -> Ints:
         return batch.position_ids + self._first_position
+
+
+def _with_same_draws_on_mps() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+    """PyTorch winds back any device's generator but a Mac's, where a recomputed block would drop out other elements."""
+
+    @contextmanager
+    def wound_back(state: Tensor) -> Iterator[None]:
+        present = torch.mps.get_rng_state()
+        torch.mps.set_rng_state(state)
+        try:
+            yield
+        finally:
+            torch.mps.set_rng_state(present)
+
+    return nullcontext(), wound_back(torch.mps.get_rng_state())
 
 
 def _out_of_the_graph(parameter: nn.Parameter, gradient: Tensor) -> Tensor:

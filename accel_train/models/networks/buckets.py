@@ -31,6 +31,15 @@ def in_buckets(batch: Batch) -> Batch:
     )
 
 
+def bucketed_tokens(batch: Batch, *, padded: bool) -> int:
+    """Counts the tokens that it takes memory for in its buckets. If `padded`, each sequence takes the longest's."""
+    batch = in_buckets(batch)
+    if not padded:
+        return batch.token_count
+    sides = (each.lengths for each in (batch.tokens, batch.source) if each)
+    return sum(len(lengths) * 2 ** int(lengths.max() - 1).bit_length() for lengths in sides)
+
+
 def _bucket(size: int) -> int:
     """Rounds up to a power of two, or to one and a half times one."""
     power = 2 ** (size - 1).bit_length()
