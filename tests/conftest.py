@@ -104,6 +104,8 @@ def tiny(tmp_path_factory, sample):
             "roberta": (tf.RobertaForMaskedLM, tf.RobertaTokenizer, bert),
             "deberta": (tf.DebertaV2ForMaskedLM, tf.BertTokenizer, bert),
             "classifier": (tf.BertForSequenceClassification, tf.BertTokenizer, bert),
+            "tagger": (tf.BertForTokenClassification, tf.BertTokenizer, {**bert, "num_labels": 5}),
+            "encoder": (tf.BertModel, tf.BertTokenizer, bert),
             "gpt2": (tf.GPT2LMHeadModel, tf.GPT2Tokenizer, gpt),
             "llama": (tf.LlamaForCausalLM, tf.GPT2Tokenizer, {**wide, "num_key_value_heads": 2}),
             "mixtral": (
@@ -148,10 +150,13 @@ def job_in(tiny, sample):
             "t5": ("t5_denoising", "t5", "pairs.tsv", pairs),
             "flan": ("t5_denoising", "flan", "pairs.tsv", pairs),
             "bart": ("seq2seq", "bart", "pairs.tsv", pairs),
+            "preferences": ("dpo", "llama", "preferences.jsonl", {"data.max_length": 96}),
+            "embeddings": ("embedding", "encoder", "passages.jsonl", blocks),
+            "tags": ("token_classification", "tagger", "tags.conll", {"data.max_length": 16}),
             "spans": ("t5_span_corruption", "t5", "prose.txt", blocks),
             "labels": ("text_classification", "classifier", "prose.txt", blocks),
         }[name]
-        rows = sample(file, lines)
+        rows = sample(file, lines * (10 if name == "tags" else 1))
         if name == "labels":
             file, rows = "labels.jsonl", [{"text": row, "label": len(row) % 2} for row in rows]
         return {

@@ -187,18 +187,20 @@ def roughened(model):
     return model
 
 
+def label_logits(model, example):
+    """Returns the logits at an example's labels, and those labels. It goes unpadded through the stock model."""
+    inputs = {key: torch.tensor([value]) for key, value in example.items()}
+    labels = (inputs["labels"] if model.config.is_encoder_decoder else inputs.pop("labels")).flatten()
+    logits = model(**inputs, attention_mask=torch.ones_like(inputs["input_ids"])).logits.flatten(0, -2)
+    if model.can_generate() and not model.config.is_encoder_decoder:
+        logits, labels = logits[:-1], labels[1:]
+    return logits[labels != -100], labels[labels != -100]
+
+
 def mean_loss(model, examples):
-    """Per label, with each example unpadded through the stock model."""
-    total = count = 0
-    for example in examples:
-        inputs = {key: torch.tensor([value]) for key, value in example.items()}
-        labels = (inputs["labels"] if model.config.is_encoder_decoder else inputs.pop("labels")).flatten()
-        logits = model(**inputs, attention_mask=torch.ones_like(inputs["input_ids"])).logits.flatten(0, -2)
-        if model.can_generate() and not model.config.is_encoder_decoder:
-            logits, labels = logits[:-1], labels[1:]
-        total += torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
-        count += int((labels != -100).sum())
-    return total / count
+    """Per label."""
+    logits, labels = zip(*(label_logits(model, example) for example in examples), strict=True)
+    return torch.nn.functional.cross_entropy(torch.cat(logits), torch.cat(labels))
 
 
 class Trajectory(NamedTuple):
@@ -208,14 +210,14 @@ class Trajectory(NamedTuple):
     end: dict
 
 
-def train_in_plain_pytorch(settings):
+def train_in_plain_pytorch(settings, objective=mean_loss):
     """For `job`'s settings: SGD at a constant rate, since Adam would hide a wrongly scaled gradient."""
     model, start = load(settings["model.name"]), load(settings["model.name"]).state_dict()
     size, steps = settings["train.batch_size"], settings["train.steps"]
     examples, losses, norms = preview(settings), [], []
     for step in range(steps):
         model.zero_grad()
-        loss = mean_loss(model, examples[step * size : (step + 1) * size])
+        loss = objective(model, examples[step * size : (step + 1) * size])
         loss.backward()
         limit = settings["optimizer.max_grad_norm"] or torch.inf
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), limit).item())
@@ -230,8 +232,8 @@ def assert_follows(run, trajectory):
     assert_same_update(load(run.model).state_dict(), trajectory.end, trajectory.start)
 
 
-def assert_trains_as_plain_pytorch(run, settings):
-    assert_follows(run, train_in_plain_pytorch(settings))
+def assert_trains_as_plain_pytorch(run, settings, objective=mean_loss):
+    assert_follows(run, train_in_plain_pytorch(settings, objective))
 
 
 def assert_same_update(got, expected, start):

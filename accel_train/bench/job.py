@@ -32,17 +32,19 @@ from accel_train.models.configs import starting_config
 from accel_train.models.kinds import ModelKind
 from accel_train.plan.plan import Plan, make_plan
 from accel_train.registry import TASKS
+from accel_train.tasks.base import overrides
 
 _SPECIAL = {f"{role}_token": f"<{role}>" for role in ("pad", "eos", "unk", "cls", "sep", "mask")}
 _TEMPLATES = {ModelKind.SEQ2SEQ: "$A <eos>", ModelKind.CLASSIFIER: "<cls> $A <sep>"}
 _IDLE = (
     *("recipe", "name", "output_dir", "resume", "demo", "callbacks", "stages", "eval.", "generation.", "checkpoint."),
+    "distill.",
     *("data.validation", "data.test", "log.every", "log.samples", "log.model"),
     *LENGTH_KEYS,
     *("train.stop_after", "train.max_minutes", "train.early_stopping"),
 )
 _FIXED = (
-    *("demo=false", "stages=null", "train.compile=false", "train.early_stopping=null"),
+    *("demo=false", "stages=null", "distill=null", "train.compile=false", "train.early_stopping=null"),
     *("data.validation=[]", "data.validation_fraction=0", "data.test=[]"),
 )
 _FEWEST_RECORDS = 2000
@@ -178,6 +180,10 @@ class Job:
             scale = scale if "tokenizer.vocab_size" in given else replace(scale, given_vocabulary=None)
             request = resolve([*words, "tokenizer.vocab_size=1", f"model.config.vocab_size={scale.vocabulary}", *typed])
         settings = request.settings
+        if overrides(TASKS[settings.task.name], "sequence_names"):
+            raise UserError(
+                f"Trainer has no loss for {recipe}, so there is nothing to compare it with. Give another recipe."
+            )
         return cls((*words, *_data_words(workload, settings, timing, "data.train" in given), *typed), timing)
 
     def changed(self, *words: str) -> Self:

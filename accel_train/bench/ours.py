@@ -14,7 +14,7 @@ from accel_train.distributed.world import World
 from accel_train.models.fused_modules import fuse_modules
 from accel_train.plan.memory import MemoryPlanner
 from accel_train.runs.checkpoints import Totals, TrainState
-from accel_train.tasks.base import overrides
+from accel_train.tasks.base import has_own_loss
 from accel_train.training.loop import Loop
 from accel_train.training.metrics import Meter
 
@@ -40,7 +40,7 @@ def run_ours(job: Job, stopwatch: Stopwatch, world: World, without: Collection[T
         keep_freed_memory(world.device)
     hardware.choose_kernels(onednn=Technique.ONEDNN not in without and hardware.prefers_onednn(settings.data.cache))
 
-    custom_loss = overrides(plan.stages[0].train.task, "loss", "step_loss")
+    custom_loss = has_own_loss(plan.stages[0].train.task)
     backend = parallelize(plan.spec, settings, world, hardware, launched_backend(), custom_loss=custom_loss)
     if Technique.FLAT in without and Technique.FUSED_MODULES not in without:
         fuse_modules(backend.network.model)

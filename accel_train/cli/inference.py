@@ -96,9 +96,12 @@ def serve(
 @click.argument("dest")
 @checkpoint_option
 @click.option("--public", is_flag=True, help="Make the Hub repository public, or a folder fit to be published.")
-def export(run: str, dest: str, words: tuple[str, ...], checkpoint: str | None, public: bool) -> None:
+@click.option("--dtype", type=click.Choice(["fp32", "bf16"]), help="Write the weights in this type; bf16 halves them.")
+def export(
+    run: str, dest: str, words: tuple[str, ...], checkpoint: str | None, public: bool, dtype: str | None
+) -> None:
     """Write a model with its card to DEST: a new folder, s3://bucket/prefix or hf://user/name."""
-    print(printable(export_model(run, dest, words, checkpoint, public=public)))
+    print(printable(export_model(run, dest, words, checkpoint, public=public, dtype=dtype)))
 
 
 def _noting_secrets(saved: SavedModel) -> SavedModel:

@@ -39,6 +39,8 @@ def prepare(words: tuple[str, ...]) -> None:
         download_pretrained(spec.kind, spec.config, spec.source, strict=spec.settings.strict)
     if name := request.settings.model.name:
         print(f"model: {_local_copy(name, request.settings.model.revision)}")
+    if teacher := request.settings.distill.teacher:
+        print(f"teacher: {_local_copy(teacher, None)}")
     print(f"tokenizer: {_local_copy(spec.tokenizer.name_or_path, None)}")
     for split, folder in dict.fromkeys((each.split, each.cache.folder) for each in plan.datasets()):
         print(f"{split} tokens: {folder}")

@@ -8,7 +8,7 @@ from pydantic import AfterValidator
 from pydantic_core import to_jsonable_python
 
 from accel_train.config.keys import FAMILIES
-from accel_train.config.privacy import with_folders_marked, without_secrets
+from accel_train.config.privacy import MODEL_KEYS, with_folders_marked, without_secrets
 from accel_train.config.settings import INCIDENTAL, Section, Settings
 from accel_train.files import fingerprint
 from accel_train.registry import TASKS
@@ -21,6 +21,7 @@ DIGEST = "#digest"
 PLUGIN_TASK = "plugin_task"
 """Beside weights, this key names the task if it was a plugin's, so that no built-in namesake is taken for it."""
 _FROM_PLUGINS = "plugins"
+_WITH_WEIGHTS = ("model.name", "distill.teacher")
 
 
 def changed_values(settings: Settings, *, incidental: bool) -> dict[str, Any]:
@@ -35,7 +36,7 @@ def identify(settings: Settings, digests: Mapping[str, Sequence[str]]) -> Identi
     """
     identity = changed_values(settings, incidental=False)
     identity |= {f"{family}.name": getattr(settings, family).name for family in FAMILIES}  # each its class's default
-    identity |= {key: identity[key].removeprefix("./") for key in ("model.name", "tokenizer.name") if key in identity}
+    identity |= {key: identity[key].removeprefix("./") for key in MODEL_KEYS if key in identity}
     if len(settings.stages) > 1:
         identity["stages"] = list(settings.stages)
     if best := settings.checkpoint.best:  # scores from before a resume must compare with those after it
@@ -68,7 +69,7 @@ def differences(saved: Identity, given: Identity) -> list[str]:
             return f"plugins gave its {before} and now give {now}" if saved[key] else f"plugins now give its {now}"
         name = key.removesuffix(DIGEST)
         if key in ("data.train", "data.validation") or (key != name and saved.get(name) == given.get(name)):
-            other = "now has other weights, config or tokenizer" if name == "model.name" else "has other content"
+            other = "now has other weights, config or tokenizer" if name in _WITH_WEIGHTS else "has other content"
             return f"{name} {other}"
         return f"{name} was {saved.get(name, 'the default')} and is now {given.get(name, 'the default')}"
 

@@ -64,9 +64,14 @@ def nested(values: dict[str, Any]) -> dict[str, Any]:
     return tree
 
 
+def kinds_of(annotation: Any) -> set[Any]:
+    """Returns the bare types that it is, or is made of."""
+    return {get_origin(each) or each for each in (annotation, *get_args(annotation))}
+
+
 def read_value(value: Any, annotation: Any) -> Any:
     """Gives text the shape that its type has. Pydantic then converts the scalars."""
-    kinds = {get_origin(each) or each for each in (annotation, *get_args(annotation))}
+    kinds = kinds_of(annotation)
     if annotation is Any:
         return _guess(value)
     if kinds & {list, tuple} and isinstance(value, str):

@@ -16,10 +16,11 @@ from accel_train.urls import HIDDEN, HUB_DATA, bare, is_redacted, is_secret_key,
 WITHHELD = "…/"
 """This stands for all of a location but its last name."""
 DATA_KEYS = ("data.train", "data.validation", "data.test")
+MODEL_KEYS = ("model.name", "tokenizer.name", "distill.teacher")
 LOCAL_KEYS = ("name", "output_dir", "resume", "log", "data.cache_dir")
 """These say nothing of the model, and are not published."""
 
-_LOCATION_KEYS = (*DATA_KEYS, "model.name", "tokenizer.name", "plugins", "eval.metrics")
+_LOCATION_KEYS = (*DATA_KEYS, *MODEL_KEYS, "plugins", "eval.metrics")
 _PUBLIC_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -79,6 +80,7 @@ def with_folders_marked(settings: Settings) -> Settings:
     return settings.replacing(
         model={"name": marked(settings.model.name)},
         tokenizer={"name": marked(settings.tokenizer.name)},
+        distill={"teacher": marked(settings.distill.teacher)},
         eval={"metrics": [marked(name) if "/" in name else name for name in settings.eval.metrics]},
     )
 

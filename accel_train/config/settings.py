@@ -51,7 +51,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Switch = Literal["auto"] | bool
 Interval = Count | Literal["epoch"]
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
-Format = Literal["text", "paragraph", "file", "tsv", "csv", "jsonl", "json"]
+Format = Literal["text", "paragraph", "file", "tsv", "csv", "jsonl", "json", "conll"]
 
 
 class Section(BaseModel):
@@ -121,6 +121,16 @@ class ModelSettings(Section):
     freeze: list[str] = Field(default=[])
     """Patterns of the parameters that are not trained, such as `embeddings` or `layer.[0-5]`."""
     lora: LoraSettings = LoraSettings()
+    quantize: Literal["nf4"] | None = None
+    """Holds the frozen matrices of a LoRA run in four bits, which is QLoRA."""
+
+    @model_validator(mode="after")
+    def _quantized_is_frozen(self) -> Self:
+        if self.quantize and not self.lora.rank:
+            raise ValueError(
+                f"model.quantize={self.quantize} leaves weights that cannot be trained; add model.lora.rank=16"
+            )
+        return self
 
     @model_validator(mode="after")
     def _lora_has_a_base(self) -> Self:
@@ -178,11 +188,30 @@ class TokenizerSettings(Section):
     stops if most records hold one. With `never` it is text even then."""
 
 
+class DistillSettings(Section):
+    """These settings have the model learn another's predictions, beside the labels."""
+
+    teacher: str | None = None
+    """Turns distillation on: a Hub id, a model folder or a run folder, with the same vocabulary and classes."""
+    weight: Annotated[float, Field(gt=0, le=1)] = 0.5
+    """The teacher's share of the loss. The labels have the rest."""
+    temperature: PositiveFloat = 1.0
+    """Both models' logits are divided by this before they are compared."""
+
+    @model_validator(mode="after")
+    def _nothing_ignored(self) -> Self:
+        if not self.teacher and (given := self.model_dump(exclude={"teacher"}, exclude_defaults=True)):
+            key, value = given.popitem()
+            raise ValueError(f"distill.{key}={value} has no effect without a teacher; add distill.teacher=MODEL")
+        return self
+
+
 class ReadingSettings(Section):
     """These settings decide which records a file's bytes give, so all of them go into the cache's keys."""
 
     format: Literal["auto"] | Format = "auto"
-    """`text` is a record a line, as against a `paragraph` or a `file`. `tsv` has no quoting; `csv` has."""
+    """`text` is a record a line, as against a `paragraph` or a `file`. `tsv` has no quoting; `csv` has. `conll`
+    is a word a line, with its tag."""
     encoding: str = "utf-8"
     """The encoding of files that have no byte-order mark, such as `shift_jis` or `windows-1252`."""
     header: bool | None = None
@@ -200,6 +229,18 @@ class ReadingSettings(Section):
     """The column of the output."""
     messages_field: str | None = None
     """The column of a chat's messages."""
+    chosen_field: str | None = None
+    """The column of the preferred answer."""
+    rejected_field: str | None = None
+    """The column of the other answer."""
+    anchor_field: str | None = None
+    """The column of the query, or of the first of two texts, for embeddings."""
+    positive_field: str | None = None
+    """The column of the text that matches it."""
+    negative_field: str | None = None
+    """The column of a text that does not, or of a list of such."""
+    score_field: str | None = None
+    """The column that says how alike the two are."""
     label_field: str | None = None
     """The column of the label."""
     group_field: str | None = None
@@ -428,7 +469,8 @@ class LogSettings(Section):
     project: str | None = Field(default=None, pattern=r"^[^/\\#?%:]{1,128}$")
     """The W&B project; by default `WANDB_PROJECT`, or else `accel-train`."""
     samples: bool = False
-    """Uploads a few validation inputs, outputs and references to W&B. Otherwise no text of the data is sent."""
+    """Uploads a few validation inputs, outputs and references to W&B, and each class's scores under its name. Otherwise
+    no text of the data is sent."""
     model: bool = False
     """Uploads the final model to W&B, as an artifact."""
 
@@ -465,6 +507,7 @@ class Settings(Section):
     task: SerializeAsAny[TaskOptions]
     model: ModelSettings = ModelSettings()
     tokenizer: TokenizerSettings = TokenizerSettings()
+    distill: DistillSettings = DistillSettings()
     data: DataSettings = DataSettings()
     train: TrainSettings = TrainSettings()
     stages: dict[str, Stage] = Field(default={})

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from functools import cache
 from operator import attrgetter
-from typing import Any, get_origin
+from typing import Any
 
 from pydantic import ValidationError, create_model
 
 from accel_train.config.identity import PLUGIN_TASK, changed_values
-from accel_train.config.keys import FAMILIES, family_member, key_types, nested, read_value
+from accel_train.config.keys import FAMILIES, family_member, key_types, kinds_of, nested, read_value
 from accel_train.config.merging import EXCLUSIVE_KEYS
 from accel_train.config.privacy import without_secrets
 from accel_train.config.recipes import Layer, value_of
@@ -105,7 +105,7 @@ class SettingsValidator:
 
     def _read(self, sources: dict[str, str], types: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         """Returns the values of the keys that `types` knows. `sources` maps each key to its name in the layer."""
-        open_ended = tuple(f"{key}." for key, annotation in types.items() if get_origin(annotation) is dict)
+        open_ended = tuple(f"{key}." for key, annotation in types.items() if dict in kinds_of(annotation))
         values = {}
         for key, source in sources.items():
             value = self._layer[source].value

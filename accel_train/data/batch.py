@@ -69,7 +69,7 @@ class Batch:
                 self.rows[labels] - start,
                 self.targets[labels],
                 None if self.weights is None else self.weights[labels],
-                self.position_ids[span],
+                None if self.positions is None else self.positions[span],
                 None if self.token_types is None else self.token_types[span],
             )
 

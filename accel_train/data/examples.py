@@ -186,7 +186,10 @@ class SplitRecords(WholeRecords):
     PARTS = "parts"
 
     def prefetch(self, indices: Ints) -> None:
-        rows, longest = self.records[indices], max(side.limit for side in self._sides.values())
+        self._prefetch_rows(self.records[indices])
+
+    def _prefetch_rows(self, rows: Ints) -> None:
+        longest = max(side.limit for side in self._sides.values())
         for name in self.cache.columns.keys() - {self.PARTS}:
             self.cache[name].prefetch_rows(rows, longest)
 
@@ -200,3 +203,22 @@ class SplitRecords(WholeRecords):
     def _kept(self, skipped: Ints) -> KeptIndices:
         parts = self._each_record()
         return KeptIndices(int(parts.offsets[-1]), span_indices(parts.offsets[skipped], parts.lengths(skipped)))
+
+
+class GroupedRecords(SplitRecords):
+    """Makes one example of each record, with a sequence for each of its `PARTS`, as a pair of answers has."""
+
+    def sequences(self, indices: Ints) -> Ragged:
+        """Returns the numbers of each example's rows."""
+        parts, records = self._each_record(), self.records[indices]
+        return Ragged(span_indices(parts.offsets[records], counts := parts.lengths(records)), counts)
+
+    def lengths(self, indices: Ints) -> Ints:
+        [side], rows = self._sides.values(), self.sequences(indices)
+        return np.add.reduceat(np.minimum(self._uncut(side, rows.values), side.limit), rows.starts)
+
+    def prefetch(self, indices: Ints) -> None:
+        self._prefetch_rows(self.sequences(indices).values)
+
+    def _kept(self, skipped: Ints) -> KeptIndices:
+        return KeptIndices(self._total, skipped)

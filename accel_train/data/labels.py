@@ -1,15 +1,21 @@
 """Works out which of the values in a column of labels are classes."""
 
+import json
+import math
 import re
 import reprlib
 import shlex
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
+from accel_train.data.reading.lists import read_list
 from accel_train.data.records import Record
 from accel_train.errors import UserError
+
+ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
+"""These are Transformers' names for what a classifier does."""
 
 MOST_CLASSES = 5000
 _MOST_SPELLINGS = 20 * MOST_CLASSES
@@ -54,7 +60,8 @@ def count_labels(records: Iterable[Record], trained: int) -> list[Label]:
     places: dict[tuple[Any, str | None], str] = {}
     everywhere, in_training = Counter[object](), Counter[object]()
     for number, record in enumerate(records):
-        places.setdefault(key := (record.values["label"], record.label_name), record.place)
+        value = json.dumps(label, ensure_ascii=False) if isinstance(label := record.values["label"], list) else label
+        places.setdefault(key := (value, record.label_name), record.place)
         everywhere[key] += 1
         in_training[key] += number < trained
         if len(places) > _MOST_SPELLINGS:
@@ -67,6 +74,55 @@ def with_unseen(labels: Sequence[Label], saved_names: Sequence[str]) -> list[Lab
     seen = {each.saved_name for each in labels}
     unseen = [Label(number, name, "", 0, 0) for number, name in enumerate(saved_names) if name not in seen]
     return [*labels, *unseen] if len(saved_names) - len(unseen) > 1 else list(labels)
+
+
+def as_number(label: object) -> float | None:
+    """Returns the finite number that a label is, with a decimal point or a decimal comma."""
+    text = str(label)
+    if not (_WHOLE.fullmatch(text) or _FRACTION.fullmatch(text)) or text.endswith("%"):
+        return None
+    return number if math.isfinite(number := float(text.replace(",", "."))) else None
+
+
+def label_parts(label: object) -> list[str]:
+    """Returns the classes that a label lists."""
+    items = label if isinstance(label, list) else read_list(str(label))
+    if items is None:
+        items = _SEPARATOR.split(str(label).strip("[]") if _BRACKETED.fullmatch(str(label)) else str(label))
+    return [name for each in items if (name := str(each).strip())]
+
+
+def find_problem_type(labels: Sequence[Label]) -> ProblemType:
+    """Goes by what only one type explains. `find_classes` refuses the rest, such as `2,5`, which may be either."""
+    names = [each.name for each in labels if not each.saved_name]
+    numbers = {name for name in names if as_number(name) is not None}
+    fractions = [name for name in numbers if isinstance(class_key(name), str) and "," not in name]
+    if fractions and sum(each.records if each.name in numbers else -each.records for each in labels) > 0:
+        return "regression"
+    is_list = _list_test(labels)
+    lists = [name for name in names if read_list(name) is not None or (is_list(name) and as_number(name) is None)]
+    return "multi_label_classification" if lists else "single_label_classification"
+
+
+def listed_classes(labels: Sequence[Label]) -> list[Label]:
+    """Returns the parts of lists as labels of their own, each in its commonest spelling."""
+    places, records, trained = dict[str, str](), Counter[str](), Counter[str]()
+    for label in labels:
+        for part in set(label_parts(label.name)):
+            places.setdefault(part, label.place)
+            records[part] += label.records
+            trained[part] += label.trained
+    values = {part: key if isinstance(key := class_key(part), int) else part for part in places}
+    return _merged([Label(values[part], None, places[part], records[part], trained[part]) for part in sorted(places)])
+
+
+def flag_count(labels: Sequence[Label]) -> int:
+    """Returns the length of the lists if each has a 0 or a 1 for every class, and otherwise 0."""
+    lists = [label_parts(each.name) for each in labels]
+    [length, *others] = {len(each) for each in lists}
+    return (
+        length if length > 1 and not others and all(class_key(part) in (0, 1) for each in lists for part in each) else 0
+    )
 
 
 def find_classes(labels: Sequence[Label], *, skip_gaps: bool) -> list[str]:
@@ -128,29 +184,33 @@ def _merged(labels: Sequence[Label]) -> list[Label]:
     return sorted(commonest, key=lambda each: (isinstance(each.value, str), each.value, each.name))
 
 
-def _refuse_fractions_and_lists(labels: Sequence[Label]) -> None:
-    spelled = [each for each in labels if not each.saved_name and isinstance(class_key(each.value), str)]
+def _list_test(labels: Sequence[Label]) -> Callable[[str], bool]:
+    """Returns what tells a list from a name that holds a separator: a list's parts occur elsewhere too."""
     parts = {each.name: _SEPARATOR.split(each.name.casefold()) for each in labels}
-    uses = Counter(part for each in parts.values() for part in set(each))
-    alone = {name.casefold() for name in parts}
+    uses, alone = Counter(part for each in parts.values() for part in set(each)), {name.casefold() for name in parts}
+    return lambda name: (
+        len(own := parts[name]) > 1 and (all(uses[each] > 1 for each in own) or not alone.isdisjoint(own))
+    )
 
-    def is_list(name: str) -> bool:
-        if len(own := parts[name]) > 1 and (all(uses[part] > 1 for part in own) or alone.intersection(own)):
-            return True
-        words = _WEAK_SEPARATOR.split(name.casefold())  # these also stand within names, as in Sci/Tech
-        return bool(_BRACKETED.fullmatch(name)) or (len(set(words)) > 1 and alone.issuperset(words))
 
-    for label in spelled:
+def _refuse_fractions_and_lists(labels: Sequence[Label]) -> None:
+    is_list, alone = _list_test(labels), {each.name.casefold() for each in labels}
+    for label in (each for each in labels if not each.saved_name and isinstance(class_key(each.value), str)):
+        words = set(_WEAK_SEPARATOR.split(label.name.casefold()))  # these also stand within names, as in Sci/Tech
         if _FRACTION.fullmatch(label.name):
-            problem, remedy = "is a fraction", "Round the scores into classes"
-        elif is_list(label.name):
-            problem, remedy = "is a list", "Give each record one label"
+            problem, remedy = "is a fraction", "For scores, give plain numbers and task.problem_type=regression"
+            if "," in label.name:
+                remedy += "; for lists of numbers, add task.problem_type=multi_label_classification"
+        elif is_list(label.name) or _BRACKETED.fullmatch(label.name) or (len(words) > 1 and words <= alone):
+            problem, remedy = (
+                "is a list",
+                "For several labels, part them with commas, and leave task.problem_type at auto",
+            )
         else:
             continue
         raise UserError(
-            f"{label.place}: the label {reprlib.repr(label.name)} {problem}, and a classifier learns one class for "
-            f"each record. {remedy}, or name another column with data.label_field. If such values are the names of "
-            "classes, list all the classes in task.labels."
+            f"{label.place}: the label {reprlib.repr(label.name)} {problem}, and no class. {remedy}. If such values "
+            "are the names of classes, list all the classes in task.labels."
         )
 
 
@@ -167,7 +227,7 @@ def _refuse_texts(labels: Sequence[Label]) -> None:
     raise UserError(
         f"{first.place}: {sign}, such as {reprlib.repr(first.name)}, so this column holds texts or ids. Name the "
         "columns with data.text_field and data.label_field, by their numbers if there is no header. If these are the "
-        "classes, list them in task.labels."
+        "classes, list them in task.labels; if they are scores, add task.problem_type=regression."
     )
 
 

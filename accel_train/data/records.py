@@ -26,8 +26,9 @@ class Column:
     """This is the key in `Record.values`. The setting `data.<name>_field` names the column in the user's files."""
     aliases: tuple[str, ...] = ()
     """These are its other usual names, in order of preference. `name` comes first, unless it is among them."""
-    kind: Literal["text", "label"] | Callable[[Any], Value] = "text"
-    """Text is a string, or a list of token ids. A label is a whole number, or else a string.
+    kind: Literal["text", "label", "labels"] | Callable[[Any], Value] = "text"
+    """Text is a string, or a list of token ids. A label is a whole number, or else a string. "labels"
+    is one label, or a list of them.
 
     Anything else is a function from what the file holds to the value, which raises `BadRecord` if there is none.
     """
@@ -41,6 +42,10 @@ class Column:
     """
     unless: Callable[[Any], bool] | None = None
     """This tells whether a value shows that an optional column means something else. Its file then leaves it unread."""
+    all_or_none: bool = False
+    """In a file that has this optional column, a record without a value in it is bad."""
+    are_tags: bool = False
+    """It holds a tag for each word of the column `text`, so a file may be in CoNLL's format."""
 
     @property
     def key(self) -> list[object]:

@@ -1,6 +1,7 @@
 """Makes the built-in sample: Python's own documentation, written out in the formats that recipes read."""
 
 import ast
+import builtins
 import json
 import platform
 import re
@@ -12,13 +13,13 @@ from pydoc_data.topics import topics
 from accel_train.data.cache_folder import verified_folder
 from accel_train.data.hashing import key_of
 
-_VERSION = 4
+_VERSION = 5
 _PACKAGES = ("", "asyncio", "email", "http", "importlib", "logging", "multiprocessing", "tkinter", "unittest", "urllib")
 _LABELLED = ("asyncio", "email", "tkinter")
 
 
 def sample_folder(cache: Path) -> Path:
-    """Returns the folder of prose.txt, tweets.jsonl, summaries.jsonl, pairs.tsv, labels.jsonl and chats.jsonl."""
+    """Returns the folder of its files, one for each kind of data."""
     return verified_folder(cache / "sample" / f"v{_VERSION}-python{platform.python_version()}", "the sample", _write)
 
 
@@ -36,8 +37,12 @@ def _write(folder: Path) -> None:
     _write_lines(folder / "summaries.jsonl", map(json.dumps, summaries))
     labelled = ({"text": " ".join(each), "label": package} for package in _LABELLED for each in docstrings[package])
     _write_lines(folder / "labels.jsonl", map(json.dumps, labelled))
-    lines = ((package, each[0]) for package in _LABELLED for each in docstrings[package] if len(each[0]) <= 100)
+    lines = [(package, each[0]) for package in _LABELLED for each in docstrings[package] if len(each[0]) <= 100]
     _write_lines(folder / "chats.jsonl", (json.dumps(chat) for each in lines for chat in _chats(*each)))
+    _write_lines(folder / "preferences.jsonl", (json.dumps(_preference(*each)) for each in lines))
+    _write_lines(folder / "tags.conll", (row for line in short for row in _tagged(line)))
+    halves = ({"anchor": each[0], "positive": each[1]} for each in texts if each[1:] and len(each[0]) <= 100)
+    _write_lines(folder / "passages.jsonl", map(json.dumps, halves))
 
 
 def _docstrings(package: str) -> Iterator[tuple[str, ...]]:
@@ -75,6 +80,24 @@ def _garbled(line: str, number: int) -> str:
 def _chats(package: str, line: str) -> Iterator[dict[str, str]]:
     yield {"prompt": f"{line} Where is that from?", "response": f"That is from the {package} package."}
     yield {"prompt": f"Quote the documentation of {package}.", "response": f"The {package} package says: {line}"}
+
+
+def _preference(package: str, line: str) -> dict[str, str]:
+    other = _LABELLED[(_LABELLED.index(package) + 1 + len(line) % 2) % len(_LABELLED)]
+    chosen, rejected = (f"That is from the {each} package." for each in (package, other))
+    return {"prompt": f"{line} Where is that from?", "chosen": chosen, "rejected": rejected}
+
+
+def _tagged(line: str) -> Iterator[str]:
+    """Yields CoNLL's lines, in which Python's constants and names of built-in types are entities."""
+    for word in re.findall(r"\w+|\S", line):
+        kind = (
+            "constant"
+            if word in ("True", "False", "None")
+            else isinstance(getattr(builtins, word, None), type) and "type"
+        )
+        yield f"{word}\t{f'B-{kind}' if kind else 'O'}"
+    yield ""
 
 
 def _write_lines(path: Path, lines: Iterable[str]) -> None:

@@ -17,6 +17,7 @@ from accel_train.errors import UserError
 from accel_train.models.freezing import folded, unfolded
 from accel_train.models.fused_modules import WorkingWeights
 from accel_train.models.networks.base import Inputs, Network
+from accel_train.models.quantization import quantized_layers, without_quantized
 from accel_train.models.spec import ModelSpec
 from accel_train.models.structure import Tensors, parameter_traits, saved_tensors
 from accel_train.models.weights import assign
@@ -89,8 +90,10 @@ class Backend(ABC):
     @torch.no_grad()
     def load(self, tensors: Tensors, *, partial: bool = False) -> None:
         """Overwrites the weights with a stream that the first rank alone reads. It has them all, unless `partial`."""
-        slots = dict(saved_tensors(self.network.model))
-        for name, whole in unfolded(self.network.model, self.world.broadcast(tensors)):
+        model, slots = self.network.model, dict(saved_tensors(self.network.model))
+        for name, whole in unfolded(
+            model, without_quantized(model, self.world.broadcast(tensors), self.hardware.device)
+        ):
             slot = slots.pop(name)
             self._overwrite(slot, whole.to(slot.dtype))
         if slots and not partial:
@@ -152,7 +155,8 @@ class Backend(ABC):
 
     def _all_weights(self) -> Tensors:
         model = self.network.model
-        return folded(model, ((name, self._whole(tensor).detach()) for name, tensor in saved_tensors(model)))
+        yield from folded(model, ((name, self._whole(tensor).detach()) for name, tensor in saved_tensors(model)))
+        yield from ((name, layer.weight) for name, layer in quantized_layers(model).items())
 
     @cached_property
     def _trained(self) -> dict[str, nn.Parameter]:

@@ -29,6 +29,7 @@ def evaluate(saved: SavedModel, *, predict_all: bool) -> Evaluation:
         from accel_train.plan.memory import MemoryPlanner
         from accel_train.plan.summary import report_overflows, report_skips
         from accel_train.training.evaluation import Evaluator
+        from accel_train.training.reference import Reference
 
     backend = load_model(saved)
     dataset = build_dataset(backend.spec, saved.settings, corpus, split)
@@ -37,6 +38,9 @@ def evaluate(saved: SavedModel, *, predict_all: bool) -> Evaluation:
     corpus.report_skips([split])
     report_skips(dataset)
     report_overflows(dataset, corpus, backend.spec)
+    if dataset.task.needs_reference():
+        with Reference(saved.settings, corpus, backend, saved=saved.folder) as reference:
+            dataset = reference.added_to(dataset)
     evaluator = Evaluator(saved.settings, backend, MemoryPlanner(saved.settings, backend), dataset.task)
     return evaluator.evaluate(dataset, predict_all=predict_all)
 

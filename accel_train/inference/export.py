@@ -16,16 +16,18 @@ from accel_train.errors import UserError
 from accel_train.files import expanded, read_json, write_json, write_text
 from accel_train.gc_tuning import reduced_gc
 from accel_train.inference.destinations import find_destination
-from accel_train.inference.saved_model import SavedModel, find_saved_model, name_of, run_of
+from accel_train.inference.saved_model import SavedModel, find_saved_model, name_of
 from accel_train.models.compatibility import make_compatible
 from accel_train.runs.checkpoints import MANIFEST, saved_state
-from accel_train.runs.folder import SETTINGS_FILE, RunFolder
+from accel_train.runs.folder import SETTINGS_FILE, RunFolder, run_of
 from accel_train.runs.integrity import files_in, write_digests
 
 _FOR_LOADING = {"model.trust_remote_code", "plugins"}
 
 
-def export_model(run: str, address: str, words: Sequence[str], checkpoint: str | None, *, public: bool) -> str:
+def export_model(
+    run: str, address: str, words: Sequence[str], checkpoint: str | None, *, public: bool, dtype: str | None = None
+) -> str:
     """Exports a run's model to `address`, and returns where it now is."""
     if idle := sorted(read_words(words)[0].keys() - _FOR_LOADING):
         raise UserError(*(f"{key} has no effect on an export, which keeps the run's settings." for key in idle))
@@ -40,6 +42,10 @@ def export_model(run: str, address: str, words: Sequence[str], checkpoint: str |
             _write_checkpoint(saved, source, staged)
         else:
             _copy_model(source, staged, link=not destination.is_local)
+        if dtype:
+            from accel_train.inference.casting import cast_weights
+
+            cast_weights(staged, dtype)
         _complete(staged, saved.settings)
         write_text(staged / SETTINGS_FILE, published_recipe(recipe, keep_paths=destination.is_local and not public))
         if public:

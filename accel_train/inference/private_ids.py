@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from huggingface_hub import HfApi, constants, metadata_save
 
-from accel_train.config.privacy import WITHHELD, is_public_name
+from accel_train.config.keys import dotted
+from accel_train.config.privacy import MODEL_KEYS, WITHHELD, is_public_name
 from accel_train.console import say
 from accel_train.data.reading.sources import short_names
 from accel_train.data.reading.stores import retried
@@ -50,7 +51,8 @@ def withhold_private_ids(folder: Path, settings: Mapping[str, Any]) -> None:
 
 def _repositories(settings: Mapping[str, Any], metadata: Mapping[str, Any]) -> set[_Repository]:
     """Returns the Hub repositories that are named. A name with no owner is one of the Hub's own, or a module's."""
-    named = [(settings.get(group, {}).get("name"), "model") for group in ("model", "tokenizer")]
+    values = dotted(settings)
+    named = [(values.get(key), "model") for key in MODEL_KEYS]
     named += [found for split in _splits(settings) for found in map(_holder, split) if found]
     named += [(name, "space") for name in _listed(settings.get("eval", {}).get("metrics"))]
     named += [(name, kind) for field, kind in _CARD_FIELDS.items() for name in _listed(metadata.get(field))]

@@ -15,7 +15,7 @@ from accel_train.errors import UserError
 from accel_train.files import expanded
 from accel_train.registry import METRICS, TASKS
 from accel_train.runs.checkpoints import find_damage
-from accel_train.runs.folder import SETTINGS_FILE, RunFolder
+from accel_train.runs.folder import SETTINGS_FILE, RunFolder, run_of
 from accel_train.runs.integrity import find_model_damage, manual_edit_hint, require_intact
 from accel_train.tasks.base import overrides
 from accel_train.training.model_card import name_in_card
@@ -83,11 +83,6 @@ def name_of(saved: SavedModel) -> str:
         return Path(name).resolve().name if Path(name).is_dir() else name
     folder = saved.folder.resolve()
     return name_in_card(folder) or run_of(folder).metadata().get("name") or folder.name
-
-
-def run_of(checkpoint: Path) -> RunFolder:
-    """Returns a checkpoint's run, which has no metadata and no metrics if the checkpoint was copied out of it."""
-    return RunFolder(checkpoint.resolve().parent.parent)
 
 
 def _saved_settings(file: Path, typed: Layer) -> tuple[list[str], str | None]:

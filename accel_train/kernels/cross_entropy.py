@@ -1,19 +1,21 @@
 """The output layer and its softmax are one operation here, which never holds all the logits."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from accel_train.kernels.matmul import compute_dtype, fp32_product, no_autocast, product
+from accel_train.kernels.matmul import compute_dtype, fp32_product, linear, no_autocast, product
 from accel_train.kernels.switches import kernels_on
 
 _CHUNK, _FUSED_CHUNK = 2**26, 2**29
 """This many logits are held at once. Each chunk makes a pass over the weight's gradient, so chunks are large."""
 _PIECE_ON_CPU = 2**19
 """The softmax takes a chunk in pieces that stay in the processor's cache."""
+_NEVER = -1e4
+"""This logit has no probability, and is finite in fp16."""
 _FP16_GAIN = 2.0**12
 """Most probabilities are below fp16's smallest normal number, and the loss scale arrives only in backward."""
 
@@ -30,9 +32,20 @@ class Teacher(NamedTuple):
     """With one, a label's loss is (1 − weight) · cross-entropy + weight · temperature² · KL(teacher ‖ student)."""
 
     hidden: Tensor  # [labels, its own width]
-    layer: OutputLayer
+    layer: OutputLayer | None
+    """Without one, `hidden` holds its logits."""
     weight: float
     temperature: float
+
+    def over(self, classes: int) -> Self:
+        """Returns it with at least this many classes. Those that it lacks only pad a vocabulary."""
+        if self.layer is None:
+            return self._replace(hidden=F.pad(self.hidden, (0, max(0, classes - self.hidden.shape[1])), value=_NEVER))
+        weight, bias, cap = self.layer
+        if (lacking := classes - len(weight)) <= 0:
+            return self
+        bias = F.pad(weight.new_zeros(len(weight)) if bias is None else bias, (0, lacking), value=_NEVER)
+        return self._replace(layer=OutputLayer(F.pad(weight, (0, 0, 0, lacking)), bias, cap))
 
 
 def linear_cross_entropy(
@@ -43,9 +56,20 @@ def linear_cross_entropy(
     teacher: Teacher | None = None,
 ) -> Tensor:
     """Returns the weighted sum of the labels' losses, and makes its gradients at once."""
-    dtype = compute_dtype(hidden)
+    dtype, teacher = compute_dtype(hidden), teacher and teacher.over(len(layer.weight))
     with no_autocast(hidden):
         return _LinearCrossEntropy.apply(hidden, *layer, targets, weights, teacher, dtype)
+
+
+def distilled_cross_entropy(logits: Tensor, targets: Tensor, weights: Tensor, teacher: Teacher) -> Tensor:
+    """Returns the same sum for a model that gives its logits whole."""
+    classes = logits.shape[1]
+    taught, layer, share, temperature = teacher.over(classes)
+    if layer:
+        taught = soft_capped(linear(taught, layer.weight, layer.bias).float(), layer.cap)
+    ours, theirs = ((each[:, :classes] / temperature).log_softmax(1) for each in (logits, taught))
+    divergence = F.kl_div(ours, theirs, reduction="none", log_target=True).sum(1)
+    return (F.cross_entropy(logits, targets, reduction="none").lerp(temperature**2 * divergence, share) * weights).sum()
 
 
 @torch.no_grad()
@@ -114,12 +138,14 @@ class _Head:
         """Returns the loss, and `gain` times its gradients for `hidden`, the weight and the bias."""
         losses, shares = torch.empty_like(targets, dtype=torch.float32), weights * self.gain
         d_hidden, d_weight, d_bias = torch.empty_like(hidden, dtype=torch.float32), None, None
-        teachers_head = teacher and _Head(teacher.layer, self.weight.dtype)
+        teachers_head = teacher and teacher.layer and _Head(teacher.layer, self.weight.dtype)
         for chunk in self._chunks(len(hidden)):
             rows, lesson = hidden[chunk].to(self.weight.dtype), None
-            if teacher and teachers_head:
-                taught = teachers_head.logits(teacher.hidden[chunk])
-                lesson = _Lesson(taught, teachers_head.cap, teacher.weight, teacher.temperature)
+            if teacher:
+                taught, cap = teacher.hidden[chunk].contiguous(), None
+                if teachers_head:
+                    taught, cap = teachers_head.logits(taught), teachers_head.cap
+                lesson = _Lesson(taught, cap, teacher.weight, teacher.temperature)
             logits = self.logits(rows)
             losses[chunk] = self._to_gradient(logits, targets[chunk], shares[chunk], lesson)
             d_hidden[chunk] = fp32_product(logits, self.weight.T)

@@ -14,7 +14,17 @@ from accel_train.registry import METRICS
 Scorer = Callable[[Sequence[str], Sequence[str]], dict[str, float]]
 """A scorer takes outputs and their references, and returns scores by name. With no outputs it returns none."""
 
-LOWER_IS_BETTER = {"cer", "wer", "ter", "character_cer_score", "charcut_mt", "loss", "perplexity", "bits_per_byte"}
+LOWER_IS_BETTER = {
+    "cer",
+    "wer",
+    "ter",
+    "character_cer_score",
+    "charcut_mt",
+    "loss",
+    "perplexity",
+    "bits_per_byte",
+    "mae",
+}
 """These are the scores whose best value is their lowest."""
 
 _SAMPLE = (["the cat sat on a mat", "it rained all day"], ["the cat sat on the mat", "it rained all night"])

@@ -39,9 +39,9 @@ _REVERSIBLE = ("fp8", "mxfp4")
 _IDS_IN_CONFIG = ("bos_token_id", "pad_token_id", "decoder_start_token_id", "forced_eos_token_id")
 
 
-def model_source(settings: ModelSettings) -> ModelSource | None:
+def model_source(settings: ModelSettings, key: str = "model.name") -> ModelSource | None:
     name = settings.name
-    return None if name is None else ModelSource("model.name", name, settings.revision, settings.trust_remote_code)
+    return None if name is None else ModelSource(key, name, settings.revision, settings.trust_remote_code)
 
 
 def read_config(source: ModelSource) -> PreTrainedConfig:
@@ -49,11 +49,11 @@ def read_config(source: ModelSource) -> PreTrainedConfig:
         return AutoConfig.from_pretrained(**arguments)
 
 
-def starting_config(settings: ModelSettings, kind: ModelKind) -> PreTrainedConfig:
-    """Returns the config that the settings describe, and refuses a model of the wrong kind."""
-    source, overrides = model_source(settings), dict(settings.config)
+def starting_config(settings: ModelSettings, kind: ModelKind, key: str = "model.name") -> PreTrainedConfig:
+    """Returns the config that the settings describe, and refuses a model of the wrong kind, citing `key`."""
+    source, overrides = model_source(settings, key), dict(settings.config)
     config = _named_config(source, settings) if source else _default_config(str(settings.type))
-    label = f"model.name={settings.name}" if source else f"model.type={settings.type}"
+    label = f"{key}={settings.name}" if source else f"model.type={settings.type}"
     if is_multimodal(config):
         config = _text_model(config, label)
         overrides = overrides.pop("text_config", {}) | overrides

@@ -1,5 +1,6 @@
 """What a task knows of a model without torch is its kind, its roles, its end tokens and the form of its examples."""
 
+import re
 from enum import Enum
 from typing import Any
 
@@ -44,6 +45,15 @@ class Role(Enum):
 
 def end_ids(config: object) -> list[int]:
     return as_list(getattr(config, "eos_token_id", None))
+
+
+def dropout_fields(config: Any) -> set[str]:
+    """Returns the config's fields that turn on some dropout in the model's body."""
+    return {
+        key
+        for key, rate in config.to_dict().items()
+        if re.match("(?!summary|class).*drop", key) and isinstance(rate, float) and rate
+    }
 
 
 def as_list(ids: int | list[int] | None) -> list[int]:

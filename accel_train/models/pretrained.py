@@ -70,6 +70,11 @@ def download_pretrained(kind: ModelKind, config: PreTrainedConfig, source: Model
     report_fresh(source, _load(kind, config, source, strict, dtype=torch.float32, device_map="meta")[1])
 
 
+def missing_weights(kind: ModelKind, config: PreTrainedConfig, source: ModelSource) -> list[str]:
+    """Does the same, and returns the names of the parameters that it has no weights for."""
+    return _load(kind, config, source, False, dtype=torch.float32, device_map="meta")[1]
+
+
 def report_fresh(source: ModelSource, fresh: list[str]) -> None:
     if fresh:
         say(f"These start from random weights, as {source.name} has none that fit: {_modules(fresh)}.")

@@ -1,6 +1,7 @@
 """A spec is all of a model but its weights. It is small enough to send to every rank, and builds the model there."""
 
 import copy
+import math
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, fields
@@ -21,6 +22,7 @@ from accel_train.models.freezing import freeze, train_token_rows
 from accel_train.models.kinds import ModelKind
 from accel_train.models.lora import LoraBase, add_adapters, halve_base
 from accel_train.models.overrides import misconfigured
+from accel_train.models.quantization import quantize_frozen, quantized_layers
 from accel_train.models.source import ModelSource
 from accel_train.models.tokenizers import read_tokenizer
 from accel_train.models.untrained_tokens import TaskTokens
@@ -76,13 +78,9 @@ class ModelSpec:
 
     def build(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
         """Returns the model on `meta` as it is trained in `dtype`, with its adapters and its frozen parts."""
-        model = self.build_stock()
-        if self.base:
-            with torch.device("meta"):
-                add_adapters(model, self.kind, self.settings, self.base)
-        else:
-            freeze(model, self.settings.freeze)
-            train_token_rows(model)
+        model = self._build_unquantized()
+        if self.base and self.settings.quantize:
+            quantize_frozen(model)
         if self.halves_base(dtype):
             halve_base(model)
         return model
@@ -94,11 +92,26 @@ class ModelSpec:
 
     @cached_property
     def costs(self) -> ModelCosts:
-        return ModelCosts.of(self.build() if self.base or self.settings.freeze else self.skeleton)
+        return ModelCosts.of(self._build_unquantized() if self.base or self.settings.freeze else self.skeleton)
+
+    @cached_property
+    def quantized_weights(self) -> int:
+        layers = quantized_layers(self.build()).values() if self.settings.quantize else ()
+        return sum(math.prod(each.shape) for each in layers)
 
     def halves_base(self, dtype: torch.dtype) -> bool:
         """Tells whether LoRA's base is held in half precision. It is not in fp16, whose range a weight may leave."""
         return self.base is not None and dtype == torch.bfloat16
+
+    def _build_unquantized(self) -> PreTrainedModel:
+        model = self.build_stock()
+        if self.base:
+            with torch.device("meta"):
+                add_adapters(model, self.kind, self.settings, self.base)
+        else:
+            freeze(model, self.settings.freeze)
+            train_token_rows(model)
+        return model
 
 
 def random_model(kind: ModelKind, config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:

@@ -21,6 +21,7 @@ from accel_train.models.freezing import TOKENS_FIELD, unfolded
 from accel_train.models.initialisation import init_by_fan_in
 from accel_train.models.lora import LoraBase, add_adapters
 from accel_train.models.pretrained import StoredModel, map_pretrained, report_fresh
+from accel_train.models.quantization import without_quantized
 from accel_train.models.spec import ModelSpec, random_model
 from accel_train.models.structure import Tensors, claims_false_tie, saved_tensors
 from accel_train.models.untrained_tokens import TaskTokens, prepare_untrained
@@ -55,7 +56,7 @@ def read_tensors(checkpoint: Path, part: str) -> Iterator[tuple[str, Tensor]]:
 def assign(model: PreTrainedModel, tensors: Tensors, device: torch.device) -> PreTrainedModel:
     """Gives a model on `meta` these very tensors, if they have its types and are on `device`, or else copies."""
     slots = dict(saved_tensors(model))
-    for name, tensor in unfolded(model, tensors):
+    for name, tensor in unfolded(model, without_quantized(model, tensors, device)):
         _swap(slots[name], tensor.to(device, slots[name].dtype))
     _allocate(model.buffers(), device)
     return model

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from accel_train.config.settings import Settings
 from accel_train.console import track
@@ -24,7 +25,7 @@ from accel_train.data.tokens.building import write_cache
 from accel_train.errors import UserError
 from accel_train.models.spec import ModelSpec
 from accel_train.plan.model import build_task
-from accel_train.tasks.base import Task
+from accel_train.tasks.base import REFERENCE, Task
 
 SKIPPED_ALL = "See why the records are skipped with data.on_bad_record=stop"
 
@@ -36,6 +37,8 @@ class Part(NamedTuple):
     name: str
     cache: cache.TokenCache
     examples: Examples
+    reference: NDArray[np.float32] | None = None
+    """It holds the task's `reference_values` for each example, once they are known."""
 
 
 @dataclass(frozen=True)
@@ -67,17 +70,17 @@ class Dataset:
 
     def collate(self, indices: Ints, key: int) -> Batch:
         if not isinstance(self.examples, ConcatExamples):
-            return self.task.collate(self.examples, indices, key)
+            return self._collate(self.parts[0], indices, key)
         return concatenate(
             [
-                self.task.collate(self.parts[source].examples, own, key_of(key, source, number))
+                self._collate(self.parts[source], own, key_of(key, source, number))
                 for source, number, _, own in self.examples.groups(indices)
             ]
         )
 
     def lengths_are_exact(self) -> bool:
         """Tells whether a sample of each part's examples, with extremes among them, has the tokens that they claim."""
-        for *_, examples in self.parts:
+        for examples in (part.examples for part in self.parts):
             many = sample(len(examples), 10_000, 0)
             by_length = many[examples.lengths(many).argsort()]
             indices = np.unique([*by_length[:: 1 + len(many) // 100], by_length[-1], len(examples) - 1])
@@ -102,6 +105,12 @@ class Dataset:
         for examples, own in wanted:
             if prefetch := getattr(examples, "prefetch", None):  # a plugin's own examples need not have it
                 prefetch(own)
+
+    def _collate(self, part: Part, indices: Ints, key: int) -> Batch:
+        batch = self.task.collate(part.examples, indices, key)
+        if part.reference is None:
+            return batch
+        return replace(batch, extras={**batch.extras, REFERENCE: part.reference[indices]})
 
 
 def build_dataset(

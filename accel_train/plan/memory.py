@@ -32,7 +32,9 @@ from accel_train.distributed.hardware import Hardware, ShardFractions
 from accel_train.generation.rope import rope_switch
 from accel_train.kernels.cross_entropy import workspace_bytes
 from accel_train.kernels.switches import kernels_on
+from accel_train.models.costs import ModelCosts
 from accel_train.models.fused_modules import WorkingWeights
+from accel_train.models.quantization import BYTES_PER_WEIGHT
 from accel_train.models.spec import ModelSpec
 from accel_train.optim.optimizers import optimizer_of
 from accel_train.plan.dataset import Dataset
@@ -65,13 +67,13 @@ class MemoryPlanner:
     def has_room_to_predict(self) -> bool:
         """Tells whether a whole copy of the weights fits beside the shards."""
         fractions = self._backend.fractions._replace(gradients=0)
-        state, _ = estimated_bytes(self._spec, self._settings, self._hardware, fractions, padded=False)
+        state, _ = self._estimate(self._settings, fractions)
         fits = fractions.weights == 1 or state + _weight_bytes(self._spec, self._hardware) < self._hardware.memory()
         return not self._backend.world.any(not fits)
 
     def state_bytes(self) -> int:
         """Returns what the weights, their copies and gradients, and the optimizer take on this device."""
-        return estimated_bytes(self._spec, self._settings, self._hardware, self._backend.fractions, padded=False)[0]
+        return self._estimate(self._settings, self._backend.fractions)[0]
 
     def pass_bytes(self, task: Task, batch: Batch) -> int:
         """Returns the most that a micro-batch adds to that. It is run both ways on tensors that have no storage."""
@@ -79,6 +81,7 @@ class MemoryPlanner:
         inputs = self._network.load(batch, hardware.device)  # pinning needs real storage
         with FakeTensorMode(allow_non_fake_inputs=True), torch.random.fork_rng(devices=[]):
             network = self._network.like(_copy_on(hardware.device, skeleton)).train()
+            network.distillation = self._network.distillation
             if self._backend.working_weights:
                 WorkingWeights(network.model, hardware.dtype)
             if self._settings.train.gradient_checkpointing:
@@ -94,11 +97,11 @@ class MemoryPlanner:
     def _own_limit(self, dataset: Dataset) -> MicroBatchLimit:
         settings, hardware = self._settings.model_copy(update={"data": dataset.task.data}), self._hardware
         costs, most = self._spec.costs, _most_tokens(hardware)
-        state, estimate = estimated_bytes(
-            self._spec, settings, hardware, self._backend.fractions, padded=self._network.pads
-        )
+        state, estimate = self._estimate(settings, self._backend.fractions)
         padded = self._network.pads_attention(hardware.device)
         for_loss = workspace_bytes(most, costs.vocabulary, costs.width, hardware.device)
+        if distillation := self._network.distillation:
+            for_loss, padded = 2 * for_loss, padded or distillation.teacher.pads_attention(hardware.device)
         limit = partial(limit_for, settings, hardware, state + for_loss, padded=padded)
         if (cautious := limit(_ESTIMATE_MARGIN * estimate)).tokens in (None, most):  # a trace is not worth its seconds
             return cautious
@@ -109,6 +112,16 @@ class MemoryPlanner:
         except Exception as error:  # a forward pass that reads values cannot run without them
             say(f"This model's memory cannot be traced ({type(error).__name__}), so a cautious estimate is used.")
             return limit(2 * estimate)
+
+    def _estimate(self, settings: Settings, fractions: ShardFractions) -> tuple[int, int]:
+        """Returns `estimated_bytes`, with those of any teacher, which keeps as little as a checkpointed model."""
+        state, per_token = estimated_bytes(self._spec, settings, self._hardware, fractions, padded=self._network.pads)
+        if distillation := self._network.distillation:
+            teacher, size = distillation.teacher, self._hardware.dtype.itemsize
+            state += sum(each.nbytes for each in teacher.parameters())
+            costs, padded = ModelCosts.of(teacher.model), teacher.head is None
+            per_token += costs.bytes_per_token(settings.data.max_length, size, checkpointing=True, padded=padded)
+        return state, per_token
 
     def _traced_tokens(self, dataset: Dataset, room: int) -> int:
         """Finds how many copies of the longest example fit. The result is cached, since that takes seconds."""
@@ -121,7 +134,7 @@ class MemoryPlanner:
             [self._spec.config.to_json_string(), settings.model.model_dump(mode="json"), type(self._network).__name__],
             [settings.task.name, settings.train.fast_path, settings.train.gradient_checkpointing],
             [code_key(type(dataset.task)), one.tokens.lengths.tolist(), one.token_count, len(one.rows)],
-            [room, kernels_on(hardware.device), bool(self._backend.working_weights)],
+            [room, kernels_on(hardware.device), bool(self._backend.working_weights), settings.distill.teacher],
         ]
 
         def peak(copies: int) -> int:
@@ -158,9 +171,10 @@ def estimated_bytes(
 ) -> tuple[int, int]:
     """Returns, from the model's shapes, the bytes of its state on one device, and those of each token in a pass."""
     costs, checkpointing = spec.costs, settings.train.gradient_checkpointing
-    in_fp32 = costs.trained if spec.halves_base(hardware.dtype) else costs.parameters
+    in_fp32 = costs.trained if spec.halves_base(hardware.dtype) else costs.parameters - spec.quantized_weights
     half_copy = 2 * in_fp32 if hardware.is_half else 0
     state = fractions.weights * (_weight_bytes(spec, hardware) + half_copy)
+    state += (1 - fractions.weights) * BYTES_PER_WEIGHT * spec.quantized_weights  # which are never sharded
     state += 4 * costs.trained * (fractions.gradients + fractions.optimizer * optimizer_of(settings).state_floats)
     if spec.base and spec.base.added_tokens:  # PEFT puts their rows into a copy, which gets a whole gradient
         state += 8 * len(spec.tokenizer) * costs.width
@@ -182,8 +196,9 @@ def _most_tokens(hardware: Hardware) -> int:
 
 
 def _weight_bytes(spec: ModelSpec, hardware: Hardware) -> int:
-    costs = spec.costs
-    return 4 * costs.trained + (2 if spec.halves_base(hardware.dtype) else 4) * (costs.parameters - costs.trained)
+    trained, packed = spec.costs.trained, spec.quantized_weights
+    frozen = (2 if spec.halves_base(hardware.dtype) else 4) * (spec.costs.parameters - trained - packed)
+    return int(4 * trained + frozen + BYTES_PER_WEIGHT * packed)
 
 
 def _copy_on(device: torch.device, skeleton: PreTrainedModel) -> PreTrainedModel:

@@ -17,6 +17,7 @@ from accel_train.models.configs import follow_tokenizer, model_source, starting_
 from accel_train.models.freezing import TOKENS_FIELD, frozen_by_a_tie
 from accel_train.models.kinds import ModelKind
 from accel_train.models.lora import LoraBase
+from accel_train.models.sentence_transformers import CONFIG_FIELD
 from accel_train.models.spec import ModelSpec
 from accel_train.models.structure import position_limit
 from accel_train.models.tokenizers import starting_tokenizer
@@ -31,6 +32,7 @@ def new_spec(settings: Settings, corpus: Corpus | None) -> ModelSpec:
     """Returns the model that a new run starts from. There is no corpus when a model is only being tried."""
     task, model = TASKS[settings.task.name], settings.model
     config = starting_config(model, task.kind)
+    vars(config).pop(CONFIG_FIELD, None)  # an earlier run's
     if corpus:
         _refuse_absent_field(corpus, settings)
     tokenizer = starting_tokenizer(settings, config, task.kind, corpus)

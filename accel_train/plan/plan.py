@@ -1,7 +1,9 @@
 """A plan is a value: it is made once, with no weights loaded, for `train`, `preview`, `prepare` and `bench` alike."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -17,9 +19,12 @@ from accel_train.models.router_loss import RouterLoss, find_router_loss
 from accel_train.models.spec import ModelSpec
 from accel_train.plan.dataset import SKIPPED_ALL, Dataset, build_dataset
 from accel_train.plan.model import build_task, new_spec
+from accel_train.plan.teacher import TeacherSpec, find_teacher
 from accel_train.registry import TASKS
 from accel_train.runs.checkpoints import saved_state
 from accel_train.tasks.base import overrides
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -49,11 +54,22 @@ class Plan:
     sampler: Sampler
     test: Dataset | None
     router_loss: RouterLoss | None
+    teacher: TeacherSpec | None
 
     def skipped(self, split: Split) -> int:
         """Counts the corpus's records that the task found bad."""
         dataset = {"train": self.stages[0].train, "validation": self.stages[0].validation, "test": self.test}[split]
         return dataset.skipped if dataset else 0
+
+    def with_datasets(self, change: Callable[[Dataset, int | None], Dataset]) -> Self:
+        """Returns the plan with each data set changed. One that is trained on comes with its stage's number."""
+        stages = tuple(
+            replace(
+                each, train=change(each.train, number), validation=each.validation and change(each.validation, None)
+            )
+            for number, each in enumerate(self.stages)
+        )
+        return replace(self, stages=stages, test=self.test and change(self.test, None))
 
     def datasets(self) -> list[Dataset]:
         """Returns all that the run reads, each with one part."""
@@ -67,6 +83,9 @@ def make_plan(settings: Settings, corpus: Corpus, world: World | None = None, ch
     In a `world` the first rank alone reads the model, so nodes need share no disk.
     """
 
+    def on_main(work: Callable[[], T]) -> T:
+        return world.on_main(work) if world else work()
+
     def model() -> tuple[ModelSpec, RouterLoss | None]:
         if checkpoint is None:
             spec = new_spec(settings, corpus)
@@ -74,19 +93,19 @@ def make_plan(settings: Settings, corpus: Corpus, world: World | None = None, ch
         saved = saved_state(checkpoint).router_loss
         return ModelSpec.saved(checkpoint, TASKS[settings.task.name].kind, settings.model), saved and RouterLoss(*saved)
 
-    spec, router_loss = world.on_main(model) if world else model()
+    spec, router_loss = on_main(model)
+    tasks = [build_task(spec, settings.in_stage(stage)) for stage in settings.active_stages.values()]
+    teacher = on_main(lambda: find_teacher(settings, spec, tasks))  # what cannot work is refused before any tokenising
     stages = _prepare_stages(settings, spec, corpus)
     sampler = Sampler(settings, [_with_counters(stage) if settings.train.tokens else stage.shape for stage in stages])
     last = max(number for number, span in enumerate(sampler.spans) if span.steps)
     test = build_dataset(spec, stages[last].settings, corpus, "test")
-    return Plan(settings, spec, corpus, stages, sampler, test, router_loss)
+    return Plan(settings, spec, corpus, stages, sampler, test, router_loss, teacher)
 
 
 def _prepare_stages(settings: Settings, spec: ModelSpec, corpus: Corpus) -> tuple[PreparedStage, ...]:
     planned = settings.active_stages
     staged = {name: settings.in_stage(stage) for name, stage in planned.items()}
-    for own in staged.values():  # a length that cannot work is refused before any is tokenised
-        build_task(spec, own)
     mixed, stages = any(own.data.weights for own in staged.values()), []
     for name, own in staged.items():
         train = build_dataset(spec, own, corpus, "train", mixed=mixed)

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from accel_train.config.resolving import RunRequest
 from accel_train.console import plain_console, printable
+from accel_train.data.batch import Batch
 from accel_train.data.duplicates import count_duplicates
 from accel_train.data.examples import WholeRecords
 from accel_train.data.hashing import sample
@@ -34,14 +35,20 @@ class Preview:
     def examples(self, count: int) -> Iterator[dict[str, Any]]:
         """Yields them in training order, with the keys that the stock model takes."""
         stages, steps = self._plan.stages, self._plan.sampler.steps()
-        batches = (stages[step.stage].train.collate(one, step.key) for step in steps for one in step.indices[:, None])
-        return (stock_example(batch, self._spec.kind, self._first_position) for batch in islice(batches, count))
+        draws = ((stages[step.stage].train, one, step.key) for step in steps for one in step.indices[:, None])
+        for dataset, one, key in islice(draws, count):
+            batch = dataset.collate(one, key)
+            names = dataset.task.sequence_names(batch)
+            yield dict(zip(names, map(self._stock, batch.sequences()), strict=True)) if names else self._stock(batch)
 
     def show(self, count: int, request: RunRequest) -> None:
         console = plain_console(stderr=False)
         for number, example in enumerate(self.examples(count), 1):
-            console.print(f"Example {number}, {len(example['input_ids'])} tokens", style="bold")
-            console.print(self._coloured(example), end="\n\n")
+            for name, sequence in ({"": example} if "input_ids" in example else example).items():
+                console.print(
+                    f"Example {number}, {name + ', ' if name else ''}{len(sequence['input_ids'])} tokens", style="bold"
+                )
+                console.print(self._coloured(sequence), end="\n\n")
         describe_plan(self._plan, request, console)
         for stage in self._plan.stages:
             console.print(self._statistics(stage))
@@ -49,6 +56,9 @@ class Preview:
             console.print("All stages")
         for line in self._text_statistics():
             console.print(printable(line))
+
+    def _stock(self, batch: Batch) -> dict[str, Any]:
+        return stock_example(batch, self._spec.kind, self._first_position)
 
     def _coloured(self, example: dict[str, Any]) -> Text:
         kind, ids, labels = (

@@ -43,7 +43,14 @@ def describe_plan(plan: Plan, request: RunRequest, console: Console = terminal) 
         describe("shape", _shape(spec))
     if (trained := spec.costs.trained) < spec.costs.parameters:
         how = f"by LoRA of rank {settings.model.lora.rank}" if spec.base else "the rest frozen"
-        describe("trained", f"{trained:,} parameters, {how}")
+        packed = f"; {abbreviated(count)} frozen ones in four bits" if (count := spec.quantized_weights) else ""
+        describe("trained", f"{trained:,} parameters, {how}{packed}")
+    if plan.teacher:
+        teacher, distill = plan.teacher.model, settings.distill
+        origin = f"{type(teacher.skeleton).__name__} from {distill.teacher}, {abbreviated(teacher.costs.parameters)}"
+        describe(
+            "teacher", f"{origin} parameters; {distill.weight:.0%} of the loss, at temperature {distill.temperature:g}"
+        )
     if plan.router_loss:
         describe("router loss", f"{plan.router_loss.coefficient:g} times the load-balancing loss of each whole step")
     counts = {split: corpus.count(split) - plan.skipped(split) for split in SPLITS}

@@ -22,7 +22,16 @@ from accel_train.runs.checkpoints import Checkpoints
 FORMAT = 1
 SETTINGS_FILE = "accel_train.yaml"
 """This file lies beside all saved weights, so that their folder alone is enough for `generate` and `eval`."""
-_CONTENTS = ("checkpoints", "model", "adapter", "metrics.jsonl", "samples.jsonl", "config.yaml", "run.json")
+_CONTENTS = (
+    "checkpoints",
+    "model",
+    "adapter",
+    "metrics.jsonl",
+    "samples.jsonl",
+    "config.yaml",
+    "run.json",
+    "reference.npz",
+)
 _TRACKER_FOLDERS = ("tensorboard", "wandb")
 
 
@@ -34,6 +43,8 @@ class RunFolder:
         self.config, self.model, self.adapter = path / "config.yaml", path / "model", path / "adapter"
         self.metrics, self.samples = JsonLinesLog(path / "metrics.jsonl"), JsonLinesLog(path / "samples.jsonl")
         self.checkpoints = Checkpoints(path / "checkpoints")
+        self.reference = path / "reference.npz"
+        """This holds what the starting model made of each example, for a loss that compares with it."""
         self._metadata_file = path / "run.json"
 
     def exists(self) -> bool:
@@ -140,6 +151,12 @@ class RunFolder:
 
     def _contents(self) -> list[Path]:
         return [self.path / name for name in _CONTENTS if (self.path / name).exists()]
+
+
+def run_of(weights: Path) -> RunFolder:
+    """Returns the run of a checkpoint or a final model. If that was copied out of it, the run has no files."""
+    parent = weights.resolve().parent
+    return RunFolder(parent if weights.resolve().name == "model" else parent.parent)
 
 
 class JsonLinesLog:

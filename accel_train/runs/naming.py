@@ -47,6 +47,8 @@ def base_digests(settings: Settings) -> Identity:
             model.name, _CONFIG if settings.tokenizer.name else _CONFIG + _TOKENIZER
         )
     files["tokenizer.name"] = _model_files(settings.tokenizer.name, _TOKENIZER)
+    if weights := _model_files(settings.distill.teacher, _WEIGHTS):
+        files["distill.teacher"] = weights + _model_files(settings.distill.teacher, _CONFIG)
     return {key + DIGEST: _digest(key, paths, settings.data.cache) for key, paths in files.items() if paths}
 
 

@@ -77,11 +77,11 @@ class Choice:
         if search.beams and not self.is_wanted:
             search.stop()
 
-    def finish(self, text: str) -> None:
+    def finish(self, text: str, vector: Sequence[float] | None = None) -> None:
         if self.is_wanted:
             self._is_finished = True
             end = min((text.index(stop) for stop in self.pending.body.stop if stop in text), default=None)
-            self._send(text[:end], "length" if self._ran_out and end is None else "stop")
+            self._send(text[:end], "length" if self._ran_out and end is None else "stop", vector)
 
     def _grow(self, text: str) -> None:
         body = self.pending.body
@@ -94,8 +94,8 @@ class Choice:
             if certain > len(self._sent):
                 self._send(text[:certain], None)
 
-    def _send(self, text: str, reason: Literal["stop", "length"] | None) -> None:
-        self.pending.emit(Delta(self._index, text[len(self._sent) :], reason, self.size))
+    def _send(self, text: str, reason: Literal["stop", "length"] | None, vector: Sequence[float] | None = None) -> None:
+        self.pending.emit(Delta(self._index, text[len(self._sent) :], reason, self.size, vector))
         self._sent = text
 
     def _text(self, tokens: list[int]) -> str | None:
@@ -219,8 +219,8 @@ class Batcher:
         with self._backend.predicting() as network:
             predictor = _StreamingPredictor(network, device, generation, seeds, choices=batch)
             outputs = self.task.predict(predictor, [choice.record for choice in batch])
-        for choice, output in zip(batch, outputs, strict=True):
-            choice.finish(as_output(output).text)
+        for choice, output in zip(batch, map(as_output, outputs), strict=True):
+            choice.finish(output.text, output.vector)
 
 
 def _batch_key(choice: Choice) -> dict[str, Any]:

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import reprlib
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
+import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
 from accel_train.config.settings import GenerationSettings
 from accel_train.data.records import Record
 from accel_train.inference.dry_run import TokenCounts
+from accel_train.models.kinds import ModelKind
 from accel_train.tasks.base import Task
 
-MAX_CHOICES = 128
+MAX_CHOICES, MAX_INPUTS = 128, 2048
 _COLDEST = 1e-5
 """Below this temperature decoding is greedy, which sampling would equal if it did not overflow."""
 _NO_EFFECT = ("user", "metadata", "safety_identifier", "prompt_cache_key")
@@ -155,6 +158,48 @@ class CompletionRequest(RequestBody):
         return [task.prompt(text, f"prompt.{index}") for index, text in enumerate(self.prompt)]
 
 
+class EmbeddingRequest(RequestBody):
+    """Holds the body of `POST /v1/embeddings`."""
+
+    input: Annotated[
+        list[Annotated[str, Field(min_length=1)]], Field(min_length=1, max_length=MAX_INPUTS), BeforeValidator(_listed)
+    ]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Annotated[int, Field(ge=1)] | None = None
+
+    @model_validator(mode="after")
+    def _nothing_is_decoded(self) -> Self:
+        if given := self.model_fields_set & RequestBody.model_fields.keys() - {"model"}:
+            raise ValueError(f"{min(given)} has no effect on embeddings")
+        return self
+
+    @property
+    def choices(self) -> int:
+        return len(self.input)
+
+    def inputs(self, task: Task) -> list[Record]:
+        if task.kind is not ModelKind.EMBEDDER:
+            raise ApiError(400, "This model gives no embeddings. Use /v1/completions.", param="model")
+        return [task.prompt(text, f"input.{index}") for index, text in enumerate(self.input)]
+
+    def response(self, deltas: list[Delta], model: str) -> dict[str, Any]:
+        data = [
+            {"object": "embedding", "index": delta.choice, "embedding": self._encoded(delta.vector)}
+            | ({"truncated_prompt_tokens": delta.size.cut_off} if delta.size.cut_off else {})
+            for delta in sorted(deltas, key=lambda delta: delta.choice)
+        ]
+        read = sum(delta.size.read for delta in deltas)
+        return {"object": "list", "model": model, "data": data, "usage": {"prompt_tokens": read, "total_tokens": read}}
+
+    def _encoded(self, vector: Sequence[float] | None) -> list[float] | str:
+        numbers = np.array(vector or (), "<f4")
+        if len(numbers) < (self.dimensions or 1):
+            raise ApiError(400, f"This model's vectors have {len(numbers)} dimensions.", param="dimensions")
+        if self.dimensions:
+            numbers = numbers[: self.dimensions] / np.linalg.norm(numbers[: self.dimensions]).clip(1e-12)
+        return base64.b64encode(numbers.tobytes()).decode() if self.encoding_format == "base64" else numbers.tolist()
+
+
 class _TextPart(_Object):
     type: Literal["text"]
     text: str
@@ -192,6 +237,7 @@ class Delta(NamedTuple):
     text: str
     reason: Literal["stop", "length"] | None
     size: TokenCounts
+    vector: Sequence[float] | None = None
 
 
 class ResponseBuilder:

@@ -19,6 +19,7 @@ from accel_train.serving.protocol import (
     ChatCompletionRequest,
     CompletionRequest,
     Delta,
+    EmbeddingRequest,
     RequestBody,
     ResponseBuilder,
 )
@@ -45,6 +46,7 @@ class Api:
         guarded.get("/models/{name:path}")(self._model)
         guarded.post("/completions")(self._complete)
         guarded.post("/chat/completions")(self._chat)
+        guarded.post("/embeddings")(self._embed)
         app = FastAPI(openapi_url=None, exception_handlers={ApiError: _refusal, HTTPException: _no_route})
         app.get("/health")(_health)
         app.include_router(guarded)
@@ -74,6 +76,11 @@ class Api:
 
     async def _chat(self, request: Request) -> Response:
         return await self._answer(request, ChatCompletionRequest.parse(await _body(request)))
+
+    async def _embed(self, request: Request) -> Response:
+        body = EmbeddingRequest.parse(await _body(request))
+        self._check_name(body.model)
+        return JSONResponse(body.response([delta async for delta in self._deltas(request, body)], self._name))
 
     def _check_name(self, name: str | None) -> None:
         if name not in (None, self._name):
@@ -146,6 +153,6 @@ async def _refusal(_: Request, error: ApiError) -> Response:
 
 
 async def _no_route(_: Request, error: HTTPException) -> Response:
-    routes = "GET /health, GET /v1/models, POST /v1/completions and POST /v1/chat/completions"
+    routes = "GET /health, GET /v1/models, POST /v1/completions, POST /v1/chat/completions and POST /v1/embeddings"
     refusal = ApiError(error.status_code, f"{error.detail}. The routes are {routes}.")
     return JSONResponse(refusal.body, refusal.status, error.headers)

@@ -42,12 +42,23 @@ Counts = Mapping[str, Any]
 TEXT = Column("text", ("content", "body", "document"))
 """This column holds running text, to pretrain on."""
 
+REFERENCE = "reference"
+"""Under this name, a batch's extras hold its examples' `reference_values`."""
+
 _QUESTION_TOKENS = 16
 _TOTALS = ("loss", "weight")
 _SET_BY_LABELS = tuple(f"model.config.{name}" for name in ("num_labels", "id2label", "label2id", "problem_type"))
 
 OptionsT = TypeVar("OptionsT", bound=TaskOptions)
 ExamplesT = TypeVar("ExamplesT", bound=Examples)
+MethodT = TypeVar("MethodT")
+_STANDARD_LOSSES: set[object] = set()
+
+
+def standard_loss(method: MethodT) -> MethodT:
+    """Marks a `loss` that is the stock model's own. It reaches every parameter, and a teacher may join it."""
+    _STANDARD_LOSSES.add(method)
+    return method
 
 
 class Task(ABC, Generic[OptionsT, ExamplesT]):
@@ -76,6 +87,8 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
             return key in [f"data.{name}_field" for name in ("group", *(column.name for column in cls.schema))]
         if key.startswith(_SET_BY_LABELS):
             return not cls.kind.has_labels
+        if key.startswith("distill."):
+            return cls.kind is not ModelKind.EMBEDDER and not has_own_loss(cls)
         if key == "data.max_target_length":
             return generates and cls.reference is not None
         return generates if key.startswith("generation.") else key != "eval.metrics" or cls.reference is not None
@@ -120,6 +133,11 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
     def collate(self, examples: ExamplesT, indices: Ints, key: int) -> Batch:
         """Returns a batch. An example's random parts must follow from `key` and its index alone."""
 
+    def sequence_names(self, batch: Batch) -> Sequence[str]:
+        """Names the sequences of a batch of one example, if `preview` is to show them apart."""
+        return ()
+
+    @standard_loss
     def loss(self, network: Network, inputs: Inputs) -> tuple[Tensor, Counts]:
         """Returns a sum over the batch, which the step divides once, and counts for `metrics`."""
         loss, guesses = network.cross_entropy(inputs)
@@ -131,6 +149,14 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
 
     def step_loss(self, features: Mapping[str, Tensor]) -> tuple[Tensor, Counts]:
         """Returns a sum over the whole step and counts, from all its features, joined along their first axis."""
+        raise NotImplementedError
+
+    def needs_reference(self) -> bool:
+        """Tells whether the loss reads `reference_values`."""
+        return False
+
+    def reference_values(self, network: Network, inputs: Inputs) -> Tensor:
+        """Returns [examples, ...]. It is run once, on the model that the run begins with."""
         raise NotImplementedError
 
     def count(self, guesses: Tensor, inputs: Inputs) -> Counts:
@@ -275,3 +301,8 @@ def overrides(task: Task | type[Task], *methods: str) -> bool:
     """Tells whether the task has its own version of any of these methods."""
     cls = task if isinstance(task, type) else type(task)
     return any(getattr(cls, name) is not getattr(Task, name) for name in methods)
+
+
+def has_own_loss(task: Task | type[Task]) -> bool:
+    cls = task if isinstance(task, type) else type(task)
+    return cls.loss not in _STANDARD_LOSSES or overrides(cls, "step_loss")

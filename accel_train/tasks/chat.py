@@ -127,8 +127,12 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
         return SplitRecords(cache, sides, skip=self.data.on_too_long == "skip")
 
     def collate(self, examples: WholeRecords, indices: Ints, key: int) -> Batch:
-        cache, records, limit = examples.cache, examples.records[indices], self.data.max_length
-        before, after = cache["source"].lengths(records), cache["target"].lengths(records)
+        cache, records = examples.cache, examples.records[indices]
+        return self._batch(cache, records, cache["target"].lengths(records))
+
+    def _batch(self, cache: TokenCache, records: Ints, after: Ints) -> Batch:
+        """Cuts each chat to fit, as one whose answer has `after` tokens."""
+        before, limit = cache["source"].lengths(records), self.data.max_length
         # A chat loses its end. If that would leave no label, its prompt makes room for the answer instead.
         room = np.where(before < limit, before, limit - np.minimum(after, limit // 2))
         prompts = _shortened(cache["source"].rows(records, before), room)
@@ -141,7 +145,9 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
         return OPEN_CHATS
 
     def question(self, record: Record) -> tuple[Record, str]:
-        chat = Chat.of(record)
+        return self._question(Chat.of(record))
+
+    def _question(self, chat: Chat) -> tuple[Record, str]:
         *earlier, last = chat.messages
         if last["role"] != "assistant" or not earlier:
             return chat.as_input(), ""
@@ -176,7 +182,9 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
         )
 
     def _pieces(self, record: Record) -> list[list[str]]:
-        chat = Chat.of(record)
+        return self._pieces_of(Chat.of(record))
+
+    def _pieces_of(self, chat: Chat) -> list[list[str]]:
         scored = answers(chat.messages)
         if self.options.loss_on == "last":  # later messages would change no loss, and might have this one rewritten
             chat, scored = chat.before(scored[-1] + 1), scored[-1:]

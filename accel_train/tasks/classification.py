@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 import numpy as np
-from pydantic import Field, field_validator
+from pydantic import Field, PositiveFloat, field_validator
 
 from accel_train.config.settings import WHOLE_RUN, ReadingSettings, TaskOptions
 from accel_train.console import abridged
@@ -17,24 +18,36 @@ from accel_train.data.batch import Batch, concatenate
 from accel_train.data.corpus import Corpus
 from accel_train.data.examples import WholeRecords
 from accel_train.data.hashing import Ints
-from accel_train.data.labels import Label, class_key, count_labels, find_classes, saved_numbers, with_unseen
+from accel_train.data.labels import (
+    Label,
+    ProblemType,
+    class_key,
+    count_labels,
+    find_classes,
+    find_problem_type,
+    flag_count,
+    listed_classes,
+    saved_numbers,
+    with_unseen,
+)
 from accel_train.data.ragged import Ragged
 from accel_train.data.reading.reader import saved_class_names
-from accel_train.data.records import BadRecord, Column, Record, Schema, Value
+from accel_train.data.records import BadRecord, Column, Record, Schema
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.data.tokens.encoding import Frame
-from accel_train.errors import UserError
+from accel_train.errors import UserError, suggest
 from accel_train.metrics.scorers import confusion_scores
 from accel_train.models.kinds import ModelKind
 from accel_train.registry import TASKS
-from accel_train.tasks.base import Counts, Task
+from accel_train.tasks.base import Counts, Task, standard_loss
 from accel_train.tasks.outputs import Output
+from accel_train.tasks.problem_types import MultiLabel, Regression, SingleLabel, problem_of
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from accel_train.generation.predictor import Predictor
-    from accel_train.models.networks.base import Inputs
+    from accel_train.models.networks.base import Inputs, Network
 
 _CLASSES_SHOWN = 30
 
@@ -44,6 +57,10 @@ class ClassificationOptions(TaskOptions):
 
     labels: Annotated[list[str], WHOLE_RUN] = Field(default=[])
     """The classes, in order; by default the labels of `data.train`. A record with another label is a bad record."""
+    problem_type: Annotated[Literal["auto"] | ProblemType, WHOLE_RUN] = "auto"
+    """`auto` takes regression for fractions, several labels for lists, and otherwise one class for each record."""
+    class_weights: Annotated[Literal["balanced"] | dict[str, PositiveFloat] | None, WHOLE_RUN] = None
+    """How much a class counts in training, as in `task.class_weights.spam=5`. `balanced` evens the classes out."""
 
     @field_validator("labels")
     @classmethod
@@ -55,17 +72,18 @@ class ClassificationOptions(TaskOptions):
 
 @TASKS.register("classification")
 class Classification(Task[ClassificationOptions, WholeRecords]):
-    """Trains a model to label each text, or each pair of texts."""
+    """Trains a model to give each text, or each pair of texts, a class, several classes or a score."""
 
     Options = ClassificationOptions
     kind = ModelKind.CLASSIFIER
     schema = (
         Column("text", ("sentence", "sentence1", "premise", "content", "review")),
         Column("text_pair", ("sentence2", "hypothesis"), required=False),
-        Column("label", ("labels", "class", "category", "target"), kind="label"),
+        Column("label", ("labels", "class", "category", "target", "score", "rating"), kind="labels"),
     )
     sample = "labels.jsonl"
     reference = "label"
+    validation_options: ClassVar = {"class_weights": None}
 
     def customise(self, corpus: Corpus | None) -> None:
         """Puts the labels, and whether texts come in pairs, into the config, so that they stay with the model."""
@@ -76,30 +94,32 @@ class Classification(Task[ClassificationOptions, WholeRecords]):
             return
         self.refuse_unread_text(corpus)
         labels, self.config.takes_text_pairs = _survey(corpus, self.data)
-        self.set_classes(self._listed or find_classes(labels, skip_gaps=self.data.on_bad_record == "skip"))
-        self.config.problem_type = "single_label_classification"
+        self._set_outputs(labels)
         if (numbers := saved_numbers(labels)) or hasattr(self.config, "label_numbers"):
             self.config.label_numbers = numbers
+        if weights := getattr(self.options, "class_weights", None):
+            self.config.class_weights = self._weights(weights, self._tally(labels)[0], corpus.count("train"))
 
     def describe(self, corpus: Corpus) -> dict[str, str]:
-        counts, spellings = dict.fromkeys(self.config.id2label.values(), 0), defaultdict[str, list[str]](list)
-        for label in _survey(corpus, self.data)[0]:
-            if (name := self._class_of(label.value, label.saved_name)) in counts:
-                counts[name] += label.trained
-                spellings[name] += [label.name] if label.name != name else []
+        if isinstance(problem := self._problem, Regression):
+            return {"labels": "scores, for regression; if they are classes, list those in task.labels"}
+        counts, spellings = self._tally(_survey(corpus, self.data)[0])
         shown = [f"{' = '.join([name, *spellings[name]])} ({count:,})" for name, count in counts.items()]
-        return {"classes": abridged(shown, _CLASSES_SHOWN)}
+        lines = {"classes": abridged(shown, _CLASSES_SHOWN)}
+        if isinstance(problem, MultiLabel):
+            lines["labels"] = "any number for each record; if each value is one class, list those in task.labels"
+        elif len(counts) > 2 and not self._listed and all(isinstance(class_key(name), int) for name in counts):
+            lines["labels"] = "classes in no order; if they are a scale, add task.problem_type=regression"
+        if self._class_weights is not None:
+            lines["weights"] = abridged([f"{each:.3g}" for each in self._class_weights], _CLASSES_SHOWN)
+        return lines
 
     def encoding_options(self) -> list[object]:
-        return [self.config.label2id, getattr(self.config, "label_numbers", None), self._texts]
+        reading = [getattr(self.config, name, None) for name in ("label_numbers", "problem_type", "labels_are_flags")]
+        return [self.config.label2id, *reading, self._texts]
 
     def encode(self, records: Sequence[Record]) -> dict[str, Ragged]:
-        if not self._picks_one_class:
-            raise UserError(
-                "This model gives a score or several labels, and `eval` scores only a choice of one class. "
-                "`generate --input FILE --json` gives its outputs."
-            )
-        labels = Ragged.of([[self._class_id(record)] for record in records])
+        labels = Ragged.of(list(map(self._problem.targets, records)))
         return {**dict(zip(self._texts, self._encode_texts(records), strict=True)), "label": labels}
 
     def examples(self, cache: TokenCache) -> WholeRecords:
@@ -110,17 +130,33 @@ class Classification(Task[ClassificationOptions, WholeRecords]):
         records, cache = examples.records[indices], examples.cache
         kept = self._kept([cache[name].lengths(records) for name in self._texts])
         texts = [cache[name].rows(records, most) for name, most in zip(self._texts, kept, strict=True)]
-        return self._batch(texts, cache["label"].rows(records, 1).values)
+        labels = cache["label"].rows(records, self.config.num_labels).values.reshape(len(records), -1)
+        batch, weights = self._batch(texts, self._problem.stacked(labels)), self._class_weights
+        if weights is None or not isinstance(self._problem, SingleLabel):
+            return batch
+        return replace(batch, weights=weights[batch.targets] / weights.max())
+
+    @standard_loss
+    def loss(self, network: Network, inputs: Inputs) -> tuple[Tensor, Counts]:
+        if isinstance(problem := self._problem, SingleLabel):
+            return super().loss(network, inputs)
+        logits, weights = network.logits(inputs), self._class_weights
+        return problem.losses(logits, inputs.targets, None if weights is None else logits.new_tensor(weights)).sum(), {}
 
     def count(self, guesses: Tensor, inputs: Inputs) -> Counts:
         confusion = inputs.weights.new_zeros(self.config.num_labels, self.config.num_labels)
-        return {"confusion": confusion.index_put_((guesses, inputs.targets), inputs.weights, accumulate=True)}
+        return {"confusion": confusion.index_put_((guesses, inputs.targets), confusion.new_ones(()), accumulate=True)}
 
     def metrics(self, counts: Counts) -> dict[str, float]:
-        return confusion_scores(counts["confusion"].round().astype(np.int64))
+        is_counted = isinstance(self._problem, SingleLabel)
+        return confusion_scores(counts["confusion"].round().astype(np.int64)) if is_counted else super().metrics(counts)
+
+    def score_outputs(self, outputs: Sequence[Output], records: Sequence[Record]) -> dict[str, float]:
+        return self._problem.scores(outputs, records) if type(self).predict is Classification.predict else {}
 
     def question(self, record: Record) -> tuple[Record, str]:
-        return super().question(record)[0], self._class_of(record.values["label"], record.label_name)
+        texts = {name: value for name, value in record.values.items() if name != "label"}
+        return record._replace(values=texts), self._problem.reference(record)
 
     def input_schema(self) -> Schema:
         columns = (column for column in self.schema if column.name in self._texts)
@@ -134,33 +170,56 @@ class Classification(Task[ClassificationOptions, WholeRecords]):
     def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> list[Output]:
         whole = self._encode_texts(inputs)
         texts = list(map(predictor.cut, whole, self._kept([each.lengths for each in whole])))
-        return list(map(self._output, predictor.scores(self._batch(texts, np.zeros(len(inputs), np.int64)))))
+        logits = predictor.scores(self._batch(texts, np.zeros(len(inputs), np.int64)))
+        return list(map(self._problem.output, np.array(logits)))
 
-    def _output(self, logits: list[float]) -> Output:
-        names, values = [name for _, name in sorted(self.config.id2label.items())], np.array(logits)
-        if self._picks_one_class:
-            odds = np.exp(values - values.max())
-            return Output(names[values.argmax()], scores=dict(zip(names, odds / odds.sum(), strict=True)))
-        if len(logits) > 1 and self.config.problem_type == "multi_label_classification":
-            scores = dict(zip(names, (1 + np.tanh(values / 2)) / 2, strict=True))  # a sigmoid that cannot overflow
-            return Output(", ".join(name for name in names if scores[name] > 0.5), scores=scores)
-        return Output(" ".join(f"{logit:.6g}" for logit in logits))
+    def _set_outputs(self, labels: list[Label]) -> None:
+        config, kind = self.config, getattr(self.options, "problem_type", "single_label_classification")
+        if kind == "auto":  # `task.labels` may name classes that look like fractions or lists
+            kind = find_problem_type([each for each in labels if each.name not in self._listed])
+            kind = "single_label_classification" if kind == "regression" and self._listed else kind
+        config.problem_type, flags = kind, flag_count(labels) if kind == "multi_label_classification" else 0
+        if flags or hasattr(config, "labels_are_flags"):
+            config.labels_are_flags = bool(flags)
+        if kind == "regression":
+            if unused := [name for name in ("labels", "class_weights") if getattr(self.options, name)]:
+                raise UserError(f"task.{unused[0]} is for classes, and the labels are scores. Remove it.")
+            name = config.id2label[0] if config.num_labels == 1 else "score"
+            config.id2label, config.label2id = {0: name}, {name: 0}
+        elif flags:  # whose order is that of the lists
+            config.id2label = dict(enumerate(self._listed or map(str, range(flags))))
+            config.label2id = {name: number for number, name in config.id2label.items()}
+        elif kind == "multi_label_classification":
+            self.set_classes(self._listed or [each.name for each in listed_classes(labels)])
+        else:
+            self.set_classes(self._listed or find_classes(labels, skip_gaps=self.data.on_bad_record == "skip"))
 
-    def _class_of(self, label: Value, saved_name: str | None) -> str:
-        """Returns the class that a label stands for, or the label itself if there is none."""
-        spellings = [each for each in (saved_name, str(label)) if each is not None]
-        if named := getattr(self.config, "label_numbers", None):  # a number means another class under other names
-            spellings = [saved_name or named.get(str(label), str(label))]
-        for spelling in spellings:
-            if name := spelling if spelling in self.config.label2id else self._by_key.get(class_key(spelling)):
-                return name
-        return spellings[0]
+    def _tally(self, labels: list[Label]) -> tuple[dict[str, int], dict[str, list[str]]]:
+        """Returns each class's number of training records, and its other spellings."""
+        problem = self._problem
+        counts, spellings = dict.fromkeys(problem.classes, 0), defaultdict[str, list[str]](list)
+        for label in labels:
+            if isinstance(problem, MultiLabel):
+                with suppress(BadRecord):  # which is reported when it is tokenised
+                    for name, flag in zip(counts, problem.targets(Record({"label": label.name}, "")), strict=True):
+                        counts[name] += flag * label.trained
+            elif (name := problem.class_of(label.value, label.saved_name)) in counts:
+                counts[name] += label.trained
+                spellings[name] += [label.name] if label.name != name else []
+        return counts, spellings
 
-    def _class_id(self, record: Record) -> int:
-        name = self._class_of(record.values["label"], record.label_name)
-        if self._listed and name not in self.config.label2id:
-            raise BadRecord(f"the label {name!r} is not among task.labels", "Correct one of them", record.place)
-        return self.label_id(name, record.place)
+    def _weights(self, given: str | dict[str, float], counts: dict[str, int], records: int) -> list[float]:
+        """With several labels, a class's weight is that of the records which have it, against those which do not."""
+        if isinstance(given, dict):
+            named = {self._problem.class_of(name): weight for name, weight in given.items()}
+            if unknown := sorted(named.keys() - counts.keys()):
+                raise UserError(
+                    f"task.class_weights names {unknown[0]!r}, which is no class. {suggest(unknown[0], counts)}"
+                )
+            return [named.get(name, 1.0) for name in counts]
+        if isinstance(self._problem, MultiLabel):
+            return [max(1, records - count) / max(1, count) for count in counts.values()]
+        return [sum(counts.values()) / len(counts) / max(1, count) for count in counts.values()]
 
     def _encode_texts(self, records: Sequence[Record]) -> list[Ragged]:
         texts = [self.encoder.column(records, name) for name in self._texts]
@@ -181,14 +240,14 @@ class Classification(Task[ClassificationOptions, WholeRecords]):
         first = np.minimum(first, np.maximum(room - second, room // 2 + room % 2 * (first > second)))
         return [first, np.minimum(second, room - first)]
 
-    def _batch(self, texts: list[Ragged], labels: Ints) -> Batch:
+    def _batch(self, texts: list[Ragged], labels: np.ndarray) -> Batch:
         if self._pairs is not None:
             return self._framed(texts, labels)
         rows = zip(*(each.tolist() for each in texts), labels[:, None], strict=True)
         examples = (([first, second] if second else [first], label) for first, second, label in rows)
         return concatenate([self._framed([Ragged.of([ids]) for ids in own], label) for own, label in examples])
 
-    def _framed(self, texts: list[Ragged], labels: Ints) -> Batch:
+    def _framed(self, texts: list[Ragged], labels: np.ndarray) -> Batch:
         frame = self._frames[len(texts)]
         tokens = frame.around(*texts)
         typed = len(self._texts) == 2 and "token_type_ids" in self.tokenizer.model_input_names
@@ -199,8 +258,12 @@ class Classification(Task[ClassificationOptions, WholeRecords]):
         return getattr(self.options, "labels", [])  # a plugin's subclass may have options of its own
 
     @property
-    def _picks_one_class(self) -> bool:
-        return self.config.num_labels > 1 and self.config.problem_type in (None, "single_label_classification")
+    def _class_weights(self) -> np.ndarray | None:
+        return np.array(self.config.class_weights, np.float32) if getattr(self.options, "class_weights", None) else None
+
+    @cached_property
+    def _problem(self) -> SingleLabel | MultiLabel | Regression:
+        return problem_of(self.config)(self, is_listed=bool(self._listed))
 
     @property
     def _pairs(self) -> bool | None:
@@ -218,12 +281,6 @@ class Classification(Task[ClassificationOptions, WholeRecords]):
     @cached_property
     def _frames(self) -> dict[int, Frame]:
         return {texts: self.encoder.frame(texts) for texts in (1, 2)}
-
-    @cached_property
-    def _by_key(self) -> dict[str | int, str]:
-        """It maps keys to classes, leaving out any key that two classes share."""
-        keys = Counter(map(class_key, self.config.label2id))
-        return {class_key(name): name for name in self.config.label2id if keys[class_key(name)] == 1}
 
 
 def _survey(corpus: Corpus, settings: ReadingSettings) -> tuple[list[Label], bool]:

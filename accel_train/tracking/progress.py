@@ -8,6 +8,7 @@ from typing import Self
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from accel_train.console import figure, say, terminal
+from accel_train.metrics.classes import is_detail
 
 _SAMPLE_CHARACTERS = 200
 
@@ -20,7 +21,7 @@ def describe_sample(text: str) -> str:
 
 def describe_metrics(metrics: Mapping[str, float]) -> str:
     """Formats the main metrics as one line."""
-    shown = {key.partition("/")[2]: value for key, value in metrics.items()}
+    shown = {key.partition("/")[2]: value for key, value in metrics.items() if not is_detail(key)}
     return "  ".join(
         f"{key} {figure(value)}" for key, value in shown.items() if not key.endswith(("_precision", "_recall"))
     )

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from accel_train.console import figure, printable
+from accel_train.metrics.classes import is_detail
 
 MOST_POINTS = 400
 SIGNATURE = '<!doctype html>\n<html lang="en" data-generator="accel-train">'
@@ -146,6 +147,24 @@ def _line(run: int, curve: Curve, x: _Axis, y: _Axis) -> Line:
     return Line(run, mean, [] if low == high else low + high[::-1], readings)
 
 
+class ClassTable(NamedTuple):
+    """Holds one split's scores for each class and, if it has one, its confusion matrix."""
+
+    split: str
+    classes: dict[str, dict[str, float]]
+    confusion: list[list[float]]
+    """It has a row for each true class, and a column for each guess."""
+
+    @classmethod
+    def of(cls, split: str, scores: Mapping[str, float]) -> Self:
+        classes, prefix = defaultdict[str, dict[str, float]](dict), f"{split}/class/"
+        for key in (key for key in scores if key.startswith(prefix) and is_detail(key)):
+            name, _, metric = key.removeprefix(prefix).rpartition("/")
+            classes[name][metric] = scores[key]
+        numbers = range(len(classes) if f"{split}/confusion/0/0" in scores else 0)
+        return cls(split, dict(classes), [[scores[f"{split}/confusion/{a}/{b}"] for b in numbers] for a in numbers])
+
+
 @dataclass(frozen=True)
 class History:
     """Holds what a report shows of one run."""
@@ -185,11 +204,16 @@ class History:
                 logged = step
             for name, value in row.items():
                 if isinstance(value, int | float):
-                    points[name].extend((step, value))
+                    if not is_detail(name):
+                        points[name].extend((step, value))
                     if name.startswith("test/") or (step <= scored_up_to and name.startswith("eval/")):
                         scores[name] = value
         curves = {name: Curve.of(*np.frombuffer(pairs).reshape(-1, 2).T) for name, pairs in points.items()}
         return cls(label, metadata, settings, max(step, metadata["step"]), curves, scores, stages, _spread(samples))
+
+    def by_class(self) -> list[ClassTable]:
+        """Returns the details of the validation set and of the test set, where the task gives any."""
+        return [table for split in ("eval", "test") if (table := ClassTable.of(split, self.scores)).classes]
 
 
 def render(runs: Sequence[History]) -> str:
@@ -210,7 +234,7 @@ def render(runs: Sequence[History]) -> str:
         runs=runs,
         frame=FRAME,
         sections=_sections(runs),
-        scores=list(dict.fromkeys(name for run in runs for name in run.scores)),
+        scores=list(dict.fromkeys(name for run in runs for name in run.scores if not is_detail(name))),
         settings=settings,
         differing={key: values for key, values in settings.items() if len(set(values)) > 1},
     )

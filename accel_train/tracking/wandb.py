@@ -17,6 +17,7 @@ from accel_train.config.settings import LogSettings, Settings, sweep_trial
 from accel_train.console import say
 from accel_train.errors import RunError, UserError
 from accel_train.files import read_json, sync, write_json
+from accel_train.metrics.classes import is_detail
 from accel_train.registry import CALLBACKS
 from accel_train.runs.folder import SETTINGS_FILE, RunFolder
 from accel_train.runs.integrity import require_intact, write_digests
@@ -58,6 +59,7 @@ class WandB(Callback):
         position = step * len(_ORDER_IN_A_STEP) + _ORDER_IN_A_STEP.get(group, 0)
         if position <= self._position:
             return
+        metrics = self._sendable(metrics)
         for name in metrics.keys() - self._defined:
             self._client.define_metric(name, step_metric=AXIS)
             self._defined.add(name)
@@ -75,6 +77,7 @@ class WandB(Callback):
         self._client.mark_preempting()
 
     def on_end(self, status: str, summary: Mapping[str, float]) -> None:
+        summary = self._sendable(summary)
         try:
             self._client.summary.update({**summary, "status": status})
             if status == "finished" and self._run.settings.log.model:
@@ -84,6 +87,13 @@ class WandB(Callback):
             self._client.finish(exit_code=int(status == "failed" or (status == "stopped" and self._is_preempted)))
         if not self._client.disabled:
             self._save_position()
+
+    def _sendable(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        """The scores of each class are named after the labels, which are text of the data."""
+        with_labels = self._run.settings.log.samples
+        return {
+            key: value for key, value in metrics.items() if not is_detail(key) or (with_labels and "/class/" in key)
+        }
 
     def _upload(self, summary: Mapping[str, float]) -> None:
         artifact = _model_artifact(self._run, summary)

@@ -11,7 +11,7 @@ from torch import Tensor
 from accel_train.config.settings import Settings
 from accel_train.console import track
 from accel_train.data.batch import Batch
-from accel_train.data.examples import WholeRecords
+from accel_train.data.examples import GroupedRecords, WholeRecords
 from accel_train.data.hashing import Ints, key_of, permute, sample
 from accel_train.data.records import Record
 from accel_train.data.tokens.byte_counts import ByteCounter
@@ -253,8 +253,9 @@ def _records_for_loss(dataset: Dataset, most: int | None) -> Ints | None:
     """Returns the numbers of the records that the loss is taken on, through all parts, if each is one example."""
     numbers, before = [], 0
     for part in dataset.parts:
-        if type(part.examples) is not WholeRecords:
+        if type(part.examples) not in (WholeRecords, GroupedRecords):
             return None
+        assert isinstance(part.examples, WholeRecords)
         numbers.append(before + part.examples.records[sample(len(part.examples), most, _KEY)])
         before += len(part.cache.records())
     return np.concatenate(numbers)

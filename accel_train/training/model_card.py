@@ -16,6 +16,7 @@ from accel_train.config.privacy import DATA_KEYS, LOCAL_KEYS, is_public_name, pu
 from accel_train.config.settings import Settings
 from accel_train.console import counted, figure
 from accel_train.errors import UserError
+from accel_train.metrics.classes import is_detail
 from accel_train.models.kinds import ModelKind
 from accel_train.registry import TASKS
 from accel_train.runs.checkpoints import TrainState
@@ -109,7 +110,7 @@ def _data(settings: Settings, *, validated: bool) -> str:
 
 
 def _metrics(metrics: Mapping[str, float]) -> str:
-    scores = {_plain(key): figure(value) for key, value in metrics.items() if value is not None}
+    scores = {_plain(key): figure(value) for key, value in metrics.items() if value is not None and not is_detail(key)}
     return _table("Metrics", ("metric", "value"), scores) if scores else ""
 
 

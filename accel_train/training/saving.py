@@ -17,6 +17,8 @@ from accel_train.errors import RunError
 from accel_train.files import new_folder, unused
 from accel_train.models.compatibility import make_compatible
 from accel_train.models.lora import PeftModel, add_adapters, merged
+from accel_train.models.quantization import round_tripped
+from accel_train.models.sentence_transformers import CONFIG_FIELD, Pooler
 from accel_train.models.spec import ModelSpec
 from accel_train.models.vocabulary import save_vocabulary
 from accel_train.models.weights import assign, open_weights
@@ -36,7 +38,10 @@ def write_model(
 
     def write() -> None:
         if spec.base:
-            model = merged(_adapted(spec, dict(open_weights(spec, settings)[1]) | tensors))
+            base = open_weights(spec, settings)[1]
+            if spec.settings.quantize:  # the adapters were trained on these, and so validated
+                base = round_tripped(spec.build(), base)
+            model = merged(_adapted(spec, dict(base) | tensors))
         else:
             model = assign(spec.build_stock(), tensors.items(), _CPU)
         if model.can_generate():
@@ -44,6 +49,8 @@ def write_model(
         with _written_anew(folder) as draft:
             model.save_pretrained(draft)
             save_description(draft, spec, settings, state.stage)
+            if pooler := getattr(spec.config, CONFIG_FIELD, None):
+                Pooler(**pooler).write(draft, spec.config.hidden_size)
             (draft / CARD_FILE).write_text(model_card(spec, settings, name, state, metrics), "utf-8")
 
     backend.world.on_main(write)

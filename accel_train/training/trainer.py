@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from datetime import timedelta
 from operator import attrgetter
 
+import torch
 from transformers.dynamic_module_utils import init_hf_modules
 
 from accel_train.config.merging import LENGTH_KEYS
@@ -14,10 +15,11 @@ from accel_train.config.settings import Settings
 from accel_train.console import quote, say, warn
 from accel_train.data.corpus import Corpus
 from accel_train.distributed.hardware import Hardware
-from accel_train.distributed.parallelize import launched_backend, parallelize
+from accel_train.distributed.parallelize import launched_backend, parallelize, replicate_frozen
 from accel_train.distributed.world import World
 from accel_train.errors import RunError, UserError, suggest
 from accel_train.metrics.scorers import LOWER_IS_BETTER
+from accel_train.models.networks.base import Distillation
 from accel_train.models.weights import read_tensors
 from accel_train.optim.schedules import Schedule
 from accel_train.plan.memory import MemoryPlanner
@@ -26,13 +28,14 @@ from accel_train.plan.summary import describe_plan
 from accel_train.runs.checkpoints import Best, TrainState, require_best, saved_state
 from accel_train.runs.folder import RunFolder
 from accel_train.runs.resume import StartingPoint
-from accel_train.tasks.base import overrides
+from accel_train.tasks.base import has_own_loss
 from accel_train.tracking.progress import ProgressDisplay, describe_metrics, describe_sample
 from accel_train.training.checkpointing import Checkpointer
 from accel_train.training.evaluation import SAMPLES_KEPT, Evaluator, Interrupted
 from accel_train.training.loop import Loop, StepInfo
 from accel_train.training.metrics import Diverged, Logger, Meter
 from accel_train.training.recorder import Recorder
+from accel_train.training.reference import Reference
 from accel_train.training.saving import write_adapter, write_model
 from accel_train.training.stopping import Stopper
 
@@ -66,8 +69,20 @@ class Trainer:
         describe_plan(plan, request)
         self._choose_kernels(hardware)
 
-        custom_loss = overrides(plan.stages[0].train.task, "loss", "step_loss")
+        custom_loss = has_own_loss(plan.stages[0].train.task)
         backend = parallelize(plan.spec, settings, world, hardware, launched_backend(), custom_loss=custom_loss)
+        if plan.teacher:
+            teacher = replicate_frozen(plan.teacher.model, settings, world, backend.hardware)
+            classes = (
+                torch.tensor(plan.teacher.classes, device=backend.hardware.device) if plan.teacher.classes else None
+            )
+            backend.network.distillation = Distillation(
+                teacher, settings.distill.weight, settings.distill.temperature, classes
+            )
+        self._reference: Reference | None = None
+        if plan.stages[0].train.task.needs_reference():
+            with Reference(settings, corpus, backend, saved=start.checkpoint) as self._reference:
+                self._plan = plan = self._reference.added_to_plan(plan)
         self._backend, memory = backend, MemoryPlanner(settings, backend)
         self._loop = Loop(plan, backend, memory, state)
         if start.checkpoint:
@@ -89,6 +104,8 @@ class Trainer:
         """Trains until the run has finished or has to stop, and records which it was."""
         with self._stopper.listening():
             self._world.on_main(lambda: self._recorder.start(self._plan, self._backend))
+            if reference := self._reference:
+                self._world.on_main(lambda: reference.save(self._folder.reference))
             status, scores = "stopped", dict[str, float]()
             try:
                 self._train()

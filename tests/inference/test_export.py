@@ -10,10 +10,11 @@ import transformers
 import yaml
 from huggingface_hub import metadata_load
 from safetensors.torch import load_file
-from support import cli, contents, refusal, train
+from support import cli, contents, load, refusal, train
 
 from accel_train.config.privacy import published
 from accel_train.files import read_json
+from accel_train.inference.casting import cast_weights
 from accel_train.inference.saved_model import find_saved_model, name_of
 
 
@@ -212,3 +213,29 @@ def test_a_model_of_release_0_1_goes_out_with_what_other_readers_need(job, tiny)
     shutil.copyfile(tiny("bert") / "tokenizer.json", base / "tokenizer.json")
     cli("export", "run", "other")
     assert not Path("other/tokenizer.model").exists()
+
+
+@pytest.mark.parametrize("words", [[], ["--checkpoint", "1"]])
+def test_an_export_in_bf16_is_the_rounded_model_and_leaves_the_run_alone(trained, words):
+    run = trained("llama")
+    before = contents(run.model)
+    cli("export", run.folder, "whole", *words)
+    cli("export", run.folder, "half", "--dtype", "bf16", *words)
+    half, whole = load("half"), load("whole")
+    assert (half.dtype, json.loads(Path("half/config.json").read_text())["torch_dtype"]) == (torch.bfloat16, "bfloat16")
+    torch.testing.assert_close(half.state_dict(), {name: each.bfloat16() for name, each in whole.state_dict().items()})
+    assert Path("half/model.safetensors").stat().st_size < 0.52 * Path("whole/model.safetensors").stat().st_size
+    assert cli("generate", "half", "--prompt", "The", "generation.max_new_tokens=2").stdout
+    assert contents(run.model) == before
+
+
+def test_casting_follows_an_index_and_never_writes_through_a_link(tiny):
+    load(tiny("llama")).save_pretrained("shards", max_shard_size="100KB")
+    shutil.copytree(
+        "shards", "linked", copy_function=lambda source, target: Path(target).symlink_to(Path(source).resolve())
+    )
+    before = contents("shards")
+    cast_weights(Path("linked"), "bf16")
+    index, model = json.loads(Path("linked/model.safetensors.index.json").read_text()), load("linked")
+    assert index["metadata"]["total_size"] == 2 * model.num_parameters()
+    assert contents("shards") == before

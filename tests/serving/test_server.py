@@ -16,6 +16,7 @@ from http.client import HTTPConnection
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import openai
 import pytest
 from support import PATIENCE, cli, json_lines, load, refusal
@@ -439,3 +440,20 @@ def test_the_command_serves_an_export_on_loopback_to_those_with_the_key(trained)
             assert (process.wait(PATIENCE), process.stderr.read()) == (0, "")
         finally:
             process.kill()
+
+
+def test_embeddings_are_what_generate_gives_in_either_encoding_and_at_any_width(trained):
+    run, texts = trained("embeddings"), ["a short text", "another and much longer text"]
+    prompts = [word for text in texts for word in ("--prompt", text)]
+    expected = np.array([row["output"] for row in json_lines(cli("generate", run.folder, *prompts, "--json").stdout)])
+    with serving(run.folder) as served:
+        for options in ({}, {"encoding_format": "float"}):  # the client asks for base64 by itself
+            reply = served.client.embeddings.create(model=served.name, input=texts, **options)
+            np.testing.assert_allclose([each.embedding for each in reply.data], expected, atol=1e-6)
+        assert reply.usage.prompt_tokens == sum(map(len, AutoTokenizer.from_pretrained(run.model)(texts).input_ids))
+        [narrow] = served.client.embeddings.create(model=served.name, input=texts[0], dimensions=8).data
+        np.testing.assert_allclose(narrow.embedding, expected[0, :8] / np.linalg.norm(expected[0, :8]), atol=1e-6)
+        for bad in ({"dimensions": 33}, {"stream": True}, {"input": [[1, 2]]}, {"input": ""}):
+            assert served.call("/v1/embeddings", {"input": "a"} | bad)[0] == 400
+    with serving(trained("llama").folder) as served:
+        assert "gives no embeddings" in served.call("/v1/embeddings", {"input": "a"})[1]["error"]["message"]

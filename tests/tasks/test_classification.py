@@ -152,8 +152,11 @@ def test_a_model_with_one_output_scores_texts_and_pairs(tiny):
     scores = cli("generate", "base", "recipe=text_classification", *prompts).stdout.split()
     wanted = [model(**tokenizer(*each, return_tensors="pt")).logits.item() for each in inputs]
     assert list(map(float, scores)) == pytest.approx(wanted, abs=1e-4)
-    test = write_lines("a.jsonl", [{"text": "a", "label": 0}])
-    assert "gives a score" in refusal("eval", "base", "recipe=text_classification", f"data.test={test}")
+    test = write_lines("a.jsonl", [{"text": "one text alone", "label": 2}])
+    metrics = json.loads(
+        cli("eval", "base", "recipe=text_classification", f"data.test={test}", "train.precision=fp32").stdout
+    )
+    assert metrics["test/loss"] == pytest.approx((wanted[1] - 2) ** 2, rel=1e-4)
 
 
 def test_a_model_of_several_labels_gives_all_that_apply(tiny):

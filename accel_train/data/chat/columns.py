@@ -20,7 +20,8 @@ from accel_train.data.chat.messages import (
     read_messages,
     read_objects,
 )
-from accel_train.data.records import BadRecord, Column, Value
+from accel_train.data.chat.preferences import compared_chats
+from accel_train.data.records import BadRecord, Column, Record, Value
 
 Values = Mapping[str, Value]
 Read = Callable[[Any, Values], Value | None]
@@ -45,6 +46,16 @@ def _read_answered(value: Any) -> list[Message]:
 
 def _read_prompt(value: Any, _: Values) -> Value:
     return _text_or_messages(value, "source", is_answer=False)
+
+
+def _read_chosen(value: Any, _: Values) -> Value:
+    return _text_or_messages(value, "chosen", is_answer=True)
+
+
+def _read_rejected(value: Any, earlier: Values) -> Value:
+    rejected = _text_or_messages(value, "rejected", is_answer=True)
+    compared_chats(Record({**earlier, "rejected": rejected}, ""))  # a bad pair is then counted as it is read
+    return rejected
 
 
 def _read_completion(value: Any, earlier: Values) -> Value:
@@ -232,3 +243,10 @@ OPEN_CHATS = tuple(
     if column.name != "target"
 )
 """These are the columns of chats that may still wait for their answer."""
+
+PREFERENCES = (
+    *(replace(column, required=False, instead_of=()) for column in OPEN_CHATS),
+    Column("chosen", ("response_chosen", "chosen_response", "preferred", "accepted"), read=_read_chosen),
+    Column("rejected", ("response_rejected", "rejected_response", "dispreferred"), read=_read_rejected),
+)
+"""The prompt is optional, since the two answers may be whole chats."""

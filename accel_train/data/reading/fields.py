@@ -34,6 +34,7 @@ class FieldMap:
         self.required = tuple(column for column in self.columns if column.required)
         self.bare = self.required[0].name if [column.kind for column in self.required] == ["text"] else None
         """This is the column that a text on its own fills, if one is enough."""
+        self.reads_tags = any(column.are_tags for column in self.required)
         self._stand_in = next((column for column in self.schema if column.instead_of), None)
         self._paths: dict[str, list[str]] = {column.name: [] for column in self.columns}
         self._seen: set[str] = set()
@@ -95,7 +96,8 @@ class FieldMap:
                 continue
             value = row.get(path[0]) if len(path) == 1 else _at(path, row)
             # A name may be usual for two columns. It is then the first one's.
-            if not column.required and (value in (None, "") or any(self._paths[name] == path for name in values)):
+            is_absent = value in (None, "") and not column.all_or_none
+            if not column.required and (is_absent or any(self._paths[name] == path for name in values)):
                 continue
             if value is None:
                 raise BadRecord(f"{'.'.join(path)} is missing or null") if path else self.missing(row)
@@ -105,6 +107,8 @@ class FieldMap:
             elif (value := _read(column, value, path, values)) is not None:
                 values[column.name] = value
         group = str(values.pop("group")) if self.columns[-1] is _GROUP else None
+        if self.label_names and isinstance(labels := values.get("label"), list):
+            values["label"] = [self._label_name(each) or each for each in labels]
         return Record(values, place, group, self._label_name(values.get("label")) if self.label_names else None)
 
     def _label_name(self, label: Value | None) -> str | None:
@@ -177,6 +181,8 @@ def _value(column: Column, value: Any, path: list[str]) -> Value:
     if column.kind == "text":
         if isinstance(value, list) and all(type(token) is int and token >= 0 for token in value):
             return value
+    elif column.kind == "labels" and isinstance(value, list) and None not in value:
+        return [_value(replace(column, kind="label"), each, path) for each in value]
     elif not isinstance(value, list | dict):
         # A label is the same in every format: CSV has only strings, and pandas writes 1 as 1.0.
         label = str(value).lower() if isinstance(value, bool) else str(value).strip()

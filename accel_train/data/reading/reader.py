@@ -9,6 +9,7 @@ from typing import Literal
 from accel_train.config.settings import Format, ReadingSettings
 from accel_train.data.reading.fields import FieldMap
 from accel_train.data.reading.formats.arrow import SIGNATURES, read_arrow
+from accel_train.data.reading.formats.conll import is_conll, read_conll
 from accel_train.data.reading.formats.csv import is_numbered, read_csv
 from accel_train.data.reading.formats.json import ARCHIVE, read_json, read_jsonl
 from accel_train.data.reading.formats.parallel import read_pairs, refuse_lone_side
@@ -87,6 +88,12 @@ def read_rows(file: File, fields: FieldMap, settings: ReadingSettings) -> Iterat
         return read_pairs(text, _text(file.target, read_bytes(file.target), settings), fields)
     lines = [line.strip() for line in text.head.lstrip().split(text.newline, 20)[:20] if line.strip()] or [""]
     format = _format(text, lines, fields, settings)
+    if format == "conll":
+        if not fields.reads_tags:
+            raise UserError(
+                "data.format=conll gives words and their tags, which only token_classification reads. Unset it."
+            )
+        return read_conll(text, fields)
     if format == "fasttext":
         return read_fasttext(text, fields)
     if format in _PLAIN:
@@ -143,6 +150,8 @@ def _format(
     if settings.format == "auto" and not has_columns and is_fasttext(lines):
         return "fasttext"
     found = _detect(text, lines, fields)
+    if settings.format == "auto" and fields.reads_tags and found == "csv" and is_conll(text.suffix, lines):
+        return "conll"
     is_json = found in ("json", "jsonl") and text.suffix in _JSON_SUFFIXES
     return found if settings.format == "auto" or (is_json and settings.format in ("csv", "tsv")) else settings.format
 

@@ -121,6 +121,8 @@ class Encoder:
             return str(value)
         if value and isinstance(value[0], dict):
             return json.dumps(value, ensure_ascii=False)
+        if value and isinstance(value[0], str):
+            return " ".join(value)
         shown = [token for token in value if token not in self._unwritten]
         return self._tokenizer.decode(shown, clean_up_tokenization_spaces=False)
 

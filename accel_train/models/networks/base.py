@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -17,6 +17,8 @@ from accel_train.data.batch import Batch
 from accel_train.data.hashing import Ints
 from accel_train.kernels.cross_entropy import (
     OutputLayer,
+    Teacher,
+    distilled_cross_entropy,
     linear_cross_entropy,
     linear_log_probs,
     linear_scores,
@@ -44,10 +46,29 @@ class Inputs:
     sequence_ids: Tensor  # [labels]
     """Each label is in the sequence with this number."""
     sequence_count: int
+    for_teacher: "Inputs | None" = None
 
     def sum_by_sequence(self, values: Tensor) -> Tensor:
         """Adds up [labels, ...] within each sequence, to [sequences, ...]."""
         return values.new_zeros(self.sequence_count, *values.shape[1:]).index_add(0, self.sequence_ids, values)
+
+
+class Distillation(NamedTuple):
+    """It is no module, so that backends neither shard nor save the teacher."""
+
+    teacher: "Network"
+    weight: float
+    temperature: float
+    classes: Tensor | None
+    """These are a classifier's classes, as its teacher numbers them."""
+
+    @torch.no_grad()
+    def taught(self, inputs: Inputs) -> Teacher:
+        assert inputs.for_teacher is not None
+        if self.teacher.head is not None:
+            return Teacher(*self.teacher._before_head(inputs.for_teacher), self.weight, self.temperature)
+        logits = self.teacher.logits(inputs.for_teacher)
+        return Teacher(logits if self.classes is None else logits[:, self.classes], None, self.weight, self.temperature)
 
 
 class Network(nn.Module):
@@ -66,6 +87,8 @@ class Network(nn.Module):
         """These lie in a block but run outside it, so they are sharded on their own."""
         self.replays_graphs = False
         """If the blocks are CUDA graphs, batches are padded to a few sizes."""
+        self.distillation: Distillation | None = None
+        """With one, `cross_entropy` learns from a teacher wherever it records gradients."""
         self._first_position = first_position(model)
         self._cap: float | None = getattr(model.config, "final_logit_softcapping", None)
         self._logit_scale = logit_scale(model.config)
@@ -101,6 +124,7 @@ class Network(nn.Module):
             extras={name: to_device(each, device) for name, each in batch.extras.items()},
             sequence_ids=to_device(batch.tokens.row[batch.rows], device),
             sequence_count=len(batch.tokens.lengths),
+            for_teacher=self.distillation.teacher.load(batch, device) if self.distillation else None,
         )
 
     def begin_pass(self) -> None:
@@ -130,9 +154,12 @@ class Network(nn.Module):
         if not torch.is_grad_enabled():
             losses, guesses = self.scores(inputs)
             return (losses * inputs.weights).sum(), guesses
-        if self.head is None:
-            return -(self.log_probs(inputs) * inputs.weights).sum(), None
-        return linear_cross_entropy(*self._before_head(inputs), inputs.targets, inputs.weights), None
+        teacher = self.distillation.taught(inputs) if self.distillation else None
+        if self.head is not None:
+            return linear_cross_entropy(*self._before_head(inputs), inputs.targets, inputs.weights, teacher), None
+        if teacher:
+            return distilled_cross_entropy(self.logits(inputs), inputs.targets, inputs.weights, teacher), None
+        return -(self.log_probs(inputs) * inputs.weights).sum(), None
 
     @torch.no_grad()
     def scores(self, inputs: Inputs) -> tuple[Tensor, Tensor]:

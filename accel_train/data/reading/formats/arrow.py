@@ -57,6 +57,8 @@ def _label_names(schema: Schema, fields: FieldMap) -> list[str]:
     feature = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features")
     for key in path:
         feature = feature.get(key) if isinstance(feature, dict) else None
+    if isinstance(feature, dict) and "feature" in feature:  # a list of them
+        feature = feature["feature"]
     return feature.get("names") or [] if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" else []
 
 
