@@ -4,6 +4,8 @@ task:
   name: embedding
 model:
   name: sentence-transformers/all-MiniLM-L6-v2
+tokenizer:
+  parse_special_tokens: true # as sentence-transformers reads "title [SEP] abstract"
 data:
   max_length: 256
 train:

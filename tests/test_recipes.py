@@ -23,7 +23,8 @@ def test_each_demo_learns_without_a_download(recipe):
     assert yaml.safe_load((run.folder / "config.yaml").read_text())["model"]["name"] is None
     assert run.values("train/loss")[-1] < run.values("train/loss")[0]
     assert load(run.model).num_parameters() < 2e6
-    assert messages.count("  output  ") == 2
+    scores_every_record = recipe in ("embedding", "text_classification")
+    assert messages.count("  output  ") == (5 if scores_every_record else 2)
     assert "Warning" not in messages
     assert f"accelerate launch -m accel_train recipe={recipe} data.train=PATH" in messages
 

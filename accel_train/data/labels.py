@@ -28,6 +28,8 @@ _BRACKETED = re.compile(r"\[.*\]|\{.*\}|\(.*,.*\)", re.DOTALL)
 _SEPARATOR = re.compile(r"\s*[,;|]\s*|(?<=\d)\s+(?=\d)")
 _WEAK_SEPARATOR = re.compile(r"\s*[,;|/+\s]\s*")
 _SENTENCE = re.compile(r"\s*(\S+\s+){2,}\S*\w[.!?][\"']?|\s*(\S+\s+){12}.*|.{5,}[。！？]", re.DOTALL)
+_FLAGS: dict[str | int, int] = {0: 0, 1: 1, "false": 0, "true": 1}
+_MARKS = ("-99", "-100", "-999", "-9999")
 _GAPS = {"na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?", "--", "unlabeled", "unlabelled"}
 
 
@@ -92,44 +94,51 @@ def label_parts(label: object) -> list[str]:
     return [name for each in items if (name := str(each).strip())]
 
 
+def as_flag(part: str) -> int | None:
+    return _FLAGS.get(class_key(part))
+
+
 def find_problem_type(labels: Sequence[Label]) -> ProblemType:
     """Goes by what only one type explains. `find_classes` refuses the rest, such as `2,5`, which may be either."""
-    names = [each.name for each in labels if not each.saved_name]
-    numbers = {name for name in names if as_number(name) is not None}
-    fractions = [name for name in numbers if isinstance(class_key(name), str) and "," not in name]
-    if fractions and sum(each.records if each.name in numbers else -each.records for each in labels) > 0:
+    own, records = [each for each in labels if not each.saved_name], sum(each.records for each in labels)
+    numbers = [each for each in own if as_number(each.name) is not None]
+    has_fraction = any(isinstance(class_key(each.name), str) and "," not in each.name for each in numbers)
+    if has_fraction and 2 * sum(each.records for each in numbers) > records:
+        _refuse_marks_among_scores(numbers)
         return "regression"
     is_list = _list_test(labels)
-    lists = [name for name in names if read_list(name) is not None or (is_list(name) and as_number(name) is None)]
-    return "multi_label_classification" if lists else "single_label_classification"
+    parted = sum(each.records for each in own if is_list(each.name) and as_number(each.name) is None)
+    if parted > max(1, records // 100) or any(read_list(each.name) is not None for each in own):
+        return "multi_label_classification"
+    return "single_label_classification"
 
 
-def listed_classes(labels: Sequence[Label]) -> list[Label]:
-    """Returns the parts of lists as labels of their own, each in its commonest spelling."""
-    places, records, trained = dict[str, str](), Counter[str](), Counter[str]()
+def listed_classes(labels: Sequence[Label], *, skip_gaps: bool) -> list[str]:
+    """Returns the classes that the lists name, or refuses their items as `find_classes` does labels."""
+    places, records = dict[str, str](), Counter[str]()
     for label in labels:
         for part in set(label_parts(label.name)):
             places.setdefault(part, label.place)
             records[part] += label.records
-            trained[part] += label.trained
     values = {part: key if isinstance(key := class_key(part), int) else part for part in places}
-    return _merged([Label(values[part], None, places[part], records[part], trained[part]) for part in sorted(places)])
+    items = [Label(values[part], None, places[part], records[part], 0) for part in sorted(places)]
+    return find_classes(items, skip_gaps=skip_gaps, of_lists=True)
 
 
 def flag_count(labels: Sequence[Label]) -> int:
-    """Returns the length of the lists if each has a 0 or a 1 for every class, and otherwise 0."""
-    lists = [label_parts(each.name) for each in labels]
-    [length, *others] = {len(each) for each in lists}
-    return (
-        length if length > 1 and not others and all(class_key(part) in (0, 1) for each in lists for part in each) else 0
-    )
+    """Returns the length of the lists if most records have a 0 or a 1 for every class, and otherwise 0."""
+    lengths = Counter[int]()
+    for label in labels:
+        if len(parts := label_parts(label.name)) > 1 and None not in map(as_flag, parts):
+            lengths[len(parts)] += label.records
+    return next((length for length, count in lengths.items() if 2 * count > sum(each.records for each in labels)), 0)
 
 
-def find_classes(labels: Sequence[Label], *, skip_gaps: bool) -> list[str]:
+def find_classes(labels: Sequence[Label], *, skip_gaps: bool, of_lists: bool = False) -> list[str]:
     """Returns the names of the classes in order, or refuses labels that may be something else."""
     names = saved_numbers(labels)
     labels = [each._replace(saved_name=each.saved_name or names.get(str(each.value))) for each in labels]
-    _refuse_fractions_and_lists(labels)
+    _refuse_fractions_and_lists([each for each in labels if not of_lists or _FRACTION.fullmatch(each.name)])
     _refuse_texts(labels)
     classes = _merged(labels)
     gaps = list(_gaps(classes))
@@ -204,13 +213,22 @@ def _refuse_fractions_and_lists(labels: Sequence[Label]) -> None:
         elif is_list(label.name) or _BRACKETED.fullmatch(label.name) or (len(words) > 1 and words <= alone):
             problem, remedy = (
                 "is a list",
-                "For several labels, part them with commas, and leave task.problem_type at auto",
+                "For several labels, use commas and task.problem_type=multi_label_classification",
             )
         else:
             continue
         raise UserError(
             f"{label.place}: the label {reprlib.repr(label.name)} {problem}, and no class. {remedy}. If such values "
             "are the names of classes, list all the classes in task.labels."
+        )
+
+
+def _refuse_marks_among_scores(labels: Sequence[Label]) -> None:
+    marks = [each for each in labels if each.name in _MARKS]
+    if marks and all((as_number(each.name) or 0) > -10 for each in labels if each.name not in _MARKS):
+        raise UserError(
+            f"{marks[0].place}: the score {marks[0].name} looks like the mark of a missing one. Remove such records "
+            "or, if it is a score, add task.problem_type=regression."
         )
 
 

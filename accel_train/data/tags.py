@@ -12,7 +12,7 @@ from accel_train.data.reading.lists import read_list
 from accel_train.data.records import BadRecord, Column, Value
 
 OUTSIDE = "O"
-_PREFIXED = regex.compile(r"([BIESLU])-(.+)", regex.DOTALL)
+_PREFIXED = regex.compile(r"([BIESLUM])[-_](.+)", regex.DOTALL)
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _WORD = regex.compile(rf"[\w--[{_UNSPACED}]]+|(?!\s)\X", regex.V1)
 """In a script without spaces, each character counts as a word."""
@@ -59,11 +59,11 @@ def entities_of(tags: Sequence[str]) -> list[Entity]:
     entities, open_kind = list[Entity](), None
     for at, tag in enumerate(tags):
         prefix, kind = split_tag(tag)
-        if prefix in ("I", "E", "L") and kind == open_kind:
+        if prefix in ("I", "M", "E", "L") and kind == open_kind:
             entities[-1] = (entities[-1][0], at + 1, kind)
         elif tag != OUTSIDE:
             entities.append((at, at + 1, kind))
-        open_kind = kind if prefix in ("B", "I") else None
+        open_kind = kind if prefix in ("B", "I", "M") else None
     return entities
 
 
@@ -102,7 +102,7 @@ def _read_text(value: Any) -> Value:
 def _read_labels(value: Any, earlier: Mapping[str, Value]) -> Value:
     text, labels = earlier["text"], value
     if isinstance(value, str) and (labels := read_list(value)) is None:
-        labels = value.split()
+        labels = value.split() or value  # an empty cell is a gap, and no empty list of spans
     if not isinstance(labels, list):
         raise BadRecord(f"{reprlib.repr(value)} is not a list of tags or of spans")
     if isinstance(text, str) and all(isinstance(each, list | tuple | dict) for each in labels):

@@ -160,7 +160,7 @@ def _warn_of_tokenizer(stage: PreparedStage, corpus: Corpus) -> None:
         unknown = task.tokenizer.unk_token
         warn(f"{rate:.1%} of the training tokens are {unknown}. {remedy} Ignore this if the text says {unknown}.")
     has_targets = any(column.name == task.reference and column.kind == "text" for column in task.schema)
-    if not has_targets or task.kind is ModelKind.EMBEDDER:
+    if not has_targets or task.kind in (ModelKind.EMBEDDER, ModelKind.TAGGER):
         return
     changes = tokenizer_changes(task, corpus, [str(task.reference)])
     if changes.changed > _MANY_CHANGED * changes.texts:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 import numpy as np
@@ -79,7 +79,7 @@ class Classification(Task[ClassificationOptions, WholeRecords]):
     schema = (
         Column("text", ("sentence", "sentence1", "premise", "content", "review")),
         Column("text_pair", ("sentence2", "hypothesis"), required=False),
-        Column("label", ("labels", "class", "category", "target", "score", "rating"), kind="labels"),
+        Column("label", ("labels", "class", "category", "target", "score"), kind="labels"),
     )
     sample = "labels.jsonl"
     reference = "label"
@@ -94,8 +94,13 @@ class Classification(Task[ClassificationOptions, WholeRecords]):
             return
         self.refuse_unread_text(corpus)
         labels, self.config.takes_text_pairs = _survey(corpus, self.data)
-        self._set_outputs(labels)
-        if (numbers := saved_numbers(labels)) or hasattr(self.config, "label_numbers"):
+        saved = corpus.remembered(
+            "class names", partial(saved_class_names, corpus.sources("train")[0], self.schema, self.data)
+        )
+        self._set_outputs(labels, saved)
+        are_lists = self.config.problem_type == "multi_label_classification"
+        numbers = {str(number): name for number, name in enumerate(saved)} if are_lists else saved_numbers(labels)
+        if numbers or hasattr(self.config, "label_numbers"):
             self.config.label_numbers = numbers
         if weights := getattr(self.options, "class_weights", None):
             self.config.class_weights = self._weights(weights, self._tally(labels)[0], corpus.count("train"))
@@ -173,8 +178,9 @@ class Classification(Task[ClassificationOptions, WholeRecords]):
         logits = predictor.scores(self._batch(texts, np.zeros(len(inputs), np.int64)))
         return list(map(self._problem.output, np.array(logits)))
 
-    def _set_outputs(self, labels: list[Label]) -> None:
+    def _set_outputs(self, labels: list[Label], saved: list[str]) -> None:
         config, kind = self.config, getattr(self.options, "problem_type", "single_label_classification")
+        skips = self.data.on_bad_record == "skip"
         if kind == "auto":  # `task.labels` may name classes that look like fractions or lists
             kind = find_problem_type([each for each in labels if each.name not in self._listed])
             kind = "single_label_classification" if kind == "regression" and self._listed else kind
@@ -190,9 +196,9 @@ class Classification(Task[ClassificationOptions, WholeRecords]):
             config.id2label = dict(enumerate(self._listed or map(str, range(flags))))
             config.label2id = {name: number for number, name in config.id2label.items()}
         elif kind == "multi_label_classification":
-            self.set_classes(self._listed or [each.name for each in listed_classes(labels)])
+            self.set_classes(self._listed or saved or listed_classes(labels, skip_gaps=skips))
         else:
-            self.set_classes(self._listed or find_classes(labels, skip_gaps=self.data.on_bad_record == "skip"))
+            self.set_classes(self._listed or find_classes(labels, skip_gaps=skips))
 
     def _tally(self, labels: list[Label]) -> tuple[dict[str, int], dict[str, list[str]]]:
         """Returns each class's number of training records, and its other spellings."""

@@ -18,7 +18,7 @@ from accel_train.data.examples import GroupedRecords
 from accel_train.data.hashing import Ints, hashed
 from accel_train.data.ragged import Ragged
 from accel_train.data.records import BadRecord, Record, Schema
-from accel_train.data.text_pairs import TEXT_PAIRS, texts_of
+from accel_train.data.text_pairs import TEXT_PAIRS, find_doubt, texts_of
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.errors import UserError, suggest
 from accel_train.metrics.ranking import correlations, retrieval_scores
@@ -79,6 +79,10 @@ class Embedding(Task[EmbeddingOptions, GroupedRecords]):
         from accel_train.models.configs import is_bidirectional, model_source
 
         self.refuse_unread_text(corpus)
+        if corpus and (doubt := corpus.remembered("doubt of scores", lambda: find_doubt(corpus, self.data))):
+            raise UserError(doubt)
+        if self.tokenizer.pad_token is None:  # sentence-transformers pads its batches
+            self.set_special_tokens({"pad_token": self.tokenizer.eos_token or "<pad>"})
         options, source, length = self.options, model_source(self._model), self.data.max_length
         if hasattr(self.config, CONFIG_FIELD):  # a trained model, with an option that was typed anew
             pooler = self._pooler.model_copy(update={"pooling": options.pooling or self._pooler.pooling})
@@ -94,7 +98,7 @@ class Embedding(Task[EmbeddingOptions, GroupedRecords]):
 
     def describe(self, corpus: Corpus) -> dict[str, str]:
         prompts = "".join(f"; {name} prompt {text!r}" for name, text in self._pooler.prompts.items() if text)
-        is_scored = "score" in next(corpus.records("train")).values
+        is_scored = corpus.remembered("is scored", lambda: "score" in next(corpus.records("train")).values)
         loss = "CoSENT: a higher score is to get a higher cosine" if is_scored else "InfoNCE against the whole step"
         return {
             "vectors": f"{self.config.hidden_size:,} wide, by {self._pooler.pooling} pooling{prompts}",
@@ -109,14 +113,11 @@ class Embedding(Task[EmbeddingOptions, GroupedRecords]):
         ids, bare, unpooled = self._encode_texts(records)
         sums = np.concatenate([np.zeros(1, np.uint64), hashed(0, bare.values, bare.column).cumsum()])
         keys = (sums[bare.starts + bare.lengths] - sums[bare.starts]).view(np.int64)
-        scores = [[float(str(each.values.get("score", "nan")))] * len(texts_of(each.values)) for each in records]
-        one_each = np.ones(len(keys), np.int64)
-        columns = {"text": ids, "key": Ragged(keys, one_each), "unpooled": Ragged(unpooled, one_each)}
-        return {
-            GroupedRecords.PARTS: (parts := Ragged.of(scores)).like(0),
-            "score": Ragged(parts.values, one_each),
-            **columns,
-        }
+        parts = Ragged.of([[0] * len(texts_of(each.values)) for each in records])
+        scores = np.array([float(str(each.values.get("score", "nan"))) for each in records])[parts.row]
+        single = {"key": keys, "score": scores, "unpooled": unpooled}
+        columns = {name: Ragged(values, np.ones(len(keys), np.int64)) for name, values in single.items()}
+        return {GroupedRecords.PARTS: parts, "text": ids, **columns}
 
     def examples(self, cache: TokenCache) -> GroupedRecords:
         sides = {"text": self.side("max_length", ["text"], self._frame.size)}
@@ -178,11 +179,9 @@ class Embedding(Task[EmbeddingOptions, GroupedRecords]):
                 queries[anchor] = output.vectors[0]
                 documents |= dict(zip(others, output.vectors[1:], strict=True))
                 positives[anchor].add(others[0])
-        metrics, numbers = (
-            correlations(cosines, scores) if scores else {},
-            {text: at for at, text in enumerate(documents)},
-        )
+        metrics = correlations(cosines, scores) if scores else {}
         if queries:
+            numbers = {text: at for at, text in enumerate(documents)}
             relevant = [{numbers[text] for text in positives[anchor]} for anchor in queries]
             metrics |= retrieval_scores(np.array([*queries.values()]), np.array([*documents.values()]), relevant)
         return metrics
@@ -196,32 +195,22 @@ class Embedding(Task[EmbeddingOptions, GroupedRecords]):
 
     def _encode_texts(self, records: Sequence[Record]) -> tuple[Ragged, Ragged, Ints]:
         """Returns each text's ids with its prompt and without, and how many first tokens its pooling leaves out."""
-        texts = [
-            (text, self._prompt(record, at), record.place)
-            for record in records
-            for at, text in enumerate(texts_of(record.values))
-        ]
+        bare = [Record({"": self.encoder.text(text)}, each.place) for each in records for text in texts_of(each.values)]
+        prompts = [self._prompt(each, at) for each in records for at in range(len(texts_of(each.values)))]
 
-        def encoded(*, prompted: bool) -> Ragged:
-            spelled = ((prompt * prompted + self.encoder.text(text), place) for text, prompt, place in texts)
-            lowers = self._pooler.lower_case
-            return self.encoder.column([Record({"": text.lower() if lowers else text}, at) for text, at in spelled], "")
+        def encoded(prefixes: Sequence[str]) -> Ragged:
+            texts = (f"{prefix}{each.values['']}" for prefix, each in zip(prefixes, bare, strict=True))
+            spelled = map(str.lower if self._pooler.lower_case else str, texts)
+            return self.encoder.column(
+                [each._replace(values={"": text}) for each, text in zip(bare, spelled, strict=True)], ""
+            )
 
-        ids, prompts = encoded(prompted=True), {prompt for _, prompt, _ in texts} - {""}
-        if empty := [
-            place for (_, _, place), length in zip(texts, ids.lengths + self._frame.size, strict=True) if not length
-        ]:
-            raise BadRecord("a text has no token that this model reads", "Remove it", empty[0])
-        skipped = (
-            {}
-            if self._pooler.include_prompt
-            else {each: len(self._frame.gaps[0] + self.encoder.ids(each)) for each in prompts}
-        )
-        return (
-            ids,
-            encoded(prompted=False) if prompts else ids,
-            np.array([skipped.get(prompt, 0) for _, prompt, _ in texts]),
-        )
+        ids, opening = encoded(prompts), len(self._frame.gaps[0])
+        if not (self._frame.size or ids.lengths.all()):
+            raise BadRecord("a text has no token that this model reads", "Remove it", bare[ids.lengths.argmin()].place)
+        sizes = {each: opening + len(self.encoder.ids(each)) for each in set(prompts) - {""}}
+        unpooled = np.array([0 if self._pooler.include_prompt else sizes.get(each, 0) for each in prompts])
+        return ids, encoded([""] * len(bare)) if sizes else ids, unpooled
 
     def _prompt(self, record: Record, place: int) -> str:
         """The two texts of a scored pair are of one kind, so they get the same."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from accel_train.data.labels import as_number, class_key, label_parts
+from accel_train.data.labels import as_flag, as_number, class_key, label_parts
 from accel_train.data.records import BadRecord, Record, Value
 from accel_train.errors import UserError
 from accel_train.metrics.classes import confusion_cells, f1_scores, macro_auc
@@ -101,11 +101,12 @@ class MultiLabel(Problem):
         if not getattr(self._config, "labels_are_flags", False):
             chosen = {self._class_id(self.class_of(part), record.place) for part in parts}
             return [int(number in chosen) for number in range(count)]
-        if len(parts) != count or not {0, 1} >= set(map(class_key, parts)):
+        flags = [flag for flag in map(as_flag, parts) if flag is not None]
+        if not len(flags) == len(parts) == count:
             raise BadRecord(
                 f"the label is not a 0 or a 1 for each of {count} classes, as in training", place=record.place
             )
-        return [int(class_key(part)) for part in parts]
+        return flags
 
     def stacked(self, rows: np.ndarray) -> np.ndarray:
         return rows.astype(np.float32)

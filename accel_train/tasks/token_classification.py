@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Annotated
@@ -22,6 +23,7 @@ from accel_train.data.records import Record
 from accel_train.data.tags import OUTSIDE, TAGGED_TEXT, Entity, Words, are_spans, split_tag, tagged_words
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.data.windows import WindowedRecords, Windows
+from accel_train.errors import UserError
 from accel_train.metrics.classes import f1_scores
 from accel_train.models.kinds import ModelKind
 from accel_train.registry import TASKS
@@ -66,7 +68,7 @@ class TokenClassification(Task[TaggingOptions, WindowedRecords]):
             self.config.tag_names = listed  # which the data's numbers stand for, whatever order the head has
         elif hasattr(self.config, "tag_names"):
             del self.config.tag_names
-        self.set_classes(listed or _completed(corpus.remembered("tags", lambda: _survey(corpus))))
+        self.set_classes(listed or _tag_set(corpus.remembered("tags", lambda: _survey(corpus))))
 
     def describe(self, corpus: Corpus) -> dict[str, str]:
         tags = list(self.config.id2label.values())
@@ -107,7 +109,7 @@ class TokenClassification(Task[TaggingOptions, WindowedRecords]):
     def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> list[Output]:
         texts = [Words.of(record.values["text"]) for record in inputs]
         tags = (self.config.id2label[guess] for guess in self._guesses(predictor, texts))
-        found = [words.entities(list(islice(tags, len(words.bounds)))) for words in texts]
+        found = [self._entities(words, islice(tags, len(words.bounds))) for words in texts]
         return [
             Output(_marked(words.text, entities), spans=[Span(*each) for each in entities])
             for words, entities in zip(texts, found, strict=True)
@@ -115,23 +117,33 @@ class TokenClassification(Task[TaggingOptions, WindowedRecords]):
 
     def score_outputs(self, outputs: Sequence[Output], records: Sequence[Record]) -> dict[str, float]:
         """An entity is right if its start, its end and its type are."""
+        if all(tag.isdecimal() for tag in self.config.label2id):
+            return {}
+        kinds = {
+            "entity" if self._has_no_types else split_tag(tag)[1] for tag in self.config.label2id if tag != OUTSIDE
+        }
         sides = [each.spans or () for each in outputs], [self._wanted(record)[1] for record in records]
         found, wanted = (
             [((row, start, end), kind) for row, own in enumerate(side) for start, end, kind in own] for side in sides
         )
-        return f1_scores(found, wanted, sorted({split_tag(tag)[1] for tag in self.config.label2id if tag != OUTSIDE}))
+        return f1_scores(found, wanted, sorted(kinds))
 
     def usage(self) -> str:
         return 'A word has the tag of its first token, so give the pipeline `aggregation_strategy="first"`.'
 
     def _wanted(self, record: Record) -> tuple[Words, list[Entity]]:
         words, tags = tagged_words(record.values)
-        return words, words.entities(list(map(self._name, tags)))
+        return words, self._entities(words, map(self._name, tags))
 
     def _name(self, tag: str | int) -> str:
         names = getattr(self.config, "tag_names", None) or self.config.id2label
         is_a_number = isinstance(tag, int) and tag < len(names) and str(tag) not in self.config.label2id
-        return names[tag] if is_a_number else str(tag)
+        if is_a_number:
+            return names[tag]
+        return str(tag) if str(tag) in self.config.label2id else self._by_key.get(_key(str(tag)), str(tag))
+
+    def _entities(self, words: Words, tags: Iterable[str]) -> list[Entity]:
+        return words.entities([f"{tag}-entity" if self._has_no_types and tag != OUTSIDE else tag for tag in tags])
 
     def _tokens(self, texts: Sequence[Words]) -> tuple[Ragged, np.ndarray]:
         """Returns the ids, and whether each begins a word. Words are tokenised apart, so each has a first token."""
@@ -153,23 +165,49 @@ class TokenClassification(Task[TaggingOptions, WindowedRecords]):
             yield from predictor.guess(self.framed_batch(Ragged(ids.values[places], windows.lengths), targets))
 
     @cached_property
+    def _has_no_types(self) -> bool:
+        return self.config.label2id.keys() <= {*"BIES", OUTSIDE}
+
+    @cached_property
+    def _by_key(self) -> dict[tuple[str, str], str]:
+        return {_key(tag): tag for tag in self.config.label2id}
+
+    @cached_property
     def _room(self) -> int:
         self.require_length("max_length", (framing := self.encoder.frame().size) + 1)
         return self.data.max_length - framing
 
 
-def _survey(corpus: Corpus) -> list[str | int]:
-    tags = {tag for record in corpus.training_and_held_out() for tag in tagged_words(record.values)[1]}
-    return sorted(tags, key=lambda tag: (isinstance(tag, str), tag))
+def _key(tag: str) -> tuple[str, str]:
+    """Returns what the spellings of one tag have in common, such as `B-PER` and `B_per`."""
+    prefix, kind = split_tag(tag)
+    return prefix, kind.casefold()
 
 
-def _completed(tags: Sequence[str | int]) -> list[str]:
+def _survey(corpus: Corpus) -> list[tuple[str | int, str]]:
+    """Returns each tag with the place where it first stands, the commonest first."""
+    counts, places = Counter[str | int](), dict[str | int, str]()
+    for record in corpus.training_and_held_out():
+        counts.update(tags := tagged_words(record.values)[1])
+        places = dict.fromkeys(tags, record.place) | places if not places.keys() >= set(tags) else places
+    return [(tag, places[tag]) for tag, _ in counts.most_common()]
+
+
+def _tag_set(found: Sequence[tuple[str | int, str]]) -> list[str]:
     """Puts O first. Under IOB each type gets both its tags, since other records may have a longer or shorter entity."""
-    refuse_unfit(names := list(map(str, tags)), are_tags=True)
-    prefixes, kinds = zip(*map(split_tag, set(names) - {OUTSIDE}), strict=True) if set(names) - {OUTSIDE} else ((), ())
-    if set(prefixes) <= {"B", "I"}:
-        return [OUTSIDE, *(f"{prefix}-{kind}" for kind in sorted(set(kinds)) for prefix in "BI")]
-    return sorted(names, key=lambda name: name != OUTSIDE)
+    places = {str(tag): place for tag, place in found if tag != OUTSIDE}
+    refuse_unfit(list(places), are_tags=True)
+    parts = list(map(split_tag, places))
+    prefixes, bare = {prefix for prefix, _ in parts}, [kind for prefix, kind in parts if not prefix]
+    if bare and "B" in prefixes:
+        raise UserError(
+            f"{places[bare[0]]}: {bare[0]!r} is no tag like the others, which are O or begin with B- or I-. Correct "
+            "it, or remove its line if that is a title or a header. If it is a tag, list them all in task.labels."
+        )
+    if bare:
+        return sorted((str(tag) for tag, _ in found), key=lambda tag: (tag != OUTSIDE, tag.zfill(9 * tag.isdecimal())))
+    kinds = sorted({kind.casefold(): kind for _, kind in reversed(parts)}.values())  # each in its commonest spelling
+    return [OUTSIDE, *(f"{prefix}-{kind}" for kind in kinds for prefix in sorted(prefixes | {"B", "I"}))]
 
 
 def _marked(text: str, entities: Sequence[Entity]) -> str:

@@ -44,9 +44,11 @@ def train_step(
     def differentiate(features: list[Features]) -> list[Features]:
         counted = [_leaves(each) for each, batch in zip(features, batches, strict=True) if not batch.is_filler]
         if whole := gather_features(backend, counted):
-            loss, sums = objective.step_loss(whole, divisor)
+            with torch.set_grad_enabled(bool(counted)):  # a rank with only a filler has no part in it
+                loss, sums = objective.step_loss(whole, divisor)
             reported.extend([sums] if backend.world.is_main else [])  # every rank has the same
-            loss.backward()
+            if counted:
+                loss.backward()
         gradients = iter({name: leaf.grad for name, leaf in each.items() if leaf.grad is not None} for each in counted)
         return [{} if batch.is_filler else next(gradients) for batch in batches]
 

@@ -331,8 +331,10 @@ def test_what_the_model_cannot_do_is_refused(served):
         server.complete("a", temperature=0.7)
     with pytest.raises(openai.BadRequestError, match="holds no chats"):
         server.client.chat.completions.create(model=server.name, messages=[{"role": "user", "content": "a"}])
-    with pytest.raises(openai.NotFoundError, match="The routes are"):
+    with pytest.raises(openai.BadRequestError, match="gives no embeddings"):
         server.client.embeddings.create(model=server.name, input="a")
+    with pytest.raises(openai.NotFoundError, match="The routes are"):
+        server.client.moderations.create(model=server.name, input="a")
     assert server.client.models.retrieve(server.name).id == server.name
 
 
@@ -455,5 +457,3 @@ def test_embeddings_are_what_generate_gives_in_either_encoding_and_at_any_width(
         np.testing.assert_allclose(narrow.embedding, expected[0, :8] / np.linalg.norm(expected[0, :8]), atol=1e-6)
         for bad in ({"dimensions": 33}, {"stream": True}, {"input": [[1, 2]]}, {"input": ""}):
             assert served.call("/v1/embeddings", {"input": "a"} | bad)[0] == 400
-    with serving(trained("llama").folder) as served:
-        assert "gives no embeddings" in served.call("/v1/embeddings", {"input": "a"})[1]["error"]["message"]

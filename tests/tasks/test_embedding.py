@@ -98,7 +98,9 @@ def test_scored_pairs_train_by_cosent_and_validate_by_spearman(job, sample):
 
 def test_it_resumes_exactly_and_validates_by_retrieval(job):
     settings = job("embeddings", dropout=0.1) | ADAM | {"train.micro_batch_size": 3, "eval.generate_examples": 1}
-    settings["data.validation"] = job("embeddings", lines=20)["data.train"]
+    settings["data.validation"] = write_lines(
+        "held.jsonl", [{"anchor": f"{n} is", "positive": f"is {n} of"} for n in range(30)]
+    )
     whole = train("whole", settings)
     train("resumed", settings | {"train.stop_after": 1})
     assert_same_run(train("resumed", settings), whole)
@@ -162,3 +164,23 @@ def test_a_bad_pair_is_refused_at_its_line(job, row, words):
     message = " ".join(refusal("prepare", **with_rows(job, ["text1,text2,score", "a,b,1", row], "rows.csv")).split())
     assert "rows.csv:3" in message
     assert words in message
+
+
+@pytest.mark.parametrize(
+    ("column", "values", "remedy"),
+    [
+        ("label", [0, 1, 2], "data.score_field=label"),
+        ("label", [1, 1], "data.ignore_columns=label"),
+        ("same", [0, 1], "data.score_field=same"),
+    ],
+)
+def test_a_doubtful_column_of_scores_is_refused_with_a_remedy_that_works(job, column, values, remedy):
+    settings = with_rows(job, [{"sentence1": "a", "sentence2": "b", column: value} for value in values])
+    assert remedy in refusal("prepare", **settings)
+    assert ("CoSENT" in cli("prepare", remedy, **settings).stderr) == ("score_field" in remedy)
+
+
+def test_a_decoder_pools_its_last_token_and_is_saved_with_padding(job, tiny):
+    run = train("run", job("embeddings") | {"model.name": tiny("llama"), "train.steps": 1})
+    assert read_json(run.model / "1_Pooling/config.json")["pooling_mode_lasttoken"]
+    assert transformers.AutoTokenizer.from_pretrained(run.model).pad_token

@@ -140,6 +140,12 @@ def examples_of(job, rows, **own):
             "chosen": f"\n\nHuman: {QUESTION}\n\nAssistant: {GOOD}",
             "rejected": f"\n\nHuman: {QUESTION}\n\nAssistant: {BAD}",
         },
+        {
+            "source": "hh",
+            "chosen": f"Human: {QUESTION}\n\nAssistant: {GOOD}",
+            "rejected": f"Human: {QUESTION}\n\nAssistant: {BAD}",
+        },
+        {"prompt": str([user(QUESTION)]), "chosen": str([assistant(GOOD)]), "rejected": str([assistant(BAD)])},
         {"prompt": f"\n\nHuman: {QUESTION}\n\nAssistant:", "chosen": GOOD, "rejected": BAD},
     ],
 )

@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -158,3 +159,30 @@ def test_ties_are_ranked_as_usual():
     assert collapsed == {"recall_at_10": 0, "ndcg_at_10": 0}
     second_and_third = retrieval_scores(np.ones((1, 1)), np.array([[3], [2], [1]]), [{1, 2}])
     assert second_and_third == pytest.approx({"recall_at_10": 1, "ndcg_at_10": 0.6934264})
+
+
+@pytest.mark.parametrize(
+    ("labels", "words"),
+    [
+        ([[1, 0, 1], [0, 0, 1], []], "a.jsonl:3: the label is not a 0 or a 1 for each of 3"),
+        ([[True, False], [False, True], [-1, -1]], "a.jsonl:3: the label is not a 0 or a 1 for each of 2"),
+        ([[0.2, 0.8], [0.5, 0.5]], "is a fraction"),
+        (["pos", "neg", "pos, I think"], "a.jsonl:3: the label 'pos, I think' is a list"),
+        (["joy|fear", "joy|fear", "joy", "NA"], "a.jsonl:4: the label 'NA' looks like the mark"),
+        ([0.5, 1.5, -100], "a.jsonl:3: the score -100 looks like the mark"),
+    ],
+)
+def test_an_odd_label_is_refused_and_changes_no_others_meaning(job, labels, words):
+    assert words in " ".join(refusal("prepare", **labelled(job, labels)).split())
+
+
+def test_lists_take_their_saved_names_in_order(job):
+    features = {
+        "text": datasets.Value("string"),
+        "labels": datasets.List(datasets.ClassLabel(names=["z", "a", "rare"])),
+    }
+    datasets.Dataset.from_dict({"text": ["a", "b"], "labels": [[1], [0, 1]]}, datasets.Features(features)).to_parquet(
+        "a.parquet"
+    )
+    examples = one_epoch(job("labels") | {"data.train": "a.parquet"})
+    assert [each["labels"] for each in examples] == [[0, 1, 0], [1, 1, 0]]

@@ -18,7 +18,7 @@ PAIRS = [list(zip(*each, strict=True)) for each in zip(WORDS, TAGS, strict=True)
 
 
 def conll(form, opening=(), end=""):
-    rows = ([*(form.format(*pair, number=at) for at, pair in enumerate(each, 1)), end] for each in PAIRS)
+    rows = ([*(form.format(*pair, number=at, index=at - 1) for at, pair in enumerate(each, 1)), end] for each in PAIRS)
     return [*opening, *(row for each in rows for row in each)]
 
 
@@ -27,6 +27,13 @@ FILES = {
     "2003.txt": conll("{} NN B-NP {}\r", ["-DOCSTART- -X- -X- O", ""]),
     "header.tsv": conll("{}\t{}", ["Word\tTag"]),
     "numbered.iob2": conll("{number}\t{}\t{}\t-\t-", ["# sent_id = 1", "# text = Ann is in New York."]),
+    "from_zero.conll": conll("{index}\t{}\t{}"),
+    "tag_first.bio": conll("{1}\t{0}", ["# id=7"]),
+    "words.csv": conll("{},{}", ["word,tag"], end=","),
+    "kaggle.csv": [
+        "Sentence #,Word,Tag",
+        *(f"{'' if at else n + 1},{word},{tag}" for n, each in enumerate(PAIRS) for at, (word, tag) in enumerate(each)),
+    ],
     "lists.jsonl": [{"tokens": words, "ner_tags": tags} for words, tags in zip(WORDS, TAGS, strict=True)],
     "spaced.tsv": [
         "text\ttags",
@@ -95,6 +102,12 @@ def test_entities_are_read_as_conlleval_reads_them(tags, expected):
     assert entities_of(tags.split()) == expected
 
 
+def test_spellings_of_a_tag_are_one_and_tags_draw_no_warning(job):
+    said = cli("prepare", **with_file(job, "a.conll", ["a B-PER", "b B-PER", "c i_per", "d o"])).stderr
+    assert "O, B-PER, I-PER\n" in said
+    assert "cannot give back" not in said
+
+
 def test_it_trains_as_plain_pytorch(job):
     settings = with_file(job, "a.conll", FILES["tabs.conll"] * 12) | {
         "data.max_length": 10,
@@ -123,6 +136,8 @@ def test_a_long_text_keeps_every_entity_and_is_scored_by_entities(job):
     ("name", "rows", "words"),
     [
         ("a.jsonl", [FILES["lists.jsonl"][0], {"tokens": ["a", "b"], "ner_tags": ["O"]}], "2 words and 1 tags"),
+        ("a.conll", ["", "Token\tNE", "", "a\tB-X"], "'NE' is no tag like the others"),
+        ("a.csv", ["text,tags", "a b,", "c d,O B-X"], "is not a list of tags"),
         ("a.conll", ["a\tO", "b", "c\tO"], "has 1 of the file's 2 columns"),
         ("a.jsonl", [FILES["spans.jsonl"][0], {"text": "a", "entities": [[0, 5, "X"]]}], "marks nothing"),
         ("a.jsonl", [FILES["spans.jsonl"][0], {"text": "a b", "entities": [[0, 3, "X"], [2, 3, "Y"]]}], "overlap"),

@@ -21,6 +21,7 @@ from accel_train.data.chat.messages import (
     read_objects,
 )
 from accel_train.data.chat.preferences import compared_chats
+from accel_train.data.reading.lists import read_list
 from accel_train.data.records import BadRecord, Column, Record, Value
 
 Values = Mapping[str, Value]
@@ -28,6 +29,7 @@ Read = Callable[[Any, Values], Value | None]
 
 _EMPTY: tuple[object, ...] = ([], {}, "[]", "{}")
 _JSON_MESSAGES = re.compile(r'\s*\[\s*\{\s*"')
+_PRINTED_MESSAGES = re.compile(r"\s*\[\{'(role|content|from|value)':")
 _BAD = ("false", "0", "0.0", "-1", "-1.0", "no", "bad", "wrong", "incorrect", "rejected", "undesirable")
 _TOPIC_NUMBER = re.compile(r"([2-9]|[1-9]\d+)(\.0)?")
 _MODES = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")
@@ -48,12 +50,21 @@ def _read_prompt(value: Any, _: Values) -> Value:
     return _text_or_messages(value, "source", is_answer=False)
 
 
+def _unless_printed(value: Any) -> Any:
+    """Reads messages that pandas has put into a cell as Python prints them."""
+    if not (isinstance(value, str) and _PRINTED_MESSAGES.match(value)):
+        return value
+    if (messages := read_list(value)) is None:
+        raise BadRecord("the messages are not valid JSON", "Write them as json.dumps does")
+    return messages
+
+
 def _read_chosen(value: Any, _: Values) -> Value:
-    return _text_or_messages(value, "chosen", is_answer=True)
+    return _text_or_messages(_unless_printed(value), "chosen", is_answer=True)
 
 
 def _read_rejected(value: Any, earlier: Values) -> Value:
-    rejected = _text_or_messages(value, "rejected", is_answer=True)
+    rejected = _text_or_messages(_unless_printed(value), "rejected", is_answer=True)
     compared_chats(Record({**earlier, "rejected": rejected}, ""))  # a bad pair is then counted as it is read
     return rejected
 
@@ -245,7 +256,8 @@ OPEN_CHATS = tuple(
 """These are the columns of chats that may still wait for their answer."""
 
 PREFERENCES = (
-    *(replace(column, required=False, instead_of=()) for column in OPEN_CHATS),
+    replace(_CORE[0], required=False, read=lambda value, earlier: _read_prompt(_unless_printed(value), earlier)),
+    *(replace(column, instead_of=()) for column in OPEN_CHATS[1:]),
     Column("chosen", ("response_chosen", "chosen_response", "preferred", "accepted"), read=_read_chosen),
     Column("rejected", ("response_rejected", "rejected_response", "dispreferred"), read=_read_rejected),
 )

@@ -35,7 +35,7 @@ def _chat(record: Record, side: str) -> Chat:
     answer: Any = record.values[side]
     if isinstance(answer, str) and not answer.strip():
         raise BadRecord(f"the {side} answer is empty", "Remove the record")
-    if isinstance(answer, str) and not values.keys() & {"source", "messages"}:
+    if isinstance(answer, str):
         answer = _transcript(answer)
     turns = values.pop("messages", None)
     if isinstance(answer, list) and answer[0]["role"] in ("system", "developer", "user"):

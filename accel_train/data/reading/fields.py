@@ -194,4 +194,6 @@ def _value(column: Column, value: Any, path: list[str]) -> Value:
     wanted = "text or a list of token ids" if column.kind == "text" else "a name or a number"
     other = f"{key}.KEY" if isinstance(value, dict) else "COLUMN"
     remedy = f"set data.{column.name}_field={other}" if _has_setting(column) else "rename the column"
+    if column.kind == "labels" and value == "":
+        remedy = "write [] if a record may have any number of labels and this has none"
     raise BadRecord(f"{key} is {reprlib.repr(value)}, not {wanted}", f"Correct it, or {remedy}")

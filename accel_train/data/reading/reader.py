@@ -9,7 +9,7 @@ from typing import Literal
 from accel_train.config.settings import Format, ReadingSettings
 from accel_train.data.reading.fields import FieldMap
 from accel_train.data.reading.formats.arrow import SIGNATURES, read_arrow
-from accel_train.data.reading.formats.conll import is_conll, read_conll
+from accel_train.data.reading.formats.conll import is_conll, joined_into_sentences, read_conll
 from accel_train.data.reading.formats.csv import is_numbered, read_csv
 from accel_train.data.reading.formats.json import ARCHIVE, read_json, read_jsonl
 from accel_train.data.reading.formats.parallel import read_pairs, refuse_lone_side
@@ -107,7 +107,8 @@ def read_rows(file: File, fields: FieldMap, settings: ReadingSettings) -> Iterat
         return read_json(text)
     if settings.format == "auto" and not _looks_tabular(lines, fields):
         refuse_lone_side(file, fields)
-    return read_csv(text, fields, settings)
+    rows = read_csv(text, fields, settings)
+    return joined_into_sentences(rows, fields) if fields.reads_tags else rows
 
 
 def _is_blank(row: dict[str, object]) -> bool:
@@ -150,7 +151,8 @@ def _format(
     if settings.format == "auto" and not has_columns and is_fasttext(lines):
         return "fasttext"
     found = _detect(text, lines, fields)
-    if settings.format == "auto" and fields.reads_tags and found == "csv" and is_conll(text.suffix, lines):
+    may_be_conll = settings.format == "auto" and fields.reads_tags and found == "csv"
+    if may_be_conll and is_conll(text.suffix, lines) and not any(_names_columns(line, fields) for line in lines[:3]):
         return "conll"
     is_json = found in ("json", "jsonl") and text.suffix in _JSON_SUFFIXES
     return found if settings.format == "auto" or (is_json and settings.format in ("csv", "tsv")) else settings.format

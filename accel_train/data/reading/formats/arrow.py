@@ -53,7 +53,9 @@ def _wanted(schema: Schema, fields: FieldMap) -> list[str]:
 
 def _label_names(schema: Schema, fields: FieldMap) -> list[str]:
     """Returns the names of a `ClassLabel`, which `datasets` keeps in the file's metadata."""
-    path = next((fields.find(column, schema.names) for column in fields.schema if column.name == "label"), [])
+    path = next(
+        (fields.find(column, schema.names) for column in fields.schema if column.name in ("label", "score")), []
+    )
     feature = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features")
     for key in path:
         feature = feature.get(key) if isinstance(feature, dict) else None
