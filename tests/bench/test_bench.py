@@ -40,6 +40,7 @@ def laps_of(runner, job):
     return laps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["bert_mlm", "gpt_summarization", "t5_denoising", "text_classification"])
 def test_every_contestant_counts_the_same_real_tokens(recipe):
     job = small_job(recipe)

@@ -46,6 +46,7 @@ SOURCE = st.builds(Records, st.lists(st.integers(1, 60), min_size=1, max_size=30
 )
 
 
+@pytest.mark.slow
 @given(st.lists(SOURCE, min_size=1, max_size=3), st.integers(1, 9), st.integers(1, 4000), st.booleans())
 def test_each_stage_ends_with_the_first_step_that_reaches_its_share(sources, batch, budget, shuffle):
     planned = order(sources, [(0.25, batch, []), (None, 4, [3, 1, 0][: len(sources)])], budget, shuffle)

@@ -34,6 +34,7 @@ def test_mixed_precision_is_real_and_close(job, precision):
     assert mixed.values("train/grad_norm") == pytest.approx(full.values("train/grad_norm"), rel=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "expected"), [("bert", ["fp16"]), ("t5", ["bf16", "fp32"])])
 def test_auto_takes_the_launchers_precision_but_never_gives_t5_fp16(job, monkeypatch, name, expected):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp16")

@@ -26,13 +26,14 @@ def assert_near(run, exact):
     assert run.values("train/grad_norm") == pytest.approx(exact.values("train/grad_norm"), rel=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "precision", "generation", "expected"),
     [
         ("llama", "bf16", 9, ALL_BUT_PADDED),
-        pytest.param("bert", "fp16", 7, Kernels(fused_loss=True, fp32_products=True), marks=pytest.mark.slow),
-        pytest.param("gpt2", "bf16", 8, ALL_BUT_PADDED, marks=pytest.mark.slow),
-        pytest.param("t5", "bf16", 9, Kernels(True, True, True, True), marks=pytest.mark.slow),
+        ("bert", "fp16", 7, Kernels(fused_loss=True, fp32_products=True)),
+        ("gpt2", "bf16", 8, ALL_BUT_PADDED),
+        ("t5", "bf16", 9, Kernels(True, True, True, True)),
     ],
 )
 def test_a_run_on_a_generations_kernels_stays_near_fp32(job, name, precision, generation, expected):
@@ -151,6 +152,7 @@ def test_working_weights_that_fail_their_check_are_not_used(job, monkeypatch):
     assert_near(run, exact)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own", [{}, {"model.lora.rank": 4}])
 def test_working_weights_follow_each_step_and_a_resume(job, own):
     settings = job("llama", dropout=0.1) | own | {"train.precision": "bf16", "train.steps": 4, "optimizer.lr": 0.3}

@@ -143,6 +143,7 @@ class Hub:
         return {"id": name, "private": repository["private"], "sha": "a" * 40, "siblings": siblings}
 
 
+@pytest.mark.slow
 def test_the_hub_gets_a_private_repository_unless_told_otherwise(trained, tmp_path):
     run, hub = trained("t5").folder, Hub()
     hub.repositories["ann/empty"] = {"private": False, "files": {".gitattributes": b""}}

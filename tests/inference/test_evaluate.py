@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import pytest
 from support import Run, cli, json_lines, refusal, train
 
 
@@ -11,6 +12,7 @@ def test_eval_uses_the_stage_that_the_weights_are_from(job):
     assert json.loads(cli("eval", run.folder).stdout)["eval/loss"] == run.values("eval/loss")[-1]
 
 
+@pytest.mark.slow
 def test_writing_predictions_leaves_the_metrics_as_they_are(job):
     run = train("run", job("t5") | {"data.validation_fraction": 0.3, "eval.generate_examples": 2})
     assert cli("eval", run.folder, "--predictions", "all.jsonl").stdout == cli("eval", run.folder).stdout
@@ -27,6 +29,7 @@ def test_settings_that_a_command_leaves_idle_are_warned_of_or_refused(job):
     assert "model.name=other has no effect" in refusal("generate", "gpt2", "recipe=causal_lm", "model.name=other")
 
 
+@pytest.mark.slow
 def test_predictions_are_written_through_a_link(job):
     train("run", job("t5") | {"data.validation_fraction": 0.2, "generation.max_new_tokens": 2})
     Path("link").symlink_to("target")

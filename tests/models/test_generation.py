@@ -64,6 +64,7 @@ def base(tiny):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [None, 2])
 def test_what_was_kept_and_typed_lasts_through_a_resume_and_an_export(job, base, rank):
     own = {"model.name": base, "generation.repetition_penalty": 1, "checkpoint.every": 1, "checkpoint.keep": 1}

@@ -65,6 +65,7 @@ def assert_trains_as_plain_peft(run, settings, **options):
     assert_same_update(load(run.model).state_dict(), model.merge_and_unload().state_dict(), start)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "model", "own", "options"),
     [
@@ -118,6 +119,7 @@ def test_in_bf16_the_base_is_held_in_bf16_and_merged_from_fp32(job):
     torch.testing.assert_close(load("exported").state_dict(), final.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_checkpoints_resume_branch_and_are_used_from_another_folder(job, monkeypatch):
     settings = job("gpt2", dropout=0.1) | LORA | TOKENS | {"model.lora.dropout": 0.2, "optimizer.name": "adamw"}
     settings |= {"data.validation_fraction": 0.2, "eval.every": 1, "checkpoint.best": "loss", "optimizer.lr": 0.3}

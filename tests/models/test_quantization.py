@@ -31,6 +31,7 @@ def rounded_copy(folder):
     return "rounded"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "gpt2", "t5"])
 def test_it_is_lora_on_the_rounded_base_and_its_model_is_what_was_validated(job, name):
     settings = job(name) | {
@@ -46,6 +47,7 @@ def test_it_is_lora_on_the_rounded_base_and_its_model_is_what_was_validated(job,
     assert json.loads(cli("eval", "run").stdout)["eval/loss"] == pytest.approx(run.values("eval/loss")[-1], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly_in_bf16_with_little_memory(job, monkeypatch):
     monkeypatch.setattr(Hardware, "memory", lambda _: 2 * 2**20)
     settings = job("llama") | ADAM | QLORA | {"train.precision": "bf16", "train.gradient_checkpointing": True}

@@ -123,6 +123,7 @@ def test_rows_of_a_frozen_matrix_train_as_in_plain_pytorch(chats, tied, fast):
     assert_same_update(load(train("run", settings).model).state_dict(), model.state_dict(), start)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own", [LORA, FREEZE], ids=["lora", "freeze"])
 def test_they_resume_exactly_and_are_in_the_best_checkpoint(chats, own):
     settings = chats("zero", tied=True) | own | {"task.special_tokens": "<a>", "optimizer.name": "adamw"}

@@ -34,6 +34,7 @@ def test_each_matrix_of_a_stack_is_orthogonalised_alone(shape):
     assert not orthogonalise(0 * stack).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 def test_a_run_takes_muon_s_step_for_hidden_matrices_and_adamw_s_for_the_rest(job, name):
     own = {"lr": 0.01, "weight_decay": 0.1, "eps": 1e-5, "embedding_lr_scale": 4, "head_lr_scale": 0.5, "name": "muon"}

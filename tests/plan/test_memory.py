@@ -34,6 +34,7 @@ def passes(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "own"),
     [
@@ -52,6 +53,7 @@ def test_auto_fills_a_small_memory_without_passing_it(job, passes, monkeypatch, 
     assert room / 4 < max(kept for tokens, kept in passes if tokens > 64) < room
 
 
+@pytest.mark.slow
 def test_a_trace_is_remembered_for_its_own_shapes(job, monkeypatch):
     traces, traced = [], MemoryPlanner.pass_bytes
     monkeypatch.setattr(MemoryPlanner, "pass_bytes", lambda *arguments: traces.append(1) or traced(*arguments))

@@ -89,12 +89,14 @@ def test_examples_are_those_of_the_tokenizers_own_alignment(installed, tagging, 
         assert example == {"input_ids": encoded["input_ids"], "labels": labels}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "fast_path"), [("bert", True), ("roberta", True), ("bert", False)])
 def test_it_trains_as_plain_pytorch(installed, tagging, kind, fast_path):
     settings = tagging(kind) | {"train.fast_path": fast_path, "train.micro_batch_size": 3}
     assert_trains_as_plain_pytorch(train("run", settings), settings)
 
 
+@pytest.mark.slow
 def test_it_resumes_and_tags_as_the_stock_model_does(installed, tagging):
     settings = tagging()
     train("run", settings | {"train.stop_after": 1})

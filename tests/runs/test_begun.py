@@ -30,6 +30,7 @@ def assert_ends_as_it_began(settings):
     assert_same_run(Run(folder), unbroken)
 
 
+@pytest.mark.slow
 def test_a_run_that_began_with_a_folders_card_ends_with_it(job, sample):
     Path("texts").mkdir()
     write_lines("texts/a.txt", sample("prose.txt", 20))
@@ -39,6 +40,7 @@ def test_a_run_that_began_with_a_folders_card_ends_with_it(job, sample):
     assert train("new", settings).facts["train_records"] == 20 < Run("unbroken").facts["train_records"]
 
 
+@pytest.mark.slow
 def test_a_run_that_began_without_some_columns_of_its_chats_ends_without_them(job):
     more = {"history": [["Hi", "Hello"]], "image": "cat.png"}
     rows = [{"prompt": f"Is it {each}?", "response": "No.", "label": each % 2, **more} for each in range(9)]
@@ -47,6 +49,7 @@ def test_a_run_that_began_without_some_columns_of_its_chats_ends_without_them(jo
     assert "in the column image" in refusal("train", **settings, output_dir="new")
 
 
+@pytest.mark.slow
 def test_a_lora_run_that_began_at_the_rate_for_all_weights_ends_with_it(job):
     settings = job("llama") | {"model.lora.rank": 2, "optimizer.lr": 5e-5}
     unbroken = train("unbroken", settings)

@@ -10,6 +10,7 @@ from support import assert_same_run, cli, refusal, train
 from accel_train.runs.checkpoints import Checkpoints
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["flipped bit", "missing file", "empty manifest"])
 def test_a_damaged_checkpoint_is_passed_over_and_kept(adam, fault):
     settings = adam | {"checkpoint.every": 2}
@@ -40,6 +41,7 @@ def test_steps_sort_as_numbers(tmp_path):
     assert Checkpoints(tmp_path).steps() == [999_000, 1_000_000]
 
 
+@pytest.mark.slow
 def test_a_failed_save_ends_the_run_and_spares_the_last_checkpoint(adam):
     settings = adam | {"checkpoint.every": 2, "checkpoint.keep": 1}
     run, limits = train("run", settings | {"train.stop_after": 2}), resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -4,6 +4,7 @@ import os
 import resource
 from pathlib import Path
 
+import pytest
 from support import Run, cli, refusal, train, write_lines
 
 from accel_train.runs.folder import JsonLinesLog, RunFolder
@@ -19,6 +20,7 @@ def test_the_same_command_finds_its_run_and_a_changed_one_starts_another(adam):
     assert len(list(Path("runs").iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_other_settings_or_data_are_refused_and_restart_keeps_the_old_run(adam):
     old = train("run", adam).values("train/loss")
     assert "train.batch_size was 7 and is now 5" in refusal("train", **adam | {"train.batch_size": 5}, output_dir="run")

@@ -143,6 +143,7 @@ def together(server, model, bodies):
     return [reply.result() for reply in replies]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "prompts"),
     [

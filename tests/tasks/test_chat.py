@@ -158,6 +158,7 @@ def test_a_named_column_decides_the_layout():
         assert "no column typo" in refusal("records", "recipe=sft", f"data.train={path}", f"{key}=typo")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("messages", "reason"),
     [

@@ -46,6 +46,7 @@ def with_rows(job, rows, name="rows.jsonl"):
     return job("embeddings") | {"data.train": write_lines(name, rows), "data.shuffle": False, "train.steps": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pooling", POOLINGS)
 def test_the_negatives_are_the_whole_step(job, pooling):
     settings = job("embeddings") | {
@@ -57,6 +58,7 @@ def test_the_negatives_are_the_whole_step(job, pooling):
     assert_trains_as_plain_pytorch(train("run", settings), settings, info_nce(pooling))
 
 
+@pytest.mark.slow
 def test_hard_negatives_and_widths_count_and_no_copy_is_a_negative(job):
     rows = [
         {"query": "red", "pos": ["a colour"], "neg": ["a number", "a name"]},
@@ -96,6 +98,7 @@ def test_scored_pairs_train_by_cosent_and_validate_by_spearman(job, sample):
     assert run.values("eval/spearman")[-1] == pytest.approx(expected.item())
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly_and_validates_by_retrieval(job):
     settings = job("embeddings", dropout=0.1) | ADAM | {"train.micro_batch_size": 3, "eval.generate_examples": 1}
     settings["data.validation"] = write_lines(

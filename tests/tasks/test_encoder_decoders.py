@@ -38,6 +38,7 @@ def test_text_that_the_tokenizer_loses_is_warned_of(job):
     assert "cannot give back 1 of the first 1 targets" in message
 
 
+@pytest.mark.slow
 def test_japanese_is_learned_and_scored_with_a_new_tokenizer():
     pairs = write_lines("pairs.tsv", ["頭いたい\t頭痛がする", "ねつある\t発熱している", "せき\t咳が出る"])
     settings = {"recipe": "t5_denoising_ja", "demo": True, "data.train": pairs, "data.validation": pairs}
@@ -80,6 +81,7 @@ def test_more_spans_than_sentinels_are_refused(job):
     assert "100 sentinels" in refusal("preview", **job("spans") | {"data.max_length": 4096})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["summaries", "t5", "bart"])
 def test_a_memorised_answer_comes_back_whole_in_any_batch(job, name):
     pairs = {"the value": "a class", "if the object is a string , it is used as the name": "the name of a function"}

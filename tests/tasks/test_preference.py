@@ -82,6 +82,7 @@ def test_the_first_loss_is_chance_despite_dropout_and_only_what_is_drawn_is_scor
     assert (len(table), np.isfinite(table).all(1).sum()) == (40, 14)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "own",
     [{}, {"model.lora.rank": 4, "model.quantize": "nf4"}, {"model.pretrained": False, "tokenizer.vocab_size": 400}],

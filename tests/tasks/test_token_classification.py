@@ -116,6 +116,7 @@ def test_it_trains_as_plain_pytorch(job):
     assert_trains_as_plain_pytorch(train("run", settings), settings)
 
 
+@pytest.mark.slow
 def test_a_long_text_keeps_every_entity_and_is_scored_by_entities(job):
     rows = [{"tokens": ["Ann", "is", "in", "New", "York", "."] * 6, "tags": TAGS[0] * 6}]
     settings = with_file(job, "a.jsonl", rows) | ADAM | {"data.max_length": 26, "optimizer.lr": 0.01, "train.steps": 60}

@@ -47,6 +47,7 @@ def heard(monkeypatch):
     return heard
 
 
+@pytest.mark.slow
 def test_a_callback_hears_everything_and_may_stop_the_run_and_a_broken_one_may_not(settings, heard):
     stopped = train("run", settings | {"callbacks": "broken,listener"})
     assert (stopped.facts["status"], stopped.checkpoints) == ("stopped", [2])
@@ -68,6 +69,7 @@ def test_unknown_names_are_refused_together():
     assert "callbacks=tensorbord: there is no such callback. Did you mean tensorboard?" in message
 
 
+@pytest.mark.slow
 def test_tensorboard_shows_each_metric_once_through_a_rewind(settings):
     settings |= {"log.trackers": "tensorboard", "checkpoint.every": 2}
     first = train("run", settings | {"train.stop_after": 1, "log.trackers": None, "log.samples": True})

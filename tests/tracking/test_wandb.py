@@ -123,6 +123,7 @@ def test_a_kill_leaves_no_gap_offline(settings, monkeypatch, is_flushed, steps):
     assert len({(row["_step"], row["position"]) for row in sent.rows}) == len({row["position"] for row in sent.rows})
 
 
+@pytest.mark.slow
 def test_a_branch_and_a_restart_are_new_runs(settings, monkeypatch):
     monkeypatch.setenv("WANDB_RUN_ID", "chosen")
     train("run", settings)

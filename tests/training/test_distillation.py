@@ -56,6 +56,7 @@ def formula(folder, columns=slice(None)):
     return loss
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "teacher"),
     [("llama", "gpt2"), ("t5", "flan"), ("bert", "deberta"), ("deberta", "bert")],  # DeBERTa gives its logits whole
@@ -107,6 +108,7 @@ def test_an_export_withholds_the_teachers_path(job, tiny):
         assert str(tiny("gpt2").parent) not in Path("out", name).read_text()
 
 
+@pytest.mark.slow
 def test_the_teacher_counts_against_the_memory(job, tiny, monkeypatch):
     limits, limit = [], MemoryPlanner._own_limit
     monkeypatch.setattr(MemoryPlanner, "_own_limit", lambda *given: limits.append(limit(*given)) or limits[-1])

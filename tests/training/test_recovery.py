@@ -118,6 +118,7 @@ def test_a_run_that_has_lost_every_checkpoint_starts_again_only_when_asked(adam,
     assert train("run", adam | {"resume": "restart", "train.stop_after": 1}).checkpoints == [1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [2, 0])
 def test_the_last_weights_do_not_stand_in_for_a_lost_best_checkpoint(first_is_best, keep):
     settings = first_is_best | {"checkpoint.keep": keep}
@@ -133,6 +134,7 @@ def test_the_last_weights_do_not_stand_in_for_a_lost_best_checkpoint(first_is_be
     torch.testing.assert_close(train("run", settings).weights(), load_file(best / "model.safetensors"), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", ["model", "model/model.safetensors", "adapter"])
 def test_a_finished_run_writes_a_lost_model_again(first_is_best, lost):
     settings = first_is_best | ({"model.lora.rank": 2} if lost == "adapter" else {})

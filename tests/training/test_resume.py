@@ -49,6 +49,7 @@ def test_the_clock_saves_and_stops(adam):
     assert train("run", adam | {"checkpoint.minutes": 1e-9, "checkpoint.keep": 3}).checkpoints == [6, 7, 8]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [2, 4])
 def test_a_signal_during_validation_saves_at_once_and_the_validation_is_made_up(job, monkeypatch, step):
     settings = job("t5") | {

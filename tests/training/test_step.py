@@ -133,6 +133,7 @@ def test_a_router_loss_by_another_formula_is_refused(monkeypatch):
         find_router_loss(tf.MixtralConfig())
 
 
+@pytest.mark.slow
 def test_a_mixture_of_experts_resumes_with_the_loss_that_it_began_with(job):
     settings = job("mixtral") | {"train.steps": 4, "log.every": 3, "train.micro_batch_size": 4}
     unbroken = train("unbroken", settings)

@@ -78,6 +78,7 @@ def test_samples_are_cut_by_tokens_so_text_without_spaces_is_no_obstacle(job, na
     assert len(sample["input"]) < 40
 
 
+@pytest.mark.slow
 def test_a_best_score_in_a_validation_that_was_made_up_is_recorded(job, monkeypatch):
     settings = job("t5") | {"eval.generate_examples": 1, "data.validation_fraction": 0.2, "eval.every": 0}
     with monkeypatch.context() as patch:
