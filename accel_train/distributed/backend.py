@@ -31,6 +31,7 @@ class Backend(ABC):
 
     name: str
     shards_weights = False
+    compiles_by_default = True
 
     def __init__(
         self,

@@ -115,6 +115,7 @@ class ZeRO(Backend):
         plugin = DeepSpeedPlugin(zero3_init_flag=False)
         config, self._stage = plugin.deepspeed_config, plugin.zero_stage
         self.name, self.shards_weights = f"zero{self._stage}", self._stage == 3
+        self.compiles_by_default = not self.shards_weights
         self._offloads_weights, self._offloads_optimizer = (
             config["zero_optimization"].get(key, {}).get("device", "none") != "none"
             for key in ("offload_param", "offload_optimizer")

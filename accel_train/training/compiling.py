@@ -50,7 +50,7 @@ def compile_if_wanted(
         return
     repays, is_bound_by_launches, has_room = _forecast(plan, backend, limits)
     is_asked = setting is True or "backend" in asked
-    if not is_asked and not (repays and backend.name != "zero3"):
+    if not is_asked and not (repays and backend.compiles_by_default):
         return
     hardware, world = backend.hardware, backend.world
     check = DeviceCheck(backend.network, backend.spec.kind, hardware.device, hardware.dtype)
@@ -154,9 +154,8 @@ def _forecast(plan: Plan, backend: Backend, limits: Sequence[MicroBatchLimit]) -
     passes = len(batches) * plan.sampler.total_steps
     on_device = plan.spec.costs.flops(batches[0]) / (cores * _FLOPS_PER_CORE)
     on_host = len(backend.network.blocks) * _HOST_SECONDS_PER_BLOCK
-    has_room = 2 * bucketed_tokens(batches[0], padded=limit.padded) <= (
-        limit.tokens or float("inf")
-    )  # half is the pool's
+    tokens = bucketed_tokens(batches[0], padded=limit.padded)
+    has_room = not limit.tokens or 2 * tokens <= limit.tokens  # half is the pool's
     is_bound_by_launches = on_device < on_host and passes >= _FEWEST_PASSES_FOR_GRAPHS
     verdicts = passes * max(on_device, on_host) > _SECONDS_THAT_REPAY, is_bound_by_launches, has_room
     return backend.world.on_main(lambda: verdicts)

@@ -90,7 +90,7 @@ class Loop:
         for own, coming in _one_ahead(self._prepare, self._steps_left()):
             step, waited = own.step, time.perf_counter() - started
             stage, lr = self._plan.stages[step.stage], schedule.rate(step.number, total, settings.optimizer.lr)
-            divisor, tokens, flops = (totals or self._world.sum_later(own.totals))()
+            divisor, tokens, flops = totals() if totals else self._world.sum(own.totals)
             scale = state.loss_scale.value if self._backend.hardware.precision == "fp16" else None
 
             with explaining_oom(own.most_examples):
