@@ -34,6 +34,8 @@ class Batch:
     """These reach the loss on the device, in their own types. Batches are joined along their first axis."""
     divisor: float | None = None
     """This is the batch's part of what the step's loss is divided by. By default it is the labels' total weight."""
+    shares_prefixes: bool = False
+    """If it is true, a decoder may compute once the tokens with which neighbouring sequences begin alike."""
 
     def __post_init__(self) -> None:
         for name, array in {"targets": self.targets, **self.extras}.items():
@@ -96,6 +98,7 @@ def concatenate(batches: Sequence[Batch]) -> Batch:
         source=_concatenate_rows(sources) if sources else None,
         extras={name: np.concatenate([each.extras[name] for each in batches]) for name in batches[0].extras},
         divisor=sum(each.weight for each in batches) if any_has("divisor") else None,
+        shares_prefixes=all(each.shares_prefixes for each in batches),
     )
 
 

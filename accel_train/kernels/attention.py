@@ -35,6 +35,9 @@ class AttentionConfig:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, config: AttentionConfig) -> Tensor:
     """Returns attention's output, [tokens, heads, dim] like `q`. `k` and `v` may have fewer heads, which are shared."""
+    if sharing := layout.sharing:
+        whole = attend(sharing.spread(q), sharing.spread(k), sharing.spread(v), layout._replace(sharing=None), config)
+        return whole.index_select(0, sharing.distinct)
     q, k = q.to(v.dtype), k.to(v.dtype)  # under autocast, rotary embeddings leave them in fp32
     is_plain = config.bias is None and q.shape[-1] == v.shape[-1]
     if kernels_on(q.device).flash_attention and is_plain and suits_flash(q.dtype, q.shape[-1]):

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional as F
 
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import ragged_arange
@@ -65,6 +66,17 @@ class Sequences:
         return slots if self.scatter is None else _Moved.apply(slots, self.scatter, self.gather, self.is_empty)
 
 
+class Sharing(NamedTuple):
+    """Outside attention, tokens that several sequences begin with stand only once."""
+
+    distinct: Tensor  # [distinct tokens]: each one's first index among the sequences' tokens
+    places: Tensor  # [tokens]: each one's index in `distinct`
+
+    def spread(self, x: Tensor) -> Tensor:
+        """Takes [distinct tokens, heads, dim] to [tokens, heads, dim]. The copies' gradients add up in fp32."""
+        return F.embedding(self.places, x.flatten(1).float()).to(x.dtype).unflatten(1, x.shape[1:])
+
+
 class Layout(NamedTuple):
     """Describes both sides of attention, which are the same object in self-attention."""
 
@@ -72,6 +84,7 @@ class Layout(NamedTuple):
     keys: Sequences
     is_padded: bool
     """All the sequences are in one group, so that the batch's lengths decide only sizes, as a compiler needs."""
+    sharing: Sharing | None = None
 
 
 class _Moved(torch.autograd.Function):

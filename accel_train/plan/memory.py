@@ -78,6 +78,7 @@ class MemoryPlanner:
     def pass_bytes(self, task: Task, batch: Batch) -> int:
         """Returns the most that a micro-batch adds to that. It is run both ways on tensors that have no storage."""
         hardware, skeleton = self._hardware, self._spec.build()
+        batch = replace(batch, shares_prefixes=False)  # the next batch may have none in common
         inputs = self._network.load(batch, hardware.device)  # pinning needs real storage
         with FakeTensorMode(allow_non_fake_inputs=True), torch.random.fork_rng(devices=[]):
             network = self._network.like(_copy_on(hardware.device, skeleton)).train()

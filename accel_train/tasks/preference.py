@@ -89,7 +89,8 @@ class PreferenceTuning(InstructionTuning):
         rows = examples.sequences(indices).values
         longer = examples.cache["target"].lengths(rows).reshape(-1, 2).max(1)
         unknown = {REFERENCE: np.full((len(indices), 2), np.nan, np.float32)} if self.needs_reference() else {}
-        return replace(self._batch(examples.cache, rows, longer.repeat(2)), extras=unknown, divisor=len(indices))
+        batch = self._batch(examples.cache, rows, longer.repeat(2))
+        return replace(batch, extras=unknown, divisor=len(indices), shares_prefixes=True)
 
     def sequence_names(self, batch: Batch) -> Sequence[str]:
         return SIDES

@@ -67,8 +67,9 @@ class Loop:
 
     def __init__(self, plan: Plan, backend: Backend, memory: MemoryPlanner, state: TrainState) -> None:
         self._plan, self._backend, self._world, self._state = plan, backend, backend.world, state
-        if plan.router_loss:  # the routers of the last block see every token too
+        if plan.router_loss:  # the routers count every token, in the last block and in a common prefix too
             backend.network.keep_all_rows()
+            backend.network.may_share_prefixes = False
         self._objectives = [Objective(stage.train.task, plan.router_loss) for stage in plan.stages]
         self._limits = [memory.limit(stage.train) for stage in plan.stages]
 

@@ -1,6 +1,8 @@
 """Each network against the stock model, run on one unpadded example at a time."""
 
 import copy
+from itertools import pairwise
+from os.path import commonprefix
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from support import roughened
 from torch.utils.flop_counter import FlopCounterMode
 
 from accel_train.data.batch import Batch
+from accel_train.data.prefixes import shared_prefixes
 from accel_train.data.ragged import Ragged
 from accel_train.errors import UserError
 from accel_train.models.fast_path import choose_network
@@ -158,6 +161,33 @@ def test_hidden_states_logits_and_log_probabilities_are_the_stock_models(name):
         probe = 50 * torch.randn_like(theirs)
         got, wanted = gradient(network, (ours * probe).sum()), gradient(stock, (theirs * probe).sum())
         assert (got - wanted).norm() <= 1e-4 * wanted.norm(), output
+
+
+@pytest.mark.parametrize("name", ["gpt2", "mistral", "qwen3", "bert", "openai-gpt", "gpt2 classifier"])
+def test_common_prefixes_are_computed_once_where_that_changes_nothing(name):
+    stock, system, prompt = stock_model(name), [5, 6, 7], [8, 9, 10, 11, 12, 13]
+    rows = [[*prompt, 20, 21], [*prompt, 22, 21, 23], prompt[:2], prompt, [30, *prompt[1:]], [30, *prompt[1:]]]
+    tokens = Ragged.of([system + each for each in rows])
+    labelled = tokens.starts if ALL[name][0] is CLASSIFIER else np.flatnonzero(tokens.column % 4 == 0)
+    batch = Batch(tokens, labelled, np.arange(len(labelled)) % 2, shares_prefixes=True)
+    network = network_for(name, stock)
+    inputs = network.load(batch, CPU)
+    if name in ("gpt2", "mistral", "qwen3"):
+        assert inputs.arguments["input_ids"].numel() == 11 + 3 + 0 + 4 + 6 + 0
+    ours, theirs = network.log_probs(inputs), stock_log_probs(stock, batch)
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+    probe = torch.randn_like(theirs)
+    got, wanted = gradient(network, ours @ probe), gradient(stock, theirs @ probe)
+    assert (got - wanted).norm() <= 1e-4 * wanted.norm()
+
+
+@given(st.lists(st.lists(st.tuples(st.integers(0, 1), st.integers(0, 1)), max_size=5), min_size=1, max_size=6))
+def test_tokens_are_shared_only_if_all_before_them_agree(rows):
+    tokens, types = (Ragged.of([[pair[side] for pair in row] for row in rows]) for side in (0, 1))
+    shared = shared_prefixes(tokens, types.values)
+    prefixes = [row[: end + 1] for row in rows for end in range(len(row))]
+    assert [prefixes[each] for each in shared.distinct[shared.places]] == prefixes
+    assert len(shared.distinct) == len(prefixes) - sum(len(commonprefix(pair)) for pair in pairwise(rows))
 
 
 @pytest.mark.parametrize("output", ["hidden", "logits", "log_probs"])

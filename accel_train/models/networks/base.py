@@ -87,6 +87,8 @@ class Network(nn.Module):
         """These lie in a block but run outside it, so they are sharded on their own."""
         self.replays_graphs = False
         """If the blocks are CUDA graphs, batches are padded to a few sizes."""
+        self.may_share_prefixes = False
+        """If it is true, a batch that asks for it has its common prefixes computed once."""
         self.distillation: Distillation | None = None
         """With one, `cross_entropy` learns from a teacher wherever it records gradients."""
         self._first_position = first_position(model)
@@ -191,7 +193,7 @@ class Network(nn.Module):
 
     def prepare_for_graphs(self) -> None:
         """Readies it for blocks that are replayed as CUDA graphs."""
-        self.replays_graphs = True
+        self.replays_graphs, self.may_share_prefixes = True, False  # the distinct tokens would fill no bucket
         for parameter in (each for block in self.blocks for each in block.parameters() if each.requires_grad):
             parameter.register_hook(partial(_out_of_the_graph, parameter))
 

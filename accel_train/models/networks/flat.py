@@ -12,8 +12,10 @@ from transformers import AttentionInterface, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from accel_train.data.batch import Batch
+from accel_train.data.hashing import Ints
+from accel_train.data.prefixes import SharedPrefixes, shared_prefixes
 from accel_train.kernels.attention import AttentionConfig, attend
-from accel_train.kernels.layout import Layout, to_device
+from accel_train.kernels.layout import Layout, Sharing, to_device
 from accel_train.kernels.matmul import compute_dtype
 from accel_train.models.networks.base import Forward, Inputs, Network
 from accel_train.models.networks.padded import padded_arguments
@@ -34,9 +36,10 @@ class Flat(Network):
             raise NotImplementedError("its attention cannot be replaced")
         # It looks for padding, which there never is, by reading ids back from the device.
         model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
-        for module in model.modules():
-            if hasattr(module, "is_causal"):
-                module.register_forward_pre_hook(_cast_once, with_kwargs=True)
+        attentions = [module for module in model.modules() if hasattr(module, "is_causal")]
+        for module in attentions:
+            module.register_forward_pre_hook(_cast_once, with_kwargs=True)
+        self.may_share_prefixes = bool(attentions) and all(each.is_causal for each in attentions)
         self._narrowed: dict[nn.Module, Forward] = {}
         """It holds the last block, with its stock forward pass."""
         if len(self.blocks) == model.config.num_hidden_layers:  # ALBERT runs one block for all its layers
@@ -56,8 +59,12 @@ class Flat(Network):
             "position_ids": self._positions(batch),
             "token_type_ids": batch.token_types,
         }
-        tensors = {name: to_device(array[None], device) for name, array in arrays.items() if array is not None}
-        return {**tensors, "use_cache": False, "flat_layout": self._layout(batch.tokens.lengths, device)}
+        layout, shared = self._layout(batch.tokens.lengths, device), self._shared(batch)
+        if shared:
+            layout = layout._replace(sharing=Sharing(*(to_device(each, device) for each in shared)))
+        kept = shared.distinct if shared else slice(None)
+        tensors = {name: to_device(array[None, kept], device) for name, array in arrays.items() if array is not None}
+        return {**tensors, "use_cache": False, "flat_layout": layout}
 
     def forward(self, inputs: Inputs) -> Tensor:
         """Each architecture has its own layers between backbone and logits, so the stock model runs them.
@@ -90,8 +97,18 @@ class Flat(Network):
             self.model.set_attn_implementation(_ATTENTION)
 
     def _backbone_arguments(self, inputs: Inputs) -> dict[str, Any]:
-        is_sparse = len(inputs.rows) <= _FEW_ROWS * inputs.arguments["input_ids"].numel()
-        return inputs.arguments | ({"flat_rows": inputs.rows} if self._narrowed and is_sparse else {})
+        given = inputs.arguments
+        is_sparse = len(inputs.rows) <= _FEW_ROWS * given["input_ids"].numel()
+        narrows = self._narrowed and is_sparse and not given["flat_layout"].sharing  # where a row may come twice
+        return given | ({"flat_rows": inputs.rows} if narrows else {})
+
+    def _rows(self, batch: Batch) -> Ints:
+        return shared.places[batch.rows] if (shared := self._shared(batch)) else batch.rows
+
+    def _shared(self, batch: Batch) -> SharedPrefixes | None:
+        if not (batch.shares_prefixes and self.may_share_prefixes):
+            return None
+        return shared_prefixes(batch.tokens, batch.positions, batch.token_types)
 
 
 class FlatWithStockHead(Flat):
@@ -104,6 +121,10 @@ class FlatWithStockHead(Flat):
 
 class FlatClassifier(Flat):
     """Runs the backbone flat, and gives the stock head a padded view, since each head pools in its own way."""
+
+    def __init__(self, model: PreTrainedModel, *, fused: bool = False) -> None:
+        super().__init__(model, fused=fused)
+        self.may_share_prefixes = False
 
     def arguments(self, batch: Batch, device: torch.device) -> dict[str, Any]:
         places = batch.tokens.like(np.arange(len(batch.tokens.values))).padded(0)  # [examples, longest]
