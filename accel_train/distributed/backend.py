@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from accel_train.config.settings import Settings
+from accel_train.distributed import launcher
+from accel_train.distributed.cluster import Cluster, Payload, Traffic
 from accel_train.distributed.hardware import Hardware, ShardFractions
 from accel_train.distributed.world import World
 from accel_train.errors import UserError
@@ -46,6 +48,7 @@ class Backend(ABC):
         """Takes a network on `meta`, whose weights are blank until `load`. A `custom_loss` may leave parts unused."""
         self.spec, self.network, self.world, self.hardware = spec, network, world, hardware
         self._choice, self._custom_loss = optimizer, custom_loss
+        self._cluster = Cluster(world.size, launcher.processes_on_node())
         self._traits = parameter_traits(network.model, spec.kind)
         self.working_weights: WorkingWeights | None = None
         self._module: nn.Module = _Root(network, hardware)
@@ -56,9 +59,20 @@ class Backend(ABC):
     def check(cls, settings: Settings) -> None:
         """Refuses, before any work, what cannot be right, and says where the launcher's config is overruled."""
 
-    @property
+    @classmethod
     @abstractmethod
-    def fractions(self) -> ShardFractions: ...
+    def shares(cls, cluster: Cluster) -> ShardFractions:
+        """Returns what one of the cluster's devices would hold. Like `traffic`, it needs no launch."""
+
+    @classmethod
+    @abstractmethod
+    def traffic(cls, cluster: Cluster, payload: Payload) -> Traffic:
+        """Returns what a step would send, if its collectives ran on rings."""
+
+    @property
+    def fractions(self) -> ShardFractions:
+        """Returns what this device holds."""
+        return self.shares(self._cluster)
 
     def forward(self, function: Callable[[Network, Inputs], T], inputs: Inputs) -> T:
         """Calls `function(network, inputs)` under autocast, where the weights that it reads are at hand."""

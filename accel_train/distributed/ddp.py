@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from accel_train.config.settings import Settings
 from accel_train.distributed.backend import TorchBackend
+from accel_train.distributed.cluster import Cluster, Payload, Traffic
 from accel_train.distributed.hardware import ShardFractions
 from accel_train.models.fast_path import has_idle_parameters
 from accel_train.models.weights import allocate
@@ -21,6 +22,14 @@ class DDP(TorchBackend):
     @classmethod
     def check(cls, settings: Settings) -> None:
         """Takes any optimizer, since each tensor is whole."""
+
+    @classmethod
+    def shares(cls, cluster: Cluster) -> ShardFractions:
+        return ShardFractions()
+
+    @classmethod
+    def traffic(cls, cluster: Cluster, payload: Payload) -> Traffic:
+        return cluster.ring(2 * payload.gradients)
 
     @property
     def fractions(self) -> ShardFractions:

@@ -1,11 +1,13 @@
 """FSDP2 is applied here, since Accelerate's preparation of it splits tied weights between groups and ignores CPUs."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import cast
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
@@ -13,6 +15,7 @@ from accel_train.config.settings import Settings
 from accel_train.console import say
 from accel_train.distributed import launcher
 from accel_train.distributed.backend import T, TorchBackend, refuse_wrong_on_shards
+from accel_train.distributed.cluster import Cluster, Payload, Traffic
 from accel_train.distributed.hardware import ShardFractions
 from accel_train.errors import UserError
 from accel_train.models.networks.base import Inputs, Network
@@ -37,9 +40,13 @@ class FSDP2(TorchBackend):
         if os.environ.get("FSDP_VERSION") != "2":
             say("The launcher's config asks for the first FSDP. The run uses FSDP2, and shards each layer.")
 
-    @property
-    def fractions(self) -> ShardFractions:
-        return ShardFractions(*[1 / self.world.size] * 3)
+    @classmethod
+    def shares(cls, cluster: Cluster) -> ShardFractions:
+        return ShardFractions(*[1 / cluster.devices] * 3)
+
+    @classmethod
+    def traffic(cls, cluster: Cluster, payload: Payload) -> Traffic:
+        return cluster.ring(payload.micro_batches * (2 * payload.weights + payload.gradients))
 
     def forward(self, function: Callable[[Network, Inputs], T], inputs: Inputs) -> T:
         result = super().forward(function, inputs)
@@ -49,8 +56,11 @@ class FSDP2(TorchBackend):
                     module.reshard()
         return result
 
+    def _mesh(self) -> DeviceMesh:
+        return init_device_mesh(self.hardware.device.type, (self.world.size,))
+
     def _wrap(self) -> None:
-        mesh = init_device_mesh(self.hardware.device.type, (self.world.size,))
+        mesh = self._mesh()
         # Gradients are summed in fp32, and a batch's weights are not rounded.
         policy = MixedPrecisionPolicy(self.hardware.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         reshard = os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "true").lower() != "false"
@@ -66,3 +76,39 @@ class FSDP2(TorchBackend):
         if isinstance(tensor, DTensor):
             whole = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
         tensor.copy_(whole)
+
+
+class HSDP(FSDP2):
+    """Shards within each node, and replicates across them. Only gradients leave a node, and only once a step."""
+
+    name = "hsdp"
+
+    @classmethod
+    def shares(cls, cluster: Cluster) -> ShardFractions:
+        return super().shares(cluster.node)
+
+    @classmethod
+    def traffic(cls, cluster: Cluster, payload: Payload) -> Traffic:
+        within = super().traffic(cluster.node, payload).per_device
+        across = Cluster(cluster.nodes, 1).ring(2 * payload.gradients).between_nodes
+        return Traffic(within + across / cluster.node.devices, across)
+
+    @contextmanager
+    def accumulating(self, *, last: bool) -> Iterator[None]:
+        cast(FSDPModule, self._module).set_requires_all_reduce(last)
+        yield
+
+    def _mesh(self) -> DeviceMesh:
+        if len(sizes := set(self.world.gather(self._cluster.per_node))) > 1:
+            raise UserError(
+                f"The hsdp config needs as many processes on each node, and these have from {min(sizes)} to "
+                f"{max(sizes)}. Give each the same number, or launch with the fsdp2 config."
+            )
+        shape = self._cluster.nodes, self._cluster.per_node
+        return init_device_mesh(self.hardware.device.type, shape, mesh_dim_names=("replicate", "shard"))
+
+
+def launched() -> type[FSDP2]:
+    """The first FSDP's configs name their strategy under either key."""
+    keys = "FSDP_SHARDING_STRATEGY", "FSDP_RESHARD_AFTER_FORWARD"
+    return HSDP if any("HYBRID" in os.environ.get(key, "").upper() for key in keys) else FSDP2

@@ -20,16 +20,24 @@ from accel_train.models.weights import assign, open_weights
 from accel_train.optim.optimizers import optimizer_of
 
 
+def backends() -> dict[str, type[Backend]]:
+    """Returns them by the name of their launch config, from the one that shards least. DeepSpeed may be missing."""
+    from accel_train.distributed import fsdp, zero
+
+    sharding = [zero.ZeRO1, zero.ZeRO2, fsdp.HSDP, fsdp.FSDP2, zero.ZeRO3]
+    return {"ddp": DDP, **{each.name: each for each in sharding}, "zero3_offload": zero.OffloadedZeRO3}
+
+
 def launched_backend() -> type[Backend]:
     """Returns the backend that the launcher's config asks for. Those that shard take seconds to import."""
     if launcher.asks("ACCELERATE_USE_DEEPSPEED"):
-        from accel_train.distributed.zero import ZeRO
+        from accel_train.distributed import zero
 
-        return ZeRO
+        return zero.launched()
     if launcher.asks("ACCELERATE_USE_FSDP"):
-        from accel_train.distributed.fsdp import FSDP2
+        from accel_train.distributed import fsdp
 
-        return FSDP2
+        return fsdp.launched()
     return DDP
 
 

@@ -1,20 +1,22 @@
 """DeepSpeed ZeRO runs at any stage.
 
 DeepSpeed is run in fp32, with autocast inside the model and our loss scale, as the other backends are. Its own half
-precision would round the weights before it takes their master copy.
+precision would round the weights before it takes their master copy. It is imported only by a launch, since a plan asks
+these classes for their figures where it may not be installed.
 """
 
 import logging
 import math
 import warnings
+from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
+from importlib import import_module
 from typing import Any
 
-import deepspeed
 import torch
 from accelerate import DeepSpeedPlugin
-from deepspeed import utils as fragments
 from torch import Tensor
 from torch.nn import functional as F
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
@@ -22,6 +24,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from accel_train.config.settings import Settings
 from accel_train.console import say
 from accel_train.distributed.backend import Backend, refuse_wrong_on_shards
+from accel_train.distributed.cluster import Cluster, Payload, Traffic
 from accel_train.distributed.hardware import ShardFractions
 from accel_train.errors import UserError
 from accel_train.models.structure import Tensors
@@ -37,14 +40,15 @@ _OURS = {
     **dict.fromkeys(["fp16", "bf16", "amp", "torch_autocast"], "train.precision"),
 }
 """The recipe decides these keys of a DeepSpeed config, through these settings."""
+_WITH_MASTER = 1.5
+"""A shard of the optimizer has a copy of its weights, beside Adam's two floats for each."""
 
 
 class ZeRO(Backend):
-    """Shards the optimizer's state at stage 1, the gradients too at 2, and the weights too at 3."""
+    """Holds what the stages have in common."""
 
-    _stage: int
-    _offloads_weights: bool
-    _offloads_optimizer: bool
+    _options: dict[str, Any]
+    """This is the config's `zero_optimization`."""
 
     @classmethod
     def check(cls, settings: Settings) -> None:
@@ -65,13 +69,9 @@ class ZeRO(Backend):
 
     @property
     def fractions(self) -> ShardFractions:
-        shard = 1 / self.world.size
-        on_gpu = self.hardware.device.type == "cuda"
-        return ShardFractions(
-            weights=1 if self._stage < 3 else 0 if self._offloads_weights and on_gpu else shard,
-            gradients=1 if self._stage < 2 else shard,
-            optimizer=0 if self._offloads_optimizer and on_gpu else 1.5 * shard,  # with its master copy of the weights
-        )
+        keys = {"weights": "offload_param", "optimizer": "offload_optimizer"}
+        on_host = [part for part, key in keys.items() if self._offloads(key) and self.hardware.device.type == "cuda"]
+        return super().fractions._replace(**dict.fromkeys(on_host, 0))
 
     @contextmanager
     def accumulating(self, *, last: bool) -> Iterator[None]:
@@ -89,37 +89,28 @@ class ZeRO(Backend):
         return torch.tensor(math.inf if self._zero.overflow else float(self._engine.get_global_grad_norm()))
 
     def optimizer_state(self) -> Tensors:
-        self._link_state()
-        state: dict[str, Tensor] = next(iter(self._zero.optimizer.state.values()), {})
+        whole = self._deepspeed.utils.safe_get_full_optimizer_state
+        state: dict[str, Tensor] = next(iter(self._flat_states()), {})
         for name, parameter in self._trained.items():
             for key, flat in state.items():
-                yield f"{name}/{key}", fragments.safe_get_full_optimizer_state(parameter, key) if flat.ndim else flat
+                yield f"{name}/{key}", whole(parameter, key) if flat.ndim else flat
 
     def load_optimizer_state(self, tensors: Tensors) -> None:
-        self._link_state()
-        parameters = self._trained
+        states = self._flat_states()
         for label, whole in self.world.broadcast(tensors):
             name, _, key = label.rpartition("/")
             if whole.ndim == 0:  # a count of steps, which a flat shard has once for all its parameters
-                for state in self._zero.optimizer.state.values():
+                for state in states:
                     state[key].copy_(whole)
-            elif self._stage == 3:
-                fragments.safe_set_local_optimizer_state(parameters[name], self._own_part(parameters[name], whole), key)
             else:
-                fragments.safe_set_full_optimizer_state(parameters[name], whole, key)
+                self._overwrite_state(self._trained[name], key, whole)
 
     def _wrap(self) -> None:
         # It warns that our optimizer is not its own, and at every step PyTorch warns of the names that it calls.
-        deepspeed.utils.logger.setLevel(logging.ERROR)
+        self._deepspeed.utils.logger.setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
         plugin = DeepSpeedPlugin(zero3_init_flag=False)
-        config, self._stage = plugin.deepspeed_config, plugin.zero_stage
-        self.name, self.shards_weights = f"zero{self._stage}", self._stage == 3
-        self.compiles_by_default = not self.shards_weights
-        self._offloads_weights, self._offloads_optimizer = (
-            config["zero_optimization"].get(key, {}).get("device", "none") != "none"
-            for key in ("offload_param", "offload_optimizer")
-        )
+        config = plugin.deepspeed_config
         for key in _OURS:
             config.pop(key, None)
         config |= {
@@ -129,11 +120,8 @@ class ZeRO(Backend):
             "gradient_clipping": self._choice.global_clip,  # 1.0 if absent
             "zero_force_ds_cpu_optimizer": False,  # or offloading would swap in its own Adam
         }
-        # ZeRO-3 shards from the host, where memory that is never written costs nothing.
-        allocate(self._module, torch.device("cpu") if self.shards_weights else self.hardware.device)
-        optimizer = self._optimizer  # while the parameters have their shapes
-        if self.shards_weights:
-            self._partition()
+        self._options = config["zero_optimization"]
+        optimizer = self._lay_out()
         self._module.config = self.spec.config  # for a config's `auto` bucket sizes
         accelerator = self.world.accelerator(deepspeed_plugin=plugin)
         unset_hf_deepspeed_config()  # or Transformers would shard every model that is built from here on
@@ -141,16 +129,97 @@ class ZeRO(Backend):
         self._engine: Any = self._module
         self._zero: Any = self._engine.optimizer
 
-    def _link_state(self) -> None:
-        """ZeRO-1 and -2 link each parameter to its state just once, when only the first group has taken a step."""
-        if self._stage < 3:
-            for members, flat in zip(self._zero.bit16_groups, self._zero.single_partition_of_fp32_groups, strict=True):
-                fragments.lazy_init_hp_params_optimizer_state(members, flat, self._zero.optimizer.state)
+    @abstractmethod
+    def _lay_out(self) -> torch.optim.Optimizer:
+        """Gives the parameters their storage, and returns their optimizer."""
+
+    @abstractmethod
+    def _overwrite_state(self, parameter: Tensor, key: str, whole: Tensor) -> None: ...
+
+    def _flat_states(self) -> list[dict[str, Tensor]]:
+        return list(self._zero.optimizer.state.values())
+
+    def _offloads(self, key: str) -> bool:
+        return self._options.get(key, {}).get("device", "none") != "none"
+
+    @cached_property
+    def _deepspeed(self) -> Any:
+        return import_module("deepspeed")
+
+
+class ZeRO1(ZeRO):
+    """Shards the optimizer's state. Each rank updates its part of the weights, and sends that to the others."""
+
+    name = "zero1"
+
+    @classmethod
+    def shares(cls, cluster: Cluster) -> ShardFractions:
+        return ShardFractions(optimizer=_WITH_MASTER / cluster.devices)
+
+    @classmethod
+    def traffic(cls, cluster: Cluster, payload: Payload) -> Traffic:
+        return cluster.ring(3 * payload.gradients)
+
+    def _lay_out(self) -> torch.optim.Optimizer:
+        self._options.pop("offload_param", None)  # which DeepSpeed reads only at stage 3
+        allocate(self._module, self.hardware.device)
+        return self._optimizer
+
+    def _flat_states(self) -> list[dict[str, Tensor]]:
+        """DeepSpeed links each parameter to its state just once, when only the first group has taken a step."""
+        for members, flat in zip(self._zero.bit16_groups, self._zero.single_partition_of_fp32_groups, strict=True):
+            self._deepspeed.utils.lazy_init_hp_params_optimizer_state(members, flat, self._zero.optimizer.state)
+        return super()._flat_states()
+
+    def _overwrite(self, tensor: Tensor, whole: Tensor) -> None:
+        if tensor.requires_grad:
+            self._deepspeed.utils.safe_set_full_fp32_param(tensor, whole)  # which changes only the master copy
+        tensor.copy_(whole)
+
+    def _overwrite_state(self, parameter: Tensor, key: str, whole: Tensor) -> None:
+        self._deepspeed.utils.safe_set_full_optimizer_state(parameter, whole, key)
+
+
+class ZeRO2(ZeRO1):
+    """Shards the gradients too, and so all-reduces them after every micro-batch."""
+
+    name = "zero2"
+
+    @classmethod
+    def shares(cls, cluster: Cluster) -> ShardFractions:
+        return super().shares(cluster)._replace(gradients=1 / cluster.devices)
+
+    @classmethod
+    def traffic(cls, cluster: Cluster, payload: Payload) -> Traffic:
+        return cluster.ring((2 * payload.micro_batches + 1) * payload.gradients)
+
+
+class ZeRO3(ZeRO):
+    """Shards the weights too, and gathers each layer's for each pass."""
+
+    name = "zero3"
+    shards_weights = True
+    compiles_by_default = False
+
+    @classmethod
+    def shares(cls, cluster: Cluster) -> ShardFractions:
+        return ShardFractions(1 / cluster.devices, 1 / cluster.devices, _WITH_MASTER / cluster.devices)
+
+    @classmethod
+    def traffic(cls, cluster: Cluster, payload: Payload) -> Traffic:
+        return cluster.ring(payload.micro_batches * (2 * payload.weights + payload.gradients))
+
+    def _lay_out(self) -> torch.optim.Optimizer:
+        # It shards from the host, where memory that is never written costs nothing.
+        allocate(self._module, torch.device("cpu"))
+        optimizer = self._optimizer  # while the parameters have their shapes
+        self._partition()
+        return optimizer
 
     def _partition(self) -> None:
         """Shards each parameter before the next one goes to the device."""
-        home = "cpu" if self._offloads_weights else None
-        deepspeed.zero.Init(self._module, remote_device=home, dtype=torch.float32)
+        zero, home = self._deepspeed.zero, "cpu" if self._offloads("offload_param") else None
+        zero.Init(self._module, remote_device=home, dtype=torch.float32)
         for buffer in self._module.buffers():  # DeepSpeed moves nothing of a model that is sharded already
             buffer.data = buffer.data.to(self.hardware.device)
         # The loss reads the head's weights without calling it, and so does a PEFT wrapper those of the layer inside.
@@ -159,26 +228,38 @@ class ZeRO(Backend):
         wrappers = [each for each in ends if list(each.children())]
         for layer in filter(None, [self.network.head, *wrappers]):
             for parameter in layer.parameters():
-                deepspeed.zero.register_external_parameter(self._module, parameter)
+                zero.register_external_parameter(self._module, parameter)
 
     def _whole(self, tensor: Tensor) -> Tensor:
-        if self._stage < 3:
-            return tensor
         if tensor.requires_grad:
-            return fragments.safe_get_full_fp32_param(tensor)
-        with deepspeed.zero.GatheredParameters(tensor):  # a frozen one has no master copy
+            return self._deepspeed.utils.safe_get_full_fp32_param(tensor)
+        with self._deepspeed.zero.GatheredParameters(tensor):  # a frozen one has no master copy
             return tensor.detach().clone()
 
-    def _overwrite(self, tensor: Any, whole: Tensor) -> None:
-        """DeepSpeed's setters change only the master copy."""
-        if tensor.requires_grad and self._stage == 3:
-            fragments.safe_set_local_fp32_param(tensor, self._own_part(tensor, whole))
-        elif tensor.requires_grad:
-            fragments.safe_set_full_fp32_param(tensor, whole)
-        with deepspeed.zero.GatheredParameters(tensor, modifier_rank=0):  # which does nothing to one that is whole
+    def _overwrite(self, tensor: Tensor, whole: Tensor) -> None:
+        if tensor.requires_grad:  # this changes only the master copy
+            self._deepspeed.utils.safe_set_local_fp32_param(tensor, self._own_part(tensor, whole))
+        with self._deepspeed.zero.GatheredParameters(tensor, modifier_rank=0):  # which does nothing to a buffer
             tensor.copy_(whole)
+
+    def _overwrite_state(self, parameter: Tensor, key: str, whole: Tensor) -> None:
+        self._deepspeed.utils.safe_set_local_optimizer_state(parameter, self._own_part(parameter, whole), key)
 
     def _own_part(self, parameter: Any, whole: Tensor) -> Tensor:
         """Returns this rank's shard with its padding, which ZeRO-3's setter of whole tensors forgets."""
         world, size = self.world, parameter.ds_tensor.numel()
         return F.pad(whole.flatten(), (0, size * world.size - whole.numel())).view(world.size, size)[world.rank]
+
+
+class OffloadedZeRO3(ZeRO3):
+    """Gives a plan the figures of the `zero3_offload` config. A launch reads what is offloaded from its own."""
+
+    @classmethod
+    def shares(cls, cluster: Cluster) -> ShardFractions:
+        return super().shares(cluster)._replace(weights=0, optimizer=0)
+
+
+def launched() -> type[ZeRO]:
+    """A stage that shards nothing is left for `check` to refuse."""
+    stages: dict[int, type[ZeRO]] = {2: ZeRO2, 3: ZeRO3}
+    return stages.get(DeepSpeedPlugin(zero3_init_flag=False).zero_stage, ZeRO1)

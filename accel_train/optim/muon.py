@@ -39,7 +39,8 @@ class Muon(BatchedOptimizer):
             momentum -= max(0.0, momentum - _FIRST_MOMENTUM) * (1 - step / group["momentum_warmup"])
         torch._foreach_lerp_(momenta, gradients, 1 - momentum)
         torch._foreach_lerp_(gradients, momenta, momentum)  # Nesterov's
-        count = stack_size(parameters[0]) * (dist.get_world_size() if dist.is_initialized() else 1)
+        mesh = parameters[0].device_mesh if isinstance(parameters[0], DTensor) else self._mesh
+        count = stack_size(parameters[0]) * (1 if mesh is None else mesh.size(-1))
         for start in range(0, len(parameters), count):
             updates = self._shared_out(torch.stack(gradients[start : start + count]), group)
             torch._foreach_add_(parameters[start : start + count], updates.unbind(), alpha=-group["lr"])
@@ -61,7 +62,8 @@ class Muon(BatchedOptimizer):
         if not isinstance(stack, DTensor) and self._mesh is None:
             return _update(stack, group["split"], dtype)
         spread = stack if isinstance(stack, DTensor) else DTensor.from_local(stack, self._mesh, [Replicate()])
-        owned = spread.redistribute(placements=[Shard(0)])
+        # Where nodes are replicas, each does it all, and nothing passes between them.
+        owned = spread.redistribute(placements=[*spread.placements[:-1], Shard(0)])
         if len(own := owned.to_local()):
             own = _update(own, group["split"], dtype)
         done = DTensor.from_local(own, owned.device_mesh, owned.placements, shape=owned.shape, stride=owned.stride())
