@@ -18,6 +18,11 @@ from click.testing import CliRunner
 from safetensors.torch import load_file
 
 from accel_train.cli.main import main
+from accel_train.data.progress import Meter
+from accel_train.data.records import chunks
+from accel_train.data.tokens.building import Encoding, write_shard
+from accel_train.data.tokens.cache import TokenCache
+from accel_train.data.tokens.index import IndexWriter
 from accel_train.files import shipped
 from accel_train.training import metrics
 
@@ -58,6 +63,18 @@ def json_lines(text):
 def write_lines(path, rows):
     Path(path).write_text("".join((row if isinstance(row, str) else json.dumps(row)) + "\n" for row in rows), "utf-8")
     return path
+
+
+def cached(folder, records, encode, vocab_size=100, shards=1, **options):
+    """The token cache of these records, in that many shards."""
+    index, size = IndexWriter(folder), -(-len(records) // shards)
+    for start in range(0, len(records), size):
+        (shard := folder / f"shard-{start}").mkdir()
+        write_shard(shard, chunks(records[start : start + size]), Encoding(encode, vocab_size, **options), Meter(0))
+        index.begin(shard)
+        index.take()
+    index.finish()
+    return TokenCache.open(folder)
 
 
 def contents(folder):

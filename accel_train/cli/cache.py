@@ -1,6 +1,7 @@
 """Defines the command that lists and clears the cache."""
 
 import time
+from collections.abc import Iterable
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from accel_train.data.cache_folder import CacheEntry, list_entries
 from accel_train.errors import UserError, explained
 
 _ACTIONS = ("list", "clear")
+_IN_PARTS = ("shards", "surveys", "digests", "downloads")
 
 
 class _Days(click.FloatRange):
@@ -40,17 +42,18 @@ def cache(words: tuple[str, ...], older_than: float | None) -> None:
     if older_than is not None:
         found = [entry for entry in found if time.time() - entry.last_use > older_than * 86_400]
     if action == "list":
-        for entry in found:
-            print(_line(entry))
+        for group in _grouped(found):
+            print(_line(group))
         say(f"{_total(found)} in {folder}")
         return
     try:
-        removed = [entry for entry in found if entry.remove()]
+        kept = {entry for entry in found if not entry.remove()}
     except OSError as error:
         raise UserError(f"{error.filename} cannot be removed: {error.strerror}. Ask its owner to clear it.") from None
-    print(printable(f"Removed {_total(removed)} from {folder}"))
-    if len(removed) < len(found):
-        say(f"Kept, as still being built: {len(found) - len(removed)}")
+    print(printable(f"Removed {_total([entry for entry in found if entry not in kept])} from {folder}"))
+    for reason, is_held in [("still being built", False), ("a run is reading them", True)]:
+        if count := len(_grouped(entry for entry in kept if entry.is_held == is_held)):
+            say(f"Kept, as {reason}: {count}")
 
 
 def _cache_folder(words: tuple[str, ...]) -> Path:
@@ -68,14 +71,24 @@ def _cache_folder(words: tuple[str, ...]) -> Path:
         return DataSettings.model_construct(cache_dir=local_folder(str(folder or ""))).cache
 
 
-def _line(entry: CacheEntry) -> str:
-    used = datetime.fromtimestamp(entry.last_use)
-    origin = printable(entry.origin) + ("" if entry.is_whole else ", unfinished")
-    return f"{entry.kind:<10}  {decimal(entry.size):>9}  {used:%Y-%m-%d %H:%M}  {origin}"
+def _grouped(entries: Iterable[CacheEntry]) -> list[list[CacheEntry]]:
+    """A corpus may have a million shards, so those of one origin count as one entry."""
+    groups: dict[object, list[CacheEntry]] = {}
+    for entry in entries:
+        key = (entry.kind, entry.origin, entry.is_whole) if entry.kind in _IN_PARTS else entry.folder
+        groups.setdefault(key, []).append(entry)
+    return sorted(groups.values(), key=lambda group: group[-1].last_use)
+
+
+def _line(group: list[CacheEntry]) -> str:
+    last, size = group[-1], decimal(sum(each.size for each in group))
+    origin = printable(last.origin) + ("" if last.is_whole else ", unfinished")
+    parts = f", in {len(group):,} parts" if len(group) > 1 else ""
+    return f"{last.kind:<10}  {size:>9}  {datetime.fromtimestamp(last.last_use):%Y-%m-%d %H:%M}  {origin}{parts}"
 
 
 def _total(found: list[CacheEntry]) -> str:
-    return f"{counted(len(found), 'entry', 'entries')}, {decimal(sum(each.size for each in found))},"
+    return f"{counted(len(_grouped(found)), 'entry', 'entries')}, {decimal(sum(each.size for each in found))},"
 
 
 COMMANDS = [cache]

@@ -8,7 +8,7 @@ from pydantic import AfterValidator
 from pydantic_core import to_jsonable_python
 
 from accel_train.config.keys import FAMILIES
-from accel_train.config.privacy import MODEL_KEYS, with_folders_marked, without_secrets
+from accel_train.config.privacy import DATA_KEYS, MODEL_KEYS, with_folders_marked, without_secrets
 from accel_train.config.settings import INCIDENTAL, Section, Settings
 from accel_train.files import fingerprint
 from accel_train.registry import TASKS
@@ -68,7 +68,7 @@ def differences(saved: Identity, given: Identity) -> list[str]:
             before, now = (" and ".join(each[key]) or "nothing" for each in (saved, given))
             return f"plugins gave its {before} and now give {now}" if saved[key] else f"plugins now give its {now}"
         name = key.removesuffix(DIGEST)
-        if key in ("data.train", "data.validation") or (key != name and saved.get(name) == given.get(name)):
+        if key in DATA_KEYS or (key != name and saved.get(name) == given.get(name)):
             other = "now has other weights, config or tokenizer" if name in _WITH_WEIGHTS else "has other content"
             return f"{name} {other}"
         return f"{name} was {saved.get(name, 'the default')} and is now {given.get(name, 'the default')}"

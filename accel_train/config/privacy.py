@@ -17,7 +17,7 @@ WITHHELD = "…/"
 """This stands for all of a location but its last name."""
 DATA_KEYS = ("data.train", "data.validation", "data.test")
 MODEL_KEYS = ("model.name", "tokenizer.name", "distill.teacher")
-LOCAL_KEYS = ("name", "output_dir", "resume", "log", "data.cache_dir")
+LOCAL_KEYS = ("name", "output_dir", "resume", "log", "prepare", "data.cache_dir")
 """These say nothing of the model, and are not published."""
 
 _LOCATION_KEYS = (*DATA_KEYS, *MODEL_KEYS, "plugins", "eval.metrics")

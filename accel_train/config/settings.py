@@ -51,7 +51,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Switch = Literal["auto"] | bool
 Interval = Count | Literal["epoch"]
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
-Format = Literal["text", "paragraph", "file", "tsv", "csv", "jsonl", "json", "conll"]
+Format = Literal["text", "paragraph", "file", "tsv", "csv", "jsonl", "json", "conll", "uint16", "uint32"]
 
 
 class Section(BaseModel):
@@ -211,7 +211,7 @@ class ReadingSettings(Section):
 
     format: Literal["auto"] | Format = "auto"
     """`text` is a record a line, as against a `paragraph` or a `file`. `tsv` has no quoting; `csv` has. `conll`
-    is a word a line, with its tag."""
+    is a word a line, with its tag. `uint16` and `uint32` are bare token ids."""
     encoding: str = "utf-8"
     """The encoding of files that have no byte-order mark, such as `shift_jis` or `windows-1252`."""
     header: bool | None = None
@@ -272,6 +272,10 @@ class DataSettings(ReadingSettings):
     """With no `validation`, this share of the records is held out, 10,000 at most."""
     max_records: PositiveCount | None = None
     """Trains on a seeded sample of this many records."""
+    deduplicate: bool = False
+    """Drops each training record that equals an earlier one, or one in validation or test."""
+    all_files: bool = False
+    """Prepares every file, even if `train.tokens` needs only a part of them."""
     max_length: PositiveCount = 512
     """Most tokens in an example, or in its source side, special ones included."""
     max_target_length: PositiveCount = 128
@@ -296,6 +300,17 @@ class DataSettings(ReadingSettings):
     def cache(self) -> Path:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "accel-train")
         return expanded(self.cache_dir or default)
+
+
+class PrepareSettings(Section):
+    """These settings say who reads and tokenises the data. The examples do not depend on them."""
+
+    executor: Literal["local", "ray"] = "local"
+    """`local` takes this machine's cores, or those of all the ranks of a launch. `ray` joins the cluster that
+    `RAY_ADDRESS` names, or else starts one on loopback."""
+    workers: PositiveCount | None = None
+    """How many processes, on each machine or in all of a Ray cluster; by default one a core, if the data repays
+    starting them."""
 
 
 class TrainSettings(Section):
@@ -509,6 +524,7 @@ class Settings(Section):
     tokenizer: TokenizerSettings = TokenizerSettings()
     distill: DistillSettings = DistillSettings()
     data: DataSettings = DataSettings()
+    prepare: Annotated[PrepareSettings, INCIDENTAL] = PrepareSettings()
     train: TrainSettings = TrainSettings()
     stages: dict[str, Stage] = Field(default={})
     """Consecutive parts of the run, with one optimizer and one schedule."""

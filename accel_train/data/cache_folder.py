@@ -1,5 +1,6 @@
 """The cache folder holds entries that are built once, found by key, checked, listed and cleared."""
 
+import fcntl
 import hashlib
 import inspect
 import json
@@ -7,10 +8,11 @@ import os
 import re
 import shutil
 import sys
+import weakref
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, get_args
@@ -21,20 +23,28 @@ from accel_train.console import say
 from accel_train.files import Unwritable, built_once, fingerprint, read_json, write_json
 from accel_train.urls import redacted
 
-Kind = Literal["tokens", "tokenizers", "surveys", "facts", "digests", "synthetic", "compiled"]
-"""These are the cache's subfolders. `surveys` holds the scans of sources."""
+Kind = Literal["tokens", "shards", "tokenizers", "surveys", "facts", "digests", "downloads", "synthetic", "compiled"]
+"""These are the cache's subfolders. An entry of `tokens` is an index into `shards`."""
 SAMPLES, SAMPLE_BYTES = 32, 1 << 14
+SAMPLED_ENTRIES = 32
+"""Of many entries that are checked together, this many are read in part. The others' sizes and times have to do."""
 
 _FORMAT = 2
 """This is part of every entry's name. Raise it when the label changes its layout."""
 _LABEL = "entry.json"
+_PARTS = "parts.json"
 _NAME = re.compile(r"[0-9a-f]{32}|\.([0-9a-f]{32})\.draft")
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError)
 
 
+def entry_folder(cache: Path, kind: Kind, key: object) -> Path:
+    """Returns where an entry is, or will be."""
+    return cache / kind / fingerprint([_FORMAT, key])
+
+
 def cached_folder(cache: Path, kind: Kind, key: object, origin: str, build: Callable[[Path], object]) -> Path:
     """Returns an entry's folder, which `build` fills unless it is intact. Open its files at once: it may be cleared."""
-    folder = verified_folder(cache / kind / fingerprint([_FORMAT, key]), redacted(origin), build)
+    folder = verified_folder(entry_folder(cache, kind, key), redacted(origin), build)
     with suppress(OSError):  # a cache that is shared read-only still serves
         os.utime(folder)
     return folder
@@ -59,9 +69,53 @@ def verified_folder(folder: Path, origin: str, build: Callable[[Path], object]) 
         checksums = {str(path.relative_to(draft)): Checksum.of(path) for path in paths}
         write_json(draft / _LABEL, {"origin": origin, "files": checksums})
 
-    if os.path.isdir(folder) and not _is_intact(folder):  # noqa: PTH112 (`Path.is_dir` raises where access is denied)
-        _discard(folder)
+    absent([folder])
     return built_once(folder, labelled)
+
+
+def absent(folders: Sequence[Path]) -> set[Path]:
+    """Returns the entries that have to be built. Those that are damaged are removed."""
+    stride, found = 1 + len(folders) // SAMPLED_ENTRIES, set()
+    for number, folder in enumerate(folders):
+        if not is_built(folder):
+            found.add(folder)
+        elif not _is_intact(folder, sampled=number % stride == 0):
+            _discard(folder)
+            found.add(folder)
+    return found
+
+
+def is_built(folder: Path) -> bool:
+    return os.path.isdir(folder)  # noqa: PTH112 (`Path.is_dir` raises where access is denied)
+
+
+def is_being_built(folder: Path) -> bool:
+    try:
+        with FileLock(folder.with_name(f".{folder.name}.lock"), blocking=False):
+            return False
+    except OSError as error:  # any other than a timeout is for the build to explain
+        return isinstance(error, Timeout)
+
+
+def note_parts(draft: Path, parts: Iterable[Path], *, needed: bool) -> None:
+    """Notes the entries that one is made of, which count as used whenever it is. It may be whole only with them."""
+    write_json(draft / _PARTS, {"needed": needed, "parts": [f"{part.parent.name}/{part.name}" for part in parts]})
+
+
+def hold(folder: Path, user: object) -> None:
+    """Keeps `cache clear` from an entry and its parts for as long as `user` lives."""
+    descriptor = os.open(folder / _PARTS, os.O_RDONLY)
+    weakref.finalize(user, os.close, descriptor)
+    with suppress(OSError):  # a disk without locks
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+
+
+def sampled_bytes(path: Path, size: int, blocks: int, block_bytes: int) -> bytes:
+    """Returns evenly spread blocks, the first and the last among them. They cover all of a small file."""
+    last = max(0, size - block_bytes)
+    starts = sorted({last * number // (blocks - 1) for number in range(blocks)})
+    with path.open("rb") as file:
+        return b"".join(os.pread(file.fileno(), block_bytes, start) for start in starts)
 
 
 def code_key(thing: object) -> object:
@@ -85,6 +139,8 @@ class CacheEntry:
     origin: str
     size: int
     last_use: float
+    is_held: bool = False
+    """This tells whether a run is reading it."""
 
     @property
     def kind(self) -> str:
@@ -96,7 +152,9 @@ class CacheEntry:
         return self.folder.name == self.key
 
     def remove(self) -> bool:
-        """Removes the entry unless it is being built, and tells whether it did."""
+        """Removes the entry unless it is being built or read, and tells whether it did."""
+        if self.is_held:
+            return False
         try:
             with FileLock(self.folder.with_name(f".{self.key}.lock"), blocking=False), suppress(FileNotFoundError):
                 if self.is_whole:
@@ -108,8 +166,19 @@ class CacheEntry:
         return True
 
 
-def list_entries(cache: Path) -> Iterator[CacheEntry]:
-    """Yields only the entries that `cached_folder` made, as the folder may hold other things too."""
+def list_entries(cache: Path) -> list[CacheEntry]:
+    """Returns only the entries that `cached_folder` made, as the folder may hold other things too."""
+    entries = {entry.folder: entry for entry in _entries(cache)}
+    for whole in list(entries.values()):
+        with suppress(*_UNREADABLE):
+            parts, is_held = _parts(whole.folder)[0], _is_held(whole.folder)
+            for part in filter(None, map(entries.get, [whole.folder, *parts])):
+                last_use = max(part.last_use, whole.last_use)
+                entries[part.folder] = replace(part, last_use=last_use, is_held=part.is_held or is_held)
+    return list(entries.values())
+
+
+def _entries(cache: Path) -> Iterator[CacheEntry]:
     for kind in get_args(Kind):
         for label in (cache / kind).glob(f"*/{_LABEL}"):
             folder = label.parent
@@ -138,31 +207,46 @@ class Checksum(NamedTuple):
         stat = path.stat()
         return cls(stat.st_size, stat.st_mtime_ns, _sampled_crc(path, stat.st_size), _crc(path))
 
-    def confirmed(self, path: Path, *, in_full: bool) -> Self | None:
+    def confirmed(self, path: Path, *, sampled: bool, in_full: bool) -> Self | None:
         """Returns this checksum with the file's present mtime, or None if the file differs."""
         stat = path.stat()
-        if stat.st_size != self.size or _sampled_crc(path, self.size) != self.sampled:
+        if stat.st_size != self.size or (sampled and _sampled_crc(path, self.size) != self.sampled):
             return None
         if stat.st_mtime_ns == self.mtime_ns or not in_full:
             return self
         return self._replace(mtime_ns=stat.st_mtime_ns) if _crc(path) == self.whole else None
 
 
-def _is_intact(folder: Path) -> bool:
+def _is_intact(folder: Path, *, sampled: bool = True) -> bool:
     # Where the result of a full read cannot be noted, it would be repeated at every start.
     in_full = os.access(folder, os.W_OK)
     try:
         label = read_json(folder / _LABEL)
         noted = {name: Checksum(*values) for name, values in label["files"].items()}
-        found = {name: checksum.confirmed(folder / name, in_full=in_full) for name, checksum in noted.items()}
+        found = {name: each.confirmed(folder / name, sampled=sampled, in_full=in_full) for name, each in noted.items()}
+        parts, are_needed = _parts(folder) if _PARTS in noted else ([], False)
     except _UNREADABLE:
         return False
-    if None in found.values():
+    if None in found.values() or (are_needed and absent(parts)):
         return False
     if found != noted:
         with suppress(OSError):
             write_json(folder / _LABEL, label | {"files": found})
     return True
+
+
+def _parts(folder: Path) -> tuple[list[Path], bool]:
+    noted, cache = read_json(folder / _PARTS), folder.parent.parent
+    return [cache / name for name in noted["parts"]], noted["needed"]
+
+
+def _is_held(folder: Path) -> bool:
+    with (folder / _PARTS).open("r+b") as file:  # NFS locks only what is open for writing
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 def _discard(folder: Path) -> None:
@@ -192,11 +276,7 @@ def _origin(label: Path) -> str:
 
 
 def _sampled_crc(path: Path, size: int) -> int:
-    """Returns the CRC of evenly spread blocks, the first and the last among them. They cover all of a small file."""
-    last = max(0, size - SAMPLE_BYTES)
-    starts = sorted({last * number // (SAMPLES - 1) for number in range(SAMPLES)})
-    with path.open("rb") as file:
-        return zlib.crc32(b"".join(os.pread(file.fileno(), SAMPLE_BYTES, start) for start in starts))
+    return zlib.crc32(sampled_bytes(path, size, SAMPLES, SAMPLE_BYTES))
 
 
 def _crc(path: Path) -> int:

@@ -1,172 +1,186 @@
-"""Reads the records of a run, and splits them into training, validation and test. A first pass counts them."""
+"""Holds the records of a run, and splits them into training, validation and test."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
-from functools import cached_property, partial
-from itertools import accumulate, chain, compress, pairwise
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, cached_property
+from itertools import accumulate, chain, compress, islice, pairwise, repeat
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from accel_train.config.privacy import DATA_KEYS, require_secrets
 from accel_train.config.settings import DataSettings, ReadingSettings, Settings
-from accel_train.console import track, warn
-from accel_train.data.cache_folder import cached_folder, cached_json
+from accel_train.console import warn
+from accel_train.data import survey
+from accel_train.data.cache_folder import cached_json, note_parts
 from accel_train.data.chat.columns import UNREAD_IN_0_1
 from accel_train.data.data_files import SPLITS, DataFiles, Split
-from accel_train.data.hashing import Bits, Ints, key_of, permute
+from accel_train.data.deduplication import Dropped, Hashes, write_dropped
+from accel_train.data.file_choice import Budget, choose_files
+from accel_train.data.hashing import Ints, key_of, permute
+from accel_train.data.reading.id_files import ID_BYTES
 from accel_train.data.reading.reader import read_records
 from accel_train.data.reading.sources import Source, search
-from accel_train.data.records import Record, Schema, chunks
+from accel_train.data.records import Chunk, Record, Schema
 from accel_train.data.sample import sample_folder
-from accel_train.data.tokens import cache
-from accel_train.data.tokens.cache import SKIPS_SHOWN, RecordWriter, StoredRecords
+from accel_train.data.shards import Reading, Shard, ShardJob, shards_of
+from accel_train.data.survey import SourceStats, Survey, SurveyWriter, holdout_threshold
+from accel_train.data.tokens.cache import VERSION
+from accel_train.data.tokens.token_files import RECORD_TOKENS, TokenFiles, needs_records
+from accel_train.data.workers import Workers
 from accel_train.errors import UserError
-from accel_train.files import fingerprint, read_json, write_json
+from accel_train.files import fingerprint
 from accel_train.registry import TASKS
 
-MOST_HELD_OUT = 10_000
 _READER_VERSION = 4
 """This is part of every cache key. Raise it when the same bytes come to give other records."""
 _DRAWS_AT_ONCE = 1 << 16
-
-
-@dataclass
-class SourceStats:
-    """These are the counts of a source's records, and the reasons for the first that were skipped."""
-
-    records: int = 0
-    characters: int = 0
-    skipped: int = 0
-    first_skips: list[str] = field(default_factory=list)
-
-    def skip(self, message: str) -> None:
-        self.skipped += 1
-        if len(self.first_skips) < SKIPS_SHOWN:
-            self.first_skips.append(message)
-
-    def __add__(self, other: "SourceStats") -> "SourceStats":
-        return SourceStats(
-            self.records + other.records,
-            self.characters + other.characters,
-            self.skipped + other.skipped,
-            (self.first_skips + other.first_skips)[:SKIPS_SHOWN],
-        )
-
-
-class SourceScan:
-    """Holds a source's counts and its candidates for validation: the records with the lowest hashes, in order.
-
-    The hash is of the content, so that copies of a record land on one side, and it stays there as the data grows.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        self.stats = SourceStats(**read_json(folder / "survey.json"))
-        self.candidates = StoredRecords(folder)
-        self.hashes: Bits = np.load(folder / "hashes.npy")
-        self.numbers: Ints = np.load(folder / "numbers.npy")
-        """These say where each candidate stands among the source's records."""
-
-
-def scan_source(folder: Path, read: Callable[[Callable[[str], None]], Iterable[Record]], fraction: float) -> None:
-    """Scans the records into `folder`. `read` is given the function to call for each record that it skips."""
-    stats, candidates = SourceStats(), RecordWriter(folder)
-    hashes = np.empty(0, np.uint64)
-    numbers = np.empty(0, np.int64)
-    limit = holdout_threshold([], fraction)
-    for chunk in chunks(read(stats.skip)):
-        if limit and len(low := np.flatnonzero((own := chunk.hashes(by_group=True)) < limit)):
-            candidates.append([chunk.records[place] for place in low])
-            hashes, numbers = np.append(hashes, own[low]), np.append(numbers, stats.records + low)
-            limit = holdout_threshold([hashes], fraction)
-        stats.records += len(chunk.records)
-        stats.characters += chunk.characters
-    np.save(folder / "hashes.npy", hashes)
-    np.save(folder / "numbers.npy", numbers)
-    write_json(folder / "survey.json", asdict(stats))
-
-
-def holdout_threshold(candidates: Sequence[Bits], fraction: float) -> int:
-    """Returns the hash below which a record is held out."""
-    if sum(map(len, candidates)) <= MOST_HELD_OUT:
-        return int(fraction * 2**64)
-    return int(np.partition(np.concatenate(candidates), MOST_HELD_OUT)[MOST_HELD_OUT])
+_FLAGS_AT_ONCE = 1 << 18
 
 
 class Corpus:
-    """A corpus is a run's records. A method's `source` is an index into `names(split)`; None means all, in order."""
+    """A corpus is a run's records. A method's `source` is an index into `names(split)`; None means all, in order.
 
-    def __init__(self, settings: DataSettings, schema: Schema, seed: int, *, filtered: bool = True) -> None:
+    Whatever counts records needs the sources' surveys. Tokenising makes those in passing, so it had better come first.
+    """
+
+    def __init__(
+        self,
+        settings: DataSettings,
+        schema: Schema,
+        seed: int,
+        *,
+        filtered: bool = True,
+        workers: Workers | None = None,
+        budget: Budget | None = None,
+    ) -> None:
         """Finds the sources, and reads no record yet."""
-        self._settings, self.schema, self._seed = settings, schema, seed
-        self._files = DataFiles(settings, schema, filtered=filtered)
-        self._sources = self._files.sources
-        self._scans: dict[Split, list[SourceScan]] = {}
+        self._settings, self.schema, self._seed, self._budget = settings, schema, seed, budget
+        self.cache, self.workers = settings.cache, workers or Workers()
+        self._files = DataFiles(settings, schema, self.workers, filtered=filtered)
         self._columns = [column.key for column in schema]  # once, since a plugin may be edited while the run starts
+        self._surveys: dict[tuple[Split, int], Survey] = {}
+        self._shards: dict[tuple[Split, int], list[Shard]] = {}
+        self._refuse_what_needs_records()
 
-    @property
+    @cached_property
     def digests(self) -> dict[Split, list[str]]:
-        return self._files.digests
+        return {split: list(map(self._files.digest, self._sources[split])) for split in SPLITS}
 
     @cached_property
     def as_in_0_1(self) -> "Corpus":
         """Gives the sources as release 0.1 read them: with every file of their folders, and fewer columns of chats."""
         schema = tuple(column for column in self.schema if column not in UNREAD_IN_0_1)
-        leaves_out_files = any(source.left_out for split in SPLITS for source in self._sources[split])
+        leaves_out_files = any(source.left_out for split in SPLITS for source in self._files.sources[split])
         if schema == tuple(self.schema) and not leaves_out_files:
             return self
-        return Corpus(self._settings, schema, self._seed, filtered=False)
+        return Corpus(self._settings, schema, self._seed, filtered=False, workers=self.workers)
 
     def sources(self, split: Split) -> list[Source]:
-        """Returns the sources that `data.<split>` names."""
+        """Returns the sources that `data.<split>` names, with the files that the run reads."""
         return self._sources[split]
+
+    def unchosen(self) -> list[tuple[Source, Source]]:
+        """Returns each training source that has more files than the budget needs: as it is read, and whole."""
+        pairs = zip(self._sources["train"], self._files.sources["train"], strict=True)
+        return [(chosen, whole) for chosen, whole in pairs if len(chosen.files) < len(whole.files)]
 
     def names(self, split: Split, source: int | None = None) -> list[str]:
         """Returns the sources as typed. Those of held-out records are the training ones."""
-        return [self._sources[self._origin(split)][each].name for each in self._chosen(split, source)]
+        return [self._files.sources[self._origin(split)][each].name for each in self._chosen(split, source)]
+
+    def is_held_out(self, split: Split) -> bool:
+        return self._origin(split) != split
 
     def also_trained_on(self, split: Split) -> list[str]:
         """Returns the files of `data.<split>` that `data.train` reads too, as it names them outright."""
-        return self._files.also_trained_on(split)
+        return [] if self._settings.deduplicate else self._files.also_trained_on(split)
 
     def count(self, split: Split, source: int | None = None) -> int:
-        if split == "train":
-            counts = self._quotas
-        elif self._origin(split) == "train":
-            counts = [len(each) for each in self._held_out]
-        else:
-            counts = [each.stats.records for each in self._scanned(split)]
-        return sum(counts[each] for each in self._chosen(split, source))
-
-    def characters(self, split: Split, source: int | None = None) -> int:
-        """Estimates how many characters the records hold."""
-        totals = {each: self._scanned(self._origin(split))[each].stats for each in self._chosen(split, source)}
-        return sum(stats.characters * self.count(split, each) // stats.records for each, stats in totals.items())
+        return sum(self._count(split, each) for each in self._chosen(split, source))
 
     def records(self, split: Split, source: int | None = None) -> Iterator[Record]:
         return chain.from_iterable(self._records(split, each) for each in self._chosen(split, source))
 
+    def first_records(self, split: Split, source: int, count: int) -> Iterator[Record]:
+        """Yields the first of a source's files, held out or not, which takes no survey. They count as training ones."""
+        if self.is_held_out(split) or self._sources[split][source].holds_ids:
+            return iter(())
+        return islice(self._read(split, source), count)
+
     def training_and_held_out(self) -> Iterator[Record]:
         """Yields the records to find labels in, so that a rare label counts on either side of the split."""
-        held_out = self.records("validation") if self._origin("validation") == "train" else ()
-        return chain(self.records("train"), held_out)
+        return chain(self.records("train"), self.records("validation") if self.is_held_out("validation") else ())
 
     def sampled(self, records: Iterator[Record], total: int, most: int | None) -> Iterator[Record]:
         """Yields a seeded sample of `most` of these `total` records, in their order."""
         if most is None or most >= total:
             return records
         spans = (np.arange(start, min(start + _DRAWS_AT_ONCE, total)) for start in range(0, total, _DRAWS_AT_ONCE))
-        wanted = ((permute(span, total, key_of(self._seed, total)) < most).tolist() for span in spans)
-        return compress(records, chain.from_iterable(wanted))
+        return compress(records, chain.from_iterable(self._in_sample(span, total, most).tolist() for span in spans))
+
+    def token_files(self, split: Split, source: int) -> TokenFiles | None:
+        """Returns the split's part of a source that holds token ids. What is held out is the source's end."""
+        if (files := self._token_files[self._origin(split)][source]) is None or self._origin(split) != "train":
+            return files
+        held_out = min(int(self._fraction("train") * files.tokens), survey.MOST_HELD_OUT * RECORD_TOKENS)
+        end = files.tokens - (held_out if held_out > 2 else 0)
+        return files.between(0, end) if split == "train" else files.between(end, files.tokens)
+
+    def shards(self, split: Split, source: int) -> list[Shard]:
+        """Returns the shards of a source that `data.<split>` names. Token files need none."""
+        if (split, source) not in self._shards:
+            self._shards[split, source] = self._shards_of(self._sources[split][source], split)
+        return self._shards[split, source]
+
+    def is_sampled(self, split: Split, source: int) -> bool:
+        """Tells whether `data.max_records` leaves out some of the source's records."""
+        return split == "train" and bool(self._settings.max_records) and self._quotas[source] < self._available[source]
+
+    def kept(self, split: Split, source: int) -> Iterator[tuple[int, NDArray[np.bool_]]]:
+        """Yields a flag for each record of the source's shards, a block at a time, with the shard's number."""
+        drawn, is_sampled = 0, self.is_sampled(split, source)
+        for number, start, end in self._blocks(split, source):
+            flags = self._is_trained_on(source, start, end) if split == "train" else np.ones(end - start, bool)
+            if split == "train" and self.dropped:
+                flags &= self.dropped.kept(self._firsts[source] + start, self._firsts[source] + end)
+            if is_sampled:
+                span = np.arange(drawn, drawn := drawn + int(flags.sum()))
+                flags[flags.copy()] = self._in_sample(span, self._available[source], self._quotas[source])
+            yield number, flags
+
+    @cached_property
+    def dropped(self) -> Dropped | None:
+        """Gives the training records that `data.deduplicate` drops."""
+        if not self._settings.deduplicate:
+            return None
+        every = [(split, source) for split in SPLITS for source in range(len(self._sources[split]))]
+        folder = self.workers.entry(
+            self.cache,
+            "surveys",
+            ["dropped", [[split, self._survey_key(split, source)] for split, source in every]],
+            ", ".join(self.names("train")),
+            self._write_dropped,
+            lambda: [ShardJob(shard) for each in every for shard in self.shards(*each)],
+            "Reading the records",
+        )
+        return Dropped(folder)
 
     def key(self, split: Split, source: int | None = None) -> str:
         """Returns a key that changes whenever `records` could."""
-        return fingerprint([self._key(split, each) for each in self._chosen(split, source)])
+        chosen = list(self._chosen(split, source))
+        if self._origin(split) != "train":
+            return fingerprint([self._survey_key(split, each) for each in chosen])
+        data, deciding = self._settings, SPLITS if self._settings.deduplicate and split == "train" else SPLITS[:1]
+        every = [[self._survey_key(own, each) for each in range(len(self._sources[own]))] for own in deciding]
+        return fingerprint(
+            [every, split, chosen, split == "train" and data.max_records and [data.max_records, self._seed]]
+        )
 
     def stats(self, split: Split) -> SourceStats:
         """Returns the total counts of the sources that `data.<split>` names."""
-        return sum((each.stats for each in self._scanned(split)), SourceStats())
+        return sum((self._survey(split, each).stats for each in range(len(self._sources[split]))), SourceStats())
 
     def remembered(self, key: object, find: Callable[[], object]) -> Any:
         """Returns, as JSON, what `find` learns from the training records. It is cached, so a warm start reads none."""
@@ -177,7 +191,7 @@ class Corpus:
                 self._files.check_unchanged(source)
             return found
 
-        return cached_json(self._settings.cache, [self.key("train"), key], ", ".join(self.names("train")), checked)
+        return cached_json(self.cache, [self.key("train"), key], ", ".join(self.names("train")), checked)
 
     def report_skips(self, splits: Iterable[Split]) -> None:
         for split in splits:
@@ -185,30 +199,80 @@ class Corpus:
                 listed = "".join(f"\n  {message}" for message in stats.first_skips)
                 warn(f"Bad records skipped in data.{split}: {stats.skipped:,}, starting with{listed}")
 
+    def _refuse_what_needs_records(self) -> None:
+        with_ids = [(split, each.name) for split in SPLITS for each in self._files.sources[split] if each.holds_ids]
+        for split, name in with_ids:
+            if [column.name for column in self.schema] != ["text"]:
+                raise needs_records(name)
+            for key in ("deduplicate", "max_records", "group_field") if split == "train" else ("deduplicate",):
+                if getattr(self._settings, key):
+                    raise UserError(f"data.{key} works on records, and {name} is one stream of token ids. Remove it.")
+
+    @cached_property
+    def _sources(self) -> dict[Split, list[Source]]:
+        found = dict(self._files.sources)
+        if self._budget:
+            found["train"] = choose_files(
+                found["train"], self._budget, lambda part: self._surveyed(part, "train").stats.characters
+            )
+        return {split: list(map(self._files.readable, sources)) for split, sources in found.items()}
+
+    @cached_property
+    def _token_files(self) -> dict[Split, list[TokenFiles | None]]:
+        return {
+            split: [TokenFiles.of(each.files, each.name) if each.holds_ids else None for each in sources]
+            for split, sources in self._sources.items()
+        }
+
     def _origin(self, split: Split) -> Split:
-        return "train" if split == "validation" and not self._sources["validation"] else split
+        return "train" if split == "validation" and not self._files.sources["validation"] else split
 
     def _chosen(self, split: Split, source: int | None) -> Iterable[int]:
-        return range(len(self._sources[self._origin(split)])) if source is None else [source]
-
-    def _reading(self, split: Split) -> ReadingSettings:
-        """Returns a split's reading settings. Only training records are held out, so only they need a group."""
-        return self._settings if split == "train" else self._settings.model_copy(update={"group_field": None})
+        return range(len(self._files.sources[self._origin(split)])) if source is None else [source]
 
     def _fraction(self, split: Split) -> float:
         return self._settings.validation_fraction if split == self._origin("validation") == "train" else 0.0
 
+    def _count(self, split: Split, source: int) -> int:
+        if (files := self.token_files(split, source)) is not None:
+            return len(files)
+        if split == "train":
+            return self._quotas[source]
+        return len(self._validated[source]) if self.is_held_out(split) else self._survey(split, source).stats.records
+
     @cached_property
     def _held_out(self) -> list[Ints]:
         """Tells, for each training source, which of its candidates are held out."""
-        hashes = [each.hashes for each in self._scanned("train")]
+        hashes = [self._survey("train", each).hashes for each in self._chosen("train", None)]
         limit = holdout_threshold(hashes, self._fraction("train"))
         return [np.flatnonzero(each < limit) for each in hashes]
 
     @cached_property
+    def _validated(self) -> list[Ints]:
+        """Gives the same, less any copies that `data.deduplicate` drops."""
+        if not self._settings.deduplicate:
+            return self._held_out
+        hashes = list(map(self._held_out_hashes, self._chosen("train", None)))
+        is_first = np.zeros(sum(map(len, hashes)), bool)
+        is_first[np.unique(np.concatenate(hashes), axis=0, return_index=True)[1]] = True
+        flags = np.split(is_first, np.cumsum(list(map(len, hashes)))[:-1])
+        return [places[own] for places, own in zip(self._held_out, flags, strict=True)]
+
+    def _held_out_hashes(self, source: int) -> Hashes:
+        candidates = self._survey("train", source).candidates
+        return Chunk([candidates[place] for place in self._held_out[source].tolist()], 0).wide_hashes()
+
+    @cached_property
+    def _firsts(self) -> list[int]:
+        """Gives the number of each training source's first record, counting through them all, and then the total."""
+        return list(
+            accumulate((self._survey("train", each).stats.records for each in self._chosen("train", None)), initial=0)
+        )
+
+    @cached_property
     def _available(self) -> list[int]:
-        scans = zip(self._scanned("train"), self._held_out, strict=True)
-        return [each.stats.records - len(held_out) for each, held_out in scans]
+        counts = np.diff(self._firsts) - list(map(len, self._held_out))
+        return (counts - self.dropped.copies - self.dropped.scored if self.dropped else counts).tolist()
 
     @cached_property
     def _quotas(self) -> list[int]:
@@ -219,56 +283,100 @@ class Corpus:
         ends = [end * most // total for end in accumulate(self._available, initial=0)]
         return [end - start for start, end in pairwise(ends)]
 
+    def _in_sample(self, numbers: Ints, total: int, most: int) -> NDArray[np.bool_]:
+        return permute(numbers, total, key_of(self._seed, total)) < most
+
+    def _blocks(self, split: Split, source: int) -> Iterator[tuple[int, int, int]]:
+        """Yields a shard's number, and where some of its records start and end among the source's."""
+        for number, (first, last) in enumerate(
+            pairwise(accumulate(self._survey(split, source).shard_records, initial=0))
+        ):
+            for start in range(first, last, _FLAGS_AT_ONCE):
+                yield number, start, min(start + _FLAGS_AT_ONCE, last)
+
+    def _is_trained_on(self, source: int, start: int, end: int) -> NDArray[np.bool_]:
+        held_out, flags = self._survey("train", source).numbers[self._held_out[source]], np.ones(end - start, bool)
+        flags[held_out[(start <= held_out) & (held_out < end)] - start] = False
+        return flags
+
+    def _write_dropped(self, folder: Path) -> None:
+        def contents(split: Split, source: int) -> Iterator[tuple[int, int, Hashes]]:
+            firsts = list(accumulate(self._survey(split, source).shard_records, initial=0))
+            for number, start, end in self._blocks(split, source):
+                hashes = Survey(self.shards(split, source)[number].survey_folder).contents
+                yield start, end, hashes[start - firsts[number] : end - firsts[number]]
+
+        def training() -> Iterator[tuple[Ints, Hashes]]:
+            for source in sources:
+                for start, end, hashes in contents("train", source):
+                    places = np.flatnonzero(self._is_trained_on(source, start, end))
+                    yield self._firsts[source] + start + places, hashes[places]
+
+        sources = self._chosen("train", None)
+        given = (
+            each for split in SPLITS[1:] for at in range(len(self._sources[split])) for *_, each in contents(split, at)
+        )
+        total = sum(self.stats(split).records for split in SPLITS)
+        scored = chain(map(self._held_out_hashes, sources), given)
+        write_dropped(folder, scored, training(), np.diff(self._firsts).tolist(), total)
+
     def _records(self, split: Split, source: int) -> Iterator[Record]:
-        if self._origin(split) != "train":
-            return self._read(split, source, set())
-        scan, held_out = self._scanned("train")[source], self._held_out[source]
-        if split == "validation":
-            return (scan.candidates[place] for place in held_out)
-        records = self._read(split, source, set(scan.numbers[held_out].tolist()))
-        return self.sampled(records, self._available[source], self._quotas[source])
+        if (files := self.token_files(split, source)) is not None:
+            return iter(files)
+        if self.is_held_out(split):
+            return (self._survey("train", source).candidates[place] for place in self._validated[source].tolist())
+        self._survey(split, source)  # which finds any fault before a record is given out
+        flags = chain.from_iterable(each.tolist() for _, each in self.kept(split, source))
+        return compress(self._read(split, source), chain(flags, repeat(False)))
 
-    def _read(self, split: Split, source: int, without: set[int]) -> Iterator[Record]:
-        self._scanned(split)
-        for number, record in enumerate(self._checked(self._sources[split][source], split, lambda _: None)):
-            if number not in without:
-                yield record
-
-    def _checked(self, source: Source, split: Split, on_skip: Callable[[str], None]) -> Iterator[Record]:
-        try:
-            yield from read_records(source, self.schema, self._reading(split), on_skip)
-        except UserError:
-            self._files.check_unchanged(source)  # which is the better explanation of a record cut in two
-            raise
-        self._files.check_unchanged(source)
-
-    def _key(self, split: Split, source: int) -> list[object]:
-        origin = self._origin(split)
-        if origin != "train":
-            return self._scan_key(split, source)
-        sampling = split == "train" and self._quotas[source] < self._available[source]
-        side = [split, len(self._held_out[source]), sampling and [self._quotas[source], self._seed]]
-        return [*self._scan_key(origin, source), *side]
-
-    def _scan_key(self, split: Split, source: int) -> list[object]:
-        reading = self._reading(split).model_dump(mode="json", include=set(ReadingSettings.model_fields))
-        content = self.digests[split][source]
-        return [_READER_VERSION, cache.VERSION, content, reading, self._columns, self._fraction(split)]
-
-    def _scanned(self, split: Split) -> list[SourceScan]:
-        if split not in self._scans:
-            self._scans[split] = [self._scan(split, each) for each in range(len(self._sources[split]))]
-        return self._scans[split]
-
-    def _scan(self, split: Split, source: int) -> SourceScan:
+    def _read(self, split: Split, source: int) -> Iterator[Record]:
         found = self._sources[split][source]
+        try:
+            yield from read_records(found, self.schema, self._reading(found, split).settings, lambda _: None)
+        except UserError:
+            self._files.check_unchanged(found)  # which is the better explanation of a record cut in two
+            raise
+        self._files.check_unchanged(found)
 
-        def read(on_skip: Callable[[str], None]) -> Iterator[Record]:
-            return track(self._checked(found, split, on_skip), f"Reading {found.name}")
+    def _reading(self, source: Source, split: Split) -> Reading:
+        values = self._settings.model_dump(mode="json", include=set(ReadingSettings.model_fields))
+        if split != "train":  # only training records are held out, so only they need a group
+            values["group_field"] = None
+        if values["format"] in ID_BYTES and not source.holds_ids:  # it is there for others of the run's files
+            values["format"] = "auto"
+        settings, key = ReadingSettings(**values), fingerprint([_READER_VERSION, VERSION, values, self._columns])
+        fraction, deduplicates = self._fraction(split), self._settings.deduplicate
+        return Reading(source.name, self.cache, self.schema, settings, key, fraction, deduplicates)
 
-        build = partial(scan_source, read=read, fraction=self._fraction(split))
-        return SourceScan(
-            cached_folder(self._settings.cache, "surveys", self._scan_key(split, source), found.name, build)
+    def _shards_of(self, source: Source, split: Split) -> list[Shard]:
+        files = () if source.holds_ids else self._files.readable(source).files
+        return shards_of(files, self._files.digested(source), self._reading(source, split))
+
+    def _survey_key(self, split: Split, source: int) -> list[object]:
+        return self._reading(self._sources[split][source], split).survey_key(self.digests[split][source])
+
+    def _survey(self, split: Split, source: int) -> Survey:
+        if (split, source) not in self._surveys:
+            found = self._sources[split][source]
+            own = self._surveyed(found, split)
+            if not (own.stats.records or found.holds_ids):
+                next(self._read(split, source))  # which says why
+            self._surveys[split, source] = own
+        return self._surveys[split, source]
+
+    def _surveyed(self, source: Source, split: Split) -> Survey:
+        reading, jobs = self._reading(source, split), cache(lambda: list(map(ShardJob, self._shards_of(source, split))))
+
+        def merge(draft: Path) -> None:
+            merged = SurveyWriter(draft, reading.fraction)
+            for job in jobs():
+                merged.add(Survey(job.shard.survey_folder))
+            merged.finish()
+            note_parts(draft, (job.shard.survey_folder for job in jobs()), needed=False)
+
+        key = reading.survey_key(self._files.digest(source))
+        return Survey(
+            self.workers.entry(self.cache, "surveys", key, source.name, merge, jobs, f"Reading {source.name}")
         )
 
 
@@ -284,7 +392,8 @@ def find_corpus(settings: Settings) -> Corpus:
         if not settings.demo:
             raise UserError("data.train is not given. Add data.train=PATH, or demo=true for the built-in sample.")
         data = data.model_copy(update={"train": [str(sample_folder(data.cache) / task.sample)]})
-    return Corpus(data, task.schema, settings.seed)
+    workers, budget = Workers(settings.prepare, settings.plugins), Budget.of(settings, task.schema)
+    return Corpus(data, task.schema, settings.seed, workers=workers, budget=budget)
 
 
 def find_held_out(settings: Settings) -> Corpus:
@@ -293,9 +402,8 @@ def find_held_out(settings: Settings) -> Corpus:
     Test data that is still there counts, since its files were left out of the training folders.
     """
     has_folders = settings.data.test and not all(search(entry, "data.train").is_named for entry in settings.data.train)
-    return find_corpus(
-        settings.replacing(data={"test": list(filter(_is_there, settings.data.test)) if has_folders else []})
-    )
+    test = list(filter(_is_there, settings.data.test)) if has_folders else []
+    return find_corpus(settings.replacing(data={"test": test}, prepare={"executor": "local"}))  # a model outlives Ray
 
 
 def _is_there(entry: str) -> bool:

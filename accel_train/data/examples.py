@@ -10,7 +10,7 @@ import numpy as np
 
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged, span_indices
-from accel_train.data.tokens.cache import TokenCache, TokenColumn
+from accel_train.data.tokens.cache import PARTS, TokenCache, TokenColumn
 
 _RECORDS_AT_ONCE = 1 << 20
 
@@ -73,13 +73,11 @@ class Blocks:
 
     def prefetch(self, indices: Ints) -> None:
         for column in self.cache.columns.values():
-            column.prefetch_cut(indices * self.stride, self._sizes(indices))
+            column.stream.prefetch(indices * self.stride, self._sizes(indices))
 
     def document_starts(self, indices: Ints) -> Ragged:
         """Tells, for each token of these blocks, whether a record begins with it."""
-        rows = self.rows(indices)
-        places = (indices * self.stride)[rows.row] + rows.column
-        return rows.like(self.text.offsets[np.searchsorted(self.text.offsets, places)] == places)
+        return Ragged(self.text.row_starts(indices * self.stride, self._sizes(indices)), self._sizes(indices))
 
     def _sizes(self, indices: Ints) -> Ints:
         return np.minimum(self.size, self._end - indices * self.stride)
@@ -183,7 +181,7 @@ class SplitRecords(WholeRecords):
     example, and `records` gives the numbers of those rows.
     """
 
-    PARTS = "parts"
+    PARTS = PARTS
 
     def prefetch(self, indices: Ints) -> None:
         self._prefetch_rows(self.records[indices])

@@ -95,12 +95,16 @@ class Chunk(NamedTuple):
 
     def hashes(self, *, by_group: bool = False) -> Bits:
         """Hashes each record's content or, with `by_group`, its group if it has one."""
+        return self.wide_hashes(by_group=by_group)[:, 0]
+
+    def wide_hashes(self, *, by_group: bool = False) -> Bits:  # [records, 2]
+        """Gives 128 bits of each hash. With 64, two of ten billion records would pass for copies."""
         texts = (
             each.group if by_group and each.group is not None else "\0".join(map(_spelled, each.values.values()))
             for each in self.records
         )
         digests = [hashlib.sha256(text.encode("utf-8", "surrogatepass")).digest() for text in texts]
-        return np.frombuffer(b"".join(digests), ">u8")[::4].astype(np.uint64)
+        return np.frombuffer(b"".join(digests), ">u8").reshape(-1, 4)[:, :2].astype(np.uint64)
 
 
 def chunks(records: Iterable[Record]) -> Iterator[Chunk]:

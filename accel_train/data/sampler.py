@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -177,29 +177,45 @@ class MicroBatchLimit:
     """Examples with more tokens share no pass with the others."""
 
 
-def split_step(lengths: Ints, ranks: int, limit: MicroBatchLimit) -> list[list[Ints]]:
+def deal(lengths: Ints, ranks: int) -> tuple[Ints, Ints]:
+    """Returns the indices into `lengths`, rank after rank and each rank's from long to short, and where ranks end."""
+    turn, owner = np.divmod(np.arange(len(lengths)), ranks)
+    owner = np.where(turn % 2, ranks - 1 - owner, owner)  # back and forth, so that no rank always gets the longer one
+    by_length = np.argsort(-lengths, kind="stable")
+    return by_length[np.argsort(owner, kind="stable")], np.bincount(owner, minlength=ranks).cumsum()
+
+
+def split_step(lengths: Ints, ranks: int, limit: MicroBatchLimit) -> Sequence[list[Ints]]:
     """Returns each rank's micro-batches, as indices into `lengths`.
 
     Ranks get about as many tokens, and exactly as many micro-batches, so the last ones may be empty. Within each,
-    examples go from long to short, which keeps padding and attention's groups small.
+    examples go from long to short, which keeps padding and attention's groups small. All the ranks' are filled at
+    once, since a loop over a thousand would outlast the step.
     """
-    by_length = np.argsort(-lengths, kind="stable")
-    turn, owner = np.divmod(np.arange(len(lengths)), ranks)
-    owner = np.where(turn % 2, ranks - 1 - owner, owner)  # back and forth, so that no rank always gets the longer one
-    by_rank = [_fill(by_length[owner == rank], lengths, limit) for rank in range(ranks)]
-    count = max(map(len, by_rank))
-    return [own + [by_length[:0]] * (count - len(own)) for own in by_rank]
+    places, ends = deal(lengths, ranks)
+    own, cuts = np.append(lengths[places], 0), [np.append(0, ends[:-1])]
+    totals = np.append(0, own.cumsum())
+    long_so_far = np.append(0, (own > (limit.apart_above or np.inf)).cumsum())
+    long_ends = cuts[0] + long_so_far[ends] - long_so_far[cuts[0]]
+    while ((at := cuts[-1]) < ends).any():
+        stop = np.minimum(np.where(at < long_ends, long_ends, ends), at + (limit.examples or len(places)))
+        if limit.tokens and limit.padded:
+            stop = np.minimum(stop, at + np.where(own[at], np.maximum(1, limit.tokens // own[at].clip(1)), len(places)))
+        elif limit.tokens:
+            stop = np.minimum(stop, np.maximum(at + 1, np.searchsorted(totals, totals[at] + limit.tokens, "right") - 1))
+        cuts.append(stop)
+    return _MicroBatches(places, np.column_stack(cuts))
 
 
-def _fill(places: Ints, lengths: Ints, limit: MicroBatchLimit) -> list[Ints]:
-    batches = []
-    while len(places):
-        size = min(len(places), limit.examples or len(places))
-        if limit.apart_above and lengths[places[0]] > limit.apart_above:
-            size = int((lengths[places[:size]] > limit.apart_above).sum())
-        if limit.tokens:
-            costs = np.full(size, lengths[places[0]]) if limit.padded else lengths[places[:size]]
-            size = max(1, int(np.searchsorted(np.cumsum(costs), limit.tokens, "right")))
-        batches.append(places[:size])
-        places = places[size:]
-    return batches
+@dataclass(frozen=True)
+class _MicroBatches(Sequence[list[Ints]]):
+    """Cuts out a rank's micro-batches only when they are asked for."""
+
+    places: Ints
+    cuts: Ints  # [ranks, micro-batches + 1]
+
+    def __len__(self) -> int:
+        return len(self.cuts)
+
+    def __getitem__(self, rank: Any) -> Any:
+        return [self.places[start:end] for start, end in pairwise(self.cuts[rank].tolist())]

@@ -4,27 +4,25 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from accel_train.config.settings import Settings
-from accel_train.console import track
 from accel_train.data.batch import Batch, concatenate
-from accel_train.data.cache_folder import cached_folder, code_key
 from accel_train.data.corpus import Corpus, Split
 from accel_train.data.examples import Examples, KeptIndices
 from accel_train.data.hashing import Ints, key_of, sample
 from accel_train.data.mixture import ConcatExamples
 from accel_train.data.reading.sources import short_names
-from accel_train.data.sampler import MicroBatchLimit, split_step
+from accel_train.data.sampler import MicroBatchLimit, deal, split_step
 from accel_train.data.tokens import cache
-from accel_train.data.tokens.building import write_cache
+from accel_train.data.tokens.preparing import Preparation
 from accel_train.errors import UserError
 from accel_train.models.spec import ModelSpec
 from accel_train.plan.model import build_task
+from accel_train.plan.tokens import encoding_of, token_file_cache
 from accel_train.tasks.base import REFERENCE, Task
 
 SKIPPED_ALL = "See why the records are skipped with data.on_bad_record=stop"
@@ -96,8 +94,11 @@ class Dataset:
         for places in split_step(lengths, ranks, limit)[rank]:
             yield self.collate(indices[places if len(places) else [lengths.argmin()]], key), len(places)
 
-    def prefetch(self, indices: Ints) -> None:
-        """Asks the kernel to fetch the pages that `collate` will read, since the cache may be on a network disk."""
+    def prefetch(self, indices: Ints, rank: int = 0, ranks: int = 1) -> None:
+        """Asks the kernel for the pages of one rank's part of a step, since the cache may be on a network disk."""
+        if ranks > 1:
+            places, ends = deal(self.examples.lengths(indices), ranks)
+            indices = indices[places[ends[rank - 1] if rank else 0 : ends[rank]]]
         if isinstance(self.examples, ConcatExamples):
             wanted = [(self.parts[source].examples, own) for source, _, _, own in self.examples.groups(indices)]
         else:
@@ -120,14 +121,19 @@ def build_dataset(
 
     Sources that are scored are kept apart, as are training sources that are `mixed`.
     """
-    if not corpus.count(split):
+    entries = corpus.names(split)
+    if not entries or (corpus.is_held_out(split) and not corpus.count(split)):
         return None
     if split == "test" and settings.data.on_too_long == "skip":  # a test set is scored whole
         settings = settings.replacing(data={"on_too_long": "truncate"})
-    task, entries = build_task(spec, settings, scoring=split != "train"), corpus.names(split)
+    task = build_task(spec, settings, scoring=split != "train")
     apart = len(entries) > 1 and (mixed or split != "train")
     names: dict[int | None, str] = dict(enumerate(short_names(entries))) if apart else {None: split}
-    parts = [_part(task, corpus, split, source, name) for source, name in names.items() if corpus.count(split, source)]
+    preparation = Preparation(corpus, split, encoding_of(task, settings, split))
+    caches = {source: token_file_cache(task, corpus, split, source) or preparation.tokens(source) for source in names}
+    if not corpus.count(split):  # only now, or counting would have been a pass of its own
+        return None
+    parts = [_part(task, corpus, split, each, names[each], caches[each]) for each in names if corpus.count(split, each)]
     dataset = Dataset(split, task, tuple(parts))
     if not len(dataset.examples):
         remedy = SKIPPED_ALL if dataset.skipped else "Give it more text"
@@ -137,16 +143,7 @@ def build_dataset(
     return dataset
 
 
-def _part(task: Task, corpus: Corpus, split: Split, source: int | None, name: str) -> Part:
-    def tokenise(folder: Path) -> None:
-        records = track(corpus.records(split, source), f"Tokenising the {name} records", corpus.count(split, source))
-        characters, skip = corpus.characters(split, source), task.data.on_bad_record == "skip"
-        write_cache(folder, records, task.encode, task.encoder.vocab_size, split != "train", characters, skip)
-
-    key = [cache.VERSION, corpus.key(split, source), task.encoder.key, task.options.name, task.encoding_options()]
-    key += [code_key(type(task))]
-    origin = f"{', '.join(corpus.names(split, source))} ({split}, for {task.options.name})"
-    tokens = cache.TokenCache(cached_folder(task.data.cache, "tokens", key, origin, tokenise))
+def _part(task: Task, corpus: Corpus, split: Split, source: int | None, name: str, tokens: cache.TokenCache) -> Part:
     examples = task.examples(tokens)
     if examples.overflows and task.data.on_too_long == "stop":
         overflow = min(examples.overflows, key=lambda each: each.first)

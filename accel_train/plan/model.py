@@ -2,7 +2,6 @@
 
 from functools import partial
 from inspect import signature
-from itertools import islice
 
 from transformers import PreTrainedTokenizerBase
 
@@ -104,7 +103,7 @@ def _added_tokens_in(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, *, spec
 
     def find() -> list[str]:
         sources, pattern = range(len(corpus.names("train"))), any_of(ids)
-        records = (record for each in sources for record in islice(corpus.records("train", each), _RECORDS_SEARCHED))
+        records = (record for each in sources for record in corpus.first_records("train", each, _RECORDS_SEARCHED))
         return sorted({found for each in records for text in passages(each.values) for found in pattern.findall(text)})
 
     return [ids[token] for token in corpus.remembered(["added tokens", sorted(ids)], find)] if ids else []

@@ -1,5 +1,6 @@
 """A plan is a value: it is made once, with no weights loaded, for `train`, `preview`, `prepare` and `bench` alike."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from accel_train.console import say
 from accel_train.data.budget import TokenCounter
 from accel_train.data.corpus import Corpus, Split
 from accel_train.data.sampler import Sampler, StageShape
+from accel_train.data.tokens.encoding import restore_scores
 from accel_train.distributed.world import World
 from accel_train.errors import UserError
 from accel_train.models.kinds import ModelKind
@@ -94,6 +96,9 @@ def make_plan(settings: Settings, corpus: Corpus, world: World | None = None, ch
         return ModelSpec.saved(checkpoint, TASKS[settings.task.name].kind, settings.model), saved and RouterLoss(*saved)
 
     spec, router_loss = on_main(model)
+    if world and world.size > 1:  # the ranks share the shards, so their tokenizers have to agree to the last bit
+        definition = on_main(spec.tokenizer.backend_tokenizer.to_str)
+        restore_scores(spec.tokenizer.backend_tokenizer, json.loads(definition))
     tasks = [build_task(spec, settings.in_stage(stage)) for stage in settings.active_stages.values()]
     teacher = on_main(lambda: find_teacher(settings, spec, tasks))  # what cannot work is refused before any tokenising
     stages = _prepare_stages(settings, spec, corpus)

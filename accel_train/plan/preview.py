@@ -11,6 +11,7 @@ from rich.text import Text
 from accel_train.config.resolving import RunRequest
 from accel_train.console import plain_console, printable
 from accel_train.data.batch import Batch
+from accel_train.data.corpus import SPLITS
 from accel_train.data.duplicates import count_duplicates
 from accel_train.data.examples import WholeRecords
 from accel_train.data.hashing import sample
@@ -91,6 +92,8 @@ class Preview:
         if (changes := tokenizer_changes(dataset.task, corpus, text_columns(dataset.task))).texts:
             details = f", {changes.garbled} in more than case and spacing: {changes.example}" if changes.changed else ""
             yield f"  changed     {changes.changed} of the first {changes.texts} texts, by the tokenizer{details}"
+        if any(source.holds_ids for split in SPLITS for source in corpus.sources(split)):
+            return
         copies, total = count_duplicates(corpus), corpus.count("train")
         about = "about " if copies.estimated else ""
         yield f"  duplicates  {about}{copies.duplicates:,} of {total:,} train records repeat an earlier one"

@@ -1,11 +1,13 @@
 """Says what a run will do, and warns of what its author may not have meant."""
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 from rich.console import Console
+from rich.filesize import decimal
 
 from accel_train.config.resolving import RunRequest
 from accel_train.config.scaling import Scale
@@ -53,8 +55,8 @@ def describe_plan(plan: Plan, request: RunRequest, console: Console = terminal) 
         )
     if plan.router_loss:
         describe("router loss", f"{plan.router_loss.coefficient:g} times the load-balancing loss of each whole step")
-    counts = {split: corpus.count(split) - plan.skipped(split) for split in SPLITS}
-    describe("records", ", ".join(f"{count:,} {split}" for split, count in counts.items() if count))
+    for heading, text in _data_lines(plan):
+        describe(heading, text)
     for heading, text in plan.stages[0].train.task.describe(corpus).items():
         describe(heading, text)
     for stage, span in zip(plan.stages, sampler.spans, strict=True):
@@ -64,7 +66,8 @@ def describe_plan(plan: Plan, request: RunRequest, console: Console = terminal) 
     mixed = len(sampler.passes) > 1
     for source, name in enumerate(corpus.names("train") if mixed else []):
         shares = ", then ".join(f"{_share(stage, source):.1%}" for stage in plan.stages)
-        records = counted(corpus.count("train", source), "record")
+        files = corpus.token_files("train", source)
+        records = counted(files.tokens, "token") if files else counted(corpus.count("train", source), "record")
         describe(
             "source",
             f"{name}: {records}; {shares} of the examples; {counted(sampler.passes[source], 'pass', 'passes')}",
@@ -104,6 +107,28 @@ def report_overflows(dataset: Dataset, corpus: Corpus, spec: ModelSpec) -> None:
                 say(f"{text}.")
 
 
+def _data_lines(plan: Plan) -> Iterator[tuple[str, str]]:
+    corpus, how = plan.corpus, "a seeded choice" if plan.settings.data.shuffle else "the first"
+    for chosen, whole in corpus.unchosen():
+        sizes = [decimal(sum(file.size or 0 for file in each.files)) for each in (chosen, whole)]
+        part = f"{len(chosen.files):,} of {len(whole.files):,} files, {sizes[0]} of {sizes[1]}"
+        yield "files", f"{whole.name}: {part}; {how}, enough for train.tokens. data.all_files=true takes all."
+    records, tokens = Counter[str](), Counter[str]()
+    for split in SPLITS:
+        records[split] -= plan.skipped(split)
+        for source in range(len(corpus.names(split))):
+            if (files := corpus.token_files(split, source)) is None:
+                records[split] += corpus.count(split, source)
+            else:
+                tokens[split] += files.tokens
+    for heading, counts in [("records", +records), ("token ids", +tokens)]:
+        if counts:
+            yield heading, ", ".join(f"{count:,} {split}" for split, count in counts.items())
+    if dropped := corpus.dropped:
+        copies, scored = counted(sum(dropped.copies), "copy", "copies"), counted(sum(dropped.scored), "record")
+        yield "dropped", f"from training, {copies} and {scored} also in validation or test"
+
+
 def _share(stage: PreparedStage, source: int) -> float:
     weights = stage.shape.weights or stage.shape.sources
     return weights[source] / sum(weights)
@@ -130,7 +155,7 @@ def _rates(plan: Plan) -> str:
 def _warn_of_depth(plan: Plan, scale: Scale) -> None:
     examples = plan.stages[0].train.examples
     tokens = int(len(examples) * examples.lengths(sample(len(examples), 1000, 0)).mean())
-    if (depth := scale.deepest_within(_USEFUL_PASSES * tokens)) == scale.depth:
+    if (depth := scale.deepest_within(_USEFUL_PASSES * tokens)) == scale.depth or plan.corpus.unchosen():
         return
     remedy = f"model.depth={depth} suits it."
     if depth is None:
@@ -180,6 +205,13 @@ def _warn_of_settings(plan: Plan, request: RunRequest) -> None:
             warn(
                 f"The run makes {passes:,.0f} passes over {name}, and will probably memorise it. "
                 f"{remedy} a lower train.{'tokens' if settings.train.tokens else 'steps'}, or more data."
+            )
+    chosen = {source.name for source, _ in corpus.unchosen()}
+    for name, passes in zip(corpus.names("train"), plan.sampler.passes, strict=False):
+        if name in chosen and passes > 1:
+            warn(
+                f"The files that were chosen of {name} hold fewer tokens than their size suggested, so the run makes "
+                f"{passes:.2f} passes over them. To train on new text instead, add data.all_files=true."
             )
     if settings.data.validation_fraction and not corpus.count("validation"):
         warn(

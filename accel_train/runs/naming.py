@@ -13,7 +13,7 @@ from accel_train.config.resolving import RunRequest
 from accel_train.config.settings import Settings, sweep_trial
 from accel_train.console import say
 from accel_train.data.cache_folder import cached_json
-from accel_train.data.corpus import Corpus
+from accel_train.data.corpus import SPLITS, Corpus
 from accel_train.data.reading.digests import digest
 from accel_train.data.reading.sources import Source
 from accel_train.data.reading.stores import LOCAL, File
@@ -35,7 +35,8 @@ _TOKENIZER = (
 def identity_of(settings: Settings, corpus: Corpus) -> Identity:
     """Returns the part of a run's identity that every node knows. Only the first node has to have a local base."""
     require_secrets(settings)
-    return identify(settings, {f"data.{split}": corpus.digests[split] for split in ("train", "validation")})
+    splits = SPLITS if settings.data.deduplicate else SPLITS[:2]  # test records are then dropped from training
+    return identify(settings, {f"data.{split}": corpus.digests[split] for split in splits})
 
 
 def base_digests(settings: Settings) -> Identity:

@@ -120,7 +120,7 @@ class Loop:
         network, device = self._backend.network, self._backend.hardware.device
         batches = list(dataset.micro_batches(step.indices, step.key, self._limits[step.stage], world.rank, world.size))
         if later:
-            self._plan.stages[later.stage].train.prefetch(later.indices)
+            self._plan.stages[later.stage].train.prefetch(later.indices, world.rank, world.size)
         real = [batch for batch, examples in batches if examples]
         return _Prepared(
             step,

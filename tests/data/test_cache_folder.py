@@ -19,8 +19,8 @@ HERE = {"data.cache_dir": "cache"}
 BUILDER = """
 import sys
 from pathlib import Path
-from accel_train.data import cache_folder, ragged, records
-from accel_train.data.tokens import building, cache
+from accel_train.data import cache_folder, progress, ragged, records
+from accel_train.data.tokens import building
 
 def read():
     for number in range(100):
@@ -34,9 +34,10 @@ def encode(chunk):
 
 records.CHUNK_RECORDS = 4
 print("started", flush=True)
-build = lambda draft: building.write_cache(draft, read(), encode, 100, keep_records=False)
-folder = cache_folder.cached_folder(Path("cache"), "tokens", "key", "numbers", build)
-print(cache.TokenCache(folder)["text"].stream.tolist())
+encoding = building.Encoding(encode, 100)
+build = lambda draft: building.write_shard(draft, records.chunks(read()), encoding, progress.Meter(0))
+folder = cache_folder.cached_folder(Path("cache"), "shards", "key", "numbers", build)
+print(memoryview((folder / "text.ids").read_bytes()).cast("H").tolist())
 """
 WHOLE = f"{list(range(100))}\n"
 
@@ -130,8 +131,8 @@ def test_an_entry_is_read_in_full_only_once_after_it_was_copied(monkeypatch):
 def test_every_file_that_a_start_reads_from_the_cache_may_be_damaged(job):
     settings = job("bert") | HERE | {"data.validation_fraction": 0.2}
     expected = cli("preview", **settings).stdout
-    for path in Path("cache").glob("*/*/*"):
-        if path.name != "entry.json":
+    for path in Path("cache").glob("*/*/**/*"):
+        if path.name != "entry.json" and path.is_file():
             zero(path, 0, path.stat().st_size)
     assert cli("preview", **settings).stdout == expected
 

@@ -70,12 +70,12 @@ def test_a_parser_may_be_any_callable_and_its_arguments_key_the_scan():
 
 
 def test_what_is_held_out_is_capped(monkeypatch):
-    monkeypatch.setattr("accel_train.data.corpus.MOST_HELD_OUT", 50)
+    monkeypatch.setattr("accel_train.data.survey.MOST_HELD_OUT", 50)
     assert (len(texts(corpus(), "validation")), len(texts(corpus(), "train"))) == (50, 1950)
 
 
 def test_the_split_and_its_cap_are_the_same_however_the_records_are_divided_into_sources(monkeypatch):
-    monkeypatch.setattr("accel_train.data.corpus.MOST_HELD_OUT", 50)
+    monkeypatch.setattr("accel_train.data.survey.MOST_HELD_OUT", 50)
     monkeypatch.setattr(records, "CHUNK_RECORDS", 64)
     divided = corpus(train=[write_lines("a.txt", LINES[:1500]), write_lines("b.txt", LINES[1500:])])
     assert texts(divided, "validation") == texts(corpus(), "validation")

@@ -1,7 +1,5 @@
 """What a run reads from its cache, and when."""
 
-import mmap
-
 import numpy as np
 import pytest
 from support import cli, train
@@ -9,7 +7,8 @@ from support import cli, train
 from accel_train.config.resolving import resolve
 from accel_train.data.corpus import find_corpus
 from accel_train.data.reading import digests, stores
-from accel_train.data.tokens import cache
+from accel_train.data.sampler import MicroBatchLimit
+from accel_train.data.tokens import cache, stream
 from accel_train.plan.plan import make_plan
 
 
@@ -44,25 +43,25 @@ def test_a_validation_parses_only_the_records_that_it_generates_for(job, monkeyp
 
 
 @pytest.mark.parametrize("name", ["bert", "t5"])
-def test_prefetching_asks_for_all_that_collating_reads(job, name, monkeypatch):
-    asked, read = {}, {}
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_rank_prefetches_all_that_it_collates_and_no_more(job, name, ranks, monkeypatch):
+    asked, read = set(), set()
 
-    class Watched(mmap.mmap):
-        def madvise(self, advice, start, size):
-            asked.setdefault(id(self), set()).update(range(start, start + size))
-            super().madvise(advice, start, size)
+    def will_need(content, start, size):
+        asked.update((id(content), place) for place in range(start, start + size))
 
-    def cut(column, starts, lengths, original=cache.TokenColumn.cut):
-        read.setdefault(id(column._ids), set()).update(2 * cache.span_indices(starts, lengths) + 1)
-        return original(column, starts, lengths)
+    def noting(own, number, start, count, original=stream.Stream._read):
+        read.update((id(own._contents[number]), place) for place in range(2 * start, 2 * (start + count)))
+        return original(own, number, start, count)
 
-    monkeypatch.setattr(mmap, "mmap", Watched)
-    monkeypatch.setattr(cache.TokenColumn, "cut", cut)
     settings = job(name, lines=300)
     settings |= {"data.train": f"{settings['data.train']},{job(name)['data.train']}", "data.weights": "1,1"}
     plan = plan_of(settings)
+    monkeypatch.setattr(stream, "will_need", will_need)
+    monkeypatch.setattr(stream.Stream, "_read", noting)
     step, dataset = next(plan.sampler.steps()), plan.stages[0].train
-    dataset.prefetch(step.indices)
-    dataset.collate(step.indices, step.key)
-    assert len(read) >= 2
-    assert all(places <= asked[file] for file, places in read.items())
+    dataset.prefetch(step.indices, ranks - 1, ranks)
+    list(dataset.micro_batches(step.indices, step.key, MicroBatchLimit(), ranks - 1, ranks))
+    assert read
+    assert read <= asked
+    assert len(asked) < 2 * len(read)  # it does not know that a target is cut shorter than a source

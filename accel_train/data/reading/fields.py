@@ -70,6 +70,11 @@ class FieldMap:
         self.columns = tuple(column for column in self.columns if column not in namesakes)
         return chain(first, rows)
 
+    def settle(self, row: dict[str, Any]) -> bool:
+        """Takes a file's first row, and tells whether no other row can change which keys are read."""
+        self._seek_among(row)
+        return all(self._paths[column.name] and not column.unless for column in self.columns)
+
     def all_in(self, keys: Collection[str]) -> bool:
         return not self._absent(keys)
 

@@ -2,21 +2,24 @@
 
 import re
 import reprlib
+from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Literal
 
 from accel_train.config.settings import Format, ReadingSettings
 from accel_train.data.reading.fields import FieldMap
-from accel_train.data.reading.formats.arrow import SIGNATURES, read_arrow
+from accel_train.data.reading.formats.arrow import PARQUET, SIGNATURES, parquet_pieces, read_arrow
 from accel_train.data.reading.formats.conll import is_conll, joined_into_sentences, read_conll
 from accel_train.data.reading.formats.csv import is_numbered, read_csv
 from accel_train.data.reading.formats.json import ARCHIVE, read_json, read_jsonl
 from accel_train.data.reading.formats.parallel import read_pairs, refuse_lone_side
 from accel_train.data.reading.formats.stream import TextStream, read_bytes
 from accel_train.data.reading.formats.text import is_fasttext, read_fasttext, read_file, read_lines, read_paragraphs
+from accel_train.data.reading.id_files import ID_SUFFIXES
 from accel_train.data.reading.sources import Source
-from accel_train.data.reading.stores import File
+from accel_train.data.reading.stores import File, Piece
 from accel_train.data.records import BadRecord, Record, Row, Schema
 from accel_train.errors import UserError
 
@@ -48,27 +51,58 @@ def read_records(
 ) -> Iterator[Record]:
     """Streams the records. A bad one stops the reading or, if the settings say so, goes to `on_skip`."""
     record = first_problem = None
+
+    def skip(place: str, bad: BadRecord) -> None:
+        nonlocal first_problem
+        first_problem = first_problem or f"{place}: {bad.reason}. {bad.remedy}."
+        on_skip(f"{place}: {bad.reason}")
+
     for file in source.files:
-        name, fields = file.name, FieldMap(schema, settings)
-        for line, row in fields.review(read_rows(file, fields, settings)):
-            if type(row) is str and fields.bare:
-                yield (record := Record({fields.bare: row}, f"{name}:{line}"))
-                continue
-            if isinstance(row, dict) and _is_blank(row):
-                continue
+        for record in file_records(file, schema, settings, skip):
+            yield record
+    if record is None:
+        why = f"All were skipped, the first at {first_problem}" if first_problem else "Check that it was saved whole."
+        raise UserError(f"{source.name} holds no records. {why}")
+
+
+def file_records(
+    file: File,
+    schema: Schema,
+    settings: ReadingSettings,
+    on_skip: Callable[[str, BadRecord], None],
+    piece: Piece | None = None,
+) -> Iterator[Record]:
+    """Streams the records of one file, or of one of its `pieces`."""
+    name, fields = file.name, FieldMap(schema, settings)
+    if piece:
+        _settle(replace(file, on_read=bool), fields, settings)
+    for line, row in fields.review(read_rows(file, fields, settings, piece)):
+        if type(row) is str and fields.bare:
+            yield Record({fields.bare: row}, f"{name}:{line}")
+        elif not (isinstance(row, dict) and _is_blank(row)):
             try:
                 record = fields.record(_columns(row), f"{name}:{line}")
             except BadRecord as bad:
                 if settings.on_bad_record == "stop":
                     raise bad.unskipped(f"{name}:{line}") from None
-                problem = f"{name}:{line}: {bad.reason}"
-                first_problem = first_problem or f"{problem}. {bad.remedy}."
-                on_skip(problem)
+                on_skip(f"{name}:{line}", bad)
             else:
                 yield record
-    if record is None:
-        why = f"All were skipped, the first at {first_problem}" if first_problem else "Check that it was saved whole."
-        raise UserError(f"{source.name} holds no records. {why}")
+
+
+def pieces(file: File, schema: Schema, settings: ReadingSettings, cuts: Sequence[Piece], sha256: str) -> list[Piece]:
+    """Returns the pieces whose records, end to end, are the file's, or none. `cuts` divide its bytes at line ends."""
+    fields = FieldMap(schema, settings)
+    if file.target or not _settle(file, fields, settings):
+        return []
+    with file.open() as stream:
+        stored = stream.read(1024)
+    if stored.startswith(SIGNATURES):
+        return parquet_pieces(file, sha256) if stored.startswith(PARQUET) else []
+    text = _text(file, read_bytes(file), settings)
+    is_plain_utf8 = settings.encoding == "utf-8" and stored.removeprefix(BOM_UTF8).startswith(text.head[:64].encode())
+    is_by_line = _format(text, _first_lines(text), fields, settings) in ("text", "jsonl") and text.newline == "\n"
+    return list(cuts) if is_plain_utf8 and is_by_line else []
 
 
 def saved_class_names(source: Source, schema: Schema, settings: ReadingSettings) -> Sequence[str]:
@@ -78,21 +112,21 @@ def saved_class_names(source: Source, schema: Schema, settings: ReadingSettings)
     return fields.label_names
 
 
-def read_rows(file: File, fields: FieldMap, settings: ReadingSettings) -> Iterator[Row]:
+def read_rows(file: File, fields: FieldMap, settings: ReadingSettings, piece: Piece | None = None) -> Iterator[Row]:
     content = read_bytes(file)
     head = next(content, b"")
     if head.startswith(SIGNATURES):
-        return read_arrow(file, head, fields)
+        return read_arrow(file, head, fields, piece)
     text = _text(file, chain([head], content), settings)
     if file.target:
         return read_pairs(text, _text(file.target, read_bytes(file.target), settings), fields)
-    lines = [line.strip() for line in text.head.lstrip().split(text.newline, 20)[:20] if line.strip()] or [""]
+    lines = _first_lines(text)
     format = _format(text, lines, fields, settings)
+    if piece:
+        text.narrow(file, piece)
     if format == "conll":
         if not fields.reads_tags:
-            raise UserError(
-                "data.format=conll gives words and their tags, which only token_classification reads. Unset it."
-            )
+            raise UserError("data.format=conll gives words and their tags, and this run reads no tags. Unset it.")
         return read_conll(text, fields)
     if format == "fasttext":
         return read_fasttext(text, fields)
@@ -109,6 +143,16 @@ def read_rows(file: File, fields: FieldMap, settings: ReadingSettings) -> Iterat
         refuse_lone_side(file, fields)
     rows = read_csv(text, fields, settings)
     return joined_into_sentences(rows, fields) if fields.reads_tags else rows
+
+
+def _settle(file: File, fields: FieldMap, settings: ReadingSettings) -> bool:
+    """Shows `fields` the file's first row, and tells whether the rest can then be read from anywhere."""
+    _, row = next(read_rows(file, fields, settings), (0, None))
+    return type(row) is str or (isinstance(row, dict) and not _is_blank(row) and fields.settle(row))
+
+
+def _first_lines(text: TextStream) -> list[str]:
+    return [line.strip() for line in text.head.lstrip().split(text.newline, 20)[:20] if line.strip()] or [""]
 
 
 def _is_blank(row: dict[str, object]) -> bool:
@@ -129,6 +173,11 @@ def _text(file: File, content: Iterator[bytes], settings: ReadingSettings) -> Te
     for signature, kind in _FOREIGN.items():
         if re.match(signature, head):
             raise UserError(f"{file.name} is {kind}.")
+    if file.suffix in ID_SUFFIXES and b"\0" in head and not head.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
+        raise UserError(
+            f"{file.name} is not text, and has no header or index to say what it is. If it holds bare token ids, add "
+            "data.format=uint16 or data.format=uint32. If it is Megatron's or datatrove's, put its index beside it."
+        )
     if _is_page(file, head):
         raise UserError(
             f"{file.name} is a web page, such as a server sends to ask for a login or to report an error. Give the "

@@ -22,6 +22,7 @@ class SkipReason(StrEnum):
     SPLIT = "of another split"
     LANGUAGE = "in another language"
     SCORED = "also scored"
+    NOT_IDS = "not token ids"
 
 
 _BY_NAME = {

@@ -55,6 +55,11 @@ class Source:
         """Lists its files, with the target side of each pair of parallel ones."""
         return [side for file in self.files for side in file.sides]
 
+    @property
+    def holds_ids(self) -> bool:
+        """Tells whether its files hold token ids. Either all of them do, or none."""
+        return any(file.holds_ids for file in self.files[:1])
+
     def without(self, files: Iterable[File], reason: SkipReason) -> Self:
         gone = dict.fromkeys(files)
         left_out = {**self.left_out, **{side.name: reason for file in gone for side in file.sides}}

@@ -1,6 +1,7 @@
 """Opens files on a disk or in a remote store. A store's transient errors are retried, and its others explained."""
 
 import io
+import os
 import re
 import sys
 import time
@@ -8,12 +9,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http import HTTPStatus
-from pathlib import PurePosixPath
-from typing import Any, Self, TypeVar
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple, Self, TypeVar
 from urllib.parse import unquote
 
 import fsspec
 from fsspec import AbstractFileSystem
+from fsspec.implementations.local import LocalFileSystem
 
 from accel_train.errors import UserError
 from accel_train.files import fingerprint
@@ -25,6 +27,7 @@ Info = dict[str, Any]
 LOCAL = fsspec.filesystem("file")
 COMPRESSION_SUFFIX = r"\.(gz|bz2|xz|zst)"
 BLOCK_BYTES = 8 << 20
+PIECE_BYTES = 32 << 20
 RETRY_SECONDS = (0.5, 1, 2, 4, 8)
 LONGEST_WAIT = 60
 """A server's `Retry-After` is granted this many seconds at most."""
@@ -50,11 +53,37 @@ class File:
     """This is what an HTTP server says that the file is."""
     target: "File | None" = None
     """In the source side of parallel files, this is the file that has each line's target."""
+    id_bytes: int | None = None
+    """A file of token ids has this: the size of each as `data.format` gives it, or 0."""
+    companions: tuple["File", ...] = ()
+    """These lie beside a file of token ids, and describe it."""
+    listed_size: int | None = field(default=None, compare=False)
+    fetch: Callable[[], Path] | None = field(default=None, compare=False, repr=False)
+    """This gives a copy of a remote file on a disk, which is read in its place."""
+    on_read: Callable[[int], object] = field(default=bool, compare=False, repr=False)
+    """A reader tells this how many more of the file's bytes it has got through."""
 
     @classmethod
     def described(cls, fs: AbstractFileSystem, path: str, info: Info) -> Self:
         mark = next((info[key] for key in _VERSION_KEYS if info.get(key)), None)
-        return cls(fs, path, None if fs is LOCAL or not mark else f"{info['size']} {mark}", info.get("mimetype"))
+        version = None if fs is LOCAL or not mark else f"{info['size']} {mark}"
+        return cls(fs, path, version, info.get("mimetype"), listed_size=info.get("size"))
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.fs, LocalFileSystem)
+
+    @property
+    def holds_ids(self) -> bool:
+        return self.id_bytes is not None
+
+    @property
+    def size(self) -> int | None:
+        """Gives its bytes as it was listed. A web server need not say."""
+        if self.listed_size is None and self.is_local:
+            with reading(self.name, self.path):
+                return os.path.getsize(self.path)  # noqa: PTH202
+        return self.listed_size
 
     @property
     def name(self) -> str:
@@ -79,14 +108,26 @@ class File:
 
     @property
     def sides(self) -> tuple["File", ...]:
-        return (self, self.target) if self.target else (self,)
+        return (self, self.target) if self.target else (self, *self.companions)
 
     @contextmanager
     def open(self) -> Iterator[Any]:
-        with reading(self.name, self.path):
-            stream = LOCAL.open(self.path, "rb") if self.fs is LOCAL else _RetryingStream(self)
-            with stream:
-                yield stream
+        path = self.path if self.is_local else self.fetch and str(self.fetch())
+        with reading(self.name, self.path), LOCAL.open(path, "rb") if path else _RetryingStream(self) as stream:
+            yield stream
+
+
+class Piece(NamedTuple):
+    """A piece is a part of a large file that can be read on its own: whole lines, or whole row groups of Parquet."""
+
+    start: int
+    end: int
+    """The two count bytes, or row groups."""
+    line: int
+    """This is the number of its first line, or row."""
+    size: int
+    sha256: str
+    """This digest covers the file at least up to the piece's end."""
 
 
 class _RetryingStream(io.RawIOBase):
@@ -129,7 +170,7 @@ class _RetryingStream(io.RawIOBase):
 
 def name_of(fs: AbstractFileSystem, path: str) -> str:
     """Names a file for messages and the cache, and so without credentials."""
-    return path if fs is LOCAL else redacted(fs.unstrip_protocol(path))
+    return path if isinstance(fs, LocalFileSystem) else redacted(fs.unstrip_protocol(path))
 
 
 def uncompressed(name: str) -> str:

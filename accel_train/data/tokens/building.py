@@ -1,4 +1,4 @@
-"""Fills a token cache: one thread reads and writes while others tokenise."""
+"""Writes a shard's tokens: one thread reads and writes while others tokenise."""
 
 import shutil
 import threading
@@ -6,16 +6,17 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-import numpy as np
 from rich.filesize import decimal
 
+from accel_train.data.progress import Meter
 from accel_train.data.ragged import Ragged
-from accel_train.data.records import CHUNK_CHARACTERS, BadRecord, Chunk, Record, chunks
-from accel_train.data.tokens.cache import SKIPS_SHOWN, ColumnWriter, RecordWriter
+from accel_train.data.records import CHUNK_CHARACTERS, BadRecord, Chunk, Record
+from accel_train.data.tokens.cache import RECORDS, SKIPS_SHOWN, ColumnWriter, RecordWriter
 from accel_train.errors import RunError
 from accel_train.files import write_json
 
@@ -28,48 +29,52 @@ _THREADS = 2
 _thread = threading.local()
 
 
-def write_cache(
-    folder: Path,
-    records: Iterable[Record],
-    encode: Encode,
-    vocab_size: int,
-    keep_records: bool,
-    characters: int = 0,
-    skip: bool = False,
-) -> None:
-    """Encodes records into `folder`. `skip` leaves out bad ones; `characters` is their size, to check the disk."""
-    dtype = "<u2" if vocab_size <= 2**16 else "<u4"
+@dataclass(frozen=True)
+class Encoding:
+    """This says how records become a shard's columns. It is sent to every process that makes shards."""
+
+    encode: Encode
+    vocab_size: int
+    key: object = None
+    """This changes whenever the columns could."""
+    purpose: str = ""
+    skip: bool = False
+    """If it is true, bad records are left out."""
+    keep_records: bool = False
+
+
+def write_shard(folder: Path, chunks: Iterable[Chunk], encoding: Encoding, meter: Meter) -> None:
+    dtype = "<u2" if encoding.vocab_size <= 2**16 else "<u4"
     columns: dict[str, ColumnWriter] = {}
-    kept = RecordWriter(folder)
-    done = 0
-    skipped = list[int]()
-    first_skips = list[str]()
+    kept = RecordWriter(folder) if encoding.keep_records else None
+    done, skipped, first_skips = 0, list[int](), list[str]()
 
     def append(encoded: Mapping[str, Ragged]) -> None:
         for name, rows in encoded.items():
             if name not in columns:
                 columns[name] = ColumnWriter(folder, name, dtype)
             columns[name].append(rows)
+        meter.add_tokens(max((len(rows.values) for rows in encoded.values()), default=0))
 
-    for number, (chunk, outcomes) in enumerate(
-        _encode_in_threads(chunks(records), partial(_encode_bisecting, encode, skip))
-    ):
+    encode = partial(_encode_bisecting, encoding.encode, encoding.skip)
+    for number, (chunk, outcomes) in enumerate(_encode_in_threads(chunks, encode)):
         for some, outcome in outcomes:
             if isinstance(outcome, BadRecord):
                 skipped.append(done)
                 first_skips = [*first_skips, f"{some[0].place}: {outcome.reason}"][:SKIPS_SHOWN]
             else:
                 append(outcome)
-                if keep_records:
+                if kept:
                     kept.append(some)
             done += len(some)
-        if number == 0 and chunk.characters > CHUNK_CHARACTERS / 100:  # less says little of the rest
-            _check_room(folder, chunk.characters / max(characters, chunk.characters))
+        if number == 0 and meter.ahead and chunk.characters > CHUNK_CHARACTERS / 100:  # less says little of the rest
+            _check_room(folder, max(1, meter.bytes) / meter.ahead)
     if skipped and not columns:
-        append(encode([]))
-    np.save(folder / "skipped.npy", np.array(skipped, np.int64))
-    dtypes = {name: column.dtype for name, column in columns.items()}
-    write_json(folder / "cache.json", {"columns": dtypes, "first_skips": first_skips})
+        append(encoding.encode([]))
+    dtypes = {name: column.dtype for name, column in columns.items()} | ({RECORDS: "u1"} if kept and done else {})
+    write_json(
+        folder / "shard.json", {"records": done, "columns": dtypes, "skipped": skipped, "first_skips": first_skips}
+    )
 
 
 @contextmanager

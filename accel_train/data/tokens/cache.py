@@ -1,24 +1,27 @@
-"""Keeps records as token ids on disk, which are written once and then memory-mapped."""
+"""Keeps records as token ids on disk: in shards, which are written once, under an index that makes them one."""
 
 import json
-import mmap
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from accel_train.data.cache_folder import hold
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged, fits_dtype, span_indices
 from accel_train.data.records import Record
+from accel_train.data.tokens.stream import Content, StoredArray, Stream, has_room_to_map, mapped, will_need
 from accel_train.errors import UserError
 from accel_train.files import read_json
 
-VERSION = 4
+VERSION = 5
 """This is part of every cache key. Raise it when the files change their layout."""
 SKIPS_SHOWN = 5
-_RECORDS = "kept-records"
+PARTS = "parts"
+"""A task that makes several rows of a record has this column, with a value for each of them."""
+RECORDS = "kept-records"
 _WIDER = ("<i4", "<i8", "<f8")
 _VALUES_AT_ONCE = 1 << 22
 
@@ -26,10 +29,9 @@ _VALUES_AT_ONCE = 1 << 22
 class TokenColumn:
     """Holds one row of ids for each record. End to end they are also a stream, to be cut anywhere."""
 
-    def __init__(self, folder: Path, name: str, dtype: str) -> None:
-        self._ids, self._offsets = _mapped(folder / f"{name}.ids"), _mapped(folder / f"{name}.offsets")
-        self.stream: NDArray[Any] = np.frombuffer(self._ids, dtype)
-        self.offsets: Ints = np.frombuffer(self._offsets, "<i8")  # [records + 1]
+    def __init__(self, stream: Stream, offsets: Content) -> None:
+        self.stream, self._offsets = stream, offsets
+        self.offsets: Ints = np.frombuffer(offsets, "<i8")  # [records + 1]
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -42,16 +44,21 @@ class TokenColumn:
         return self.cut(self.offsets[indices], np.minimum(self.lengths(indices), most))
 
     def cut(self, starts: Ints, lengths: Ints) -> Ragged:
-        values = self.stream[span_indices(starts, lengths)]
-        return Ragged(values if values.dtype.kind == "f" else values.astype(np.int64), lengths)
+        return Ragged(self.stream.read(starts, lengths), lengths)
+
+    def row_starts(self, starts: Ints, lengths: Ints) -> NDArray[np.bool_]:
+        """Tells, for each token of these spans, whether a row begins with it."""
+        firsts = np.searchsorted(self.offsets, starts)
+        counts = np.searchsorted(self.offsets, starts + lengths) - firsts
+        flags = np.zeros(lengths.sum(), bool)
+        flags[self.offsets[span_indices(firsts, counts)] + (lengths.cumsum() - lengths - starts).repeat(counts)] = True
+        return flags
 
     def prefetch_rows(self, indices: Ints, most: int) -> None:
         """Asks the kernel for what `rows` will read. It waits only for the offsets, which are fetched together."""
-        _will_need(self._offsets, indices * 8, (indices + 2) * 8)
-        self.prefetch_cut(self.offsets[indices], np.minimum(self.lengths(indices), most))
-
-    def prefetch_cut(self, starts: Ints, lengths: Ints) -> None:
-        _will_need(self._ids, starts * self.stream.itemsize, (starts + lengths) * self.stream.itemsize)
+        for index in indices.tolist():
+            will_need(self._offsets, index * 8, 16)
+        self.stream.prefetch(self.offsets[indices], np.minimum(self.lengths(indices), most))
 
 
 class ColumnWriter:
@@ -73,14 +80,11 @@ class ColumnWriter:
         self._end += len(values)
 
     def _widen_for(self, values: NDArray[Any]) -> None:
-        written = np.frombuffer(_mapped(self._ids), self.dtype)
+        written = np.frombuffer(mapped(self._ids), self.dtype)
         blocks = np.split(written, range(_VALUES_AT_ONCE, len(written), _VALUES_AT_ONCE))
         dtype = next((each for each in _WIDER if all(fits_dtype(each, block) for block in [values, *blocks])), None)
         if dtype is None:
-            raise UserError(
-                f"The task's column {self._ids.stem} has values that neither int64 nor float64 holds exactly. "
-                "Scale them down in `encode`."
-            )
+            raise inexact_column(self._ids.stem)
         wider = self._ids.with_suffix(".wider")
         with wider.open("wb") as file:
             file.writelines(block.astype(dtype).data for block in blocks)
@@ -91,8 +95,15 @@ class ColumnWriter:
 class StoredRecords(Sequence[Record]):
     """Holds records on disk as they were read. Each is parsed only when it is asked for."""
 
-    def __init__(self, folder: Path) -> None:
-        self._column = TokenColumn(folder, _RECORDS, "u1")
+    def __init__(self, column: TokenColumn) -> None:
+        self._column = column
+
+    @classmethod
+    def written_in(cls, folder: Path) -> Self:
+        """Opens what one `RecordWriter` wrote."""
+        array, offsets = StoredArray(str(folder / f"{RECORDS}.ids"), np.dtype("u1")), folder / f"{RECORDS}.offsets"
+        bounds = np.array([0, Path(array.path).stat().st_size])
+        return cls(TokenColumn(Stream([array], bounds, np.zeros((1, 2), np.int64), "u1", kept=True), mapped(offsets)))
 
     def __len__(self) -> int:
         return len(self._column)
@@ -101,15 +112,14 @@ class StoredRecords(Sequence[Record]):
         place = range(len(self))[index]
         if isinstance(place, range):
             return [self[each] for each in place]
-        start, end = self._column.offsets[place : place + 2]
-        return Record(*json.loads(self._column.stream[start:end].tobytes()))
+        return Record(*json.loads(self._column.rows(np.array([place]), 2**62).values.tobytes()))
 
 
 class RecordWriter:
     """Writes the files that `StoredRecords` reads."""
 
     def __init__(self, folder: Path) -> None:
-        self._column = ColumnWriter(folder, _RECORDS, "u1")
+        self._column = ColumnWriter(folder, RECORDS, "u1")
 
     def append(self, records: Sequence[Record]) -> None:
         lines = [json.dumps(record, ensure_ascii=False).encode("utf-8", "surrogatepass") + b"\n" for record in records]
@@ -119,15 +129,24 @@ class RecordWriter:
 class TokenCache:
     """A token cache holds, by name, the columns that a task's `encode` made of a source's records."""
 
-    def __init__(self, folder: Path) -> None:
-        """Maps every file now, so that clearing the cache takes nothing from a run."""
-        self.folder = folder
-        facts = read_json(folder / "cache.json")
-        self.columns = {name: TokenColumn(folder, name, dtype) for name, dtype in facts["columns"].items()}
-        self._records = StoredRecords(folder)
-        self.skipped: Ints = np.load(folder / "skipped.npy")
+    def __init__(self, folder: Path, columns: dict[str, TokenColumn], records: Sequence[Record]) -> None:
+        self.folder, self.columns, self._records = folder, columns, records
+        self.skipped: Ints = np.empty(0, np.int64)
         """These are the numbers of the bad records, which have no row."""
-        self.first_skips: list[str] = facts["first_skips"]
+        self.first_skips: list[str] = []
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        """Opens an index. Clearing the cache takes nothing from a run: a few shards are mapped, and more are held."""
+        facts = read_json(folder / "index.json")
+        shards, kept = facts["shards"], has_room_to_map(len(facts["shards"]) * len(facts["columns"]))
+        columns = {name: _indexed(folder, name, shards, dtypes, kept) for name, dtypes in facts["columns"].items()}
+        records = columns.pop(RECORDS, None)
+        cache = cls(folder, columns, () if records is None else StoredRecords(records))
+        cache.skipped, cache.first_skips = np.load(folder / "skipped.npy"), facts["first_skips"]
+        if not kept:
+            hold(folder, cache)
+        return cache
 
     def __getitem__(self, name: str) -> TokenColumn:
         return self.columns[name]
@@ -137,16 +156,17 @@ class TokenCache:
         return self._records
 
 
-def _mapped(path: Path) -> mmap.mmap | bytes:
-    if path.stat().st_size == 0:  # an empty file cannot be mapped
-        return b""
-    with path.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+def inexact_column(name: str) -> UserError:
+    return UserError(
+        f"The task's column {name} has values that neither int64 nor float64 holds exactly. "
+        "Scale them down in `encode`."
+    )
 
 
-def _will_need(file: mmap.mmap | bytes, starts: Ints, ends: Ints) -> None:
-    if isinstance(file, mmap.mmap):
-        wanted = starts < np.minimum(ends, len(file))
-        pages = starts[wanted] // mmap.PAGESIZE * mmap.PAGESIZE
-        for start, size in zip(pages.tolist(), (ends[wanted] - pages).tolist(), strict=True):
-            file.madvise(mmap.MADV_WILLNEED, start, size)
+def _indexed(folder: Path, name: str, shards: list[str], dtypes: list[str], kept: bool) -> TokenColumn:
+    root = folder.absolute()
+    arrays = [StoredArray(f"{root}/{each}/{name}.ids", np.dtype(own)) for each, own in zip(shards, dtypes, strict=True)]
+    bounds, origins = (np.frombuffer(mapped(folder / f"{name}.{each}"), "<i8") for each in ("bounds", "origins"))
+    dtype = "u1" if name == RECORDS else np.float64 if "<f8" in dtypes else np.int64
+    stream = Stream(arrays, bounds, origins.reshape(-1, 2), dtype, kept=kept)
+    return TokenColumn(stream, mapped(folder / f"{name}.offsets"))

@@ -185,9 +185,7 @@ class Encoder:
         if not self._parse_special_tokens:
             _hide_special_tokens(definition, self._tokenizer.unk_token, self._tokenizer.eos_token)
         backend = Tokenizer.from_str(json.dumps(definition))
-        if (model := definition["model"])["type"] == "Unigram":
-            # Its JSON parser is off in some scores' last bit, which could break a tie such as 00|0 or 0|00.
-            backend.model = Unigram(list(map(tuple, model["vocab"])), model["unk_id"], model["byte_fallback"])
+        restore_scores(backend, definition)
         backend.encode_special_tokens = not self._parse_special_tokens
         return backend
 
@@ -271,6 +269,15 @@ def encode_prompt(backend: Tokenizer, text: str) -> PromptTokens:
     offsets = continued.offsets
     kept = bisect_right(offsets, end, key=itemgetter(1))
     return PromptTokens(continued.ids[:kept] if kept and offsets[kept - 1][1] == end else ids(text[:end]), owes_space)
+
+
+def restore_scores(backend: Tokenizer, definition: dict[str, Any]) -> None:
+    """Mends a Unigram tokenizer that was made from JSON, as one is by unpickling.
+
+    The library's parser is off in some scores' last bit, which could break a tie such as 00|0 or 0|00.
+    """
+    if (model := definition["model"])["type"] == "Unigram":
+        backend.model = Unigram(list(map(tuple, model["vocab"])), model["unk_id"], model["byte_fallback"])
 
 
 def _hide_special_tokens(definition: dict[str, Any], unknown: str | None, end: str | None) -> None:

@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
-from itertools import islice
 from typing import Any
 
 from accel_train.data.corpus import SPLITS, Corpus
@@ -24,7 +23,7 @@ def refuse_spelled_tokens(tokenizer: Any, corpus: Corpus) -> None:
     def find() -> str | None:
         special = any_of(encoder.unparsed)
         sources = ((split, source) for split in SPLITS for source in range(len(corpus.names(split))))
-        found = (_regular_use(islice(corpus.records(*each), _RECORDS), special) for each in sources)
+        found = (_regular_use(corpus.first_records(*each, _RECORDS), special) for each in sources)
         return next(filter(None, found), None)
 
     if use := corpus.remembered(["spelled", encoder.key, *map(corpus.key, SPLITS)], find):

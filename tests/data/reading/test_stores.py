@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import shutil
 import threading
 from pathlib import Path
 from types import SimpleNamespace
@@ -130,12 +131,33 @@ def test_a_query_that_chooses_the_file_is_no_signature(server):
     assert len(set(Corpus(settings, (Column("text"),), 0).digests["train"])) == 2
 
 
-def test_a_remote_file_that_changes_while_it_is_read_is_refused(server):
-    corpus = Corpus(DataSettings(train=[f"http://{server.host}/a.txt"], cache_dir="cache"), (Column("text"),), 0)
-    assert corpus.digests
+def remote(server):
+    return Corpus(DataSettings(train=[f"http://{server.host}/a.txt"], cache_dir="cache"), (Column("text"),), 0)
+
+
+def test_a_remote_file_that_changes_while_it_is_fetched_is_refused(server):
+    corpus = remote(server)
     server.answer = lambda request: served(request, "c\nd\n")
     with pytest.raises(UserError, match="changed while it was read"):
         corpus.count("train")
+    assert texts(f"http://{server.host}/a.txt") == ["c", "d"]
+
+
+def test_a_remote_file_is_fetched_once_and_again_if_its_copy_was_cleared(server):
+    def fetches():
+        return sum(request.method == "GET" for request in server.requests)
+
+    assert texts(f"http://{server.host}/a.txt") == texts(f"http://{server.host}/a.txt") == ["a", "b"]
+    assert fetches() == 1
+    shutil.rmtree("cache/downloads")
+    assert texts(f"http://{server.host}/a.txt") == ["a", "b"]
+    assert fetches() == 2
+
+
+def test_a_remote_file_without_a_version_is_never_taken_from_a_stale_copy(server):
+    for text in ("a", "b", "a"):
+        server.answer = lambda request, text=text: Response(text)
+        assert texts(f"http://{server.host}/a.txt") == [text]
 
 
 @pytest.mark.parametrize("entry", ["http://***@{}/a.txt", "http://{}/a.txt?***"])

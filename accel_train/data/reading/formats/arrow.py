@@ -6,26 +6,36 @@ import json
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from accel_train.data.reading import stores
 from accel_train.data.reading.fields import FieldMap
-from accel_train.data.reading.sources import File
+from accel_train.data.reading.stores import File, Piece
 from accel_train.data.records import Row
 
 if TYPE_CHECKING:
-    from pyarrow import DataType, Schema
+    from pyarrow import DataType, RecordBatch, Schema
 
 PARQUET, ARROW_FILE, ARROW_STREAM = SIGNATURES = (b"PAR1\x15", b"ARROW1\0\0", b"\xff\xff\xff\xff")
 BATCH_ROWS = 256
 
 
-def read_arrow(file: File, head: bytes, fields: FieldMap) -> Iterator[Row]:
+def read_arrow(file: File, head: bytes, fields: FieldMap, piece: Piece | None = None) -> Iterator[Row]:
     import pyarrow.ipc
     import pyarrow.parquet
 
+    def counted(batch: RecordBatch) -> RecordBatch:
+        file.on_read(round(row_bytes * len(batch)) or batch.nbytes)
+        return batch
+
+    row_bytes = 0.0
     with file.open() as stream:
         if head.startswith(PARQUET):
             table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
             schema = table.schema_arrow
-            batches = table.iter_batches(BATCH_ROWS, columns=_wanted(schema, fields), use_threads=False)
+            groups, row_bytes = (
+                piece and range(piece.start, piece.end),
+                (file.size or 0) / (table.metadata.num_rows or 1),
+            )
+            batches = table.iter_batches(BATCH_ROWS, groups, _wanted(schema, fields), use_threads=False)
         elif head.startswith(ARROW_FILE):
             table = pyarrow.ipc.open_file(stream)
             schema, batches = table.schema, map(table.get_batch, range(table.num_record_batches))
@@ -38,11 +48,25 @@ def read_arrow(file: File, head: bytes, fields: FieldMap) -> Iterator[Row]:
         typed = {each.name: each.type for each in schema if each.name in wanted and _differs_from_json(each.type)}
         rows = (
             unread | row | {name: _as_json(row[name], kind) for name, kind in typed.items()}
-            for batch in batches
+            for batch in map(counted, batches)
             for start in range(0, len(batch), BATCH_ROWS)
             for row in batch.select(wanted).slice(start, BATCH_ROWS).to_pylist()
         )
-        yield from enumerate(rows, 1)
+        yield from enumerate(rows, piece.line if piece else 1)
+
+
+def parquet_pieces(file: File, sha256: str) -> list[Piece]:
+    import pyarrow.parquet
+
+    with file.open() as stream:
+        metadata = pyarrow.parquet.ParquetFile(stream).metadata
+    pieces, start, line, rows, row_bytes = [], 0, 1, 0, (file.size or 0) / (metadata.num_rows or 1)
+    for end in range(1, metadata.num_row_groups + 1):
+        rows += metadata.row_group(end - 1).num_rows
+        if rows * row_bytes >= stores.PIECE_BYTES or end == metadata.num_row_groups:
+            pieces.append(Piece(start, end, line, round(rows * row_bytes), sha256))
+            start, line, rows = end, line + rows, 0
+    return pieces
 
 
 def _wanted(schema: Schema, fields: FieldMap) -> list[str]:

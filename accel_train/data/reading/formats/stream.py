@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, cast
 import webencodings
 from xopen import xopen
 
-from accel_train.data.reading.stores import File
+from accel_train.data.reading.stores import File, Piece
 from accel_train.errors import UserError
 
 CHUNK_BYTES = 1 << 16
@@ -42,9 +42,10 @@ class _CountingStream(io.RawIOBase):
 def read_bytes(file: File) -> Iterator[bytes]:
     """Yields the content in chunks, decompressed."""
     with file.open() as opened, xopen(cast(BinaryIO, packed := _CountingStream(opened)), "rb", threads=0) as stream:
-        size = 0
+        size = told = 0
         while chunk := stream.read(CHUNK_BYTES):
-            size += len(chunk)
+            file.on_read(packed.bytes_read - told)
+            size, told = size + len(chunk), packed.bytes_read
             if size > max(FREE_BYTES, MAX_EXPANSION * packed.bytes_read):
                 raise UserError(
                     f"{file.name} unpacks to over {MAX_EXPANSION} times its size, as a decompression bomb does. "
@@ -53,22 +54,45 @@ def read_bytes(file: File) -> Iterator[bytes]:
             yield chunk
 
 
+def _read_range(file: File, start: int, end: int) -> Iterator[bytes]:
+    with file.open() as stream:
+        stream.seek(start)
+        while chunk := stream.read(min(CHUNK_BYTES, end - stream.tell())):
+            file.on_read(len(chunk))
+            yield chunk
+
+
 class TextStream:
     """This is a file's decoded text, to be read once, as `chunks` or as `lines`."""
 
     def __init__(self, file: File, content: Iterable[bytes], encoding: str) -> None:
-        self.name, self.suffix = file.name, file.suffix
+        self.name, self.suffix, self._first_line = file.name, file.suffix, 1
         chunks = self._decode(content, encoding)
         self.head = next(chunks, "")
         self._refuse_nuls()
-        self.chunks = chain([self.head], chunks)
+        self.chunks: Iterator[str] = chain([self.head], chunks)
         lone_returns = self.head.count("\r") - self.head.count("\r\n")
         self.newline = "\r" if lone_returns > self.head.count("\n") else "\n"
+
+    def narrow(self, file: File, piece: Piece) -> None:
+        """From now on gives only a piece of the file, which is plain UTF-8. `head` stays the whole file's."""
+
+        def decoded() -> Iterator[str]:
+            line, is_ascii = piece.line, self.head.isascii()
+            try:
+                for chunk in codecs.iterdecode(_read_range(file, piece.start, piece.end), "utf-8"):
+                    line, is_ascii = line + chunk.count("\n"), is_ascii and chunk.isascii()
+                    yield chunk
+            except UnicodeDecodeError as error:
+                raise self._undecodable(error, line, is_ascii) from None
+
+        self.chunks, self._first_line = decoded(), piece.line
 
     def lines(self) -> Iterator[Line]:
         """Yields numbered lines without `newline`. The CR of a CRLF stays, as inside a quoted cell it is text."""
         lines = chain.from_iterable(self._split())
-        return enumerate(map(str.removeprefix, lines, repeat("\ufeff")), 1)  # files that were joined keep their marks
+        unmarked = map(str.removeprefix, lines, repeat("\ufeff"))  # files that were joined keep their marks
+        return enumerate(unmarked, self._first_line)
 
     def check_size(self, line: int, characters: int) -> None:
         if characters > MAX_RECORD_CHARACTERS:
@@ -87,7 +111,7 @@ class TextStream:
 
     def _split(self) -> Iterator[list[str]]:
         # Not `splitlines`, which also splits at U+2028 and U+0085; tweets hold both.
-        line, size, unfinished = 1, 0, []
+        line, size, unfinished = self._first_line, 0, []
         for chunk in self.chunks:
             first, *rest = chunk.split(self.newline)
             unfinished.append(first)
