@@ -1,7 +1,7 @@
 """Holds rows of unequal length end to end, and handles them with array operations."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -75,9 +75,14 @@ class Ragged:
         if count == 1:  # it may be huge, and indices would take three times its memory
             return cls(np.concatenate([column.values for column in columns], dtype=dtype, casting="unsafe"), lengths)
         values, starts = np.empty(lengths.sum(), dtype), np.cumsum(lengths) - lengths
-        for column in columns:
-            values[span_indices(starts, column.lengths)] = column.values
+        largest = max(range(len(columns)), key=lambda number: len(columns[number].values))
+        is_left = np.ones(len(values), bool)  # the largest part fills what the others leave, which needs no indices
+        for number, column in enumerate(columns):
+            if number != largest:
+                places = span_indices(starts, column.lengths)
+                values[places], is_left[places] = column.values, False
             starts = starts + column.lengths
+        values[is_left] = columns[largest].values
         return cls(values, lengths)
 
     @cached_property
@@ -97,6 +102,16 @@ class Ragged:
     def like(self, values: ArrayLike) -> "Ragged":
         """Returns the same rows with other values; a scalar fills them."""
         return Ragged(np.broadcast_to(values, self.values.shape).copy(), self.lengths)
+
+    def with_rows(self, rows: Mapping[int, Sequence[int]]) -> "Ragged":
+        """Returns a copy in which the rows with these numbers are replaced."""
+        if not rows:
+            return self
+        parts, lengths, done = [], self.lengths.copy(), 0
+        for number in sorted(rows):
+            parts += [self.values[done : self.starts[number]], np.array(rows[number], self.values.dtype)]
+            lengths[number], done = len(rows[number]), self.starts[number] + self.lengths[number]
+        return Ragged(np.concatenate([*parts, self.values[done:]]), lengths)
 
     def count(self, flags: NDArray[np.bool_]) -> Ints:
         """Counts how many values of each row are flagged."""

@@ -99,11 +99,13 @@ class Chunk(NamedTuple):
 
     def wide_hashes(self, *, by_group: bool = False) -> Bits:  # [records, 2]
         """Gives 128 bits of each hash. With 64, two of ten billion records would pass for copies."""
-        texts = (
-            each.group if by_group and each.group is not None else "\0".join(map(_spelled, each.values.values()))
-            for each in self.records
-        )
-        digests = [hashlib.sha256(text.encode("utf-8", "surrogatepass")).digest() for text in texts]
+        sha256, digests = hashlib.sha256, []
+        for values, _, group, _ in self.records:
+            try:
+                text = group if by_group and group is not None else "\0".join(values.values())  # type: ignore[arg-type]
+            except TypeError:  # trying first halves the time of plain text
+                text = "\0".join(map(_spelled, values.values()))
+            digests.append(sha256(text.encode("utf-8", "surrogatepass")).digest())
         return np.frombuffer(b"".join(digests), ">u8").reshape(-1, 4)[:, :2].astype(np.uint64)
 
 

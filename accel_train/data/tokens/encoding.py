@@ -17,9 +17,12 @@ from accel_train.data.ragged import Ragged
 from accel_train.data.records import BadRecord, Record, Value
 from accel_train.data.tokens import long_texts
 from accel_train.data.tokens.building import encode_lock_released
+from accel_train.data.tokens.fast_bpe import FastBpe
 from accel_train.errors import UserError
 from accel_train.files import fingerprint
 
+FAST_AFTER_CHARACTERS = 1 << 20
+"""Less text does not repay the second that a faster tokenizer takes to load and to check."""
 _UNSPELLABLE = "\uffff"
 _PIECES_AT_ONCE = 32
 
@@ -54,7 +57,7 @@ class Encoder:
 
     def __init__(self, tokenizer: Any, *, parse_special_tokens: bool) -> None:
         self._tokenizer, self._parse_special_tokens = tokenizer, parse_special_tokens
-        self.vocab_size = len(tokenizer)
+        self.vocab_size, self._characters = len(tokenizer), 0
 
     @cached_property
     def key(self) -> str:
@@ -73,9 +76,8 @@ class Encoder:
         values = [record.values.get(name, "") for record in records]
         if prefix:
             values = [self._after(prefix, *each, markers) for each in zip(values, records, strict=True)]
-        if all(type(value) is str and len(value) <= long_texts.PIECE_CHARACTERS for value in values):
-            encodings = _batch(self.backend.encode_batch_fast, cast(list[str], values))
-            return Ragged.of([self.unframed(each.ids, markers) for each in encodings])
+        if set(map(type, values)) == {str} and max(map(len, cast(list[str], values))) <= long_texts.PIECE_CHARACTERS:
+            return self._all_unframed(self._short_texts(cast(list[str], values)), markers)
         texts = [value if isinstance(value, str) else "" for value in values]
         rows = [array("i") for _ in records]  # 32 bits, since one record may hold a hundred million
         for row, encoding, lead in self._in_pieces(texts, records, self.backend.encode_batch_fast):
@@ -190,8 +192,29 @@ class Encoder:
         return backend
 
     @cached_property
+    def _fast(self) -> FastBpe | None:
+        return FastBpe.of(self.backend)
+
+    @cached_property
     def _splitter(self) -> long_texts.TextSplitter:
         return long_texts.TextSplitter(self.backend)
+
+    def _short_texts(self, texts: list[str]) -> Ragged:
+        self._characters += sum(map(len, texts))
+        if self._characters > FAST_AFTER_CHARACTERS and self._fast:
+            if (ids := self._fast.encode(texts)) is not None:
+                return ids
+            self._fast = None
+        rows = [each.ids for each in _batch(self.backend.encode_batch_fast, texts)]
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+        return Ragged(np.fromiter(chain.from_iterable(rows), np.int64, lengths.sum()), lengths)
+
+    def _all_unframed(self, ids: Ragged, markers: Collection[int]) -> Ragged:
+        """Looks only at the rows that hold a marker, which few do."""
+        places = np.flatnonzero(np.isin(ids.values, list(markers), kind="sort"))
+        rows = np.unique(np.searchsorted(ids.starts, places, side="right") - 1).tolist()
+        own = ((row, ids.values[ids.starts[row] : ids.starts[row] + ids.lengths[row]].tolist()) for row in rows)
+        return ids.with_rows({row: self.unframed(each, markers) for row, each in own})
 
     def _inside(self, ids: Sequence[int], markers: Collection[int]) -> tuple[int, int]:
         """Returns where the ids between the markers at their two ends start and end."""
