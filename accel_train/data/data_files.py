@@ -1,6 +1,7 @@
 """Settles which files each of a run's three splits has, and digests them."""
 
 import os
+from collections import ChainMap
 from dataclasses import replace
 from typing import Literal
 
@@ -63,7 +64,8 @@ class DataFiles:
         scored = [*self.sources["validation"], *self.sources["test"]]
         if source.is_named or not scored:
             return source
-        theirs = {side: self.digested(each)[side] for each in scored for file in each.files for side in _data(file)}
+        digests = ChainMap(*map(self.digested, scored))
+        theirs = {side: digests[side] for each in scored for file in each.files for side in _data(file)}
         sizes = {None, *(digest.size for digest in theirs.values())}  # only a file of such a size is read to compare
         alike = replace(source, files=tuple(file for file in source.files if any(e.size in sizes for e in _data(file))))
         ours = self.digested(alike)

@@ -15,8 +15,8 @@ from accel_train.errors import RunError, UserError, explained, first_line, requi
 from accel_train.files import Unwritable
 
 _ONE_THREAD = {"RAYON_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
-_PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-"""Despite its name, the second keeps Ray on loopback on Linux too."""
+_PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_worker_niceness": "0"}
+"""Despite its name, the second keeps Ray on loopback on Linux too. Without the third, any busy program starves it."""
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,7 @@ import pytest
 from support import PATIENCE, cli, launch, one_epoch, refusal, write_lines
 
 from accel_train.data import ray_cluster, workers
+from accel_train.errors import UserError
 
 FILES, RECORDS = 6, 50
 COUNTING = """
@@ -115,18 +117,22 @@ def listening_addresses():
 @pytest.mark.slow
 def test_a_cluster_that_is_started_stays_on_loopback_and_has_no_dashboard(monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
-    with ray_cluster.ray_tasks(pow, 2, 1, Path()) as (submit, _):
-        assert submit(5).result(PATIENCE) == 32
-        addresses = listening_addresses()
-        commands = [" ".join(child.cmdline()) for child in psutil.Process().children(recursive=True)]
-        assert addresses
-        assert all(address.is_loopback for address in addresses)
-        assert not [command for command in commands if "dashboard/dashboard.py" in command]
-        mark = next(Path().glob(".ray-*"))
-        mark.rename("away")
-        with pytest.raises(Exception, match="does not share the cache"):
+    addresses, commands = [], []
+
+    def work():
+        with ray_cluster.ray_tasks(pow, 2, 1, Path()) as (submit, _), ExitStack() as stack:
+            assert submit(5).result(PATIENCE) == 32
+            addresses.extend(listening_addresses())
+            commands.extend(" ".join(child.cmdline()) for child in psutil.Process().children(recursive=True))
+            mark = next(Path().glob(".ray-*"))
+            stack.callback(mark.rename("away").rename, mark)
             submit(5).result(PATIENCE)
-        Path("away").rename(mark)
+
+    with pytest.raises(UserError, match=r"^The Ray node .* does not share the cache"):
+        work()
+    assert addresses
+    assert all(address.is_loopback for address in addresses)
+    assert not [command for command in commands if "dashboard/dashboard.py" in command]
 
 
 @pytest.mark.slow

@@ -43,8 +43,10 @@ def with_ids_marked(source: Source, format: str) -> Source:
 
 
 def _marked(file: File, id_bytes: int, listed: dict[str, File]) -> File | None:
-    companions = tuple(each for ending in _COMPANIONS.get(file.suffix, ()) for each in _beside(file, ending, listed))
-    if not (id_bytes or companions or _head(file).startswith((NUMPY, *LLM_C))):
+    has_header = _head(file).startswith((NUMPY, *LLM_C))
+    endings = () if has_header else _COMPANIONS.get(file.suffix, ())
+    companions = tuple(each for ending in endings for each in _beside(file, ending, listed))
+    if not (id_bytes or companions or has_header):
         return None
     if uncompressed(bare(file.path)) != bare(file.path):
         raise UserError(f"{file.name} is compressed, and token ids are read where they lie. Unpack it.")
