@@ -182,7 +182,8 @@ def deal(lengths: Ints, ranks: int) -> tuple[Ints, Ints]:
     turn, owner = np.divmod(np.arange(len(lengths)), ranks)
     owner = np.where(turn % 2, ranks - 1 - owner, owner)  # back and forth, so that no rank always gets the longer one
     by_length = np.argsort(-lengths, kind="stable")
-    return by_length[np.argsort(owner, kind="stable")], np.bincount(owner, minlength=ranks).cumsum()
+    by_owner = np.argsort(owner.astype(np.min_scalar_type(ranks)), kind="stable")  # a narrow type gets a radix sort
+    return by_length[by_owner], np.bincount(owner, minlength=ranks).cumsum()
 
 
 def split_step(lengths: Ints, ranks: int, limit: MicroBatchLimit) -> Sequence[list[Ints]]:

@@ -52,10 +52,16 @@ def test_prepare_fills_the_cache_that_the_run_then_uses(job):
     settings = job("bert") | {"model.pretrained": False, "tokenizer.vocab_size": 200, "data.cache_dir": "cache"}
     places = dict(line.split(": ") for line in cli("prepare", **settings).stdout.splitlines())
     assert Path(places["tokenizer"], "tokenizer.json").exists()
-    before = {path: path.stat().st_mtime_ns for path in Path("cache").glob("token*/*/*")}
-    assert Path(places["train tokens"], "text.ids") in before
+
+    def written():
+        kinds = ("tokens", "shards", "tokenizers")
+        return {path: path.stat().st_mtime_ns for kind in kinds for path in Path("cache", kind).glob("*/*")}
+
+    before = written()
+    assert Path(places["train tokens"], "index.json") in before
+    assert "text.ids" in {path.name for path in before}
     train("run", settings)
-    assert {path: path.stat().st_mtime_ns for path in Path("cache").glob("token*/*/*")} == before
+    assert written() == before
 
 
 @pytest.mark.parametrize("name", ["bert", "gpt2", "t5", "labels"])

@@ -1,4 +1,3 @@
-import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -6,6 +5,8 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 from support import Run, cli, refusal, train
+
+from accel_train.data.reading.stores import File
 
 STOP = {"train.stop_after": 1}
 
@@ -67,8 +68,8 @@ def test_a_run_folder_and_a_tokenizer_count_too(settings):
 
 def test_unchanged_weights_are_read_once(settings, monkeypatch):
     monkeypatch.setattr("accel_train.data.reading.digests.SETTLING_SECONDS", 0)
-    read, file_digest = [], hashlib.file_digest
-    monkeypatch.setattr(hashlib, "file_digest", lambda file, how: read.append(file.name) or file_digest(file, how))
+    read, original = [], File.open
+    monkeypatch.setattr(File, "open", lambda file: read.append(file.name) or original(file))
     for _ in range(2):
         cli("train", **settings | STOP)
     assert read.count(str(Path("base/model.safetensors").absolute())) == 1
