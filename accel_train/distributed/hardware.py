@@ -28,6 +28,7 @@ _DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16,
 _OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5", "gemma3_text")
 """Their forward pass overflows, where loss scaling cannot help."""
 _OWN_OVERHEAD = 0.1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _OUT_OF_MEMORY = re.compile("out of memory|DefaultCPUAllocator|CUBLAS_STATUS_ALLOC_FAILED|Failed to CUDA c?alloc")
 """cuBLAS and NCCL allocate for themselves, and fail in their own words."""
 
@@ -183,8 +184,16 @@ def use_all_cores() -> None:
 
 def keep_freed_memory(device: torch.device) -> None:
     """glibc hands each large tensor back to the kernel, and then faults it in again."""
-    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, -1)
+    if device.type == "cpu":
+        _tune_malloc({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1})
+
+
+def return_freed_memory() -> None:
+    """Undoes that for a sharded model. Its layers pass through one by one, and each would leave a hole in the heap."""
+    _tune_malloc({_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**19})
+
+
+def _tune_malloc(options: dict[int, int]) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in options.items():
+            ctypes.CDLL(None).mallopt(option, value)

@@ -7,7 +7,7 @@ from accel_train.config.settings import Settings, Switch
 from accel_train.distributed import launcher
 from accel_train.distributed.backend import Backend
 from accel_train.distributed.ddp import DDP
-from accel_train.distributed.hardware import Hardware, explaining_oom
+from accel_train.distributed.hardware import Hardware, explaining_oom, return_freed_memory
 from accel_train.distributed.proving import prove_device, prove_half_precision, prove_kernels
 from accel_train.distributed.world import World
 from accel_train.models.fast_path import choose_network
@@ -51,6 +51,8 @@ def parallelize(
     custom_loss: bool = False,
 ) -> Backend:
     """Returns a backend that holds the spec's weights. Only the first rank reads or draws them."""
+    if backend_type.shards_weights:
+        return_freed_memory()
     (opened, weights), train = open_on_main(spec, settings, world), settings.train
     network = _agreed_network(opened.build(hardware.dtype), spec.kind, train.fast_path, world).train()
     hardware = prove_device(network, spec.kind, world, hardware)
@@ -84,7 +86,7 @@ def open_on_main(spec: ModelSpec, settings: Settings, world: World) -> tuple[Mod
 
     def opened() -> ModelSpec:
         nonlocal weights
-        completed, weights = open_weights(spec, settings)
+        completed, weights = open_weights(spec, settings, on_disk=launched_backend().shards_weights)
         return completed
 
     return world.on_main(opened), weights

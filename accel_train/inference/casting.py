@@ -1,14 +1,15 @@
-"""Writes a saved model's weights again in another type, one file at a time and with no model built."""
+"""Writes a saved model's weights again in another type, one tensor at a time and with no model built."""
 
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from accel_train.files import read_json, write_json
+from accel_train.models.writing import write_safetensors
 from accel_train.runs.integrity import DIGESTS_FILE
 
 _TYPES = {"fp32": "float32", "bf16": "bfloat16"}
@@ -21,13 +22,16 @@ def cast_weights(folder: Path, precision: str) -> None:
     kept = getattr(architecture, "_keep_in_fp32_modules_strict", None) or ()
     index = read_json(folder / SAFE_WEIGHTS_INDEX_NAME) if (folder / SAFE_WEIGHTS_INDEX_NAME).is_file() else None
     for path in map(folder.joinpath, set(index["weight_map"].values()) if index else [SAFE_WEIGHTS_NAME]):
-        tensors = {
-            name: each.to(dtype) if each.is_floating_point() and not any(part in name for part in kept) else each
-            for name, each in load_file(path).items()
+        tensors = load_file(path)  # which maps them
+        layout = {
+            name: each.to(
+                "meta", dtype if each.is_floating_point() and not any(part in name for part in kept) else None
+            )
+            for name, each in tensors.items()
         }
-        size += sum(each.nbytes for each in tensors.values())
+        size += sum(each.nbytes for each in layout.values())
         path.unlink()  # it may be a link to the run's own file
-        save_file(tensors, path, {"format": "pt"})
+        write_safetensors({path: layout}, tensors.items())
     if index:
         index["metadata"]["total_size"] = size
         write_json(folder / SAFE_WEIGHTS_INDEX_NAME, index)

@@ -18,6 +18,7 @@ from accel_train.gc_tuning import reduced_gc
 from accel_train.inference.destinations import find_destination
 from accel_train.inference.saved_model import SavedModel, find_saved_model, name_of
 from accel_train.models.compatibility import make_compatible
+from accel_train.registry import TASKS
 from accel_train.runs.checkpoints import MANIFEST, saved_state
 from accel_train.runs.folder import SETTINGS_FILE, RunFolder, run_of
 from accel_train.runs.integrity import files_in, write_digests
@@ -57,16 +58,24 @@ def export_model(
 
 
 def _write_checkpoint(saved: SavedModel, checkpoint: Path, folder: Path) -> None:
-    """Writes a checkpoint's model by loading it first, since a checkpoint need not hold all of it."""
+    """Writes a checkpoint's model a block at a time, and under LoRA with its base. No device is needed."""
     for family in FAMILIES:  # or the card would name the default in its place
         if (name := _saved_settings(checkpoint)[family]["name"]) != getattr(saved.settings, family).name:
             raise UserError(f"{family}.name={name} is from a plugin. Add the plugins= that the run had.")
     with reduced_gc():
-        from accel_train.inference.loading import load_model
+        from accel_train.models.merging import merged_weights
+        from accel_train.models.spec import ModelSpec
+        from accel_train.models.transformers_log import relay_warnings
+        from accel_train.models.weights import open_weights
         from accel_train.training.saving import write_model
 
-    backend, state = load_model(saved), saved_state(checkpoint)
-    write_model(folder, saved.settings, backend, name_of(saved), state, run_of(checkpoint).scores_at(state.step))
+    relay_warnings()
+    settings, state = saved.settings, saved_state(checkpoint)
+    spec = ModelSpec.saved(checkpoint, TASKS[settings.task.name].kind, settings.model)
+    spec, tensors = open_weights(spec, settings, on_disk=True)
+    if spec.base:
+        tensors = merged_weights(spec, dict(tensors))
+    write_model(folder, settings, spec, tensors, name_of(saved), state, run_of(checkpoint).scores_at(state.step))
 
 
 def _copy_model(model: Path, folder: Path, *, link: bool) -> None:

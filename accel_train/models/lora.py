@@ -32,6 +32,8 @@ _TASK_TYPES = {
     ModelKind.TAGGER: "TOKEN_CLS",
     ModelKind.EMBEDDER: "FEATURE_EXTRACTION",
 }
+_HASHED_AT_ONCE = 2**18
+"""Each thread holds so many weights in fp32."""
 
 
 class LoraBase(BaseModel, frozen=True):
@@ -166,7 +168,10 @@ def _digest(stored: StoredModel) -> str:
     model = stored.model
 
     def digest(tensor: Tensor) -> str:
-        return hashlib.sha256(stored.value_of(tensor).float().contiguous().numpy().data).hexdigest()
+        hashed = hashlib.sha256()
+        for piece in stored.value_of(tensor).reshape(-1).split(_HASHED_AT_ONCE):
+            hashed.update(piece.float().contiguous().numpy().data)
+        return hashed.hexdigest()
 
     drawn = {each for name, each in model.named_parameters(remove_duplicate=False) if name in stored.fresh}
     loaded = {name: each for name, each in model.named_parameters() if each not in drawn}

@@ -57,9 +57,13 @@ def map_pretrained(kind: ModelKind, config: PreTrainedConfig, source: ModelSourc
     blocks = [each for block in blocks_of(model.base_model) for each in block.parameters()]
     drawn = {each for name, each in model.named_parameters(remove_duplicate=False) if name in fresh}
     mapped: dict[Tensor, Tensor] = {each: each.data for each in blocks if each not in drawn}
-    for tensor in [*model.parameters(), *model.buffers()]:
-        if tensor.is_floating_point():
-            tensor.data = torch.zeros(()).expand_as(tensor) if tensor in mapped else tensor.data.float()
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        if tensor.is_floating_point() and tensor in mapped:
+            tensor.data = torch.zeros(()).expand_as(tensor)
+        elif tensor.is_floating_point():
+            tensor.data = tensor.data.float()
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, tensor)  # so that `parameters_on_disk` sees the copy
     if dtype != torch.float32:
         _draw_again_in_fp32(model, generator)
     return StoredModel(model, mapped, fresh)

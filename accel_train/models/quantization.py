@@ -31,7 +31,7 @@ class NF4Linear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """Some models read it, and so does the copy that generates beside a sharded run."""
+        """Some models read it."""
         matrix = _unpacked(self.packed, self.scales, self.shape, torch.float32)
         return matrix.T if self.is_transposed else matrix
 
@@ -44,6 +44,13 @@ class NF4Linear(nn.Module):
         matrix = (weight.T if self.is_transposed else weight).cpu().float().contiguous()
         packed, scales = torch.ops.bitsandbytes.quantize_4bit(matrix, _BLOCK, "nf4", torch.uint8)
         self.packed, self.scales = packed.to(device), scales.to(device)
+
+    def rounded(self, weight: Tensor) -> Tensor:
+        """Returns what a layer on `meta` would compute with, and leaves it there."""
+        self.fill(weight, torch.device("cpu"))
+        rounded = self.weight.contiguous()
+        self.packed, self.scales = self.packed.to("meta"), self.scales.to("meta")
+        return rounded
 
 
 def quantize_frozen(model: nn.Module) -> None:
@@ -80,10 +87,7 @@ def without_quantized(model: nn.Module, tensors: Tensors, device: torch.device) 
 def round_tripped(model: nn.Module, tensors: Tensors) -> Tensors:
     """Yields the weights as this quantized model would compute with them."""
     layers = quantized_layers(model)
-    for name, tensor in tensors:
-        if name in layers:
-            layers[name].fill(tensor, torch.device("cpu"))
-        yield name, layers[name].weight.contiguous() if name in layers else tensor
+    return ((name, layers[name].rounded(tensor) if name in layers else tensor) for name, tensor in tensors)
 
 
 class _Product(torch.autograd.Function):

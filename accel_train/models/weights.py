@@ -5,6 +5,7 @@ Pretrained, resumed and random weights all arrive this way, under the names that
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,18 +23,23 @@ from accel_train.models.initialisation import init_by_fan_in
 from accel_train.models.lora import LoraBase, add_adapters
 from accel_train.models.pretrained import StoredModel, map_pretrained, report_fresh
 from accel_train.models.quantization import without_quantized
+from accel_train.models.scratch import parameters_on_disk
 from accel_train.models.spec import ModelSpec, random_model
 from accel_train.models.structure import Tensors, claims_false_tie, saved_tensors
 from accel_train.models.untrained_tokens import TaskTokens, prepare_untrained
 
 
-def open_weights(spec: ModelSpec, settings: Settings) -> tuple[ModelSpec, Tensors]:
-    """Returns the spec with what its weights tell of it, and their stream. A tensor may come in its stored type."""
+def open_weights(spec: ModelSpec, settings: Settings, *, on_disk: bool = False) -> tuple[ModelSpec, Tensors]:
+    """Returns the spec with what its weights tell of it, and their stream. A tensor may come in its stored type.
+
+    With `on_disk`, those that have to be drawn or converted wait in the cache's folder, and not in memory.
+    """
     torch.manual_seed(settings.seed)  # all is drawn on the CPU, so it is the same for any device
-    stored, base = _open(spec)
-    model = stored.model
-    if spec.source:
-        grow_embeddings(model, len(spec.tokenizer))
+    with parameters_on_disk(settings.data.cache) if on_disk else nullcontext():
+        stored, base = _open(spec)
+        model = stored.model
+        if spec.source:
+            grow_embeddings(model, len(spec.tokenizer))
     if spec.tokens:
         base = _note_untrained(spec, model, base, spec.tokens)
     opened = _completed(spec, model, base, settings)
@@ -42,6 +48,8 @@ def open_weights(spec: ModelSpec, settings: Settings) -> tuple[ModelSpec, Tensor
     tensors = {name: stored.value_of(tensor) for name, tensor in saved_tensors(model)}
     if spec.adapters:
         tensors |= _read_adapters(spec.adapters, model)
+    for parameter in model.parameters():  # the model has cycles, and would hold them until the next collection
+        parameter.data = torch.empty(0)
     return opened, ((name, tensors.pop(name)) for name in list(tensors))  # each is let go once it has been read
 
 
@@ -57,14 +65,27 @@ def assign(model: PreTrainedModel, tensors: Tensors, device: torch.device) -> Pr
     """Gives a model on `meta` these very tensors, if they have its types and are on `device`, or else copies."""
     slots = dict(saved_tensors(model))
     for name, tensor in unfolded(model, without_quantized(model, tensors, device)):
-        _swap(slots[name], tensor.to(device, slots[name].dtype))
-    _allocate(model.buffers(), device)
+        swap(slots[name], tensor.to(device, slots[name].dtype))
+    allocate_each(model.buffers(), device)
     return model
 
 
 def allocate(model: nn.Module, device: torch.device) -> None:
     """Gives a model on `meta` blank storage. `Module.to_empty` would also undo its ties and wipe its constants."""
-    _allocate([*model.parameters(), *model.buffers()], device)
+    allocate_each([*model.parameters(), *model.buffers()], device)
+
+
+def allocate_each(tensors: Iterable[Tensor], device: torch.device) -> None:
+    """Buffers start at zero, since no stream fills those that PEFT keeps only to undo a merge."""
+    for tensor in tensors:
+        blank = torch.empty_like if isinstance(tensor, nn.Parameter) else torch.zeros_like
+        swap(tensor, blank(tensor, device=device) if tensor.is_meta else tensor.to(device))
+
+
+def swap(slot: Tensor, value: Tensor) -> None:
+    """Changes the tensor itself, so that every module which holds it sees the value."""
+    value = nn.Parameter(value, slot.requires_grad) if isinstance(slot, nn.Parameter) else value.detach()
+    torch.utils.swap_tensors(slot, value)
 
 
 def grow_embeddings(model: PreTrainedModel, size: int) -> None:
@@ -134,16 +155,3 @@ def _read_adapters(checkpoint: Path, model: PreTrainedModel) -> Mapping[str, Ten
             "Restore the checkpoint as it was written."
         )
     return tensors
-
-
-def _allocate(tensors: Iterable[Tensor], device: torch.device) -> None:
-    """Buffers start at zero, since no stream fills those that PEFT keeps only to undo a merge."""
-    for tensor in tensors:
-        blank = torch.empty_like if isinstance(tensor, nn.Parameter) else torch.zeros_like
-        _swap(tensor, blank(tensor, device=device) if tensor.is_meta else tensor.to(device))
-
-
-def _swap(slot: Tensor, value: Tensor) -> None:
-    """Changes the tensor itself, so that every module which holds it sees the value."""
-    value = nn.Parameter(value, slot.requires_grad) if isinstance(slot, nn.Parameter) else value.detach()
-    torch.utils.swap_tensors(slot, value)

@@ -121,6 +121,8 @@ class CheckpointWriter:
         self._pending: _Pending | None = None
         costs, floats = backend.spec.costs, optimizer_of(settings).state_floats
         self._bytes = 4 * ((costs.trained if backend.spec.base else costs.parameters) + costs.trained * floats)
+        sharers = self._world.size if backend.shards_weights else 1
+        self._file_bytes = min(_FILE_BYTES, math.ceil(self._bytes / sharers))
         self.seconds = self._bytes / _USUAL_BYTES_PER_SECOND / self._world.size
         """The last one took this long on this rank. Until there is one, it is a guess."""
 
@@ -130,8 +132,7 @@ class CheckpointWriter:
         draft = self._checkpoints.draft(state.step)
         writers = self._ranks_that_see(draft)
         digests = dict[str, Future[str]]()
-        # Writing while the steps go on takes a copy of everything. Without the memory for it, they wait.
-        in_background = not self._world.any(host_memory().available < 2 * self._bytes)
+        in_background = self._has_room_for_a_copy(writers)
         homes: dict[str, str] = {}
         backend, base = self._backend, self._backend.spec.base
         # Not Transformers' name for adapters, or it would open them as a model with every weight missing.
@@ -206,17 +207,24 @@ class CheckpointWriter:
             marker.unlink()
         return [rank for rank, sees in enumerate(seen) if sees]
 
+    def _has_room_for_a_copy(self, writers: list[int]) -> bool:
+        """Writing while the steps go on takes one. Of a sharded model, no rank may copy more than its share."""
+        if self._backend.shards_weights and len(writers) < self._world.size:
+            return False
+        on_this_node = self._bytes * min(1, launcher.processes_on_node() / len(writers))
+        return not self._world.any(host_memory().available < 2 * on_this_node)
+
     def _own_files(
         self, tensors: Tensors, part: str, writers: list[int], homes: dict[str, str]
     ) -> Iterator[tuple[str, dict[str, Tensor]]]:
         """Yields each of this rank's files as it fills, with host copies of its tensors. Notes every tensor's file."""
-        one_file = len(writers) == 1 and self._bytes <= _FILE_BYTES
+        one_file = len(writers) == 1 and self._bytes <= self._file_bytes
         loads = dict.fromkeys(writers, 0)
         name = ""
         content = dict[str, Tensor]()
         for key, tensor in tensors:
             writer = min(writers, key=loads.__getitem__)
-            homes[key] = f"{part}{'' if one_file else f'-{writer}-{loads[writer] // _FILE_BYTES}'}.safetensors"
+            homes[key] = f"{part}{'' if one_file else f'-{writer}-{loads[writer] // self._file_bytes}'}.safetensors"
             loads[writer] += tensor.nbytes
             if writer == self._world.rank:
                 if content and homes[key] != name:

@@ -1,12 +1,11 @@
 """Writes a model's folder: the final model, LoRA's adapter, and the files that a checkpoint has in common with them."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError
-from torch import Tensor
 from transformers import GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
@@ -16,55 +15,72 @@ from accel_train.distributed.backend import Backend
 from accel_train.errors import RunError
 from accel_train.files import new_folder, unused
 from accel_train.models.compatibility import make_compatible
-from accel_train.models.lora import PeftModel, add_adapters, merged
-from accel_train.models.quantization import round_tripped
+from accel_train.models.merging import adapted, merged_weights
 from accel_train.models.sentence_transformers import CONFIG_FIELD, Pooler
 from accel_train.models.spec import ModelSpec
+from accel_train.models.structure import Tensors
 from accel_train.models.vocabulary import save_vocabulary
-from accel_train.models.weights import assign, open_weights
+from accel_train.models.weights import open_weights
+from accel_train.models.writing import write_weights
 from accel_train.runs.checkpoints import TrainState
 from accel_train.runs.folder import SETTINGS_FILE
 from accel_train.runs.integrity import CARD_FILE, write_digests
 from accel_train.training.model_card import model_card
 
-_CPU = torch.device("cpu")
+
+def write_final_model(
+    folder: Path, settings: Settings, backend: Backend, name: str, state: TrainState, metrics: Mapping[str, float]
+) -> None:
+    """Writes it on the first rank, as all gather it. Adapters are merged into the base, which is read again."""
+    spec, gathered = backend.spec, backend.saved_weights()
+
+    def write() -> None:
+        tensors = gathered
+        try:
+            if spec.base:
+                trained = {name: tensor.cpu() for name, tensor in gathered}
+                base = open_weights(spec, settings, on_disk=backend.shards_weights)[1]
+                tensors = merged_weights(spec, dict(base) | trained)
+            write_model(folder, settings, spec, tensors, name, state, metrics)
+        finally:
+            deque(gathered, 0)  # after a failure, the others still wait for this rank's shards
+
+    if not backend.world.is_main:
+        deque(gathered, 0)
+    backend.world.on_main(write)
 
 
 def write_model(
-    folder: Path, settings: Settings, backend: Backend, name: str, state: TrainState, metrics: Mapping[str, float]
+    folder: Path,
+    settings: Settings,
+    spec: ModelSpec,
+    tensors: Tensors,
+    name: str,
+    state: TrainState,
+    metrics: Mapping[str, float],
 ) -> None:
-    """Writes a plain Transformers model. Adapters are merged into the base, which is read again for that."""
-    spec, tensors = backend.spec, _weights_on_main(backend)
-
-    def write() -> None:
-        if spec.base:
-            base = open_weights(spec, settings)[1]
-            if spec.settings.quantize:  # the adapters were trained on these, and so validated
-                base = round_tripped(spec.build(), base)
-            model = merged(_adapted(spec, dict(base) | tensors))
-        else:
-            model = assign(spec.build_stock(), tensors.items(), _CPU)
-        if model.can_generate():
-            model.generation_config = GenerationConfig()  # `_save_text_handling` writes the real one
-        with _written_anew(folder) as draft:
-            model.save_pretrained(draft)
-            save_description(draft, spec, settings, state.stage)
-            if pooler := getattr(spec.config, CONFIG_FIELD, None):
-                Pooler(**pooler).write(draft, spec.config.hidden_size)
-            (draft / CARD_FILE).write_text(model_card(spec, settings, name, state, metrics), "utf-8")
-
-    backend.world.on_main(write)
+    """Writes a plain Transformers model from a stream of its tensors."""
+    model = spec.build_stock()
+    if model.can_generate():
+        model.generation_config = GenerationConfig()  # `_save_text_handling` writes the real one
+    with _written_anew(folder) as draft:
+        model.save_pretrained(draft, state_dict={})  # for its remote code, if it has any
+        write_weights(draft, model, tensors)
+        save_description(draft, spec, settings, state.stage)
+        if pooler := getattr(spec.config, CONFIG_FIELD, None):
+            Pooler(**pooler).write(draft, spec.config.hidden_size)
+        (draft / CARD_FILE).write_text(model_card(spec, settings, name, state, metrics), "utf-8")
 
 
 def write_adapter(folder: Path, backend: Backend) -> None:
     """Under LoRA, writes what PEFT opens, the tokenizer and the generation config. It does not read the base."""
     if backend.spec.base is None:
         return
-    spec, tensors = backend.spec, _weights_on_main(backend)
+    spec, tensors = backend.spec, {name: each.cpu() for name, each in backend.saved_weights() if backend.world.is_main}
 
     def write() -> None:
         with _written_anew(folder) as draft:
-            _adapted(spec, tensors).save_pretrained(draft, save_embedding_layers=False)  # it has the added tokens' rows
+            adapted(spec, tensors).save_pretrained(draft, save_embedding_layers=False)  # it has the added tokens' rows
             _save_text_handling(draft, spec)
 
     backend.world.on_main(write)
@@ -86,21 +102,6 @@ def reporting_failure(path: Path) -> Iterator[None]:
             f"{path} could not be written: {error}. The earlier checkpoints are intact; "
             "make room on the disk, then run the same command again."
         ) from error
-
-
-def _weights_on_main(backend: Backend) -> dict[str, Tensor]:
-    """Gathers them with every rank's help. It is empty on the others."""
-    return {name: tensor.cpu() for name, tensor in backend.saved_weights() if backend.world.is_main}
-
-
-def _adapted(spec: ModelSpec, tensors: Mapping[str, Tensor]) -> PeftModel:
-    """Returns PEFT's wrapper, which saves and merges. What `tensors` lacks stays on `meta`."""
-    assert spec.base is not None
-    stock = spec.build_stock()
-    with torch.device("meta"):
-        wrapper = add_adapters(stock, spec.kind, spec.settings, spec.base)
-    assign(stock, tensors.items(), _CPU)
-    return wrapper
 
 
 @contextmanager

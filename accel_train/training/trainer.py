@@ -36,7 +36,7 @@ from accel_train.training.loop import Loop, StepInfo
 from accel_train.training.metrics import Diverged, Logger, Meter
 from accel_train.training.recorder import Recorder
 from accel_train.training.reference import Reference
-from accel_train.training.saving import write_adapter, write_model
+from accel_train.training.saving import write_adapter, write_final_model
 from accel_train.training.stopping import Stopper
 
 _PATIENCE_WITH_SHARDS = timedelta(minutes=2)
@@ -207,7 +207,7 @@ class Trainer:
                 scores |= tested
                 self._recorder.metrics(tested)
             write_adapter(folder.adapter, self._backend)  # first, since merging fails if the base has gone
-            write_model(folder.model, settings, self._backend, self._name, chosen, scores)
+            write_final_model(folder.model, settings, self._backend, self._name, chosen, scores)
         return scores
 
     def _load_best(self) -> TrainState:

@@ -25,8 +25,6 @@ from accel_train.models.networks.flat import Flat
 from accel_train.models.weights import assign, open_weights
 from accel_train.plan.memory import estimated_bytes
 from accel_train.plan.model import new_spec
-from accel_train.runs.checkpoints import TrainState
-from accel_train.training.saving import write_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -100,7 +98,7 @@ def test_it_trains_as_plain_peft_and_the_adapter_gives_the_merged_model(job, tin
 def test_in_bf16_the_base_is_held_in_bf16_and_merged_from_fp32(job):
     settings = job("gpt2") | LORA | {"train.precision": "bf16", "model.lora.target_modules": "attn.c_attn"}
     run, base = train("run", settings), load(settings["model.name"]).state_dict()
-    backend = load_model(saved := find_saved_model("run", [], "last"))
+    backend = load_model(find_saved_model("run", [], "last"))
     held = {(each.requires_grad, each.dtype) for each in backend.network.parameters() if each.ndim > 1}
     assert held == {(True, torch.float32), (False, torch.bfloat16)}
 
@@ -114,7 +112,7 @@ def test_in_bf16_the_base_is_held_in_bf16_and_merged_from_fp32(job):
         else:
             assert weight.equal(base[name]), name
 
-    write_model(Path("exported"), saved.settings, backend, "run", TrainState(identity={}), {})
+    cli("export", "run", "exported", "--checkpoint", "last")
     assert not Path("adapter").exists()
     torch.testing.assert_close(load("exported").state_dict(), final.state_dict(), rtol=0, atol=0)
 

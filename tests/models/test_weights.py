@@ -12,16 +12,24 @@ from support import cli, load, refusal, train, words
 
 from accel_train.config.resolving import resolve
 from accel_train.distributed.backend import Backend
-from accel_train.models import pretrained
+from accel_train.errors import RunError
+from accel_train.models import pretrained, scratch
 from accel_train.models.kinds import ModelKind, Role
 from accel_train.models.structure import parameter_roles
 from accel_train.models.weights import assign, open_weights
 from accel_train.plan.model import new_spec
 
 
-def opened(given):
+def opened(given, **options):
     settings = resolve(words(given)).settings
-    return open_weights(new_spec(settings, None), settings)
+    return open_weights(new_spec(settings, None), settings, **options)
+
+
+def lie_in(place, tensors):
+    """Tells whether they are all mapped from files with this in their paths."""
+    maps = [each.addr for each in psutil.Process().memory_maps(grouped=False) if place in each.path]
+    spans = [range(*(int(each, 16) for each in span.split("-"))) for span in maps]
+    return all(any(tensor.data_ptr() in span for span in spans) for tensor in tensors)
 
 
 def saved_as(source, folder, *dtypes):
@@ -78,10 +86,56 @@ def test_a_checkpoint_of_mixed_types_is_not_rounded(job, tiny):
 def test_the_blocks_of_a_base_stay_in_its_file_until_they_are_read(job, tiny):
     _, weights = opened(job("llama") | {"model.name": saved_as(tiny("llama"), "half", torch.bfloat16)})
     blocks = [tensor for name, tensor in weights if ".layers." in name]
-    maps = [each.addr for each in psutil.Process().memory_maps(grouped=False) if "half/model" in each.path]
-    spans = [range(*(int(each, 16) for each in span.split("-"))) for span in maps]
     assert len(blocks) == 18
-    assert all(any(tensor.data_ptr() in span for span in spans) for tensor in blocks)
+    assert lie_in("half/model", blocks)
+
+
+def pickled_in_bf16(source):
+    shutil.copytree(source, "pickled", ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.save(load(source).bfloat16().state_dict(), "pickled/pytorch_model.bin")
+    return "pickled"
+
+
+def in_several_files(source):
+    shutil.copytree(source, "files", ignore=shutil.ignore_patterns("*.safetensors"))
+    load(source).bfloat16().save_pretrained("files", max_shard_size="30KB")
+    return "files"
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="reads Linux's memory maps")
+@pytest.mark.parametrize(
+    ("name", "base", "stored", "own"),
+    [
+        *((each, each, str, {"model.pretrained": False}) for each in ("roberta", "gpt2", "mixtral", "flan", "bart")),
+        ("llama", "llama", str, {"model.pretrained": False, "model.init": "fan_in"}),
+        ("gpt2", "gpt2", pickled_in_bf16, {"model.lora.rank": 2, "task.bos_token": "<|start|>"}),
+        ("labels", "bert", pickled_in_bf16, {}),
+        ("mixtral", "mixtral", in_several_files, {}),
+        ("llama", "llama", in_several_files, {"model.config.num_hidden_layers": 3, "model.strict": False}),
+    ],
+)
+def test_weights_that_are_drawn_or_converted_wait_on_disk_and_are_the_same(
+    job, tiny, tmp_path, monkeypatch, name, base, stored, own
+):
+    monkeypatch.setattr(scratch, "_SMALL", 1)
+    given = job(name) | own | {"model.name": stored(tiny(base)), "data.cache_dir": "cache"}
+    (spec, weights), (plain_spec, plain) = opened(given, on_disk=True), opened(given)
+    weights = dict(weights)
+    torch.testing.assert_close(weights, dict(plain), rtol=0, atol=0)
+    assert (spec.ties, spec.base) == (plain_spec.ties, plain_spec.base)
+    matrices = [each for name, each in weights.items() if each.ndim > 1 and ".default" not in name]
+    assert len(matrices) > 8
+    assert lie_in(str(tmp_path.resolve()), matrices)
+    assert not any(each.is_file() for each in (tmp_path / "cache").iterdir())
+
+
+def test_a_folder_that_cannot_take_the_weights_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    with (
+        pytest.raises(RunError, match=r"file/cache.*data\.cache_dir"),
+        scratch.parameters_on_disk(tmp_path / "file/cache"),
+    ):
+        torch.nn.Linear(256, 256)
 
 
 def test_prepare_checks_the_weights_and_loads_none(job, monkeypatch):

@@ -73,7 +73,7 @@ def test_a_failing_validation_keeps_the_training(scored, monkeypatch, changes, e
     assert bool(run.checkpoints) == ("checkpoint.keep" not in changes)
 
 
-@pytest.mark.parametrize(("owner", "name"), [(Evaluator, "evaluate"), (trainer, "write_model")])
+@pytest.mark.parametrize(("owner", "name"), [(Evaluator, "evaluate"), (trainer, "write_final_model")])
 def test_a_failure_in_finishing_keeps_the_training_though_no_checkpoint_was_wanted(job, monkeypatch, owner, name):
     settings = job("bert") | {"checkpoint.keep": 0, "data.test": write_lines("test.txt", ["A line of its own."])}
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
