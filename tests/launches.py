@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 import pytest
-from support import PATIENCE, Run, launched, train, train_in_plain_pytorch, write_lines
+from support import PATIENCE, Run, free_port, launched, train, train_in_plain_pytorch, write_lines
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Backend:
     processes: int
     kind: str  # as a run records it
     config: str = ""  # a file of the user's own, in place of the shipped one of that name
+    nodes: int = 1  # each has a launcher of its own, on loopback
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,10 +80,15 @@ class Launches:
         for case in self.cases(backend):
             runs |= self._prepare(backend, case)
         config, flags = ("ddp", ["--config_file", backend.config]) if backend.config else (backend.name, [])
-        status = None
-        with launched(runs, config, backend.processes, flags) as process, suppress(psutil.TimeoutExpired):
-            status = process.wait(PATIENCE)
-        return status, process.log.read_text()
+        flags += ["--num_machines", backend.nodes, "--main_process_ip", "127.0.0.1"] if backend.nodes > 1 else []
+        status, port = None, free_port()
+        with ExitStack() as stack, suppress(psutil.TimeoutExpired):
+            nodes = [
+                stack.enter_context(launched(runs, config, backend.processes, [*flags, "--machine_rank", rank], port))
+                for rank in range(backend.nodes)
+            ]
+            status = max((each.wait(PATIENCE) for each in nodes), key=abs)
+        return status, "".join(each.log.read_text() for each in nodes)
 
     def _prepare(self, backend, case):
         """Returns the settings of the case's commands by folder, in which ./ names a folder for the second time."""

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from typing import TypeVar
 
@@ -13,16 +13,16 @@ from torch import Tensor, nn
 from accel_train.config.settings import Settings
 from accel_train.distributed import launcher
 from accel_train.distributed.cluster import Cluster, Payload, Traffic
+from accel_train.distributed.gathering import BlockByBlock
 from accel_train.distributed.hardware import Hardware, ShardFractions
 from accel_train.distributed.world import World
 from accel_train.errors import UserError
 from accel_train.models.freezing import folded, unfolded
 from accel_train.models.fused_modules import WorkingWeights
 from accel_train.models.networks.base import Inputs, Network
-from accel_train.models.quantization import quantized_layers, without_quantized
+from accel_train.models.quantization import without_quantized
 from accel_train.models.spec import ModelSpec
 from accel_train.models.structure import Tensors, parameter_traits, saved_tensors
-from accel_train.models.weights import assign
 from accel_train.optim.optimizers import OptimizerChoice, build_optimizer, optimizer_of, set_lr
 
 T = TypeVar("T")
@@ -120,7 +120,8 @@ class Backend(ABC):
         """Yields what a checkpoint holds: the stock model's tensors or, under LoRA, only those that are trained."""
         if self.spec.base:
             return ((name, self._whole(tensor).detach()) for name, tensor in self._trained.items())
-        return self._all_weights()
+        model = self.network.model
+        return folded(model, ((name, self._whole(tensor).detach()) for name, tensor in saved_tensors(model)))
 
     @abstractmethod
     def optimizer_state(self) -> Tensors:
@@ -142,17 +143,14 @@ class Backend(ABC):
 
     @contextmanager
     def predicting(self) -> Iterator[Network]:
-        """Yields the whole network on this rank's device, free of the other ranks.
-
-        Where weights are sharded it is a copy: gathering each layer again for every token would be far slower, and
-        would tie the ranks to the same number of tokens.
-        """
-        with self.evaluating():
+        """Yields a network that each rank may run as often as it likes. Sharded weights come a block at a time."""
+        with self.evaluating(), ExitStack() as stack:
             network = self.network
             if self.shards_weights:
-                model = assign(self.spec.build(self.hardware.dtype), self._all_weights(), self.hardware.device)
-                network = network.like(model).to(self.hardware.device).eval()
-            with self.hardware.autocast():
+                copy = network.like(self.spec.build(self.hardware.dtype)).eval()
+                blocks = BlockByBlock(network, copy, self.world, self._gathered)
+                network = stack.enter_context(blocks.running(self._whole, self.hardware.device))
+            with self.hardware.autocast(cache_weights=not self.shards_weights):
                 yield network
 
     @abstractmethod
@@ -165,13 +163,12 @@ class Backend(ABC):
     def _whole(self, tensor: Tensor) -> Tensor:
         return tensor
 
+    def _gathered(self, block: nn.Module) -> AbstractContextManager[object]:
+        """Makes a block's parameters whole meanwhile, as they are for a pass."""
+        return nullcontext()
+
     def _overwrite(self, tensor: Tensor, whole: Tensor) -> None:
         tensor.copy_(whole)
-
-    def _all_weights(self) -> Tensors:
-        model = self.network.model
-        yield from folded(model, ((name, self._whole(tensor).detach()) for name, tensor in saved_tensors(model)))
-        yield from ((name, layer.weight) for name, layer in quantized_layers(model).items())
 
     @cached_property
     def _trained(self) -> dict[str, nn.Parameter]:

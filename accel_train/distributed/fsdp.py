@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
@@ -71,6 +71,15 @@ class FSDP2(TorchBackend):
 
     def _whole(self, tensor: Tensor) -> Tensor:
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+    @contextmanager
+    def _gathered(self, block: nn.Module) -> Iterator[None]:
+        assert isinstance(block, FSDPModule)
+        block.unshard()
+        try:
+            yield
+        finally:
+            block.reshard()
 
     def _overwrite(self, tensor: Tensor, whole: Tensor) -> None:
         if isinstance(tensor, DTensor):

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 from accelerate import DeepSpeedPlugin
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
@@ -27,8 +27,9 @@ from accel_train.distributed.backend import Backend, refuse_wrong_on_shards
 from accel_train.distributed.cluster import Cluster, Payload, Traffic
 from accel_train.distributed.hardware import ShardFractions
 from accel_train.errors import UserError
+from accel_train.models.networks.base import Network
 from accel_train.models.structure import Tensors
-from accel_train.models.weights import allocate
+from accel_train.models.weights import allocate, allocate_each
 from accel_train.optim.optimizers import set_lr
 
 _OURS = {
@@ -42,6 +43,13 @@ _OURS = {
 """The recipe decides these keys of a DeepSpeed config, through these settings."""
 _WITH_MASTER = 1.5
 """A shard of the optimizer has a copy of its weights, beside Adam's two floats for each."""
+_BUFFERS = {
+    "reduce_bucket_size": (1, 500_000_000),
+    "stage3_prefetch_bucket_size": (1, 50_000_000),
+    "stage3_max_reuse_distance": (2, 1_000_000_000),
+    "stage3_max_live_parameters": (4, 1_000_000_000),
+}
+"""Unless the config gives it, each is the size of so many blocks, and at most DeepSpeed's default."""
 
 
 class ZeRO(Backend):
@@ -209,19 +217,35 @@ class ZeRO3(ZeRO):
     def traffic(cls, cluster: Cluster, payload: Payload) -> Traffic:
         return cluster.ring(payload.micro_batches * (2 * payload.weights + payload.gradients))
 
+    def saved_weights(self) -> Tensors:
+        self._zero.empty_partition_cache()  # what a pass has left gathered may be rounded
+        return super().saved_weights()
+
+    @contextmanager
+    def predicting(self) -> Iterator[Network]:
+        self._zero.empty_partition_cache()  # DeepSpeed refuses to gather what it has gathered already
+        with super().predicting() as network:
+            yield network
+
     def _lay_out(self) -> torch.optim.Optimizer:
-        # It shards from the host, where memory that is never written costs nothing.
-        allocate(self._module, torch.device("cpu"))
         optimizer = self._optimizer  # while the parameters have their shapes
+        self._bound_buffers()
         self._partition()
         return optimizer
 
+    def _bound_buffers(self) -> None:
+        """DeepSpeed's defaults are in parameters, and would keep all of a model of up to a billion gathered."""
+        block = max((sum(map(torch.numel, each.parameters())) for each in self.network.blocks), default=1)
+        for key, (blocks, usual) in _BUFFERS.items():
+            self._options.setdefault(key, min(blocks * block, usual))
+
     def _partition(self) -> None:
-        """Shards each parameter before the next one goes to the device."""
+        """Shards each parameter before the next one gets storage."""
         zero, home = self._deepspeed.zero, "cpu" if self._offloads("offload_param") else None
-        zero.Init(self._module, remote_device=home, dtype=torch.float32)
-        for buffer in self._module.buffers():  # DeepSpeed moves nothing of a model that is sharded already
-            buffer.data = buffer.data.to(self.hardware.device)
+        for parameter in self._module.parameters():
+            allocate(alone := nn.ParameterList([parameter]), self.hardware.device)
+            zero.Init(alone, remote_device=home, dtype=torch.float32)
+        allocate_each(self._module.buffers(), self.hardware.device)
         # The loss reads the head's weights without calling it, and so does a PEFT wrapper those of the layer inside.
         model = self.network.model
         ends = filter(None, [model.get_input_embeddings(), model.get_output_embeddings()])
@@ -229,6 +253,26 @@ class ZeRO3(ZeRO):
         for layer in filter(None, [self.network.head, *wrappers]):
             for parameter in layer.parameters():
                 zero.register_external_parameter(self._module, parameter)
+
+    def _wrap(self) -> None:
+        super()._wrap()
+        # Without DeepSpeed's own autocast this changes only what is gathered, and gradients are still summed in fp32.
+        # Small parameters stay gathered, from one of two paths, and a resumed run must not round them otherwise.
+        parameters: Iterator[Any] = self.network.parameters()
+        for each in parameters:
+            if self.hardware.is_half and len(each.ds_shape) > 1 and not each.ds_persist:
+                each.comm_dtype = self.hardware.dtype
+
+    @contextmanager
+    def _gathered(self, block: nn.Module) -> Iterator[None]:
+        parameters: list[Any] = list(block.parameters())
+        if parameters:
+            parameters[0].all_gather_coalesced(parameters).wait()
+        try:
+            yield
+        finally:
+            for each in parameters:
+                each.partition()
 
     def _whole(self, tensor: Tensor) -> Tensor:
         if tensor.requires_grad:

@@ -64,13 +64,6 @@ class MemoryPlanner:
             self._limits[lengths] = replace(least, apart_above=switch.length if switch else None)
         return self._limits[lengths]
 
-    def has_room_to_predict(self) -> bool:
-        """Tells whether a whole copy of the weights fits beside the shards."""
-        fractions = self._backend.fractions._replace(gradients=0)
-        state, _ = self._estimate(self._settings, fractions)
-        fits = fractions.weights == 1 or state + _weight_bytes(self._spec, self._hardware) < self._hardware.memory()
-        return not self._backend.world.any(not fits)
-
     def state_bytes(self) -> int:
         """Returns what the weights, their copies and gradients, and the optimizer take on this device."""
         return self._estimate(self._settings, self._backend.fractions)[0]

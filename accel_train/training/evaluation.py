@@ -75,11 +75,6 @@ class Evaluator:
         extra, count = [load_metric(name) for name in settings.eval.metrics], settings.eval.generate_examples
         if extra and not count:
             raise UserError("eval.metrics score outputs, and eval.generate_examples=0 makes none. Raise that.")
-        if count and not memory.has_room_to_predict():
-            raise UserError(
-                f"eval.generate_examples={count} needs the whole model on each device, "
-                "and it does not fit beside the shards. Add eval.generate_examples=0."
-            )
         self._scorers: list[Scorer] = [*task.scorers(), *extra] if count else []
         self._task_scores = bool(count) and overrides(task, "score_outputs")
         has_bits = task.kind is ModelKind.CAUSAL and not overrides(task, "loss", "step_loss")

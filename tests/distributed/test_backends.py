@@ -30,6 +30,7 @@ from support import (
 DDP, ZERO1, ZERO2 = Backend("ddp", 2, "ddp"), Backend("zero1", 2, "zero1"), Backend("zero2", 2, "zero2")
 ZERO3, FSDP2 = Backend("zero3", 3, "zero3"), Backend("fsdp2", 3, "fsdp2")  # on three ranks, shards need padding
 OFFLOAD, USERS = Backend("zero3_offload", 2, "zero3"), Backend("users_config", 2, "zero3", config="mine.yaml")
+HSDP = Backend("hsdp", 4, "hsdp", nodes=2)
 MAIN = (DDP, ZERO2, ZERO3, FSDP2)
 SHIPPED = (*MAIN, ZERO1, OFFLOAD)  # the last two differ from zero2 and zero3 only in the update
 
@@ -51,6 +52,15 @@ class TwoRates(plugin.OPTIMIZERS["sgd"]):
         others = [each for each in parameters if plugin.role_of(each) is not plugin.Role.MATRIX]
         return torch.optim.SGD([{"params": hidden}, {"params": others, "lr": 0.0}], lr=self.lr)
 """
+COUNTS_ROUNDED = """
+from accel_train import plugin
+
+@plugin.TASKS.register("gathered")
+class Gathered(plugin.TASKS["causal_lm"]):
+    def loss(self, network, inputs):
+        weight = network.head.weight
+        return super().loss(network, inputs)[0], {"unrounded": (weight != weight.bfloat16()).sum()}
+"""
 
 
 def of(name, changes=None, **options):
@@ -64,7 +74,7 @@ def objective(name, changes, **options):
 
 SPLIT = {"train.batch_size": 5, "train.micro_batch_size": 1, "optimizer.max_grad_norm": 0.5}
 AS_PLAIN_PYTORCH = [
-    Case("gpt2", of("gpt2", SPLIT), SHIPPED),
+    Case("gpt2", of("gpt2", SPLIT), (*SHIPPED, HSDP)),
     Case("flan", of("flan", SPLIT), SHIPPED),
     Case("deberta", of("deberta", SPLIT), SHIPPED, fast_path=False),
     Case("spans", of("spans", SPLIT), MAIN),
@@ -82,22 +92,26 @@ ADAFACTOR = {"optimizer.name": "adafactor", "optimizer.lr": 0.01}
 EVERY_OPTION = {"optimizer.beta1": 0.9, "optimizer.scale_parameter": True, "optimizer.weight_decay": 0.1}
 ROUTER = {"model.config.router_aux_loss_coef": 0.7}
 VALIDATED = {"data.validation_fraction": 0.3}
+UNEVEN = VALIDATED | {"eval.generate_examples": 5, "train.micro_batch_size": 1, "train.steps": 1}
+UNEVEN |= {"generation.max_new_tokens": 3, "generation.num_beams": 2}  # one rank has a prompt more than the others
+SCORED = {"eval.generate_examples": 4, "checkpoint.best": "pearson"}  # which predicts before any other pass
 PLUGIN = {"objectives.py": OBJECTIVES}
 AS_ONE_PROCESS = [
     Case("lora", of("gpt2", LORA | CLIPPED | GENERATING), SHIPPED),
+    Case("generating", of("flan", UNEVEN), (FSDP2, USERS, HSDP)),
     Case("lora_llama", of("llama", LORA), (USERS,)),
     Case("frozen", of("flan", {"model.freeze": "shared,lm_head,encoder.block.0", "train.steps": 2}), SHIPPED),
     # With 5 examples a step some rank has a filler, and with 2 each has one micro-batch, or only a filler.
     Case("router", of("mixtral", ROUTER | SPLIT), (*SHIPPED, USERS)),
     Case("router_in_one_pass", of("mixtral", ROUTER | {"train.batch_size": 2}), MAIN),
-    Case("step_loss", objective("neighbours", SPLIT | VALIDATED), (*SHIPPED, USERS), files=PLUGIN),
+    Case("step_loss", objective("neighbours", SPLIT | VALIDATED | SCORED), (*SHIPPED, USERS), files=PLUGIN),
     Case("preferences", of("preferences", SPLIT | VALIDATED), MAIN),
     Case("distilled", lambda job: job("llama") | SPLIT | {"distill.teacher": job("gpt2")["model.name"]}, MAIN),
     Case("embeddings", of("embeddings", SPLIT | VALIDATED), MAIN),
     Case("qlora", of("gpt2", LORA | GENERATING | {"model.quantize": "nf4", "train.steps": 2}), MAIN),
-    Case("muon", of("gpt2", MUON), (DDP, FSDP2)),
+    Case("muon", of("gpt2", MUON), (DDP, FSDP2, HSDP)),
     Case("muon_experts", of("mixtral", MUON), (FSDP2,)),
-    Case("adafactor", of("flan", ADAFACTOR), (FSDP2,)),
+    Case("adafactor", of("flan", ADAFACTOR), (FSDP2, HSDP)),
     Case("adafactor_experts", of("mixtral", ADAFACTOR | EVERY_OPTION), (FSDP2,)),
     Case("log_probs", objective("likelihood", SPLIT), (*MAIN, USERS), files=PLUGIN),
 ]
@@ -110,8 +124,21 @@ RESUMED = [
     Case("lora_bf16", of("labels", ADAM | LORA_BF16), (ZERO3, FSDP2), resumes_at=1),  # gathers bf16 with fp32
 ]
 
-HALF_PRECISION = [Case(each, of("gpt2", {"train.precision": each}), SHIPPED) for each in ("bf16", "fp16")]
-FULL_PRECISION = Case("fp32", of("gpt2"), ())
+HALF_PRECISION = [
+    Case(each, of("gpt2", GENERATING | {"train.precision": each}), (*SHIPPED, USERS)) for each in ("bf16", "fp16")
+]
+FULL_PRECISION = Case("fp32", of("gpt2", GENERATING), ())
+GATHERED = Case(
+    "gathered",
+    of(
+        "llama",
+        {"plugins": "./gathered.py", "task.name": "gathered", "train.precision": "bf16", "train.steps": 2}
+        | {"model.freeze": "layers.0", **ADAM},
+    ),
+    (FSDP2, USERS),  # the shipped ZeRO 3 keeps tensors as small as these whole
+    files={"gathered.py": [COUNTS_ROUNDED]},
+    resumes_at=1,
+)
 
 REFUSED = [
     Case(
@@ -127,7 +154,7 @@ REFUSED = [
 MOVED = Case(
     "moved",
     of("flan", ADAM | {"train.steps": 6, "data.validation_fraction": 0.2, "eval.generate_examples": 3}),
-    SHIPPED,
+    (*SHIPPED, HSDP),
     takes_over=(2, 4),
 )
 MOVED_WHOLE = [
@@ -159,7 +186,7 @@ OVERFITTING = Case(
     files={"one.tsv": ["the\tthe value"], "others.tsv": ["the\tthe class of a name", "a\tb c"]},
 )
 TRAINED = [*AS_PLAIN_PYTORCH, *AS_ONE_PROCESS, *RESUMED, *HALF_PRECISION]
-TRAINED += [MOVED, *MOVED_WHOLE, RATES, OVERFLOWING, FROM_SCRATCH, OVERFITTING]
+TRAINED += [MOVED, *MOVED_WHOLE, RATES, OVERFLOWING, FROM_SCRATCH, OVERFITTING, GATHERED]
 
 
 @pytest.fixture(scope="module")
@@ -186,9 +213,11 @@ def launches(_shared, monkeypatch, forget_plugins):
 
 
 def assert_close_runs(run, other, settings):
-    counts = ("train/router_loss", "train/rivals", "train/log_prob", "eval/rivals")
+    counts = ("train/router_loss", "train/rivals", "train/log_prob", "eval/rivals", "eval/pearson")
     for metric in ("train/loss", "train/grad_norm", "train/tokens", "eval/loss", "eval/chrf", *counts):
         assert run.values(metric) == pytest.approx(other.values(metric), rel=2e-4), metric
+    if settings["eval.generate_examples"]:
+        assert (run.folder / "samples.jsonl").read_text() == (other.folder / "samples.jsonl").read_text()
     start = load(settings["model.name"])
     got, expected = (load(each.model).state_dict() for each in (run, other))
     if settings.get("task.name") == "neighbours":
@@ -200,7 +229,7 @@ def assert_close_runs(run, other, settings):
 
 
 @pytest.mark.launch
-@pytest.mark.parametrize("backend", [*SHIPPED, USERS], ids=lambda backend: backend.name)
+@pytest.mark.parametrize("backend", [*SHIPPED, USERS, HSDP], ids=lambda backend: backend.name)
 def test_a_launch_ends_without_warnings(launches, backend):
     status, log = launches.outcome(backend)
     is_refused = any(case.remedy for case in launches.cases(backend))
@@ -227,7 +256,7 @@ def test_it_trains_as_one_process(launches, backend, case):
     assert_close_runs(launches.run(backend, case), launches.alone(case), launches.settings(backend, case))
 
 
-@on_their_backends(*RESUMED)
+@on_their_backends(*RESUMED, GATHERED)
 def test_it_resumes_exactly(launches, backend, case):
     assert_same_run(launches.run(backend, case, resumed=True), launches.run(backend, case))
 
@@ -256,6 +285,15 @@ def test_mixed_precision_is_real_and_close(launches, backend, case):
     assert mixed.values("train/loss") != pytest.approx(full.values("train/loss"), rel=1e-6)
     assert mixed.values("train/loss") == pytest.approx(full.values("train/loss"), rel=0.01)
     assert mixed.values("train/grad_norm") == pytest.approx(full.values("train/grad_norm"), rel=0.05)
+
+
+@on_their_backends(GATHERED)
+def test_weights_are_gathered_in_the_runs_precision_and_saved_in_fp32(launches, backend, case):
+    run, base = launches.run(backend, case), load(launches.settings(backend, case)["model.name"]).state_dict()
+    assert run.values("train/unrounded") == [0, 0]
+    for name, weight in run.weights().items():
+        assert not weight.equal(weight.bfloat16().float()), name
+        assert weight.equal(base[name]) == ("layers.0" in name), name
 
 
 @on_their_backends(OVERFLOWING)
