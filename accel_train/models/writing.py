@@ -4,8 +4,8 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from io import BufferedWriter
 from pathlib import Path
-from typing import BinaryIO
 
 import torch
 from huggingface_hub import split_torch_state_dict_into_shards
@@ -40,7 +40,7 @@ def write_safetensors(files: Mapping[Path, Mapping[str, Tensor]], tensors: Tenso
     The library writes only what is all in memory.
     """
     with ExitStack() as opened:
-        places: dict[str, tuple[BinaryIO, int, Tensor]] = {}
+        places: dict[str, tuple[BufferedWriter, int, Tensor]] = {}
         for path, layout in files.items():
             file, (header, offsets) = opened.enter_context(path.open("wb")), _header(layout)
             file.write(header)

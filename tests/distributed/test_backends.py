@@ -216,7 +216,7 @@ def assert_close_runs(run, other, settings):
     counts = ("train/router_loss", "train/rivals", "train/log_prob", "eval/rivals", "eval/pearson")
     for metric in ("train/loss", "train/grad_norm", "train/tokens", "eval/loss", "eval/chrf", *counts):
         assert run.values(metric) == pytest.approx(other.values(metric), rel=2e-4), metric
-    if settings["eval.generate_examples"]:
+    if run.values("eval/chrf") or "generation.max_new_tokens" in settings:  # the outputs are texts
         assert (run.folder / "samples.jsonl").read_text() == (other.folder / "samples.jsonl").read_text()
     start = load(settings["model.name"])
     got, expected = (load(each.model).state_dict() for each in (run, other))

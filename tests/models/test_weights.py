@@ -123,7 +123,7 @@ def test_weights_that_are_drawn_or_converted_wait_on_disk_and_are_the_same(
     weights = dict(weights)
     torch.testing.assert_close(weights, dict(plain), rtol=0, atol=0)
     assert (spec.ties, spec.base) == (plain_spec.ties, plain_spec.base)
-    matrices = [each for name, each in weights.items() if each.ndim > 1 and ".default" not in name]
+    matrices = [each for name, each in weights.items() if each.squeeze().ndim > 1 and ".default" not in name]
     assert len(matrices) > 8
     assert lie_in(str(tmp_path.resolve()), matrices)
     assert not any(each.is_file() for each in (tmp_path / "cache").iterdir())
