@@ -15,6 +15,7 @@ from accel_train.data.records import BadRecord, Column, Value
 
 _MOST_NUMBERED = 100
 _ROWS_REVIEWED = 1000
+_TOP_OF_A_SCALE = 10
 _SCORES = ("similarity", "similarity_score", "relatedness_score", "relevance", "is_duplicate", "label", "labels")
 
 
@@ -46,6 +47,11 @@ def find_doubt(corpus: Corpus, settings: ReadingSettings) -> str | None:
                 f"{source.name}: the column {path[0]!r} holds classes, which need not say how alike two texts are. "
                 f"If higher means more alike, add data.score_field={path[0]}; or else keep only the pairs that match."
             )
+        elif not settings.score_field and _are_counts(values.get(path[0], set())):
+            return (
+                f"{source.name}: the column {path[0]!r} may count votes, which do not say how alike two texts are. "
+                f"If every pair is a match, add data.ignore_columns={path[0]}; or else add data.score_field={path[0]}."
+            )
         elif (first := next(records, None)) and all(
             each.values.get("score") == first.values.get("score") for each in records
         ):
@@ -58,6 +64,11 @@ def find_doubt(corpus: Corpus, settings: ReadingSettings) -> str | None:
 
 def _are_scores(values: set[float | None]) -> bool:
     return values == {0, 1} or (None not in values and len(values) > 1 and any(each and each % 1 for each in values))
+
+
+def _are_counts(values: set[float | None]) -> bool:
+    numbers = [each for each in values if each is not None]
+    return not any(each % 1 for each in numbers) and max(numbers, default=0) > _TOP_OF_A_SCALE
 
 
 def _read_texts(value: Any, _: Mapping[str, Value]) -> list[str]:

@@ -32,6 +32,7 @@ from accel_train.data.labels import (
 )
 from accel_train.data.ragged import Ragged
 from accel_train.data.reading.reader import saved_class_names
+from accel_train.data.reading.unread import find_rival_label
 from accel_train.data.records import BadRecord, Column, Record, Schema
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.data.tokens.encoding import Frame
@@ -93,10 +94,11 @@ class Classification(Task[ClassificationOptions, WholeRecords]):
         if corpus is None:
             return
         self.refuse_unread_text(corpus)
+        first_source = corpus.sources("train")[0], self.schema, self.data
+        if doubt := corpus.remembered("rival label", partial(find_rival_label, *first_source)):
+            raise UserError(doubt)
         labels, self.config.takes_text_pairs = _survey(corpus, self.data)
-        saved = corpus.remembered(
-            "class names", partial(saved_class_names, corpus.sources("train")[0], self.schema, self.data)
-        )
+        saved = corpus.remembered("class names", partial(saved_class_names, *first_source))
         self._set_outputs(labels, saved)
         are_lists = self.config.problem_type == "multi_label_classification"
         numbers = {str(number): name for number, name in enumerate(saved)} if are_lists else saved_numbers(labels)

@@ -175,6 +175,7 @@ def test_a_bad_pair_is_refused_at_its_line(job, row, words):
         ("label", [0, 1, 2], "data.score_field=label"),
         ("label", [1, 1], "data.ignore_columns=label"),
         ("same", [0, 1], "data.score_field=same"),
+        ("score", [3, 250], "data.ignore_columns=score"),
     ],
 )
 def test_a_doubtful_column_of_scores_is_refused_with_a_remedy_that_works(job, column, values, remedy):

@@ -186,3 +186,11 @@ def test_lists_take_their_saved_names_in_order(job):
     )
     examples = one_epoch(job("labels") | {"data.train": "a.parquet"})
     assert [each["labels"] for each in examples] == [[0, 1, 0], [1, 1, 0]]
+
+
+def test_a_score_is_not_taken_for_the_label_beside_a_column_of_classes(job):
+    rows = [{"text": f"Post {n}.", "mood": ["sad", "glad"][n % 2], "score": n / 10} for n in range(12)]
+    settings = job("labels") | {"data.train": write_lines("a.jsonl", rows)}
+    assert "Add data.label_field=mood or data.label_field=score" in refusal("prepare", **settings)
+    assert "glad (6), sad (6)" in cli("prepare", **settings | {"data.label_field": "mood"}).stderr
+    assert "for regression" in cli("prepare", **settings | {"data.label_field": "score"}).stderr

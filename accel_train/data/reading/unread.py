@@ -1,5 +1,6 @@
 """Finds what a task would pass over: a column of text, or a setting that names a column which is not there."""
 
+import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -62,6 +63,21 @@ def find_absent_field(sources: Iterable[Source], schema: Schema, settings: Readi
         return None
     typed = fields.given[sought[0].name]
     return f"data.{sought[0].name}_field={typed} names no column of data.train. {suggest(typed, keys)}"
+
+
+def find_rival_label(source: Source, schema: Schema, settings: ReadingSettings) -> str | None:
+    """Describes a column of classes beside a `score` that would be the label. That may be votes, or a confidence."""
+    fields = FieldMap(schema, settings)
+    rows = [row for _, row in islice(read_rows(source.files[0], fields, settings), _ROWS) if isinstance(row, dict)]
+    keys = list(dict.fromkeys(key for row in rows for key in row))
+    read = {column.name: path[0] for column in fields.columns if (path := fields.find(column, keys))}
+    if "label" in fields.given or spelling(score := read.get("label", "")) != "score":
+        return None
+    for key in (key for key in keys if key not in read.values() and not fields.ignores(key)):
+        if 1 < len({str(row.get(key)) for row in rows}) <= len(rows) / 2:
+            either = " or ".join(shlex.quote(f"data.label_field={each}") for each in (key, score))
+            return f"{source.name}: the labels may be in the column {key!r} or in {score!r}. Add {either}."
+    return None
 
 
 def _in_file(file: File, schema: Schema, settings: ReadingSettings, any_prose: bool) -> UnreadText | None:
