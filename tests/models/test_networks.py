@@ -2,7 +2,6 @@
 
 import copy
 from itertools import pairwise
-from os.path import commonprefix
 
 import numpy as np
 import pytest
@@ -187,7 +186,9 @@ def test_tokens_are_shared_only_if_all_before_them_agree(rows):
     shared = shared_prefixes(tokens, types.values)
     prefixes = [row[: end + 1] for row in rows for end in range(len(row))]
     assert [prefixes[each] for each in shared.distinct[shared.places]] == prefixes
-    assert len(shared.distinct) == len(prefixes) - sum(len(commonprefix(pair)) for pair in pairwise(rows))
+    assert len(shared.distinct) == len(prefixes) - sum(
+        row[: end + 1] == before[: end + 1] for before, row in pairwise(rows) for end in range(len(row))
+    )
 
 
 @pytest.mark.parametrize("output", ["hidden", "logits", "log_probs"])
