@@ -92,8 +92,11 @@ def figure(value: float) -> str:
 
 
 def abbreviated(count: int) -> str:
-    """Formats a count as `109.5M` or, under a million, in full."""
-    return f"{count / 1e6:,.1f}M" if count >= 1e6 else f"{count:,}"
+    """Formats a count as `109.5M`, `6.9B` or `1.2T` or, under a million, in full."""
+    for unit, letter in ((1e12, "T"), (1e9, "B"), (1e6, "M")):
+        if count >= unit:
+            return f"{count / unit:,.1f}{letter}"
+    return f"{count:,}"
 
 
 def say(message: str, style: str | None = None) -> None:

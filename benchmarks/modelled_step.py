@@ -25,8 +25,9 @@ from accel_train.distributed.hardware import Hardware
 from accel_train.distributed.world import World
 from accel_train.models.fast_path import choose_network
 from accel_train.optim.optimizers import optimizer_of
-from accel_train.plan.memory import MemoryPlanner, PeakMemory
+from accel_train.plan.memory import MemoryPlanner
 from accel_train.plan.plan import Plan
+from accel_train.plan.tracing import PeakMemory
 from accel_train.training.compiling import Compiler
 from accel_train.training.objective import Objective
 from accel_train.training.step import MicroBatch, train_step

@@ -380,8 +380,8 @@ class Corpus:
         )
 
 
-def find_corpus(settings: Settings) -> Corpus:
-    """Returns the run's data, which is the built-in sample in a demo that names none."""
+def find_corpus(settings: Settings, budget: Budget | None = None) -> Corpus:
+    """Returns the run's data, which is the built-in sample in a demo that names none. A `budget` overrules its own."""
     require_secrets(settings, DATA_KEYS)
     data, task = settings.data, TASKS[settings.task.name]
     try:
@@ -392,7 +392,7 @@ def find_corpus(settings: Settings) -> Corpus:
         if not settings.demo:
             raise UserError("data.train is not given. Add data.train=PATH, or demo=true for the built-in sample.")
         data = data.model_copy(update={"train": [str(sample_folder(data.cache) / task.sample)]})
-    workers, budget = Workers(settings.prepare, settings.plugins), Budget.of(settings, task.schema)
+    workers, budget = Workers(settings.prepare, settings.plugins), budget or Budget.of(settings, task.schema)
     return Corpus(data, task.schema, settings.seed, workers=workers, budget=budget)
 
 

@@ -17,6 +17,7 @@ from accel_train.distributed.gathering import BlockByBlock
 from accel_train.distributed.hardware import Hardware, ShardFractions
 from accel_train.distributed.world import World
 from accel_train.errors import UserError
+from accel_train.models.costs import ModelCosts
 from accel_train.models.freezing import folded, unfolded
 from accel_train.models.fused_modules import WorkingWeights
 from accel_train.models.networks.base import Inputs, Network
@@ -58,6 +59,16 @@ class Backend(ABC):
     @abstractmethod
     def check(cls, settings: Settings) -> None:
         """Refuses, before any work, what cannot be right, and says where the launcher's config is overruled."""
+
+    @classmethod
+    @abstractmethod
+    def check_optimizer(cls, settings: Settings) -> None:
+        """Is the part of `check` that needs no launch."""
+
+    @classmethod
+    def buffers(cls, cluster: Cluster, costs: ModelCosts, itemsize: int) -> int:
+        """Returns the most bytes that a device holds for its collectives, with weights of this `itemsize`."""
+        return 0
 
     @classmethod
     @abstractmethod

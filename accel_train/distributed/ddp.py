@@ -21,6 +21,10 @@ class DDP(TorchBackend):
 
     @classmethod
     def check(cls, settings: Settings) -> None:
+        """Takes any config."""
+
+    @classmethod
+    def check_optimizer(cls, settings: Settings) -> None:
         """Takes any optimizer, since each tensor is whole."""
 
     @classmethod

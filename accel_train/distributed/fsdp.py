@@ -18,6 +18,7 @@ from accel_train.distributed.backend import T, TorchBackend, refuse_wrong_on_sha
 from accel_train.distributed.cluster import Cluster, Payload, Traffic
 from accel_train.distributed.hardware import ShardFractions
 from accel_train.errors import UserError
+from accel_train.models.costs import ModelCosts
 from accel_train.models.networks.base import Inputs, Network
 from accel_train.models.weights import allocate
 
@@ -29,8 +30,12 @@ class FSDP2(TorchBackend):
     shards_weights = True
 
     @classmethod
-    def check(cls, settings: Settings) -> None:
+    def check_optimizer(cls, settings: Settings) -> None:
         refuse_wrong_on_shards(settings, as_dtensors=True)
+
+    @classmethod
+    def check(cls, settings: Settings) -> None:
+        cls.check_optimizer(settings)
         if launcher.asks("FSDP_OFFLOAD_PARAMS"):
             raise UserError(
                 "fsdp_offload_params is not supported. Turn it off, or launch with the zero3_offload config."
@@ -47,6 +52,12 @@ class FSDP2(TorchBackend):
     @classmethod
     def traffic(cls, cluster: Cluster, payload: Payload) -> Traffic:
         return cluster.ring(payload.micro_batches * (2 * payload.weights + payload.gradients))
+
+    @classmethod
+    def buffers(cls, cluster: Cluster, costs: ModelCosts, itemsize: int) -> int:
+        """What is outside the blocks stays gathered. So do a block and the next, while a gradient is reduced."""
+        trained = costs.trained / costs.parameters
+        return int(itemsize * costs.outside_blocks + costs.largest_block * (3 * itemsize + trained * (itemsize + 8)))
 
     def forward(self, function: Callable[[Network, Inputs], T], inputs: Inputs) -> T:
         result = super().forward(function, inputs)

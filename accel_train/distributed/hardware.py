@@ -42,10 +42,15 @@ class Hardware:
 
     @classmethod
     def choose(cls, device: torch.device, settings: Settings, config: PreTrainedConfig) -> Self:
+        return cls.imagine(device, settings, config, has_bf16=_has_bf16(device))
+
+    @classmethod
+    def imagine(cls, device: torch.device, settings: Settings, config: PreTrainedConfig, *, has_bf16: bool) -> Self:
+        """Chooses the precision without asking the device, which need not be there."""
         precision, asked = settings.train.precision, launcher.precision()
-        if precision == "tf32" and not (device.type == "cuda" and _has_bf16(device)):  # the two came together
+        if precision == "tf32" and not (device.type == "cuda" and has_bf16):  # the two came together
             raise UserError("train.precision=tf32 needs an NVIDIA GPU from Ampere on. Give fp32, or leave it at auto.")
-        lacks_bf16 = device.type == "cuda" and not _has_bf16(device)
+        lacks_bf16 = device.type == "cuda" and not has_bf16
         if precision == "bf16" and lacks_bf16:
             raise UserError("train.precision=bf16 needs an NVIDIA GPU from Ampere on. Give fp16, or leave it at auto.")
         if precision != "auto":
@@ -59,7 +64,7 @@ class Hardware:
             say(f"The launcher's fp16 is set aside, since {config.model_type} overflows in it.")
         if asked == "bf16" and lacks_bf16:
             say("The launcher's bf16 is set aside, since this GPU does not have it.")
-        elif asked == "bf16" or _has_bf16(device):
+        elif asked == "bf16" or has_bf16:
             return cls(device, "bf16")
         return cls(device, "fp16" if device.type == "cuda" and fp16_is_safe else "fp32")
 

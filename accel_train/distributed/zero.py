@@ -27,6 +27,7 @@ from accel_train.distributed.backend import Backend, refuse_wrong_on_shards
 from accel_train.distributed.cluster import Cluster, Payload, Traffic
 from accel_train.distributed.hardware import ShardFractions
 from accel_train.errors import UserError
+from accel_train.models.costs import ModelCosts
 from accel_train.models.networks.base import Network
 from accel_train.models.structure import Tensors
 from accel_train.models.weights import allocate, allocate_each
@@ -59,8 +60,12 @@ class ZeRO(Backend):
     """This is the config's `zero_optimization`."""
 
     @classmethod
-    def check(cls, settings: Settings) -> None:
+    def check_optimizer(cls, settings: Settings) -> None:
         refuse_wrong_on_shards(settings, as_dtensors=False)
+
+    @classmethod
+    def check(cls, settings: Settings) -> None:
+        cls.check_optimizer(settings)
         plugin = DeepSpeedPlugin(zero3_init_flag=False)
         config = plugin.deepspeed_config
         if plugin.zero_stage not in (1, 2, 3):
@@ -74,6 +79,10 @@ class ZeRO(Backend):
             value = config.get(key, "auto")
             if (value.get("enabled", True) if isinstance(value, dict) else value) not in ("auto", False):
                 say(f"The DeepSpeed config's {key} is set aside: {setting} holds.")
+
+    @classmethod
+    def buffers(cls, cluster: Cluster, costs: ModelCosts, itemsize: int) -> int:
+        return 4 * _buffer_sizes(costs)["reduce_bucket_size"]
 
     @property
     def fractions(self) -> ShardFractions:
@@ -129,6 +138,8 @@ class ZeRO(Backend):
             "zero_force_ds_cpu_optimizer": False,  # or offloading would swap in its own Adam
         }
         self._options = config["zero_optimization"]
+        for key, size in _buffer_sizes(self.spec.costs).items():
+            self._options.setdefault(key, size)
         optimizer = self._lay_out()
         self._module.config = self.spec.config  # for a config's `auto` bucket sizes
         accelerator = self.world.accelerator(deepspeed_plugin=plugin)
@@ -217,6 +228,11 @@ class ZeRO3(ZeRO):
     def traffic(cls, cluster: Cluster, payload: Payload) -> Traffic:
         return cluster.ring(payload.micro_batches * (2 * payload.weights + payload.gradients))
 
+    @classmethod
+    def buffers(cls, cluster: Cluster, costs: ModelCosts, itemsize: int) -> int:
+        gathered = costs.outside_blocks + max(costs.largest_block, _buffer_sizes(costs)["stage3_max_live_parameters"])
+        return super().buffers(cluster, costs, itemsize) + itemsize * gathered
+
     def saved_weights(self) -> Tensors:
         self._zero.empty_partition_cache()  # what a pass has left gathered may be rounded
         return super().saved_weights()
@@ -229,15 +245,8 @@ class ZeRO3(ZeRO):
 
     def _lay_out(self) -> torch.optim.Optimizer:
         optimizer = self._optimizer  # while the parameters have their shapes
-        self._bound_buffers()
         self._partition()
         return optimizer
-
-    def _bound_buffers(self) -> None:
-        """DeepSpeed's defaults are in parameters, and would keep all of a model of up to a billion gathered."""
-        block = max((sum(map(torch.numel, each.parameters())) for each in self.network.blocks), default=1)
-        for key, (blocks, usual) in _BUFFERS.items():
-            self._options.setdefault(key, min(blocks * block, usual))
 
     def _partition(self) -> None:
         """Shards each parameter before the next one gets storage."""
@@ -301,6 +310,11 @@ class OffloadedZeRO3(ZeRO3):
     @classmethod
     def shares(cls, cluster: Cluster) -> ShardFractions:
         return super().shares(cluster)._replace(weights=0, optimizer=0)
+
+
+def _buffer_sizes(costs: ModelCosts) -> dict[str, int]:
+    """DeepSpeed's own would take 2 GB for gradients, and keep all of a model of a billion parameters gathered."""
+    return {key: min(blocks * max(1, costs.largest_block), usual) for key, (blocks, usual) in _BUFFERS.items()}
 
 
 def launched() -> type[ZeRO]:

@@ -18,6 +18,10 @@ class ModelCosts:
     parameters: int
     trained: int
     """This many of the parameters are trained."""
+    largest_block: int
+    """No block has more parameters."""
+    outside_blocks: int
+    """This many are in none, such as those of the embeddings and the head."""
     layers: int
     width: int
     heads: int
@@ -44,9 +48,12 @@ class ModelCosts:
         own = matrices(model.get_decoder() if config.is_encoder_decoder else model)
         attention = [3 if any(passes[one] > 1 for one in each.parameters()) else 1 for each in blocks_of(model)]
         adapters = {each for name, each in model.named_parameters() if ".lora_" in name}  # they keep the same inputs
+        blocks = [sum(each.numel() for each in block.parameters()) for block in blocks_of(model)]
         return cls(
-            parameters=sum(each.numel() for each in model.parameters()),
+            parameters=(parameters := sum(each.numel() for each in model.parameters())),
             trained=sum(each.numel() for each in model.parameters() if each.requires_grad),
+            largest_block=max(blocks, default=0),
+            outside_blocks=parameters - sum(blocks),
             layers=config.num_hidden_layers,
             width=config.hidden_size,
             heads=getattr(config, "num_attention_heads", 0),

@@ -76,6 +76,12 @@ class Dataset:
             ]
         )
 
+    def longest(self) -> tuple[int, int]:
+        """Returns the index and the length of the longest example in a large sample."""
+        indices = sample(len(self.examples), 100_000, 0)
+        lengths = self.examples.lengths(indices)
+        return int(indices[lengths.argmax()]), int(lengths.max())
+
     def lengths_are_exact(self) -> bool:
         """Tells whether a sample of each part's examples, with extremes among them, has the tokens that they claim."""
         for examples in (part.examples for part in self.parts):

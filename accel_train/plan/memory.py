@@ -4,28 +4,18 @@ Nothing is found by running out of memory, which would strand the other ranks of
 answer follows from the device's memory, so it is the same each time on a device that nobody else uses.
 """
 
-import copy
-import weakref
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from operator import attrgetter
-from typing import Any
 
 import numpy as np
 import torch
 import transformers
-from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
-from transformers import PreTrainedModel
 
 from accel_train import __version__
 from accel_train.config.settings import Settings
 from accel_train.console import say
 from accel_train.data.batch import Batch
 from accel_train.data.cache_folder import cached_json, code_key
-from accel_train.data.hashing import sample
 from accel_train.data.sampler import MicroBatchLimit
 from accel_train.distributed.backend import Backend
 from accel_train.distributed.hardware import Hardware, ShardFractions
@@ -33,19 +23,18 @@ from accel_train.generation.rope import rope_switch
 from accel_train.kernels.cross_entropy import workspace_bytes
 from accel_train.kernels.switches import kernels_on
 from accel_train.models.costs import ModelCosts
-from accel_train.models.fused_modules import WorkingWeights
 from accel_train.models.quantization import BYTES_PER_WEIGHT
 from accel_train.models.spec import ModelSpec
 from accel_train.optim.optimizers import optimizer_of
 from accel_train.plan.dataset import Dataset
-from accel_train.tasks.base import Task, overrides
+from accel_train.plan.tracing import Tracer, most_that_fit
+from accel_train.tasks.base import Task
 
 _TOKENS_ON_CPU, _TOKENS_ON_GPU = 4096, 65_536
 """Larger micro-batches are no faster."""
 USABLE = 0.8
 """The rest is for fragmentation, the libraries' workspaces and communication."""
 _ESTIMATE_MARGIN = 3
-_MOST_TRACES = 6
 
 
 class MemoryPlanner:
@@ -69,28 +58,13 @@ class MemoryPlanner:
         return self._estimate(self._settings, self._backend.fractions)[0]
 
     def pass_bytes(self, task: Task, batch: Batch) -> int:
-        """Returns the most that a micro-batch adds to that. It is run both ways on tensors that have no storage."""
-        hardware, skeleton = self._hardware, self._spec.build()
-        batch = replace(batch, shares_prefixes=False)  # the next batch may have none in common
-        inputs = self._network.load(batch, hardware.device)  # pinning needs real storage
-        with FakeTensorMode(allow_non_fake_inputs=True), torch.random.fork_rng(devices=[]):
-            network = self._network.like(_copy_on(hardware.device, skeleton)).train()
-            network.distillation = self._network.distillation
-            if self._backend.working_weights:
-                WorkingWeights(network.model, hardware.dtype)
-            if self._settings.train.gradient_checkpointing:
-                network.checkpoint_blocks(hardware.device)
-            for parameter in filter(attrgetter("requires_grad"), network.parameters()):
-                parameter.grad = torch.empty_like(parameter)  # as in a step's second micro-batch
-            with PeakMemory() as memory:
-                with hardware.autocast(cache_weights=False):
-                    outputs = (task.first_pass if overrides(task, "first_pass") else task.loss)(network, inputs)
-                torch.stack([each.sum() for each in _tensors(outputs) if each.requires_grad]).sum().backward()
-        return memory.peak
+        """Returns the most that a micro-batch adds to that."""
+        checkpointing, working = self._settings.train.gradient_checkpointing, bool(self._backend.working_weights)
+        return Tracer(self._spec, self._network, self._hardware, checkpointing, working).peak(task, batch)
 
     def _own_limit(self, dataset: Dataset) -> MicroBatchLimit:
         settings, hardware = self._settings.model_copy(update={"data": dataset.task.data}), self._hardware
-        costs, most = self._spec.costs, _most_tokens(hardware)
+        costs, most = self._spec.costs, most_tokens(hardware)
         state, estimate = self._estimate(settings, self._backend.fractions)
         padded = self._network.pads_attention(hardware.device)
         for_loss = workspace_bytes(most, costs.vocabulary, costs.width, hardware.device)
@@ -119,9 +93,7 @@ class MemoryPlanner:
 
     def _traced_tokens(self, dataset: Dataset, room: int) -> int:
         """Finds how many copies of the longest example fit. The result is cached, since that takes seconds."""
-        settings, hardware, indices = self._settings, self._hardware, sample(len(dataset.examples), 100_000, 0)
-        lengths = dataset.examples.lengths(indices)
-        longest, length = indices[lengths.argmax()], int(lengths.max())
+        settings, hardware, (longest, length) = self._settings, self._hardware, dataset.longest()
         one = dataset.collate(np.full(1, longest), 0)
         key = [
             [__version__, torch.__version__, transformers.__version__, hardware.device.type, hardware.precision],
@@ -135,29 +107,10 @@ class MemoryPlanner:
             return self.pass_bytes(dataset.task, dataset.collate(np.full(copies, longest), 0))
 
         def tokens() -> int:
-            most = _most_tokens(hardware)
-            return max(1, min(most, int(length * _most_that_fit(peak, room, -(-most // length)))))
+            most = most_tokens(hardware)
+            return max(1, min(most, int(length * most_that_fit(peak, room, -(-most // length)))))
 
         return cached_json(settings.data.cache, key, f"the memory of {type(self._network.model).__name__}", tokens)
-
-
-def _most_that_fit(peak: Callable[[int], int], room: int, most: int) -> float:
-    """Returns a count whose `peak` was seen to fit, and nearly fills the room, or else the share of one that would."""
-    high, high_peak = most, peak(most)
-    if high_peak <= room:
-        return most
-    low, low_peak = 1, peak(1)
-    if low_peak > room:
-        return room / low_peak
-    for _ in range(_MOST_TRACES - 2):  # the peak is no straight line, since the loss's chunk stops growing
-        if high - low <= 1 or low_peak > 0.95 * room:
-            break
-        count = max(low + 1, low + int((high - low) * (0.98 * room - low_peak) / (high_peak - low_peak)))
-        if (found := peak(count)) <= room:
-            low, low_peak = count, found
-        else:
-            high, high_peak = count, found
-    return low
 
 
 def estimated_bytes(
@@ -166,7 +119,7 @@ def estimated_bytes(
     """Returns, from the model's shapes, the bytes of its state on one device, and those of each token in a pass."""
     costs, checkpointing = spec.costs, settings.train.gradient_checkpointing
     in_fp32 = costs.trained if spec.halves_base(hardware.dtype) else costs.parameters - spec.quantized_weights
-    half_copy = 2 * in_fp32 if hardware.is_half else 0
+    half_copy = 2 * in_fp32 if hardware.is_half and fractions.weights == 1 else 0  # shards have none
     state = fractions.weights * (_weight_bytes(spec, hardware) + half_copy)
     state += (1 - fractions.weights) * BYTES_PER_WEIGHT * spec.quantized_weights  # which are never sharded
     state += 4 * costs.trained * (fractions.gradients + fractions.optimizer * optimizer_of(settings).state_floats)
@@ -181,11 +134,11 @@ def estimated_bytes(
 def limit_for(settings: Settings, hardware: Hardware, state: int, per_token: int, *, padded: bool) -> MicroBatchLimit:
     if settings.train.micro_batch_size != "auto":
         return MicroBatchLimit(examples=settings.train.micro_batch_size)
-    tokens = max(1, min(_most_tokens(hardware), int(USABLE * hardware.memory() - state) // per_token))
+    tokens = max(1, min(most_tokens(hardware), int(USABLE * hardware.memory() - state) // per_token))
     return MicroBatchLimit(tokens=tokens, padded=padded)
 
 
-def _most_tokens(hardware: Hardware) -> int:
+def most_tokens(hardware: Hardware) -> int:
     return _TOKENS_ON_CPU if hardware.device.type == "cpu" else _TOKENS_ON_GPU
 
 
@@ -193,44 +146,3 @@ def _weight_bytes(spec: ModelSpec, hardware: Hardware) -> int:
     trained, packed = spec.costs.trained, spec.quantized_weights
     frozen = (2 if spec.halves_base(hardware.dtype) else 4) * (spec.costs.parameters - trained - packed)
     return int(4 * trained + frozen + BYTES_PER_WEIGHT * packed)
-
-
-def _copy_on(device: torch.device, skeleton: PreTrainedModel) -> PreTrainedModel:
-    """`Module.to` cannot make fake tensors, so PEFT cannot build on them either."""
-
-    def empty(like: torch.Tensor) -> torch.Tensor:
-        return torch.empty(like.shape, dtype=like.dtype, device=device)
-
-    parameters = {id(each): torch.nn.Parameter(empty(each), each.requires_grad) for each in skeleton.parameters()}
-    return copy.deepcopy(skeleton, parameters | {id(each): empty(each) for each in skeleton.buffers()})
-
-
-class PeakMemory(TorchDispatchMode):
-    """Adds up the storages that operations create, for as long as each lives."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.peak = self._bytes = 0
-        self._known: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-
-    def __torch_dispatch__(self, operation: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._known.update(_storages((args, kwargs)))
-        result = operation(*args, **kwargs or {})
-        for storage in _storages(result):
-            if storage not in self._known:
-                self._known.add(storage)
-                self._add(storage.nbytes())
-                weakref.finalize(storage, self._add, -storage.nbytes())
-        return result
-
-    def _add(self, size: int) -> None:
-        self._bytes += size
-        self.peak = max(self.peak, self._bytes)
-
-
-def _storages(tree: Any) -> list[torch.UntypedStorage]:
-    return [each.untyped_storage() for each in _tensors(tree)]
-
-
-def _tensors(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]

@@ -134,6 +134,8 @@ class TokenCache:
         self.skipped: Ints = np.empty(0, np.int64)
         """These are the numbers of the bad records, which have no row."""
         self.first_skips: list[str] = []
+        self.stored_in: list[Path] = []
+        """These folders of the cache hold it. Token files need none."""
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -144,6 +146,7 @@ class TokenCache:
         records = columns.pop(RECORDS, None)
         cache = cls(folder, columns, () if records is None else StoredRecords(records))
         cache.skipped, cache.first_skips = np.load(folder / "skipped.npy"), facts["first_skips"]
+        cache.stored_in = [folder, *(folder / each for each in shards)]
         if not kept:
             hold(folder, cache)
         return cache
