@@ -43,8 +43,8 @@ class EmbeddingOptions(TaskOptions):
 
     pooling: Annotated[Pooling | None, WHOLE_RUN] = None
     """By default that of a model from sentence-transformers; or else `mean` for an encoder and `last` for a decoder."""
-    scale: PositiveFloat = 20
-    """Cosines are multiplied by this in the loss. It is one over the temperature."""
+    scale: PositiveFloat | None = None
+    """Cosines are multiplied by this in the loss: by default 20, and 3 for scored pairs. It is 1 ÷ the temperature."""
     widths: list[PositiveCount] = Field(default=[])
     """Matryoshka widths: a vector's first so many numbers are trained to serve on their own, beside the whole."""
     prompts: Annotated[dict[str, str], WHOLE_RUN] = Field(default={})
@@ -142,7 +142,9 @@ class Embedding(Task[EmbeddingOptions, GroupedRecords]):
 
         texts, scale = Texts(**features), self.options.scale
         widths = sorted({*self.options.widths, texts.vector.shape[1]})
-        losses = [loss(texts.narrowed(width), scale) for width in widths for loss in (info_nce, cosent)]
+        # At 20, CoSENT sees only a step's worst pair, which is often a wrong score.
+        scales = {info_nce: scale or 20, cosent: scale or 3}
+        losses = [loss(texts.narrowed(width), own) for width in widths for loss, own in scales.items()]
         return sum(losses[1:], losses[0]) / len(widths), {}
 
     def input_schema(self) -> Schema:

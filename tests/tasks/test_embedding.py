@@ -88,7 +88,7 @@ def test_scored_pairs_train_by_cosent_and_validate_by_spearman(job, sample):
         ).sum(1)
 
     def cosent(model, examples):
-        own = 20 * cosines(model, examples)
+        own = 3 * cosines(model, examples)
         return torch.log(1 + sum((own[a] - own[b]).exp() for a in range(6) for b in range(6) if scores[a] < scores[b]))
 
     run = train("run", settings | {"data.validation": "rows.csv", "eval.generate_examples": 2})
