@@ -1,6 +1,6 @@
 """Tokenises with gigatoken, where it is installed and is seen to give the tokenizer's own ids.
 
-It is about twenty times as fast on byte-level BPE. But it knows a later Unicode, and so splits some words elsewhere.
+It is tens of times as fast on byte-level BPE. But it knows a later Unicode, and so splits some words elsewhere.
 """
 
 import json
