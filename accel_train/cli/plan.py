@@ -79,6 +79,7 @@ def _table(found: Forecast) -> Iterator[str]:
     for name, each in found.backends.items():
         passes = f"{each.micro_batches:,} × {each.micro_batch_tokens:,}"
         yield row(name, f"{each.gib:,.1f}", passes, _size(each.sent_gib), _size(each.between_nodes_gib), _verdict(each))
+    yield "A config fits if it leaves a fifth of the memory for the libraries and for fragmentation."
     if not all(each.traced for each in found.backends.values()):
         yield "This model's memory cannot be traced, so its activations are a cautious guess."
 

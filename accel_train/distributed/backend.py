@@ -85,6 +85,10 @@ class Backend(ABC):
         """Returns what this device holds."""
         return self.shares(self._cluster)
 
+    @property
+    def buffer_bytes(self) -> int:
+        return self.buffers(self._cluster, self.spec.costs, self.hardware.dtype.itemsize)
+
     def forward(self, function: Callable[[Network, Inputs], T], inputs: Inputs) -> T:
         """Calls `function(network, inputs)` under autocast, where the weights that it reads are at hand."""
         self.network.begin_pass()

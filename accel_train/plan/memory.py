@@ -89,7 +89,7 @@ class MemoryPlanner:
             state += sum(each.nbytes for each in teacher.parameters())
             costs, padded = ModelCosts.of(teacher.model), teacher.head is None
             per_token += costs.bytes_per_token(settings.data.max_length, size, checkpointing=True, padded=padded)
-        return state, per_token
+        return state + self._backend.buffer_bytes, per_token
 
     def _traced_tokens(self, dataset: Dataset, room: int) -> int:
         """Finds how many copies of the longest example fit. The result is cached, since that takes seconds."""
