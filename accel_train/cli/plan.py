@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -11,7 +12,7 @@ from rich.filesize import decimal
 
 from accel_train.cli.common import command_with_settings, import_transformers, print_json
 from accel_train.config.resolving import resolve
-from accel_train.console import abbreviated, counted, plain_console, printable, terminal
+from accel_train.console import abbreviated, counted, plain_console, printable, terminal, warn
 from accel_train.distributed.cluster import Cluster
 from accel_train.distributed.devices import GPUS
 from accel_train.errors import UserError
@@ -46,6 +47,8 @@ def plan(words: tuple[str, ...], device: str, devices: int, per_node: int, utili
     if not planned.corpus.unchosen():  # its counts and warnings would be those of the sample
         describe_plan(planned, request, terminal if as_json else page)
     found = forecast(planned, cluster, GPUS.get(device), utilisation)
+    if (least := min(each.batch_size for each in planned.sampler.spans)) < devices:
+        warn(f"A step of {counted(least, 'example')} leaves some of {devices:,} devices idle. Raise train.batch_size.")
     command = found.choice and _command(found.choice, cluster, words)
     if as_json:
         backends = {name: each._asdict() for name, each in found.backends.items()}
@@ -63,7 +66,7 @@ def plan(words: tuple[str, ...], device: str, devices: int, per_node: int, utili
 
 def _totals(found: Forecast) -> Iterator[str]:
     disk, rate = found.disk, f"{found.utilisation:.0%} of each device's {found.device_tflops:,.4g} TFLOP/s"
-    time = f"{found.hours:,.1f} hours" if found.hours >= 1 else f"{60 * found.hours:.2g} minutes"
+    time = f"{found.hours:,.1f} hours" if found.hours >= 1 else counted(math.ceil(60 * found.hours), "minute")
     checkpoints = f"{counted(disk.checkpoints, 'checkpoint')} of {_size(disk.checkpoint_gib)}"
     steps = counted(found.steps, "step")
     yield f"  work        {abbreviated(found.parameters)} parameters, on {abbreviated(found.tokens)} tokens in {steps}"

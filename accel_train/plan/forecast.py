@@ -1,7 +1,7 @@
 """Estimates what a planned run will take on devices that are not at hand: hours, memory, traffic and disk."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import torch
 
 from accel_train.config.settings import Settings
 from accel_train.console import track
-from accel_train.data.corpus import Corpus, find_corpus
+from accel_train.data.corpus import SPLITS, Corpus, Split, find_corpus
 from accel_train.data.file_choice import CHARACTERS_A_TOKEN, Budget
 from accel_train.data.hashing import sample
 from accel_train.data.reading.sources import Source
@@ -21,9 +21,9 @@ from accel_train.distributed.parallelize import backends
 from accel_train.kernels.matmul import peak_flops
 from accel_train.optim.optimizers import optimizer_of
 from accel_train.optim.schedules import Schedule
-from accel_train.plan.dataset import Dataset
 from accel_train.plan.launches import GIB, Launch, LaunchPlanner, Machines
 from accel_train.plan.plan import Plan
+from accel_train.registry import TASKS
 
 _STEPS_SAMPLED, _EXAMPLES_A_STEP = 8, 64
 _TOKENS_SAMPLED = 2e7
@@ -72,7 +72,8 @@ def sampled_corpus(settings: Settings) -> Corpus:
     weights = max((settings.in_stage(each).data.weights for each in settings.active_stages.values()), key=len)
     shares = [each / sum(weights) for each in weights] or None
     budget = Budget(min(_TOKENS_SAMPLED, settings.train.tokens or math.inf), shares, settings.seed)
-    return find_corpus(settings, None if settings.data.max_records else budget)
+    is_running_text = [column.kind for column in TASKS[settings.task.name].schema] == ["text"]  # labels need them all
+    return find_corpus(settings, budget if is_running_text and not settings.data.max_records else None)
 
 
 def forecast(plan: Plan, cluster: Cluster, gpu: GPU | None, utilisation: float) -> Forecast:
@@ -173,11 +174,14 @@ def _disk(plan: Plan, steps: int, hours: float) -> Disk:
 
 
 def _cache_bytes(plan: Plan) -> float:
-    def size(datasets: Iterable[Dataset]) -> int:
+    def size(splits: Sequence[Split]) -> int:
+        datasets = (each for each in plan.datasets() if each.split in splits)
         folders = {folder.resolve() for each in datasets for folder in each.cache.stored_in}
-        return sum(file.stat().st_size for folder in folders for file in folder.iterdir())
+        sides = (side for split in splits for source in plan.corpus.sources(split) for side in source.sides)
+        copies = sum(side.size or 0 for side in sides if not side.is_local)
+        return copies + sum(file.stat().st_size for folder in folders for file in folder.iterdir())
 
     corpus, growth = plan.corpus, 1 / _share_read(plan.corpus)
     if growth > 1 and (budget := Budget.of(plan.settings, corpus.schema)):
         growth = min(growth, max(1, CHARACTERS_A_TOKEN * budget.tokens / max(1, corpus.stats("train").characters)))
-    return size(plan.datasets()) + (growth - 1) * size(each for each in plan.datasets() if each.split == "train")
+    return growth * size(SPLITS[:1]) + size(SPLITS[1:])

@@ -4,6 +4,7 @@ import json
 import shlex
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
 import transformers
@@ -98,3 +99,13 @@ def test_a_model_that_cannot_be_traced_is_said_to_be_guessed(job, monkeypatch):
 
 def test_devices_that_fill_no_nodes_are_refused(job):
     assert "--per-node" in refusal("plan", "--devices", 12, **job("bert"))
+
+
+def test_the_cache_counts_the_copy_of_a_remote_file(job):
+    settings = job("llama")
+    content = Path(settings["data.train"]).read_bytes()
+    fsspec.filesystem("memory").pipe("/planned/a.txt", content)
+    local, remote = (
+        plan(settings | own)["disk"]["cache_gib"] for own in ({}, {"data.train": "memory://planned/a.txt"})
+    )
+    assert (remote - local) * GIB == pytest.approx(len(content), rel=0.05)
