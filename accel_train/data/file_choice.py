@@ -15,6 +15,8 @@ from accel_train.urls import bare
 
 CHARACTERS_A_TOKEN = 7
 """The choice precedes the tokenizer, which may be trained on it. English has 4 to 5, so this leaves a margin."""
+SMALL_CORPUS = 10**9
+"""A run that can be extended takes all of so few bytes, since a longer budget would choose others."""
 
 
 class Budget(NamedTuple):
@@ -25,6 +27,7 @@ class Budget(NamedTuple):
     """In a mixture, each source gives at most this share of the tokens."""
     seed: int | None
     """Without one, the first files are chosen."""
+    can_grow: bool = False
 
     @classmethod
     def of(cls, settings: Settings, schema: Schema) -> Self | None:
@@ -37,11 +40,13 @@ class Budget(NamedTuple):
             return None
         shares = [max(own[source] / sum(own) for own in weights) for source in range(len(weights[0]))]
         tokens = settings.train.tokens / (1 if data.validation else 1 - data.validation_fraction)
-        return cls(tokens, shares or None, settings.seed if data.shuffle else None)
+        return cls(tokens, shares or None, settings.seed if data.shuffle else None, settings.schedule.name == "wsd")
 
 
 def choose_files(sources: Sequence[Source], budget: Budget, characters: Callable[[Source], int]) -> list[Source]:
     """Returns the sources with only the files that are needed. One file of each is read, to see what its bytes hold."""
+    if budget.can_grow and sum(_bytes(each.files) for each in sources) < SMALL_CORPUS:
+        return list(sources)
     can_choose = [len(each.files) > 1 and not each.holds_ids and all(map(_has_size, each.files)) for each in sources]
     if not (any if budget.shares else all)(can_choose):  # sources that are concatenated have to keep their proportions
         return list(sources)

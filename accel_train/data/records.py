@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
+from zlib import crc32
 
 import numpy as np
 
@@ -95,10 +96,15 @@ class Chunk(NamedTuple):
 
     def hashes(self, *, by_group: bool = False) -> Bits:
         """Hashes each record's content or, with `by_group`, its group if it has one."""
-        return self.wide_hashes(by_group=by_group)[:, 0]
+        return self._digests(by_group)[:, 0]
 
-    def wide_hashes(self, *, by_group: bool = False) -> Bits:  # [records, 2]
-        """Gives 128 bits of each hash. With 64, two of ten billion records would pass for copies."""
+    def wide_hashes(self) -> Bits:  # [records, 2]
+        """Gives 128 bits, with the columns' names in the second half. With 64, two of ten billion would be alike."""
+        wide = self._digests(by_group=False)
+        wide[:, 1] ^= np.array([crc32("\0".join(each.values).encode()) for each in self.records], np.uint64)
+        return wide
+
+    def _digests(self, by_group: bool) -> Bits:
         sha256, digests = hashlib.sha256, []
         for values, _, group, _ in self.records:
             try:

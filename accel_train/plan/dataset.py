@@ -150,6 +150,8 @@ def build_dataset(
 
 
 def _part(task: Task, corpus: Corpus, split: Split, source: int | None, name: str, tokens: cache.TokenCache) -> Part:
+    if not tokens.columns:
+        raise UserError(f"The {len(tokens.skipped):,} {name} records make no example. {SKIPPED_ALL}.")
     examples = task.examples(tokens)
     if examples.overflows and task.data.on_too_long == "stop":
         overflow = min(examples.overflows, key=lambda each: each.first)

@@ -3,11 +3,12 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from accel_train.config.settings import Settings
-from accel_train.data.cache_folder import code_key
+from accel_train.data.cache_folder import cached_folder, code_key, hold, note_parts
 from accel_train.data.corpus import Corpus, Split
 from accel_train.data.examples import Blocks
 from accel_train.data.ragged import Ragged
@@ -47,6 +48,11 @@ def token_file_cache(task: Task, corpus: Corpus, split: Split, source: int | Non
     if columns.keys() != {"text"} or not isinstance(task.examples(cache), Blocks):
         raise needs_records(with_ids[0])
     corpus.remembered(["ids checked", corpus.key(split, source), task.encoder.vocab_size], column.check)
+    sources = corpus.sources("train" if corpus.is_held_out(split) else split)
+    sides = (side for each in numbers for side in sources[each].sides)
+    if downloads := [side.fetch().parent for side in sides if side.fetch]:  # they are opened anew for each read
+        key, note = [each.name for each in downloads], partial(note_parts, parts=downloads, needed=True)
+        hold(cached_folder(corpus.cache, "tokens", key, ", ".join(with_ids), note), cache)
     return cache
 
 

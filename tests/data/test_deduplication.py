@@ -52,3 +52,11 @@ def test_a_run_counts_them_and_its_test_data_is_then_part_of_it(job, sample):
     assert run.facts["train_records"] == 38
     write_lines("t.txt", lines[-3:])
     assert "data.test has other content" in cli("train", status=2, output_dir="run", **settings).stderr
+
+
+def test_the_same_text_in_another_column_is_no_copy():
+    rows = [{"text": "a", "system": "b"}, {"text": "a", "input": "b"}, {"text": "a", "input": "b"}]
+    own = {"cache_dir": "cache", "deduplicate": True, "validation_fraction": 0}
+    settings = DataSettings(train=[write_lines("a.jsonl", rows)], **own)
+    schema = (Column("text"), Column("system", required=False), Column("input", required=False))
+    assert Corpus(settings, schema, 0).count("train") == 2

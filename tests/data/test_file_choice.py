@@ -54,6 +54,7 @@ def test_the_choice_follows_from_the_seed_and_the_names(budget):
     ("own", "counts"),
     [
         ({"data.all_files": True}, [20]),
+        ({"schedule.name": "wsd"}, [20]),
         ({"train.tokens": None, "train.steps": 1}, [20]),
         ({"train.tokens": 10**6}, [20]),
         ({"data.train": "web,books", "train.tokens": 1100}, [4, 2]),

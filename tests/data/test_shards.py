@@ -63,6 +63,7 @@ INDIVISIBLE = {
     "a.txt.gz": gzip.compress(DIVISIBLE["a.txt"], 0),
     "wide.txt": "\n".join(LINES).encode("utf-16"),
     "a.csv": ("text\n" + "".join(f'"{line}\nmore"\n' for line in LINES)).encode(),
+    "strings.jsonl": ('"first"\n' + JSON).encode(),
     "array.json": json.dumps([{"text": line} for line in LINES], indent=1).encode(),
 }
 
@@ -162,3 +163,14 @@ def test_progress_tells_bytes_tokens_and_the_time_left(job, monkeypatch):
     shutil.copy(job("llama")["data.train"], "a.txt")
     said = cli("prepare", **job("llama") | {"data.train": "a.txt", "data.cache_dir": "cache"}).stderr
     assert re.search(r"Tokenising the train records: ([\d.]+ kB) of \1, [\d,]+ tokens, 0:00:00 left", said)
+
+
+def test_a_shard_may_have_all_its_records_skipped(job):
+    Path("held").mkdir()
+    for name, tag in (("a", "B-PER"), ("b", "B-NEW")):
+        write_lines(f"held/{name}.jsonl", [{"text": ["Ann"], "label": [tag]}])
+    rows = [{"text": ["Ann", "ran"], "label": ["B-PER", "O"]}] * 3
+    own = {"data.train": write_lines("a.jsonl", rows), "data.validation": "held", "data.on_bad_record": "skip"}
+    settings = job("labels") | {"recipe": "token_classification"} | own
+    assert "3 train, 1 validation" in cli("prepare", **settings).stderr
+    assert "make no example" in refusal("prepare", **settings | {"data.validation": "held/b.jsonl"})

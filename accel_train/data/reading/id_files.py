@@ -1,6 +1,7 @@
 """Tells which of a source's files hold token ids, and finds the indices that lie beside them."""
 
 import struct
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -28,7 +29,7 @@ def with_ids_marked(source: Source, format: str) -> Source:
     if source.is_named and source.files[0].suffix == ".idx":
         named = list(_beside(source.files[0], ".bin", listed))
     if id_bytes and not named:
-        named = [file for file in source.files if file.suffix not in _OF_RECORDS]
+        named = [file for file in source.files if file.suffix not in _OF_RECORDS and not _is_text(file)]
     files = [each for file in named if (each := _marked(file, id_bytes, listed))]
     if not files:
         return source
@@ -45,7 +46,9 @@ def with_ids_marked(source: Source, format: str) -> Source:
 def _marked(file: File, id_bytes: int, listed: dict[str, File]) -> File | None:
     has_header = _head(file).startswith((NUMPY, *LLM_C))
     endings = () if has_header else _COMPANIONS.get(file.suffix, ())
-    companions = tuple(each for ending in endings for each in _beside(file, ending, listed))
+    companions: tuple[File, ...] = ()
+    with suppress(*[UserError] if id_bytes and "?" in file.path else ()):  # a link may be signed for its own file alone
+        companions = tuple(each for ending in endings for each in _beside(file, ending, listed))
     if not (id_bytes or companions or has_header):
         return None
     if uncompressed(bare(file.path)) != bare(file.path):
@@ -64,6 +67,12 @@ def _beside(file: File, ending: str, listed: dict[str, File]) -> Iterator[File]:
         yield File.described(file.fs, path, info_of(file.fs, path))
 
 
-def _head(file: File) -> bytes:
+def _is_text(file: File) -> bool:
+    """Any two letters would pass for an id. Among a thousand real ones, some are low enough to have a byte of zero."""
+    head = _head(file, 4096)
+    return b"\0" not in head or head.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) or uncompressed(file.path) != file.path
+
+
+def _head(file: File, size: int = 8) -> bytes:
     with reading(file.name, file.path):
-        return retried(lambda: file.fs.cat_file(file.path, 0, 8))
+        return retried(lambda: file.fs.cat_file(file.path, 0, size))

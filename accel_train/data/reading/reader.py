@@ -101,8 +101,9 @@ def pieces(file: File, schema: Schema, settings: ReadingSettings, cuts: Sequence
         return parquet_pieces(file, sha256) if stored.startswith(PARQUET) else []
     text = _text(file, read_bytes(file), settings)
     is_plain_utf8 = settings.encoding == "utf-8" and stored.removeprefix(BOM_UTF8).startswith(text.head[:64].encode())
-    is_by_line = _format(text, _first_lines(text), fields, settings) in ("text", "jsonl") and text.newline == "\n"
-    return list(cuts) if is_plain_utf8 and is_by_line else []
+    format = _format(text, _first_lines(text), fields, settings)
+    is_by_line = format == "text" or (format == "jsonl" and _first_lines(text)[0].startswith("{"))
+    return list(cuts) if is_plain_utf8 and is_by_line and text.newline == "\n" else []
 
 
 def saved_class_names(source: Source, schema: Schema, settings: ReadingSettings) -> Sequence[str]:

@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -70,8 +70,9 @@ def write_shard(folder: Path, chunks: Iterable[Chunk], encoding: Encoding, meter
         if number == 0 and meter.ahead and chunk.characters > CHUNK_CHARACTERS / 100:  # less says little of the rest
             _check_room(folder, max(1, meter.bytes) / meter.ahead)
     if skipped and not columns:
-        append(encoding.encode([]))
-    dtypes = {name: column.dtype for name, column in columns.items()} | ({RECORDS: "u1"} if kept and done else {})
+        with suppress(Exception):  # a task need not take no records, and another shard may well give the columns
+            append(encoding.encode([]))
+    dtypes = {name: column.dtype for name, column in columns.items()} | ({RECORDS: "u1"} if kept and columns else {})
     write_json(
         folder / "shard.json", {"records": done, "columns": dtypes, "skipped": skipped, "first_skips": first_skips}
     )

@@ -220,6 +220,9 @@ def _layout(file: File, path: Path, size: int, beside: dict[str, Path]) -> tuple
             return dtype, stream.tell(), int(np.prod(shape))
     if head[:8] in LLM_C:
         return np.dtype(LLM_C[head[:8]]), _LLM_C_HEADER, int.from_bytes(head[8:], "little")
+    halves = np.fromfile(path, "<u2", RECORD_TOKENS)
+    if file.id_bytes == 2 and len(halves) > 32 and halves[1::2].max() < 4 <= halves[::2].max():
+        raise UserError(f"Every second id of {file.name} is about 0, as in a file of uint32. Add data.format=uint32.")
     return np.dtype(f"<u{file.id_bytes}"), 0, None
 
 

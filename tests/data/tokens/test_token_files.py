@@ -8,10 +8,13 @@ from pathlib import Path
 import fsspec
 import numpy as np
 import pytest
-from support import assert_same_run, cli, one_epoch, preview, refusal, train
+from support import assert_same_run, cli, one_epoch, preview, refusal, train, words
 from transformers import AutoTokenizer
 
+from accel_train.config.resolving import resolve
+from accel_train.data.corpus import find_corpus
 from accel_train.data.tokens import token_files
+from accel_train.plan.plan import make_plan
 
 LENGTHS = np.array([5, 40, 1, 17, 33, 96, 8, 56])
 LAYOUTS = ["megatron", "megatron-32", "llm.c", "llm.c-llama", "nanogpt", "datatrove", "datatrove-32", "numpy"]
@@ -124,3 +127,20 @@ def test_a_trillion_tokens_are_trained_on_and_resumed(job):
     settings = job("llama") | {"data.train": "huge.bin", "data.format": "uint16", "task.isolate_documents": True}
     assert "31,250,000,000 examples" in train("run", settings | {"train.stop_after": 1}).messages
     assert_same_run(train("run", settings), train("unbroken", settings))
+
+
+def test_text_is_never_taken_for_bare_ids_nor_wide_ids_for_narrow(job, ids):
+    Path("wiki.valid.raw").write_text("Some words to score.\n" * 20)
+    settings = job("llama") | write("nanogpt", ids) | {"data.validation": "wiki.valid.raw"}
+    assert "20 validation" in cli("prepare", **settings).stderr
+    ids.astype("<u4").tofile("tokens.bin")
+    assert "Add data.format=uint32" in refusal("prepare", **settings)
+
+
+def test_clearing_the_cache_leaves_a_run_its_remote_ids(job, ids):
+    fsspec.filesystem("memory").pipe("/cleared/tokens.bin", ids.astype("<u2").tobytes())
+    own = {"data.train": "memory://cleared/tokens.bin", "data.format": "uint16", "data.cache_dir": "cache"}
+    settings = resolve(words(job("llama") | own)).settings
+    dataset = make_plan(settings, find_corpus(settings)).stages[0].train
+    cli("cache", "clear", "data.cache_dir=cache")
+    assert dataset.collate(np.zeros(1, np.int64), 0).tokens.values[:8].tolist() == ids[:8].tolist()
