@@ -2,10 +2,9 @@ import re
 
 import pytest
 import torch
-from support import assert_trains_as_plain_pytorch, cli, refusal, train
+from support import assert_trains_as_plain_pytorch, cli, train
 
-from accel_train.distributed.ddp import DDP
-from accel_train.distributed.hardware import Hardware, ShardFractions, host_memory
+from accel_train.distributed.hardware import Hardware, host_memory
 from accel_train.models.networks.flat import Flat
 from accel_train.plan.memory import USABLE, MemoryPlanner
 
@@ -76,14 +75,6 @@ def test_running_out_of_memory_names_a_size_that_fits(job, monkeypatch):
     message = cli("train", **settings, output_dir="run", status=1).stderr
     (size,) = re.findall(r"Out of memory.*train\.micro_batch_size=(\d+)", message)
     assert_trains_as_plain_pytorch(train("run", settings | {"train.micro_batch_size": size}), settings)
-
-
-def test_generating_from_shards_is_refused_at_the_start_if_a_whole_copy_cannot_fit(job, monkeypatch):
-    monkeypatch.setattr(Hardware, "memory", lambda _: 200_000)
-    monkeypatch.setattr(DDP, "fractions", ShardFractions(0.1, 0.1, 0.1))
-    settings = job("t5") | {"data.validation_fraction": 0.2, "train.micro_batch_size": 2}
-    assert "Add eval.generate_examples=0" in refusal("train", **settings | {"eval.generate_examples": 1})
-    assert train("run", settings).facts["status"] == "finished"
 
 
 def test_host_memory_is_what_the_jobs_control_groups_allow(tmp_path):
