@@ -1,7 +1,7 @@
 """Holds the records of a run, and splits them into training, validation and test."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import accumulate, chain, compress, islice, pairwise, repeat
 from pathlib import Path
 from typing import Any
@@ -10,31 +10,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from accel_train.config.privacy import DATA_KEYS, require_secrets
-from accel_train.config.settings import DataSettings, ReadingSettings, Settings
+from accel_train.config.settings import DataSettings, Settings
 from accel_train.console import warn
 from accel_train.data import survey
-from accel_train.data.cache_folder import cached_json, note_parts
+from accel_train.data.cache_folder import cached_json
 from accel_train.data.chat.columns import UNREAD_IN_0_1
 from accel_train.data.data_files import SPLITS, DataFiles, Split
 from accel_train.data.deduplication import Dropped, Hashes, write_dropped
-from accel_train.data.file_choice import Budget, choose_files
+from accel_train.data.file_choice import Budget
 from accel_train.data.hashing import Ints, key_of, permute
-from accel_train.data.reading.id_files import ID_BYTES
-from accel_train.data.reading.reader import read_records
 from accel_train.data.reading.sources import Source, search
 from accel_train.data.records import Chunk, Record, Schema
 from accel_train.data.sample import sample_folder
-from accel_train.data.shards import Reading, Shard, ShardJob, shards_of
-from accel_train.data.survey import SourceStats, Survey, SurveyWriter, holdout_threshold
-from accel_train.data.tokens.cache import VERSION
+from accel_train.data.shards import Shard, ShardJob
+from accel_train.data.source_reader import SourceReader
+from accel_train.data.survey import SourceStats, Survey, holdout_threshold
 from accel_train.data.tokens.token_files import RECORD_TOKENS, TokenFiles, needs_records
 from accel_train.data.workers import Workers
 from accel_train.errors import UserError
 from accel_train.files import fingerprint
 from accel_train.registry import TASKS
 
-_READER_VERSION = 4
-"""This is part of every cache key. Raise it when the same bytes come to give other records."""
 _DRAWS_AT_ONCE = 1 << 16
 _FLAGS_AT_ONCE = 1 << 18
 
@@ -56,17 +52,16 @@ class Corpus:
         budget: Budget | None = None,
     ) -> None:
         """Finds the sources, and reads no record yet."""
-        self._settings, self.schema, self._seed, self._budget = settings, schema, seed, budget
+        self._settings, self.schema, self._seed = settings, schema, seed
         self.cache, self.workers = settings.cache, workers or Workers()
         self._files = DataFiles(settings, schema, self.workers, filtered=filtered)
-        self._columns = [column.key for column in schema]  # once, since a plugin may be edited while the run starts
-        self._surveys: dict[tuple[Split, int], Survey] = {}
-        self._shards: dict[tuple[Split, int], list[Shard]] = {}
+        self._reader = SourceReader(settings, schema, self._files, self.workers, budget)
+        self._survey = self._reader.survey
         self._refuse_what_needs_records()
 
-    @cached_property
+    @property
     def digests(self) -> dict[Split, list[str]]:
-        return {split: list(map(self._files.digest, self._sources[split])) for split in SPLITS}
+        return self._reader.digests
 
     @cached_property
     def as_in_0_1(self) -> "Corpus":
@@ -79,11 +74,11 @@ class Corpus:
 
     def sources(self, split: Split) -> list[Source]:
         """Returns the sources that `data.<split>` names, with the files that the run reads."""
-        return self._sources[split]
+        return self._reader.sources[split]
 
     def unchosen(self) -> list[tuple[Source, Source]]:
         """Returns each training source that has more files than the budget needs: as it is read, and whole."""
-        pairs = zip(self._sources["train"], self._files.sources["train"], strict=True)
+        pairs = zip(self._reader.sources["train"], self._files.sources["train"], strict=True)
         return [(chosen, whole) for chosen, whole in pairs if len(chosen.files) < len(whole.files)]
 
     def names(self, split: Split, source: int | None = None) -> list[str]:
@@ -105,9 +100,9 @@ class Corpus:
 
     def first_records(self, split: Split, source: int, count: int) -> Iterator[Record]:
         """Yields the first of a source's files, held out or not, which takes no survey. They count as training ones."""
-        if self.is_held_out(split) or self._sources[split][source].holds_ids:
+        if self.is_held_out(split) or self._reader.sources[split][source].holds_ids:
             return iter(())
-        return islice(self._read(split, source), count)
+        return islice(self._reader.records(split, source), count)
 
     def training_and_held_out(self) -> Iterator[Record]:
         """Yields the records to find labels in, so that a rare label counts on either side of the split."""
@@ -124,15 +119,13 @@ class Corpus:
         """Returns the split's part of a source that holds token ids. What is held out is the source's end."""
         if (files := self._token_files[self._origin(split)][source]) is None or self._origin(split) != "train":
             return files
-        held_out = min(int(self._fraction("train") * files.tokens), survey.MOST_HELD_OUT * RECORD_TOKENS)
+        wanted = int(self._reader.held_out_fraction("train") * files.tokens)
+        held_out = min(wanted, survey.MOST_HELD_OUT * RECORD_TOKENS)
         end = files.tokens - (held_out if held_out > 2 else 0)
         return files.between(0, end) if split == "train" else files.between(end, files.tokens)
 
     def shards(self, split: Split, source: int) -> list[Shard]:
-        """Returns the shards of a source that `data.<split>` names. Token files need none."""
-        if (split, source) not in self._shards:
-            self._shards[split, source] = self._shards_of(self._sources[split][source], split)
-        return self._shards[split, source]
+        return self._reader.shards(split, source)
 
     def is_sampled(self, split: Split, source: int) -> bool:
         """Tells whether `data.max_records` leaves out some of the source's records."""
@@ -155,11 +148,11 @@ class Corpus:
         """Gives the training records that `data.deduplicate` drops."""
         if not self._settings.deduplicate:
             return None
-        every = [(split, source) for split in SPLITS for source in range(len(self._sources[split]))]
+        every = [(split, source) for split in SPLITS for source in self._named(split)]
         folder = self.workers.entry(
             self.cache,
             "surveys",
-            ["dropped", [[split, self._survey_key(split, source)] for split, source in every]],
+            ["dropped", [[split, self._reader.survey_key(split, source)] for split, source in every]],
             ", ".join(self.names("train")),
             self._write_dropped,
             lambda: [ShardJob(shard) for each in every for shard in self.shards(*each)],
@@ -171,23 +164,23 @@ class Corpus:
         """Returns a key that changes whenever `records` could."""
         chosen = list(self._chosen(split, source))
         if self._origin(split) != "train":
-            return fingerprint([self._survey_key(split, each) for each in chosen])
+            return fingerprint([self._reader.survey_key(split, each) for each in chosen])
         data, deciding = self._settings, SPLITS if self._settings.deduplicate and split == "train" else SPLITS[:1]
-        every = [[self._survey_key(own, each) for each in range(len(self._sources[own]))] for own in deciding]
+        every = [[self._reader.survey_key(own, each) for each in self._named(own)] for own in deciding]
         return fingerprint(
             [every, split, chosen, split == "train" and data.max_records and [data.max_records, self._seed]]
         )
 
     def stats(self, split: Split) -> SourceStats:
         """Returns the total counts of the sources that `data.<split>` names."""
-        return sum((self._survey(split, each).stats for each in range(len(self._sources[split]))), SourceStats())
+        return sum((self._survey(split, each).stats for each in self._named(split)), SourceStats())
 
     def remembered(self, key: object, find: Callable[[], object]) -> Any:
         """Returns, as JSON, what `find` learns from the training records. It is cached, so a warm start reads none."""
 
         def checked() -> object:
             found = find()  # it may have stopped short of the check that ends a pass
-            for source in self._sources["train"]:
+            for source in self._reader.sources["train"]:
                 self._files.check_unchanged(source)
             return found
 
@@ -209,29 +202,21 @@ class Corpus:
                     raise UserError(f"data.{key} works on records, and {name} is one stream of token ids. Remove it.")
 
     @cached_property
-    def _sources(self) -> dict[Split, list[Source]]:
-        found = dict(self._files.sources)
-        if self._budget:
-            found["train"] = choose_files(
-                found["train"], self._budget, lambda part: self._surveyed(part, "train").stats.characters
-            )
-        return {split: list(map(self._files.readable, sources)) for split, sources in found.items()}
-
-    @cached_property
     def _token_files(self) -> dict[Split, list[TokenFiles | None]]:
         return {
             split: [TokenFiles.of(each.files, each.name) if each.holds_ids else None for each in sources]
-            for split, sources in self._sources.items()
+            for split, sources in self._reader.sources.items()
         }
 
     def _origin(self, split: Split) -> Split:
         return "train" if split == "validation" and not self._files.sources["validation"] else split
 
-    def _chosen(self, split: Split, source: int | None) -> Iterable[int]:
-        return range(len(self._files.sources[self._origin(split)])) if source is None else [source]
+    def _named(self, split: Split) -> range:
+        """Numbers the sources that `data.<split>` itself names."""
+        return range(len(self._files.sources[split]))
 
-    def _fraction(self, split: Split) -> float:
-        return self._settings.validation_fraction if split == self._origin("validation") == "train" else 0.0
+    def _chosen(self, split: Split, source: int | None) -> Iterable[int]:
+        return self._named(self._origin(split)) if source is None else [source]
 
     def _count(self, split: Split, source: int) -> int:
         if (files := self.token_files(split, source)) is not None:
@@ -244,7 +229,7 @@ class Corpus:
     def _held_out(self) -> list[Ints]:
         """Tells, for each training source, which of its candidates are held out."""
         hashes = [self._survey("train", each).hashes for each in self._chosen("train", None)]
-        limit = holdout_threshold(hashes, self._fraction("train"))
+        limit = holdout_threshold(hashes, self._reader.held_out_fraction("train"))
         return [np.flatnonzero(each < limit) for each in hashes]
 
     @cached_property
@@ -295,7 +280,10 @@ class Corpus:
                 yield number, start, min(start + _FLAGS_AT_ONCE, last)
 
     def _is_trained_on(self, source: int, start: int, end: int) -> NDArray[np.bool_]:
-        held_out, flags = self._survey("train", source).numbers[self._held_out[source]], np.ones(end - start, bool)
+        held_out, flags = (
+            self._survey("train", source).numbers[self._held_out[source]],
+            np.ones(end - start, bool),
+        )
         flags[held_out[(start <= held_out) & (held_out < end)] - start] = False
         return flags
 
@@ -313,9 +301,7 @@ class Corpus:
                     yield self._firsts[source] + start + places, hashes[places]
 
         sources = self._chosen("train", None)
-        given = (
-            each for split in SPLITS[1:] for at in range(len(self._sources[split])) for *_, each in contents(split, at)
-        )
+        given = (each for split in SPLITS[1:] for at in self._named(split) for *_, each in contents(split, at))
         total = sum(self.stats(split).records for split in SPLITS)
         scored = chain(map(self._held_out_hashes, sources), given)
         write_dropped(folder, scored, training(), np.diff(self._firsts).tolist(), total)
@@ -327,57 +313,7 @@ class Corpus:
             return (self._survey("train", source).candidates[place] for place in self._validated[source].tolist())
         self._survey(split, source)  # which finds any fault before a record is given out
         flags = chain.from_iterable(each.tolist() for _, each in self.kept(split, source))
-        return compress(self._read(split, source), chain(flags, repeat(False)))
-
-    def _read(self, split: Split, source: int) -> Iterator[Record]:
-        found = self._sources[split][source]
-        try:
-            yield from read_records(found, self.schema, self._reading(found, split).settings, lambda _: None)
-        except UserError:
-            self._files.check_unchanged(found)  # which is the better explanation of a record cut in two
-            raise
-        self._files.check_unchanged(found)
-
-    def _reading(self, source: Source, split: Split) -> Reading:
-        values = self._settings.model_dump(mode="json", include=set(ReadingSettings.model_fields))
-        if split != "train":  # only training records are held out, so only they need a group
-            values["group_field"] = None
-        if values["format"] in ID_BYTES and not source.holds_ids:  # it is there for others of the run's files
-            values["format"] = "auto"
-        settings, key = ReadingSettings(**values), fingerprint([_READER_VERSION, VERSION, values, self._columns])
-        fraction, deduplicates = self._fraction(split), self._settings.deduplicate
-        return Reading(source.name, self.cache, self.schema, settings, key, fraction, deduplicates)
-
-    def _shards_of(self, source: Source, split: Split) -> list[Shard]:
-        files = () if source.holds_ids else self._files.readable(source).files
-        return shards_of(files, self._files.digested(source), self._reading(source, split))
-
-    def _survey_key(self, split: Split, source: int) -> list[object]:
-        return self._reading(self._sources[split][source], split).survey_key(self.digests[split][source])
-
-    def _survey(self, split: Split, source: int) -> Survey:
-        if (split, source) not in self._surveys:
-            found = self._sources[split][source]
-            own = self._surveyed(found, split)
-            if not (own.stats.records or found.holds_ids):
-                next(self._read(split, source))  # which says why
-            self._surveys[split, source] = own
-        return self._surveys[split, source]
-
-    def _surveyed(self, source: Source, split: Split) -> Survey:
-        reading, jobs = self._reading(source, split), cache(lambda: list(map(ShardJob, self._shards_of(source, split))))
-
-        def merge(draft: Path) -> None:
-            merged = SurveyWriter(draft, reading.fraction)
-            for job in jobs():
-                merged.add(Survey(job.shard.survey_folder))
-            merged.finish()
-            note_parts(draft, (job.shard.survey_folder for job in jobs()), needed=False)
-
-        key = reading.survey_key(self._files.digest(source))
-        return Survey(
-            self.workers.entry(self.cache, "surveys", key, source.name, merge, jobs, f"Reading {source.name}")
-        )
+        return compress(self._reader.records(split, source), chain(flags, repeat(False)))
 
 
 def find_corpus(settings: Settings, budget: Budget | None = None) -> Corpus:
