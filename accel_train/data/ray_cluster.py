@@ -14,7 +14,6 @@ from typing import Any
 from accel_train.errors import RunError, UserError, explained, first_line, require_extra
 from accel_train.files import Unwritable
 
-_ONE_THREAD = {"RAYON_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_worker_niceness": "0"}
 """Despite its name, the second keeps Ray on loopback on Linux too. Without the third, any busy program starves it."""
 
@@ -31,7 +30,7 @@ def ray_tasks(
     import ray
 
     with _mark_in(cache) as mark, _connected(workers):
-        task = ray.remote(num_cpus=1, runtime_env={"env_vars": _ONE_THREAD})(_checked)
+        task = ray.remote(num_cpus=1)(_checked)
         stored, started = ray.put(shared), {}
 
         def submit(*arguments: object) -> Future[int]:
@@ -112,4 +111,5 @@ def _checked(mark: str, function: Callable[..., int], *arguments: object) -> int
             f"The Ray node {os.uname().nodename} does not share the cache {Path(mark).parent}. "
             "Give a data.cache_dir that every node has mounted at the same path."
         )
+    os.environ["RAYON_NUM_THREADS"] = "1"  # in a `runtime_env`, it would keep Ray from using its ready workers
     return function(*arguments)

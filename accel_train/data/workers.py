@@ -129,6 +129,7 @@ class Workers:
                 yield pool
         elif on_ray and (shipment := _Shipment.of(tool, jobs[0], self.plugins)):
             with ray_tasks(_run_shipped, shipment, given, cache_dir) as (submit, width):
+                _start([submit(None, 0) for _ in range(min(given or 0, len(jobs)))])
                 yield _Pool(lambda job, ahead: submit(_pickled(job), ahead), width)
         elif count and (shipment := _Shipment.of(tool, jobs[0], self.plugins)):
             with _processes(count, sharers, shipment) as pool:
@@ -210,6 +211,7 @@ def _processes(count: int, sharers: int, shipment: _Shipment) -> Iterator[_Pool]
     env = {"RAYON_NUM_THREADS": str(-(-_cores() // (count * sharers))), "OMP_NUM_THREADS": "1"}
     pool = loky.ProcessPoolExecutor(count, initializer=_follow_parent, initargs=(os.getpid(),), env=env)
     try:
+        _start([pool.submit(_run_shipped, shipment, None, 0) for _ in range(count)])
         yield _Pool(lambda job, ahead: pool.submit(_run_shipped, shipment, _pickled(job), ahead), lambda: 2 * count)
     except BrokenExecutor as error:
         raise RunError(
@@ -218,6 +220,12 @@ def _processes(count: int, sharers: int, shipment: _Shipment) -> Iterator[_Pool]
         ) from None
     finally:
         pool.shutdown(kill_workers=True)
+
+
+def _start(workers: Sequence[Future[int]]) -> None:
+    """Waits until they have all imported the task, so that one that cannot fails before any work is shared out."""
+    for each in workers:
+        each.result()
 
 
 def _follow_parent(parent: int) -> None:
@@ -238,8 +246,11 @@ def _pickled(thing: object) -> bytes:
     return cloudpickle.dumps(thing)
 
 
-def _run_shipped(shipment: _Shipment, pickled_job: bytes, ahead: int) -> int:
-    tool, job = _unpacked(shipment), pickle.loads(pickled_job)
+def _run_shipped(shipment: _Shipment, pickled_job: bytes | None, ahead: int) -> int:
+    tool = _unpacked(shipment)
+    if pickled_job is None:
+        return 0
+    job = pickle.loads(pickled_job)
     try:
         return _run_job(job, tool, Meter(job.size, ahead))
     except UserError as error:  # a subclass may not come back from a pickle as it was
