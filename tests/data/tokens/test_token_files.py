@@ -3,6 +3,8 @@
 import json
 import os
 import struct
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import fsspec
@@ -144,3 +146,18 @@ def test_clearing_the_cache_leaves_a_run_its_remote_ids(job, ids):
     dataset = make_plan(settings, find_corpus(settings)).stages[0].train
     cli("cache", "clear", "data.cache_dir=cache")
     assert dataset.collate(np.zeros(1, np.int64), 0).tokens.values[:8].tolist() == ids[:8].tolist()
+
+
+def test_a_link_that_is_signed_for_the_ids_alone_needs_no_index(job, ids):
+    class Signed(SimpleHTTPRequestHandler):
+        def send_head(self):
+            return super().send_head() if ".bin?" in self.path else self.send_error(403)
+
+    settings = job("llama") | write("nanogpt", ids)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Signed) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            link = f"http://127.0.0.1:{server.server_port}/tokens.bin?X-Amz-Signature=abc"
+            assert preview(settings | {"data.train": link}, 2) == preview(settings, 2)
+        finally:
+            server.shutdown()
