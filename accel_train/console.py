@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -139,6 +139,21 @@ def redact_diagnostics() -> None:
 
 def _traceback_of(error: BaseException | None) -> str:
     return redacted("".join(traceback.format_exception(error))).rstrip()
+
+
+class BarOnTerminal:
+    """As a context manager, it draws its bar only where there is a terminal."""
+
+    _bar: Progress
+
+    def __enter__(self) -> Self:
+        if terminal.is_terminal:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if terminal.is_terminal:
+            self._bar.stop()
 
 
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:

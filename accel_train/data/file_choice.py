@@ -32,9 +32,9 @@ class Budget(NamedTuple):
     @classmethod
     def of(cls, settings: Settings, schema: Schema) -> Self | None:
         """Returns None where all the files are needed, or the text does not tell how many tokens it will give."""
-        data, is_running_text = settings.data, [column.kind for column in schema] == ["text"]
+        data = settings.data
         weights = [settings.in_stage(stage).data.weights for stage in settings.active_stages.values()]
-        if not (settings.train.tokens and is_running_text) or data.all_files or data.max_records:
+        if not (settings.train.tokens and is_running_text(schema)) or data.all_files or data.max_records:
             return None
         if any(weights) and not all(weights):  # those without go by the sources' whole sizes
             return None
@@ -43,9 +43,13 @@ class Budget(NamedTuple):
         return cls(tokens, shares or None, settings.seed if data.shuffle else None, settings.schedule.name == "wsd")
 
 
+def is_running_text(schema: Schema) -> bool:
+    return [column.kind for column in schema] == ["text"]
+
+
 def choose_files(sources: Sequence[Source], budget: Budget, characters: Callable[[Source], int]) -> list[Source]:
     """Returns the sources with only the files that are needed. One file of each is read, to see what its bytes hold."""
-    if budget.can_grow and sum(_bytes(each.files) for each in sources) < SMALL_CORPUS:
+    if budget.can_grow and sum(total_bytes(each.files) for each in sources) < SMALL_CORPUS:
         return list(sources)
     can_choose = [len(each.files) > 1 and not each.holds_ids and all(map(_has_size, each.files)) for each in sources]
     if not (any if budget.shares else all)(can_choose):  # sources that are concatenated have to keep their proportions
@@ -55,7 +59,7 @@ def choose_files(sources: Sequence[Source], budget: Budget, characters: Callable
     if budget.shares:
         parts = {each: budget.shares[each] * budget.tokens / max(1, tokens[each]) for each in orders}
     else:
-        least = max(_bytes(order[:1]) / max(1, _bytes(order)) for order in orders.values())
+        least = max(total_bytes(order[:1]) / max(1, total_bytes(order)) for order in orders.values())
         parts = dict.fromkeys(orders, max(least, budget.tokens / max(1, sum(tokens.values()))))
     return [
         _part(source, orders[each], parts[each]) if each in orders else source for each, source in enumerate(sources)
@@ -74,12 +78,12 @@ def _order(source: Source, seed: int | None) -> list[File]:
 def _estimated_tokens(source: Source, order: list[File], characters: Callable[[Source], int]) -> float:
     for count, file in enumerate(order, 1):
         if found := characters(replace(source, files=(file,))):
-            return found / CHARACTERS_A_TOKEN * _bytes(order) / _bytes(order[:count])
+            return found / CHARACTERS_A_TOKEN * total_bytes(order) / total_bytes(order[:count])
     return 0
 
 
 def _part(source: Source, order: list[File], share: float) -> Source:
-    wanted, totals = int(share * _bytes(order)), accumulate(file.size or 0 for file in order)
+    wanted, totals = int(share * total_bytes(order)), accumulate(file.size or 0 for file in order)
     count = next((count for count, total in enumerate(totals, 1) if total >= max(1, wanted)), len(order))
     chosen = set(order[:count])
     return replace(source, files=tuple(file for file in source.files if file in chosen))
@@ -89,5 +93,5 @@ def _has_size(file: File) -> bool:
     return file.size is not None
 
 
-def _bytes(files: Sequence[File]) -> int:
+def total_bytes(files: Sequence[File]) -> int:
     return sum(file.size or 0 for file in files)

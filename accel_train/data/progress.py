@@ -4,13 +4,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Self
 
 from rich.filesize import decimal
 from rich.progress import BarColumn, Progress, TextColumn
 
 from accel_train import console
-from accel_train.console import abbreviated, printable, say, terminal
+from accel_train.console import BarOnTerminal, abbreviated, printable, say, terminal
 from accel_train.urls import redacted
 
 
@@ -37,7 +36,7 @@ class Meter:
             self.report(0, count)
 
 
-class DataProgress:
+class DataProgress(BarOnTerminal):
     """This is a bar on a terminal, and an occasional line elsewhere."""
 
     def __init__(self, description: str, total: int) -> None:
@@ -47,15 +46,6 @@ class DataProgress:
         columns = TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[figures]}")
         self._bar = Progress(*columns, console=terminal, transient=True, redirect_stdout=False)
         self._task = self._bar.add_task(self._description, total=total, figures="")
-
-    def __enter__(self) -> Self:
-        if terminal.is_terminal:
-            self._bar.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if terminal.is_terminal:
-            self._bar.stop()
 
     def advance(self, size: int, tokens: int) -> None:
         self._bytes, self._tokens = self._bytes + size, self._tokens + tokens

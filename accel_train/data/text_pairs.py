@@ -2,7 +2,6 @@
 
 import reprlib
 from collections.abc import Mapping
-from itertools import islice
 from typing import Any
 
 from accel_train.config.settings import ReadingSettings
@@ -10,7 +9,7 @@ from accel_train.data.corpus import Corpus
 from accel_train.data.labels import as_number
 from accel_train.data.reading.fields import FieldMap
 from accel_train.data.reading.lists import read_list
-from accel_train.data.reading.reader import read_rows
+from accel_train.data.reading.reader import first_rows
 from accel_train.data.records import BadRecord, Column, Value
 
 _MOST_NUMBERED = 100
@@ -29,12 +28,7 @@ def find_doubt(corpus: Corpus, settings: ReadingSettings) -> str | None:
     """Describes a column of scores that would teach nothing or the wrong order, or one that would be passed over."""
     for number, source in enumerate(corpus.sources("train")):
         fields, records = FieldMap(TEXT_PAIRS, settings), corpus.records("train", number)
-        rows = [
-            row
-            for _, row in islice(read_rows(source.files[0], fields, settings), _ROWS_REVIEWED)
-            if isinstance(row, dict)
-        ]
-        keys = list(dict.fromkeys(key for row in rows for key in row))
+        rows, keys = first_rows(source.files[0], fields, settings, _ROWS_REVIEWED)
         values = {key: {as_number(row.get(key)) for row in rows} for key in keys if not fields.ignores(key)}
         if not (path := fields.find(TEXT_PAIRS[-1], keys)):
             if key := next((key for key, own in values.items() if _are_scores(own)), None):

@@ -21,10 +21,10 @@ from accel_train.optim.optimizers import optimizer_of
 
 
 def backends() -> dict[str, type[Backend]]:
-    """Returns them by the name of their launch config, from the one that shards least. DeepSpeed may be missing."""
+    """Returns them by their configs' names, in the order in which a plan breaks ties. DeepSpeed may be missing."""
     from accel_train.distributed import fsdp, zero
 
-    sharding = [zero.ZeRO1, zero.ZeRO2, fsdp.HSDP, fsdp.FSDP2, zero.ZeRO3]
+    sharding = [zero.ZeRO1, zero.ZeRO2, fsdp.FSDP2, fsdp.HSDP, zero.ZeRO3]
     return {"ddp": DDP, **{each.name: each for each in sharding}, "zero3_offload": zero.OffloadedZeRO3}
 
 

@@ -1,7 +1,7 @@
 """Estimates what a planned run will take on devices that are not at hand: hours, memory, traffic and disk."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,18 +10,17 @@ import torch
 from accel_train.config.settings import Settings
 from accel_train.console import track
 from accel_train.data.corpus import SPLITS, Corpus, Split, find_corpus
-from accel_train.data.file_choice import CHARACTERS_A_TOKEN, Budget
+from accel_train.data.file_choice import CHARACTERS_A_TOKEN, Budget, is_running_text, total_bytes
 from accel_train.data.hashing import sample
-from accel_train.data.reading.sources import Source
 from accel_train.data.sampler import StageSpan
 from accel_train.distributed.cluster import Cluster
 from accel_train.distributed.devices import GPU
 from accel_train.distributed.hardware import Hardware
 from accel_train.distributed.parallelize import backends
 from accel_train.kernels.matmul import peak_flops
-from accel_train.optim.optimizers import optimizer_of
 from accel_train.optim.schedules import Schedule
 from accel_train.plan.launches import GIB, Launch, LaunchPlanner, Machines
+from accel_train.plan.memory import checkpoint_bytes
 from accel_train.plan.plan import Plan
 from accel_train.registry import TASKS
 
@@ -72,8 +71,8 @@ def sampled_corpus(settings: Settings) -> Corpus:
     weights = max((settings.in_stage(each).data.weights for each in settings.active_stages.values()), key=len)
     shares = [each / sum(weights) for each in weights] or None
     budget = Budget(min(_TOKENS_SAMPLED, settings.train.tokens or math.inf), shares, settings.seed)
-    is_running_text = [column.kind for column in TASKS[settings.task.name].schema] == ["text"]  # labels need them all
-    return find_corpus(settings, budget if is_running_text and not settings.data.max_records else None)
+    can_sample = is_running_text(TASKS[settings.task.name].schema)  # labels need them all
+    return find_corpus(settings, budget if can_sample and not settings.data.max_records else None)
 
 
 def forecast(plan: Plan, cluster: Cluster, gpu: GPU | None, utilisation: float) -> Forecast:
@@ -107,7 +106,7 @@ def forecast(plan: Plan, cluster: Cluster, gpu: GPU | None, utilisation: float) 
         utilisation=utilisation,
         hours=hours,
         backends=launches,
-        choice=_choice(launches, cluster),
+        choice=_choice(launches),
         disk=_disk(plan, steps, hours),
     )
 
@@ -118,11 +117,9 @@ def fills_no_batch(plan: Plan) -> bool:
 
 
 def _share_read(corpus: Corpus) -> float:
-    def size(sources: Iterable[Source]) -> int:
-        return sum(file.size or 0 for source in sources for file in source.files)
-
-    unread = sum(size([whole]) - size([chosen]) for chosen, whole in corpus.unchosen())
-    return 1 - unread / (size(corpus.sources("train")) + unread) if unread else 1.0
+    read = sum(total_bytes(each.files) for each in corpus.sources("train"))
+    unread = sum(total_bytes(whole.files) - total_bytes(chosen.files) for chosen, whole in corpus.unchosen())
+    return 1 - unread / (read + unread) if unread else 1.0
 
 
 def _extent(plan: Plan, span: StageSpan) -> tuple[int, int]:
@@ -149,13 +146,11 @@ def _work(plan: Plan, stage: int) -> _Work:
     return _Work(*_extent(plan, span), sum(each.token_count for each in batches) / count, flops / count)
 
 
-def _choice(launches: dict[str, Launch], cluster: Cluster) -> str | None:
+def _choice(launches: dict[str, Launch]) -> str | None:
     """Returns the config that fits and sends least, above all between nodes. Offloading comes last."""
     costs = {
         name: (each.host_gib, each.between_nodes_gib, each.sent_gib) for name, each in launches.items() if each.fits
     }
-    if cluster.nodes == 1:
-        costs.pop("hsdp", None)  # which is then fsdp2
     return min(costs, key=costs.__getitem__, default=None)
 
 
@@ -168,9 +163,7 @@ def _disk(plan: Plan, steps: int, hours: float) -> Disk:
     held = int(max(by_steps, 60 * hours / (kept.minutes or math.inf))) + milestones
     if kept.keep is not None:  # the last milestone's place is until then that of the one being written
         held = min(held, kept.keep + milestones + bool(kept.best)) if kept.keep else 1 + bool(kept.best)
-    weights = costs.trained if plan.spec.base else costs.parameters
-    floats = weights + optimizer_of(settings).state_floats * costs.trained
-    return Disk(_cache_bytes(plan) / GIB, held, 4 * floats / GIB, 4 * costs.parameters / GIB)
+    return Disk(_cache_bytes(plan) / GIB, held, checkpoint_bytes(plan.spec, settings) / GIB, 4 * costs.parameters / GIB)
 
 
 def _cache_bytes(plan: Plan) -> float:

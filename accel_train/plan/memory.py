@@ -131,6 +131,12 @@ def estimated_bytes(
     return int(state), per_token
 
 
+def checkpoint_bytes(spec: ModelSpec, settings: Settings) -> float:
+    costs = spec.costs
+    weights = costs.trained if spec.base else costs.parameters
+    return 4 * (weights + costs.trained * optimizer_of(settings).state_floats)
+
+
 def limit_for(settings: Settings, hardware: Hardware, state: int, per_token: int, *, padded: bool) -> MicroBatchLimit:
     if settings.train.micro_batch_size != "auto":
         return MicroBatchLimit(examples=settings.train.micro_batch_size)

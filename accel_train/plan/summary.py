@@ -13,6 +13,7 @@ from accel_train.config.resolving import RunRequest
 from accel_train.config.scaling import Scale
 from accel_train.console import abbreviated, counted, printable, say, terminal, warn
 from accel_train.data.corpus import SPLITS, Corpus
+from accel_train.data.file_choice import total_bytes
 from accel_train.data.hashing import sample
 from accel_train.data.tokens.long_texts import passages
 from accel_train.models.kinds import ModelKind
@@ -110,7 +111,7 @@ def report_overflows(dataset: Dataset, corpus: Corpus, spec: ModelSpec) -> None:
 def _data_lines(plan: Plan) -> Iterator[tuple[str, str]]:
     corpus, how = plan.corpus, "a seeded choice" if plan.settings.data.shuffle else "the first"
     for chosen, whole in corpus.unchosen():
-        sizes = [decimal(sum(file.size or 0 for file in each.files)) for each in (chosen, whole)]
+        sizes = [decimal(total_bytes(each.files)) for each in (chosen, whole)]
         part = f"{len(chosen.files):,} of {len(whole.files):,} files, {sizes[0]} of {sizes[1]}"
         yield "files", f"{whole.name}: {part}; {how}, enough for train.tokens. data.all_files=true takes all."
     records, tokens = Counter[str](), Counter[str]()

@@ -3,11 +3,10 @@
 import time
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Self
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from accel_train.console import figure, say, terminal
+from accel_train.console import BarOnTerminal, figure, say, terminal
 from accel_train.metrics.classes import is_detail
 
 _SAMPLE_CHARACTERS = 200
@@ -27,7 +26,7 @@ def describe_metrics(metrics: Mapping[str, float]) -> str:
     )
 
 
-class ProgressDisplay:
+class ProgressDisplay(BarOnTerminal):
     """Draws a progress bar on a terminal, and prints plain lines anywhere else."""
 
     def __init__(self, step: int, total: int) -> None:
@@ -41,15 +40,6 @@ class ProgressDisplay:
         )
         self._bar = Progress(*columns, console=terminal, disable=not terminal.is_terminal, refresh_per_second=4)
         self._task = self._bar.add_task("", total=total, completed=step)
-
-    def __enter__(self) -> Self:
-        if terminal.is_terminal:
-            self._bar.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if terminal.is_terminal:
-            self._bar.stop()
 
     def update(self, step: int, loss: float, tokens_per_second: float) -> None:
         first_step, started = self._since

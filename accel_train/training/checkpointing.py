@@ -19,7 +19,7 @@ from accel_train.distributed.backend import Backend
 from accel_train.distributed.hardware import host_memory
 from accel_train.files import write_json
 from accel_train.models.structure import Tensors
-from accel_train.optim.optimizers import optimizer_of
+from accel_train.plan.memory import checkpoint_bytes
 from accel_train.runs.checkpoints import Checkpoints, TrainState, synced_digest
 from accel_train.runs.folder import RunFolder
 from accel_train.training.loop import StepInfo
@@ -119,8 +119,7 @@ class CheckpointWriter:
         self._checkpoints, self._settings, self._backend, self._world = checkpoints, settings, backend, backend.world
         self._thread = ThreadPoolExecutor(1, "checkpoints")
         self._pending: _Pending | None = None
-        costs, floats = backend.spec.costs, optimizer_of(settings).state_floats
-        self._bytes = 4 * ((costs.trained if backend.spec.base else costs.parameters) + costs.trained * floats)
+        self._bytes = checkpoint_bytes(backend.spec, settings)
         sharers = self._world.size if backend.shards_weights else 1
         self._file_bytes = min(_FILE_BYTES, math.ceil(self._bytes / sharers))
         self.seconds = self._bytes / _USUAL_BYTES_PER_SECOND / self._world.size

@@ -5,8 +5,8 @@ import reprlib
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
-from typing import Literal
+from itertools import chain, islice
+from typing import Any, Literal
 
 from accel_train.config.settings import Format, ReadingSettings
 from accel_train.data.reading.fields import FieldMap
@@ -101,8 +101,9 @@ def pieces(file: File, schema: Schema, settings: ReadingSettings, cuts: Sequence
         return parquet_pieces(file, sha256) if stored.startswith(PARQUET) else []
     text = _text(file, read_bytes(file), settings)
     is_plain_utf8 = settings.encoding == "utf-8" and stored.removeprefix(BOM_UTF8).startswith(text.head[:64].encode())
-    format = _format(text, _first_lines(text), fields, settings)
-    is_by_line = format == "text" or (format == "jsonl" and _first_lines(text)[0].startswith("{"))
+    lines = _first_lines(text)
+    format = _format(text, lines, fields, settings)
+    is_by_line = format == "text" or (format == "jsonl" and lines[0].startswith("{"))
     return list(cuts) if is_plain_utf8 and is_by_line and text.newline == "\n" else []
 
 
@@ -144,6 +145,14 @@ def read_rows(file: File, fields: FieldMap, settings: ReadingSettings, piece: Pi
         refuse_lone_side(file, fields)
     rows = read_csv(text, fields, settings)
     return joined_into_sentences(rows, fields) if fields.reads_tags else rows
+
+
+def first_rows(
+    file: File, fields: FieldMap, settings: ReadingSettings, count: int
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """Returns those among a file's first rows that have columns, and all their keys in order."""
+    rows = [row for _, row in islice(read_rows(file, fields, settings), count) if isinstance(row, dict)]
+    return rows, list(dict.fromkeys(key for row in rows for key in row))
 
 
 def _settle(file: File, fields: FieldMap, settings: ReadingSettings) -> bool:

@@ -3,7 +3,6 @@
 import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
 from typing import NamedTuple
 
 import regex
@@ -11,7 +10,7 @@ from pydantic_core import from_json
 
 from accel_train.config.settings import ReadingSettings
 from accel_train.data.reading.fields import FieldMap, spelling
-from accel_train.data.reading.reader import read_rows
+from accel_train.data.reading.reader import first_rows, read_rows
 from accel_train.data.reading.sources import File, Source
 from accel_train.data.records import Schema
 from accel_train.data.tokens.long_texts import passages
@@ -68,8 +67,7 @@ def find_absent_field(sources: Iterable[Source], schema: Schema, settings: Readi
 def find_rival_label(source: Source, schema: Schema, settings: ReadingSettings) -> str | None:
     """Describes a column of classes beside a `score` that would be the label. That may be votes, or a confidence."""
     fields = FieldMap(schema, settings)
-    rows = [row for _, row in islice(read_rows(source.files[0], fields, settings), _ROWS) if isinstance(row, dict)]
-    keys = list(dict.fromkeys(key for row in rows for key in row))
+    rows, keys = first_rows(source.files[0], fields, settings, _ROWS)
     read = {column.name: path[0] for column in fields.columns if (path := fields.find(column, keys))}
     if "label" in fields.given or spelling(score := read.get("label", "")) != "score":
         return None
@@ -82,8 +80,7 @@ def find_rival_label(source: Source, schema: Schema, settings: ReadingSettings) 
 
 def _in_file(file: File, schema: Schema, settings: ReadingSettings, any_prose: bool) -> UnreadText | None:
     fields = FieldMap(schema, settings, all_text=True)
-    rows = [row for _, row in islice(read_rows(file, fields, settings), _ROWS) if isinstance(row, dict)]
-    keys = list(dict.fromkeys(key for row in rows for key in row))
+    rows, keys = first_rows(file, fields, settings, _ROWS)
     found = {column: path[0] for column in fields.columns if (path := fields.find(column, keys))}
     replaced = {
         name for column, key in found.items() if all(row.get(key) for row in rows) for name in column.instead_of
