@@ -11,14 +11,19 @@ from typing import Any
 import click
 
 from accel_train.config.keys import read_value
+from accel_train.config.privacy import DATA_KEYS, lost_secrets
 from accel_train.config.recipes import read_words
+from accel_train.console import warn
 from accel_train.errors import UserError, explained
 from accel_train.files import expanded, is_stream
 from accel_train.gc_tuning import reduced_gc
+from accel_train.inference.saved_model import SavedModel
 from accel_train.runs.folder import RunFolder
 
 _DATA = ("data.train", "data.validation", "data.test")
 _MODELS = ("RUN", "model.name", "tokenizer.name")
+
+checkpoint_option = click.option("--checkpoint", metavar="best|last|STEP", help="Other weights than the final ones.")
 
 
 def command_with_settings(function: Callable[..., None], usage: str = "SETTINGS") -> click.Command:
@@ -43,6 +48,13 @@ def refuse_overwriting(option: str, output: Path, words: Sequence[str], settings
     for key, name in [*_texts(typed), *_texts(settings)]:
         if not is_stream(output) and _reads(key, name, output):
             raise UserError(f"{option} {output} would change an input, {key}={name}. Give another place.")
+
+
+def noting_secrets(saved: SavedModel) -> SavedModel:
+    """Warns of secrets that were not saved, which only the task may need. Data that lost one is refused when read."""
+    for key in sorted(lost_secrets(saved.settings).keys() - set(DATA_KEYS)):
+        warn(f"{key} was saved without its secret. If the model needs that, add {key}=…")
+    return saved
 
 
 def print_json(value: Any) -> None:

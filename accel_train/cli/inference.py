@@ -1,43 +1,12 @@
 """Defines the commands that use a trained model."""
 
-import json
-from pathlib import Path
-
 import click
 
-from accel_train.cli.common import command_with_settings, output_option, print_json, refuse_overwriting
-from accel_train.config.privacy import DATA_KEYS, lost_secrets
-from accel_train.console import printable, say, warn
+from accel_train.cli.common import checkpoint_option, command_with_settings, noting_secrets, print_json
+from accel_train.console import printable, say
 from accel_train.errors import require_extra
-from accel_train.files import write_output
-from accel_train.inference.evaluate import evaluate
 from accel_train.inference.export import export_model
 from accel_train.inference.generate import find_generator, generate_outputs
-from accel_train.inference.saved_model import SavedModel, find_saved_model
-
-checkpoint_option = click.option("--checkpoint", metavar="best|last|STEP", help="Other weights than the final ones.")
-
-
-@command_with_settings
-@click.argument("run")
-@checkpoint_option
-@output_option(
-    "--predictions",
-    suffixes=(".jsonl", ".json", ".ndjson"),
-    help="Write every input, output and reference to this .jsonl or .json file.",
-)
-def eval(run: str, words: tuple[str, ...], checkpoint: str | None, predictions: Path | None) -> None:
-    """Print a model's validation metrics as JSON or, with data.test=FILE, its test metrics."""
-    saved = _noting_secrets(find_saved_model(run, words, checkpoint))
-    if predictions:
-        inputs = {"RUN": str(saved.folder or run), **saved.settings.model_dump(mode="json")}
-        refuse_overwriting("--predictions", predictions, words, inputs)
-    evaluation = evaluate(saved, predict_all=predictions is not None)
-    print_json(evaluation.metrics)
-    if predictions:
-        rows = [each.as_texts() | each.output.as_json() for each in evaluation.predictions]
-        lines = [json.dumps(rows, indent=2)] if predictions.suffix.lower() == ".json" else map(json.dumps, rows)
-        write_output(predictions, "".join(f"{line}\n" for line in lines))
 
 
 @command_with_settings
@@ -50,7 +19,7 @@ def generate(
     run: str, words: tuple[str, ...], checkpoint: str | None, prompts: tuple[str, ...], file: str | None, as_json: bool
 ) -> None:
     """Run the task on new inputs. RUN may also be a Hub id, with recipe=NAME."""
-    results = generate_outputs(_noting_secrets(find_generator(run, words, checkpoint)), prompts, file)
+    results = generate_outputs(noting_secrets(find_generator(run, words, checkpoint)), prompts, file)
     parted = len(results) > 1 and any("\n" in output.text for _, output in results)
     for number, (given, output) in enumerate(results, 1):
         if as_json:
@@ -88,7 +57,7 @@ def serve(
     from accel_train.serving import server
 
     address = server.checked_address(host, api_key, allow_anonymous=allow_anonymous)
-    server.serve(_noting_secrets(find_generator(run, words, checkpoint)), address, port, api_key, max_tokens)
+    server.serve(noting_secrets(find_generator(run, words, checkpoint)), address, port, api_key, max_tokens)
 
 
 @command_with_settings
@@ -104,11 +73,4 @@ def export(
     print(printable(export_model(run, dest, words, checkpoint, public=public, dtype=dtype)))
 
 
-def _noting_secrets(saved: SavedModel) -> SavedModel:
-    """Warns of secrets that were not saved, which only the task may need. Data that lost one is refused when read."""
-    for key in sorted(lost_secrets(saved.settings).keys() - set(DATA_KEYS)):
-        warn(f"{key} was saved without its secret. If the model needs that, add {key}=…")
-    return saved
-
-
-COMMANDS = [eval, generate, serve, export]
+COMMANDS = [generate, serve, export]

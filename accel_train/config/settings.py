@@ -506,6 +506,8 @@ class Settings(Section):
 
     name: Annotated[str | None, INCIDENTAL] = Field(default=None, pattern=r"^[^/\\]+$")
     """By default `<recipe>[-demo]-<hash of the settings that change the result>`."""
+    notes: Annotated[str | None, INCIDENTAL] = None
+    """A remark of yours, which `accel-train runs` shows."""
     output_dir: Annotated[Folder | None, INCIDENTAL] = None
     """The run folder; by default `runs/<name>`."""
     resume: Annotated[str, INCIDENTAL] = "auto"

@@ -186,6 +186,10 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         given = {name: value for name, value in record.values.items() if name != self.reference}
         return record._replace(values=given), self.encoder.text(record.values[self.reference])
 
+    def questions(self, record: Record) -> Sequence[tuple[Record, str]]:
+        """Returns all that a record asks, where that is more than one `question`, as a chat's turns are."""
+        return [self.question(record)]
+
     def question_with_gap(self, record: Record, gap: str) -> tuple[Record, str]:
         """Takes one token out of the opening of a record's text: a whole word, if any token is one."""
         pieces = self.encoder.opening(record.values["text"], max(1, min(_QUESTION_TOKENS, self.data.max_length - 3)))
@@ -204,8 +208,10 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         """Returns an input for `predict` made from what a user typed."""
         return Record({self.schema[0].name: text}, place)
 
-    def conversation(self, messages: Sequence[Mapping[str, Any]], place: str) -> Record:
-        """Returns an input for `predict` made from a chat's messages, each with its `role` and `content`."""
+    def conversation(
+        self, messages: Sequence[Mapping[str, Any]], place: str, tools: Sequence[Mapping[str, Any]] = ()
+    ) -> Record:
+        """Returns an input for `predict` made from a chat's messages and tools, which are in OpenAI's form."""
         raise UserError(f"{place}: a model for the task {self.options.name} holds no chats. Give it a prompt instead.")
 
     @abstractmethod

@@ -154,9 +154,11 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
         calls = as_json(last["tool_calls"]) if "tool_calls" in last else ""
         return chat.before(-1).as_input(), last["content"] + calls
 
-    def conversation(self, messages: Sequence[Mapping[str, Any]], place: str) -> Record:
+    def conversation(
+        self, messages: Sequence[Mapping[str, Any]], place: str, tools: Sequence[Mapping[str, Any]] = ()
+    ) -> Record:
         try:
-            chat = Chat(read_messages([dict(each) for each in messages]), None, place)
+            chat = Chat(read_messages([dict(each) for each in messages]), list(map(dict, tools)) or None, place)
         except BadRecord as bad:
             raise BadRecord(bad.reason, bad.remedy, place) from None
         self._template.prompt(chat)  # refused now, it fails no other input of its batch

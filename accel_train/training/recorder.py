@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from accel_train.config.identity import as_recipe
-from accel_train.config.settings import Settings
+from accel_train.config.resolving import RunRequest
 from accel_train.console import say
 from accel_train.data.corpus import SPLITS
 from accel_train.distributed.backend import Backend
@@ -20,8 +20,9 @@ from accel_train.tracking.callbacks import CallbackList, RunInfo
 class Recorder:
     """Only the first rank's writes anything."""
 
-    def __init__(self, name: str, folder: RunFolder, settings: Settings, state: TrainState, *, is_main: bool) -> None:
-        self._name, self._folder, self._settings, self._state, self._is_main = name, folder, settings, state, is_main
+    def __init__(self, name: str, folder: RunFolder, request: RunRequest, state: TrainState, *, is_main: bool) -> None:
+        self._name, self._folder, self._state, self._is_main = name, folder, state, is_main
+        self._settings = request.settings
         self.callbacks = CallbackList()
 
     def start(self, plan: Plan, backend: Backend) -> None:

@@ -96,7 +96,7 @@ class Trainer:
         self._evaluator = Evaluator(settings, backend, memory, scored.task, stopper.signalled) if scored else None
         self._best_by = self._best_metric(needed="checkpoint.best" in request.typed)
         self._meter = Meter(state, world)
-        self._recorder = Recorder(name, folder, settings, state, is_main=world.is_main)
+        self._recorder = Recorder(name, folder, request, state, is_main=world.is_main)
         self._logger = Logger(settings, state, self._meter, self._recorder, world, backend.hardware)
         self._checkpointer = Checkpointer(folder, settings, backend, state, self._meter, plan.sampler.stage_ends)
 
