@@ -24,10 +24,11 @@ class _Entry(NamedTuple):
 
 
 class Registry:
-    """A registry holds things of one kind by name. The built-in ones are whatever the modules of `package` register.
+    """A registry holds things of one kind by name, as `TASKS` does. `registry[name]` returns one.
 
-    Those modules import no torch at their top level, so that settings are checked without it. A plugin's entry hides a
-    built-in one of its name, so that a release which adds a name breaks no plugin.
+    The built-in ones are whatever the modules of `package` register. Those modules import no torch at their top level,
+    so that settings are checked without it. A plugin's entry hides a built-in one of its name, so that a release which
+    adds a name breaks no plugin.
     """
 
     def __init__(self, kind: str, package: str) -> None:
@@ -38,6 +39,7 @@ class Registry:
         self._announced: set[tuple[str, str]] = set()
 
     def add(self, name: str, value: object) -> None:
+        """Adds a value under this name."""
         self._add(name, _Entry(value, _calling_module()))
 
     def register(self, name: str) -> Callable[[T], T]:
@@ -52,6 +54,7 @@ class Registry:
         return add
 
     def names(self) -> list[str]:
+        """Returns the names of all the entries."""
         self._import_built_ins()
         return sorted(self._built_in | self._entries)
 

@@ -17,13 +17,14 @@ OPENING = """\
 
 <!-- Generated from the types. Do not edit; run: python docs/reference.py > docs/reference.md -->
 
-Every setting, with the default that holds where a recipe gives none. [Settings](settings.md) says how they are typed
-and combined, and `accel-train config recipe=NAME` prints a recipe's values.
+These are all the settings, with the defaults that apply where a recipe gives none. `accel-train config recipe=NAME`
+prints a recipe's values, and [Settings](settings.md) says how to type and combine them.
 
-A run may be resumed with another value of a setting marked †. The others decide the result, and so the run's name.
+You may change a setting marked † when you resume a run. Changing any other setting makes a new run. A setting marked ‡
+holds for the whole run, so no stage or branch may change it.
 """
 HEADER = "\n| key | type | default | meaning |\n|---|---|---|---|"
-WORDS = {"string": "text", "boolean": "true or false", "object": "mapping", "null": "`null`"}
+WORDS = {"string": "text", "boolean": "boolean", "object": "mapping", "null": "`null`"}
 BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 
 
@@ -44,10 +45,15 @@ def page() -> Iterator[str]:
 
 def members(family: str, base: type[Section]) -> Iterator[str]:
     """Each task, optimizer or schedule, with the options that it adds or redefines."""
-    for name in FAMILIES[family].names():
-        member, section = FAMILIES[family][name], family_member(family, name)
+    sections = {name: family_member(family, name) for name in FAMILIES[family].names()}
+    for name, section in sections.items():
+        member = FAMILIES[family][name]
         yield f"\n### `{family}.name={name}`\n\n{one_line(member.__doc__ or inspect.getmodule(member).__doc__)}"
-        own = [key for key, field in section.model_fields.items() if repr(field) != repr(base.model_fields.get(key))]
+        parent = next((other for other in sections if sections[other] in section.__bases__), None)
+        if parent:
+            yield f"\nIt also takes the options of `{family}.name={parent}`."
+        inherited = (sections[parent] if parent else base).model_fields
+        own = [key for key, field in section.model_fields.items() if repr(field) != repr(inherited.get(key))]
         if options := list(rows(section, [key for key in own if key != "name"], f"{family}.")):
             yield from (HEADER, *options)
 
@@ -61,10 +67,9 @@ def rows(section: type[Section], names: list[str], prefix: str, incidental: bool
             yield from rows(field.annotation, list(field.annotation.model_fields), f"{prefix}{name}.", is_incidental)
             continue
         default = "" if field.is_required() else f"`{literal(field.get_default(call_default_factory=True))}`"
-        meaning = one_line(field.description) + (
-            " No stage or branch changes it." if WHOLE_RUN in field.metadata else ""
-        )
-        cells = [f"`{prefix}{name}`{' †' if is_incidental else ''}", describe(schemas[name]), default, meaning]
+        marks = "†" * is_incidental + "‡" * (WHOLE_RUN in field.metadata)
+        kind = describe(schemas[name]).removesuffix(" or `null`" if default == "`null`" else "")
+        cells = [f"`{prefix}{name}`{marks}", kind, default, one_line(field.description)]
         yield "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
 
 
@@ -73,7 +78,7 @@ def describe(schema: dict[str, Any]) -> str:
     if "anyOf" in schema:
         return " or ".join(map(describe, schema["anyOf"]))
     if "enum" in schema or "const" in schema:
-        return " or ".join(f"`{literal(value)}`" for value in schema.get("enum", [schema.get("const")]))
+        return ", ".join(f"`{literal(value)}`" for value in schema.get("enum", [schema.get("const")]))
     if "prefixItems" in schema:
         return f"[{', '.join(map(describe, schema['prefixItems']))}]"
     if "items" in schema:

@@ -23,9 +23,9 @@ from pydantic import (
 from accel_train.files import expanded
 
 INCIDENTAL = object()
-"""This marks, in `Annotated`, a setting that leaves the model as it is, so a run may resume with another value."""
+"""Marks, in `Annotated`, a setting that leaves the model as it is, so a run may resume with another value."""
 WHOLE_RUN = object()
-"""This marks, in `Annotated`, a task's or optimizer's option that shapes what is saved. No stage or branch sets it."""
+"""Marks, in `Annotated`, a task's or optimizer's option that shapes what is saved. No stage or branch changes it."""
 ALL_LINEAR = "all-linear"
 
 _OF_SAMPLING = {"temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"}
@@ -65,25 +65,25 @@ class Section(BaseModel):
 
 
 class TaskOptions(Section):
-    """Each task adds its own options to these."""
+    """Each field of a subclass is a `task.*` setting. It is a Pydantic model, so types and limits are checked."""
 
     name: str
-    """A registered task."""
+    """Names the task, which is built in or comes from a plugin."""
 
 
 class LoraSettings(Section):
     """These settings describe the low-rank adapters that are trained in place of the model's weights."""
 
     rank: Count | None = None
-    """Turns LoRA on: the model is frozen, and each linear layer learns an update of this rank."""
+    """Turns on LoRA: the model is frozen, and each linear layer learns an update of this rank."""
     alpha: PositiveFloat | None = None
-    """The update is multiplied by alpha / rank. By default twice the rank."""
+    """The LoRA update is multiplied by alpha / rank. By default, alpha is twice the rank."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """On each adapter's input."""
+    """Sets the dropout on each adapter's input."""
     target_modules: list[str] = Field(default=[ALL_LINEAR], min_length=1)
-    """Patterns of the linear layers that get an adapter, such as `q_proj,v_proj`. The output layer gets none."""
+    """Lists patterns of the linear layers to adapt, such as `q_proj,v_proj`. The output layer is never adapted."""
     use_rslora: bool = False
-    """Multiplies the update by alpha / √rank instead."""
+    """Multiplies the LoRA update by alpha / √rank instead of alpha / rank."""
 
     @model_validator(mode="after")
     def _nothing_ignored(self) -> Self:
@@ -97,29 +97,29 @@ class ModelSettings(Section):
     """These settings say which model a run starts from, and which parts of it are trained."""
 
     name: str | None = None
-    """A Hub id, a model folder or a run folder. Giving it loads those weights and that tokenizer."""
+    """Names the model to fine-tune, with its tokenizer: a Hub id, a model folder, a checkpoint or a finished run."""
     type: str | None = None
-    """In place of `name`: a Transformers model type such as `bert`, built from its defaults with no download."""
+    """Names a Transformers architecture, such as `bert`, to build with no download in place of `model.name`."""
     pretrained: bool = True
-    """False takes only the architecture, and starts from random weights."""
+    """If false, the run takes only the architecture, and trains it from scratch."""
     strict: bool = True
-    """False lets weights of the model's body be missing from the checkpoint, or left over, as when layers are cut."""
+    """If false, the checkpoint may have missing or extra weights, as when you cut layers."""
     revision: str | None = None
-    """A branch, tag or commit on the Hub."""
+    """Chooses a branch, tag or commit on the Hub."""
     trust_remote_code: Annotated[bool, INCIDENTAL] = False
-    """Lets the model's repository run its own code."""
+    """Lets the model's repository run its own code. It is never taken from a saved model's settings."""
     depth: PositiveCount | None = None
-    """The number of layers."""
+    """Sets the number of layers."""
     aspect_ratio: PositiveCount | None = None
-    """The width for each layer of `depth`. With it, whatever is not given of the heads, vocabulary, length, batch,
-    rate and budget follows as well."""
+    """Sets the model's width to this times `model.depth`. The heads, vocabulary, sequence length, batch size, learning
+    rate and token budget then follow, unless you set them."""
     init: Literal["stock", "fan_in"] = "stock"
-    """How random weights are drawn. `fan_in` scales each matrix by its inputs, and starts each layer's output and the
-    head near zero."""
+    """Chooses how random weights are drawn. `stock` is Transformers' way. `fan_in` scales each matrix by its number of
+    inputs, and starts each layer's output and the head near zero."""
     config: dict[str, Any] = Field(default={})
     """Overrides fields of the Transformers config."""
     freeze: list[str] = Field(default=[])
-    """Patterns of the parameters that are not trained, such as `embeddings` or `layer.[0-5]`."""
+    """Lists patterns of the parameters to freeze, such as `embeddings` or `layer.[0-5]`."""
     lora: LoraSettings = LoraSettings()
     quantize: Literal["nf4"] | None = None
     """Holds the frozen matrices of a LoRA run in four bits, which is QLoRA."""
@@ -178,23 +178,23 @@ class TokenizerSettings(Section):
     """These settings choose the tokenizer, or have a new one trained."""
 
     name: str | None = None
-    """A Hub id, a model folder or a run folder; by default the model's."""
+    """Names a tokenizer other than the model's: a Hub id, a model folder or a run folder."""
     vocab_size: PositiveCount | None = None
-    """Trains a new tokenizer of the same kind, and of this size, on the training text."""
+    """Trains a new tokenizer with this vocabulary size on the training text."""
     max_records: PositiveCount = 1_000_000
     """A new tokenizer learns from a seeded sample of at most this many records."""
     parse_special_tokens: bool | Literal["never"] = False
-    """Whether `[SEP]` or `<|endoftext|>` in the data is that token. By default it is text like any other, but a new run
-    stops if most records hold one. With `never` it is text even then."""
+    """If true, `[SEP]` or `<|endoftext|>` in the data is read as that token. If false, it is plain text, and a new run
+    stops if most records hold one. With `never`, it is plain text and the run does not stop."""
 
 
 class DistillSettings(Section):
     """These settings have the model learn another's predictions, beside the labels."""
 
     teacher: str | None = None
-    """Turns distillation on: a Hub id, a model folder or a run folder, with the same vocabulary and classes."""
+    """Turns on knowledge distillation from this Hub id, model folder or run folder."""
     weight: Annotated[float, Field(gt=0, le=1)] = 0.5
-    """The teacher's share of the loss. The labels have the rest."""
+    """Sets the teacher's share of the loss."""
     temperature: PositiveFloat = 1.0
     """Both models' logits are divided by this before they are compared."""
 
@@ -210,43 +210,42 @@ class ReadingSettings(Section):
     """These settings decide which records a file's bytes give, so all of them go into the cache's keys."""
 
     format: Literal["auto"] | Format = "auto"
-    """`text` is a record a line, as against a `paragraph` or a `file`. `tsv` has no quoting; `csv` has. `conll`
-    is a word a line, with its tag. `uint16` and `uint32` are bare token ids."""
+    """Overrides the detected format of text files. `uint16` and `uint32` are for bare token ids."""
     encoding: str = "utf-8"
-    """The encoding of files that have no byte-order mark, such as `shift_jis` or `windows-1252`."""
+    """Names the encoding of files that have no byte-order mark, such as `shift_jis` or `windows-1252`."""
     header: bool | None = None
-    """Whether CSV and TSV files name their columns; by default, if the names are the expected ones."""
+    """Says whether CSV and TSV files have a header row. By default, a row of the expected names is one."""
     on_bad_record: Literal["stop", "skip"] = "stop"
-    """`skip` leaves out each record that cannot be read or that the task cannot use, and counts it."""
+    """Says whether an unusable record stops the run, or is skipped and counted."""
     text_field: str | None = None
-    """The column of the text: a name, a path such as `tweet.full_text`, or with no header a number from 1. Of `a,b`,
-    each file uses the first that it has. The same goes for the settings below."""
+    """Names the column of text. Each `*_field` setting takes a name, a path such as `tweet.full_text`, a number from 1,
+    or several names to try in turn."""
     text_pair_field: str | None = None
-    """The column of the second text, where pairs are classified."""
+    """Names the column of the second text, for classifying pairs."""
     source_field: str | None = None
-    """The column of the input."""
+    """Names the column of the input or prompt."""
     target_field: str | None = None
-    """The column of the output."""
+    """Names the column of the output or response."""
     messages_field: str | None = None
-    """The column of a chat's messages."""
+    """Names the column of a chat's messages."""
     chosen_field: str | None = None
-    """The column of the preferred answer."""
+    """Names the column of the preferred answer."""
     rejected_field: str | None = None
-    """The column of the other answer."""
+    """Names the column of the rejected answer."""
     anchor_field: str | None = None
-    """The column of the query, or of the first of two texts, for embeddings."""
+    """Names the column of the query or first text, for embeddings."""
     positive_field: str | None = None
-    """The column of the text that matches it."""
+    """Names the column of the text that matches the anchor."""
     negative_field: str | None = None
-    """The column of a text that does not, or of a list of such."""
+    """Names the column of hard negatives."""
     score_field: str | None = None
-    """The column that says how alike the two are."""
+    """Names the column of similarity scores."""
     label_field: str | None = None
-    """The column of the label."""
+    """Names the column of labels."""
     group_field: str | None = None
-    """Records that agree in this column (a patient, say) fall on the same side of the validation split."""
+    """Records with the same value in this column stay on the same side of the validation split."""
     ignore_columns: list[str] = Field(default=[])
-    """Columns that are left unread, although the task would use them or stop at them."""
+    """Lists columns to leave unread, which the task would otherwise use or stop at."""
 
     @field_validator("encoding")
     @classmethod
@@ -261,15 +260,15 @@ class DataSettings(ReadingSettings):
     """These settings name the data, and say how it is split, cut and ordered."""
 
     train: list[str] = Field(default=[])
-    """Files, folders, globs, URLs or Hub data sets, concatenated unless there are `weights`."""
+    """Lists the training data: files, folders, globs, URLs or Hub datasets."""
     weights: list[NonNegativeFloat] = Field(default=[])
-    """One share for each of `train`, in examples: they are mixed in these proportions."""
+    """Mixes the sources of `data.train` in these proportions, instead of concatenating them."""
     validation: list[str] = Field(default=[])
-    """Sources for validation. Each of several also gets its own loss."""
+    """Lists the validation data, which is scored during the run."""
     test: Annotated[list[str], INCIDENTAL] = Field(default=[])
-    """The same, scored once and whole at the end."""
+    """Lists the test data, which is scored whole with the final model."""
     validation_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.02
-    """With no `validation`, this share of the records is held out, 10,000 at most."""
+    """Without `data.validation`, this share of the records is held out, up to 10,000. 0 turns validation off."""
     max_records: PositiveCount | None = None
     """Trains on a seeded sample of this many records."""
     deduplicate: bool = False
@@ -277,15 +276,15 @@ class DataSettings(ReadingSettings):
     all_files: bool = False
     """Prepares every file, even if `train.tokens` needs only a part of them."""
     max_length: PositiveCount = 512
-    """Most tokens in an example, or in its source side, special ones included."""
+    """Sets the maximum sequence length of an example or its source, in tokens, special ones included."""
     max_target_length: PositiveCount = 128
-    """Most tokens in a target, special ones included."""
+    """Sets the maximum length of a target, in tokens, special ones included."""
     on_too_long: Literal["truncate", "skip", "stop"] = "truncate"
-    """What happens to a record that does not fit. Each one is counted."""
+    """Says what happens to a record that is over the maximum length."""
     shuffle: bool = True
-    """A fresh order each epoch; false keeps the order of the files."""
+    """Shuffles the examples anew in each epoch."""
     cache_dir: Annotated[Folder | None, INCIDENTAL] = None
-    """Where tokens are cached; by default `$XDG_CACHE_HOME/accel-train` or `~/.cache/accel-train`."""
+    """Names the cache folder, which is by default `$XDG_CACHE_HOME/accel-train` or `~/.cache/accel-train`."""
 
     @field_validator("weights")
     @classmethod
@@ -306,39 +305,38 @@ class PrepareSettings(Section):
     """These settings say who reads and tokenises the data. The examples do not depend on them."""
 
     executor: Literal["local", "ray"] = "local"
-    """`local` takes this machine's cores, or those of all the ranks of a launch. `ray` joins the cluster that
-    `RAY_ADDRESS` names, or else starts one on loopback."""
+    """Says whether to tokenize on the run's own machines, or on the Ray cluster at `RAY_ADDRESS`."""
     workers: PositiveCount | None = None
-    """How many processes, on each machine or in all of a Ray cluster; by default one a core, if the data repays
-    starting them."""
+    """Sets the number of tokenizing processes on each machine, or in the whole Ray cluster."""
 
 
 class TrainSettings(Section):
     """These settings give the length of a run, the size of its steps, and how they are computed."""
 
     steps: PositiveCount | None = None
-    """The length of the run in optimizer steps. Giving it replaces `epochs` and `tokens`."""
+    """Trains for this many optimizer steps."""
     epochs: PositiveFloat | None = None
-    """The length of the run in passes over the data. Giving it replaces `steps` and `tokens`."""
+    """Trains for this many passes over the data."""
     tokens: PositiveCount | None = None
-    """A budget such as `2e9`: the run ends with the first step that reaches it. It replaces `steps` and `epochs`."""
+    """Trains until the model has read this many tokens, such as `2e9`, counting prompts and sources."""
     batch_size: PositiveCount = 32
-    """Examples in one optimizer step, over all processes."""
+    """Sets the global batch size: the examples in one optimizer step, over all devices."""
     micro_batch_size: Annotated[PositiveCount | Literal["auto"], INCIDENTAL] = "auto"
-    """Most examples in one forward pass on one process."""
+    """Limits the examples in one forward pass on one device; gradient accumulation makes up the batch. Lower it if you
+    run out of memory."""
     precision: Literal["auto"] | Precision = "auto"
-    """`auto` takes the launcher's mixed precision, or else the fastest that is safe here. `tf32` is fp32 with the
-    rounded products of a GPU's tensor cores."""
+    """Chooses mixed precision. `auto` takes the launcher's choice, or else the fastest safe one. `tf32` is fp32 with
+    the rounded matrix products of a GPU's tensor cores."""
     fast_path: Annotated[Switch, INCIDENTAL] = "auto"
-    """Whether to run without padding. For a model that cannot, `auto` falls back and `true` refuses."""
+    """Runs batches without padding. If a model cannot run that way, `auto` pads them and `true` refuses the run."""
     compile: Annotated[Switch, INCIDENTAL] = "auto"
-    """Whether to run each layer through `torch.compile`. `auto` does where that repays, or the launcher asks."""
+    """Runs each layer through `torch.compile`. `auto` compiles long GPU runs, and falls back if that fails."""
     gradient_checkpointing: Annotated[bool, INCIDENTAL] = False
     """Recomputes each layer in the backward pass, trading time for memory."""
     stop_after: Annotated[PositiveCount | None, INCIDENTAL] = None
-    """Saves and stops after this step, the schedule unchanged."""
+    """Saves and stops after this step, without changing the learning rate schedule."""
     max_minutes: Annotated[PositiveFloat | None, INCIDENTAL] = None
-    """Saves and stops after this long."""
+    """Saves and stops after this many minutes."""
     early_stopping: PositiveCount | None = None
     """Finishes the run after this many validations in a row that do not improve on `checkpoint.best`."""
 
@@ -347,7 +345,7 @@ class Stage(Section):
     """A stage is a consecutive part of a run. Its overrides have the shape of the settings that they replace."""
 
     share: Share | None = None
-    """Its share of the steps, epochs or tokens; 0 skips it. The last stage takes the rest."""
+    """Sets the stage's share of the steps, epochs or tokens, and 0 skips it. The last stage takes the rest."""
     task: dict[str, Any] = Field(default={})
     data: dict[str, Any] = Field(default={})
     train: dict[str, Any] = Field(default={})
@@ -357,38 +355,38 @@ class OptimizerSettings(Section):
     """Each optimizer is a subclass that adds its own options and builds itself."""
 
     name: str = "adamw"
-    """A registered optimizer."""
+    """Names the optimizer."""
     lr: NonNegativeFloat = 5e-5
-    """The peak learning rate."""
+    """Sets the peak learning rate."""
     weight_decay: NonNegativeFloat = 0.0
-    """Applies to matrices; vectors (biases, norms) get none."""
+    """Sets the weight decay of matrices. Biases and norms get none."""
     max_grad_norm: NonNegativeFloat = 1.0
-    """Gradients are clipped to this norm; 0 turns clipping off."""
+    """Sets the norm for gradient clipping, and 0 turns clipping off."""
 
 
 class ScheduleSettings(Section):
     """Each schedule is a subclass that gives the curve after the warm-up."""
 
     name: str = "linear"
-    """A registered schedule."""
+    """Names the learning rate schedule."""
     warmup: NonNegativeFloat = 0
-    """Steps of linear warm-up or, below 1, their share of the run (rounded up)."""
+    """Sets the steps of linear warmup or, below 1, their share of the run, rounded up."""
     min_lr: NonNegativeFloat = 0.0
-    """After the warm-up, the rate never falls below this."""
+    """After the warmup, the learning rate never falls below this."""
 
 
 class EvalSettings(Section):
     """These settings say how often the model is validated, and on how much."""
 
     every: Interval = "epoch"
-    """Steps between validations, `epoch`, or 0 for only at the end."""
+    """Sets the steps between validations. With 0, the run validates only at the end."""
     max_examples: PositiveCount | None = 2000
-    """The loss is taken over a fixed sample of this many validation examples; null takes all."""
+    """Validation scores a fixed sample of this many examples, or all of them with `null`."""
     generate_examples: Count = 200
-    """Outputs are generated for this many; 0 leaves out the metrics that need them. A classifier's metrics take all
-    of `max_examples`."""
+    """Validation generates outputs for this many records, and 0 turns off the metrics that need outputs. A classifier
+    scores all of `eval.max_examples` unless this is 0."""
     metrics: list[str] = Field(default=[])
-    """More metrics of the outputs: registered ones, or `evaluate` names or paths."""
+    """Adds metrics of the outputs: registered ones, or `evaluate` modules by name or path."""
 
 
 class GenerationSettings(Section):
@@ -465,27 +463,27 @@ class CheckpointSettings(Section):
     """These settings say when checkpoints are saved, and which are kept."""
 
     every: Annotated[Interval, INCIDENTAL] = 1000
-    """Steps between checkpoints, `epoch`, or 0 for only at the end of each stage."""
+    """Sets the steps between checkpoints. The end of each stage is always saved and kept."""
     minutes: Annotated[PositiveFloat | None, INCIDENTAL] = 30
-    """Also saves when this long has passed since the last one."""
+    """Also saves when this many minutes have passed since the last checkpoint."""
     keep: Annotated[Count | None, INCIDENTAL] = 2
-    """How many of the newest to keep; null keeps all. With 0 only a run that stops or fails has one."""
+    """Keeps this many of the newest checkpoints, or all with `null`. With 0, a finished run keeps none."""
     best: str | None = None
-    """A validation metric. Its best checkpoint is kept as well, and becomes the final model."""
+    """Names a validation metric, such as `eval/loss`. The checkpoint that scores best becomes the final model."""
 
 
 class LogSettings(Section):
     """These settings say how often metrics are logged, and where they are sent."""
 
     every: PositiveCount = 10
-    """Steps between lines of `metrics.jsonl`."""
+    """Sets the steps between lines of `metrics.jsonl`."""
     trackers: list[str] = Field(default=["auto"])
-    """Out of `wandb` and `tensorboard`. `auto` is W&B where `WANDB_PROJECT` or `WANDB_MODE` is set, or in a sweep."""
+    """Takes `wandb`, `tensorboard` or `[]`. `auto` is W&B if `WANDB_PROJECT` or `WANDB_MODE` is set, or in a W&B
+    sweep."""
     project: str | None = Field(default=None, pattern=r"^[^/\\#?%:]{1,128}$")
-    """The W&B project; by default `WANDB_PROJECT`, or else `accel-train`."""
+    """Names the W&B project, which is by default `WANDB_PROJECT` or `accel-train`."""
     samples: bool = False
-    """Uploads a few validation inputs, outputs and references to W&B, and each class's scores under its name. Otherwise
-    no text of the data is sent."""
+    """Uploads validation samples and class names to W&B. Otherwise no text of the data is sent."""
     model: bool = False
     """Uploads the final model to W&B, as an artifact."""
 
@@ -505,22 +503,22 @@ class Settings(Section):
     """This holds all the settings of a run."""
 
     name: Annotated[str | None, INCIDENTAL] = Field(default=None, pattern=r"^[^/\\]+$")
-    """By default `<recipe>[-demo]-<hash of the settings that change the result>`."""
+    """Names the run. The default is `<recipe>[-demo]-<hash>`."""
     notes: Annotated[str | None, INCIDENTAL] = None
     """A remark of yours, which `accel-train runs` shows."""
     output_dir: Annotated[Folder | None, INCIDENTAL] = None
-    """The run folder; by default `runs/<name>`."""
+    """Names the run folder, which is by default `runs/<name>`."""
     resume: Annotated[str, INCIDENTAL] = "auto"
-    """`auto` continues from the newest whole checkpoint; `restart` moves the old run aside; a checkpoint's path
-    branches from it into a new folder, and a run's folder branches from before its cool-down."""
+    """`auto` resumes from the newest checkpoint, and `restart` moves the old run aside. A checkpoint's path branches
+    from that checkpoint, and a run's folder extends that run."""
     seed: Annotated[Count, Field(lt=2**63)] = 42
-    """Decides random weights, the order of examples, masks and dropout."""
+    """Seeds the random weights, the order of examples, masks and dropout."""
     demo: Annotated[bool, INCIDENTAL] = False
-    """Applies the recipe's `demo` section. By default true exactly when there is no `data.train`."""
+    """Applies the recipe's `demo` section. It is true by default when there is no `data.train`."""
     plugins: Annotated[list[str], INCIDENTAL] = Field(default=[])
-    """Modules or Python files to import first, for the tasks, recipes and other things that they register."""
+    """Lists modules or Python files to import as plugins."""
     callbacks: Annotated[list[str], INCIDENTAL] = Field(default=[])
-    """Registered callbacks, which are told of each line of metrics and may stop the run."""
+    """Lists the plugins' callbacks to turn on."""
     task: SerializeAsAny[TaskOptions]
     model: ModelSettings = ModelSettings()
     tokenizer: TokenizerSettings = TokenizerSettings()
@@ -529,7 +527,7 @@ class Settings(Section):
     prepare: Annotated[PrepareSettings, INCIDENTAL] = PrepareSettings()
     train: TrainSettings = TrainSettings()
     stages: dict[str, Stage] = Field(default={})
-    """Consecutive parts of the run, with one optimizer and one schedule."""
+    """Stages are consecutive parts of a run, which share one optimizer and one schedule."""
     optimizer: SerializeAsAny[OptimizerSettings]
     schedule: SerializeAsAny[ScheduleSettings]
     eval: Annotated[EvalSettings, INCIDENTAL] = EvalSettings()

@@ -15,25 +15,28 @@ from accel_train.errors import UserError
 
 @dataclass(frozen=True)
 class Batch:
-    """A batch holds sequences of tokens end to end, and says at which of those tokens the loss is taken."""
+    """A batch holds sequences of tokens end to end, in NumPy. A label is a token at which the loss reads the model."""
 
     tokens: Ragged
-    """These are read by the encoder or decoder that feeds the loss. Attention stays within each sequence."""
+    """This `Ragged` has a row for each sequence. Attention stays within a sequence, and an example may have several."""
     rows: Ints  # [labels]
-    """The loss reads the hidden states at these indices into `tokens.values`."""
+    """This array has each label's index in `tokens.values`. `tokens.starts` gives one label for each sequence."""
     targets: NDArray[Any]  # [labels, ...]
-    """These are the tokens or classes to predict there or, for a task's own loss, any numbers."""
+    """This array has each label's token or class as int64 or, for a task's own loss, any numbers."""
     weights: NDArray[np.float32] | None = None  # [labels]
-    """Each label counts this much in the loss, by default 1."""
+    """This float32 array has each label's weight, by default 1. A task's own loss must apply the weights itself."""
     positions: Ints | None = None  # [tokens]
-    """By default the position ids count from 0 in each sequence."""
+    """This array has each token's position id. By default, they count from 0 in each sequence."""
     token_types: Ints | None = None  # [tokens]
+    """This array has each token's type id."""
     source: Ragged | None = None
-    """An encoder-decoder's encoder reads these: a sequence for each one of `tokens`."""
+    """For an encoder-decoder, this `Ragged` has the encoder's input for each row of `tokens`."""
     extras: Mapping[str, NDArray[Any]] = field(default_factory=dict)
-    """These reach the loss on the device, in their own types. Batches are joined along their first axis."""
+    """This dict of numeric arrays reaches the loss as tensors. A mixture joins batches along the arrays' first axis, so
+    they must not hold indices into the batch."""
     divisor: float | None = None
-    """This is the batch's part of what the step's loss is divided by. By default it is the labels' total weight."""
+    """This is the batch's part of the number that the step's loss is divided by, by default the labels' total weight.
+    An `EMBEDDER` must give it, and so must a language model with a `step_loss`."""
     shares_prefixes: bool = False
     """If it is true, a decoder may compute once the tokens with which neighbouring sequences begin alike."""
 

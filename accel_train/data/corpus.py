@@ -93,9 +93,11 @@ class Corpus:
         return [] if self._settings.deduplicate else self._files.also_trained_on(split)
 
     def count(self, split: Split, source: int | None = None) -> int:
+        """Returns the number of records in the split "train", "validation" or "test"."""
         return sum(self._count(split, each) for each in self._chosen(split, source))
 
     def records(self, split: Split, source: int | None = None) -> Iterator[Record]:
+        """Yields the `Record`s of a split."""
         return chain.from_iterable(self._records(split, each) for each in self._chosen(split, source))
 
     def first_records(self, split: Split, source: int, count: int) -> Iterator[Record]:

@@ -41,15 +41,18 @@ class Examples(Protocol):
 
 @dataclass(frozen=True)
 class Blocks:
-    """Cuts the stream of all records, every `stride` tokens, into blocks of `size`. The last may be short."""
+    """Packs all records into one stream, and cuts it into blocks. The last block may be short."""
 
     cache: TokenCache
+    """The stream is the column "text" of this `TokenCache`."""
     size: int
+    """A block has this many tokens."""
     stride: int
+    """A block starts every this many tokens."""
     framing: Callable[[Ints], Ints | int] = lambda _: 0
-    """This tells how many tokens the task adds to blocks of these sizes."""
+    """This function returns how many tokens the task adds to blocks of the given sizes."""
     shortest: int = 1
-    """A last block with fewer tokens has nothing to predict."""
+    """A last block with fewer tokens than this is dropped."""
     unused_tail: int = 0
     """The task has no use for this many tokens at the end of the stream."""
 
@@ -66,9 +69,11 @@ class Blocks:
         return count - (self._end - (count - 1) * self.stride < self.shortest)
 
     def lengths(self, indices: Ints) -> Ints:
+        """Returns the number of tokens in each of these examples."""
         return self._sizes(indices) + self.framing(self._sizes(indices))
 
     def rows(self, indices: Ints, column: str = "text") -> Ragged:
+        """Returns these blocks as a `Ragged`."""
         return self.cache[column].cut(indices * self.stride, self._sizes(indices))
 
     def prefetch(self, indices: Ints) -> None:
@@ -76,7 +81,7 @@ class Blocks:
             column.stream.prefetch(indices * self.stride, self._sizes(indices))
 
     def document_starts(self, indices: Ints) -> Ragged:
-        """Tells, for each token of these blocks, whether a record begins with it."""
+        """Returns a `Ragged` that says, for each token of these blocks, whether a record begins with it."""
         return Ragged(self.text.row_starts(indices * self.stride, self._sizes(indices)), self._sizes(indices))
 
     def _sizes(self, indices: Ints) -> Ints:
@@ -110,11 +115,13 @@ class KeptIndices:
 
 
 class WholeRecords:
-    """Makes an example of each record, which is cut to fit or, with `skip`, left out if it does not."""
+    """Makes one example of each record. `Task.whole_records` builds one."""
 
     def __init__(self, cache: TokenCache, sides: Mapping[str, LengthLimit], *, skip: bool, joining: int = 0) -> None:
         """`joining` tokens stand between the sides, and count towards neither limit."""
-        self.cache, self._sides, self._joining = cache, sides, joining
+        self.cache = cache
+        """This is the `TokenCache`, which also has the columns that belong to no side."""
+        self._sides, self._joining = sides, joining
         self._total = len(self._each_record())
         self.overflows = [overflow for side in sides.values() if (overflow := self._overflow(side))]
         skipped = [np.empty(0, np.int64)]
@@ -122,17 +129,19 @@ class WholeRecords:
             over = [self._longest(side, records) > side.limit for side in sides.values()]
             skipped.append(records[np.any(over, axis=0)])
         self.records = self._kept(np.concatenate(skipped))
+        """`records[indices]` gives the examples' rows in the cache, which differ where records are skipped."""
 
     def __len__(self) -> int:
         return len(self.records)
 
     def lengths(self, indices: Ints) -> Ints:
+        """Returns the number of tokens in each of these examples."""
         records = self.records[indices]
         sides = [np.minimum(self._uncut(side, records), side.limit) for side in self._sides.values()]
         return np.sum(sides, axis=0) + self._joining
 
     def rows(self, indices: Ints, name: str) -> Ragged:
-        """Returns the side `name`, which is one column, cut to leave room for its framing."""
+        """Returns the side `name` of these examples as a `Ragged`, cut to leave room for its special tokens."""
         side = self._sides[name]
         return self.cache[side.columns[0]].rows(self.records[indices], side.limit - side.framing)
 

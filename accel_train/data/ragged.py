@@ -53,19 +53,23 @@ class Ragged:
     """A ragged array holds rows of unequal length as one flat array and the rows' lengths."""
 
     values: NDArray[Any]  # [sum(lengths)]
+    """This NumPy array has all the rows' values, end to end."""
     lengths: Ints  # [rows]
+    """This NumPy array has each row's length."""
 
     @classmethod
     def of(cls, rows: Sequence[Sequence[float]]) -> Self:
+        """Makes a `Ragged` from a list of lists. It holds int64, or float64 if any value has a fraction."""
         return cls(_end_to_end(rows), np.fromiter(map(len, rows), np.int64, len(rows)))
 
     @classmethod
     def repeated(cls, row: Sequence[float], count: int) -> Self:
+        """Makes a `Ragged` with `count` copies of one row."""
         return cls(np.tile(_end_to_end([row]), count), np.full(count, len(row)))
 
     @classmethod
     def joined(cls, *parts: "Ragged | Sequence[float]") -> Self:
-        """Concatenates the parts row by row. A plain sequence stands in every row."""
+        """Puts the parts side by side, row for row. A plain list is repeated in every row."""
         count = next(len(part.lengths) for part in parts if isinstance(part, Ragged))
         columns = [part if isinstance(part, Ragged) else cls.repeated(part, count) for part in parts]
         lengths = np.sum([column.lengths for column in columns], axis=0)
@@ -87,6 +91,7 @@ class Ragged:
 
     @cached_property
     def starts(self) -> Ints:
+        """Gives the index in `values` at which each row begins."""
         return np.cumsum(self.lengths) - self.lengths
 
     @cached_property
@@ -114,10 +119,11 @@ class Ragged:
         return Ragged(np.concatenate([*parts, self.values[done:]]), lengths)
 
     def count(self, flags: NDArray[np.bool_]) -> Ints:
-        """Counts how many values of each row are flagged."""
+        """Returns the number of true flags in each row, given a flag for each value."""
         return np.bincount(self.row[flags], minlength=len(self.lengths))
 
     def where(self, flags: NDArray[np.bool_]) -> "Ragged":
+        """Returns the same rows with only the flagged values."""
         return Ragged(self.values[flags], self.count(flags))
 
     def split_at(self, flags: NDArray[np.bool_]) -> "Ragged":
@@ -141,4 +147,5 @@ class Ragged:
         return table
 
     def tolist(self) -> list[list[int]]:
+        """Returns the rows as a list of lists."""
         return [row.tolist() for row in np.split(self.values, np.cumsum(self.lengths))[:-1]]

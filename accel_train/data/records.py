@@ -26,27 +26,23 @@ class Column:
     name: str
     """This is the key in `Record.values`. The setting `data.<name>_field` names the column in the user's files."""
     aliases: tuple[str, ...] = ()
-    """These are its other usual names, in order of preference. `name` comes first, unless it is among them."""
+    """These are the column's other usual names, in order of preference."""
     kind: Literal["text", "label", "labels"] | Callable[[Any], Value] = "text"
-    """Text is a string, or a list of token ids. A label is a whole number, or else a string. "labels"
-    is one label, or a list of them.
-
-    Anything else is a function from what the file holds to the value, which raises `BadRecord` if there is none.
-    """
+    """This is "text" for a string or a list of token ids, "label" for a whole number or a string, or "labels" for one
+    label or a list. It may also be a function that parses the file's value, or raises `BadRecord`."""
     required: bool = True
+    """If this is false, a record may lack the column."""
     instead_of: tuple[str, ...] = ()
-    """A record that has this optional column needs none of these, nor are they read. One column may set this."""
+    """A record that has this optional column needs none of the columns named here. Only one column may set this."""
     read: Callable[[Any, Mapping[str, Value]], Value | None] | None = None
-    """Reads the value in place of `kind`, given those of the columns before it. None leaves an optional column out.
-
-    The reason of a `BadRecord` that it raises is told after the column's name.
-    """
+    """`read(value, earlier_values)` replaces `kind` where the meaning depends on the columns before this one. It may
+    return None to leave an optional column out. The reason of its `BadRecord` is shown after the column's name."""
     unless: Callable[[Any], bool] | None = None
-    """This tells whether a value shows that an optional column means something else. Its file then leaves it unread."""
+    """If `unless(value)` is true for one of a file's first values, this optional column is left unread in that file."""
     all_or_none: bool = False
-    """In a file that has this optional column, a record without a value in it is bad."""
+    """If this is true and a file has this optional column, every record needs a value in it."""
     are_tags: bool = False
-    """It holds a tag for each word of the column `text`, so a file may be in CoNLL's format."""
+    """If this is true, the column has a tag for each word of the column `text`, so CoNLL files are read."""
 
     @property
     def key(self) -> list[object]:
@@ -62,7 +58,7 @@ class Record(NamedTuple):
     """A record is one item of a data set, such as a line or a row, as the task's columns read it."""
 
     values: dict[str, Value]
-    """They are keyed by column name. An optional column that the record lacks is absent."""
+    """This dict has the value of each column, by name. It lacks an optional column that the record lacks."""
     place: str
     """This is `file:line`, for messages."""
     group: str | None = None
@@ -72,13 +68,15 @@ class Record(NamedTuple):
 
 
 class BadRecord(UserError):
-    """One record cannot be used, though the others still can."""
+    """Raise `BadRecord(reason, remedy)` for a record that cannot be used. The run stops at its line, or skips it."""
 
     def __init__(self, reason: str, remedy: str = "Correct it", place: str = "") -> None:
         """`place` is for where no record can be skipped: whoever can skip one knows which it is."""
         super().__init__(f"{place}: {reason}. {remedy}.".removeprefix(": "))
         self.reason = reason
+        """This says what is wrong with the record."""
         self.remedy = remedy
+        """This says what the user can do about it."""
 
     def unskipped(self, place: str) -> UserError:
         return UserError(f"{place}: {self.reason}. {self.remedy}, or skip it with data.on_bad_record=skip.")

@@ -19,11 +19,14 @@ from accel_train.models.structure import position_limit
 
 @dataclass(frozen=True)
 class Predictor:
-    """It serves one batch of inputs, with dropout and gradients off."""
+    """A predictor runs the model on one batch of inputs, with dropout and gradients off."""
 
     network: Network
+    """This is the model's `Network`."""
     device: torch.device
+    """The model is on this PyTorch device."""
     generation: GenerationSettings
+    """These are the `generation.*` settings."""
     seeds: Sequence[int]
     """Each input has one, so that what is sampled for it does not depend on its batch."""
     truncated: set[int] = field(default_factory=set)
@@ -34,12 +37,12 @@ class Predictor:
         return position_limit(self.network.model)
 
     def cut(self, inputs: Ragged, most: Ints | int) -> Ragged:
-        """Returns the first `most` tokens of each input."""
+        """Returns the first `most` tokens of each row of a `Ragged`, and has the user told of any that were cut."""
         self.truncated.update(np.flatnonzero(inputs.lengths > most).tolist())
         return inputs.where(inputs.column < np.minimum(inputs.lengths, most)[inputs.row])
 
     def load(self, batch: Batch) -> Inputs:
-        """Returns the batch as `network` takes it, for any of that one's outputs."""
+        """Returns a `Batch` as the `Inputs` that `network` takes."""
         return self.network.load(batch, self.device)
 
     def guess(self, batch: Batch) -> list[int]:

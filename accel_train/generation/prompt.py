@@ -11,10 +11,11 @@ class Prompt:
     """Holds the tokens that a decoder continues, or that an encoder reads."""
 
     ids: Sequence[int]
+    """These are the token ids."""
     positions: Sequence[int] | None = None
-    """Each id has one, by default 0, 1, 2, …, and new tokens count on from the last. Only for decoder-only models."""
+    """For a decoder, these are the ids' positions, by default 0, 1, 2, …. New tokens count on from the last."""
     token_types: Sequence[int] | None = None
-    """Each id has one, and new tokens repeat the last. Only for decoder-only models."""
+    """For a decoder, these are the ids' token types. New tokens repeat the last."""
     banned_first: Sequence[int] = ()
     """The output may not begin with these tokens."""
 

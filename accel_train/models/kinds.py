@@ -15,11 +15,17 @@ class ModelKind(Enum):
     """A kind names a Transformers auto class, and has the words for it in messages."""
 
     MASKED = ("AutoModelForMaskedLM", "an encoder, such as google-bert/bert-base-uncased")
+    """This is a masked language model, such as BERT."""
     CAUSAL = ("AutoModelForCausalLM", "a decoder, such as openai-community/gpt2")
+    """This is a decoder, such as GPT-2 or Llama."""
     SEQ2SEQ = ("AutoModelForSeq2SeqLM", "an encoder-decoder, such as google/flan-t5-base")
+    """This is an encoder-decoder, such as T5."""
     CLASSIFIER = ("AutoModelForSequenceClassification", "an encoder or a decoder, such as FacebookAI/roberta-base")
+    """This gives `config.num_labels` logits for each sequence."""
     TAGGER = ("AutoModelForTokenClassification", "an encoder, such as google-bert/bert-base-cased")
+    """This gives `config.num_labels` logits for each token."""
     EMBEDDER = ("AutoModel", "an encoder or a decoder, such as sentence-transformers/all-MiniLM-L6-v2")
+    """This is a model with no head, whose network gives only `hidden`."""
 
     def __init__(self, auto_class: str, description: str) -> None:
         self.auto_class, self.description = auto_class, description

@@ -28,20 +28,23 @@ _RATIO, _TRAITS = "ratio_to_base_lr", "accel_train_traits"
 
 
 class OptimizerChoice(OptimizerSettings):
-    """These settings build their optimizer. The schedule scales the `lr` of all its groups alike."""
+    """A subclass builds an optimizer. Its Pydantic fields are `optimizer.*` settings, and it inherits `lr`."""
 
     needs_whole_tensors: ClassVar[bool] = True
-    """Clear it only if the update reads no tensor's shape or norm, which would be silently wrong on shards."""
+    """While this is true, ZeRO and FSDP2 are refused. Clear it only if the update reads no tensor's shape or norm."""
     takes_dtensors: ClassVar[bool] = False
-    """Set it if the update is right on FSDP2's `DTensor`s, which keep their shapes, though it needs whole tensors."""
+    """Set this to allow FSDP2 alone, if the update needs whole tensors but is right on `DTensor`s."""
 
     @abstractmethod
     def build(self, parameters: Sequence[Parameter]) -> Optimizer:
-        """Returns an optimizer whose state for each parameter is made of tensors alone."""
+        """Returns a PyTorch optimizer whose state is made of tensors alone.
+
+        Each group's `lr` is its peak learning rate, and the schedule scales all groups alike.
+        """
 
     @property
     def state_floats(self) -> int:
-        """It keeps this many floats of state for each weight, by default as many as Adam."""
+        """Gives the floats of state for each weight, for the memory estimate. The default is Adam's 2."""
         return 2
 
     @property
@@ -50,7 +53,10 @@ class OptimizerChoice(OptimizerSettings):
         return self.max_grad_norm
 
     def groups(self, parameters: Sequence[Parameter], *, decay_vectors: bool = False) -> list[dict[str, Any]]:
-        """Returns the matrices, then the vectors. An empty group is left out, since it cannot be sharded."""
+        """Returns parameter groups: the matrices with weight decay, and the vectors without.
+
+        An empty group is left out, since it cannot be sharded.
+        """
         matrices = [parameter for parameter in parameters if parameter.ndim > 1]
         vectors = [parameter for parameter in parameters if parameter.ndim <= 1]
         decays = [(matrices, self.weight_decay), (vectors, self.weight_decay if decay_vectors else 0.0)]
@@ -59,15 +65,15 @@ class OptimizerChoice(OptimizerSettings):
 
 @OPTIMIZERS.register("adamw")
 class AdamWChoice(OptimizerChoice):
-    """Adam with decoupled weight decay, in PyTorch's fused kernel."""
+    """AdamW is Adam with decoupled weight decay. It runs in PyTorch's fused kernel."""
 
     needs_whole_tensors: ClassVar[bool] = False
 
     name: str = "adamw"
     betas: tuple[Beta, Beta] = (0.9, 0.999)
-    """How slowly the averages of the gradient and of its square forget."""
+    """Sets the decay rates for the averages of the gradient and its square."""
     eps: PositiveFloat = 1e-8
-    """Added to the root of the average square."""
+    """Sets the epsilon in the update's denominator."""
 
     def build(self, parameters: Sequence[Parameter]) -> Optimizer:
         from torch.optim import AdamW
@@ -77,13 +83,13 @@ class AdamWChoice(OptimizerChoice):
 
 @OPTIMIZERS.register("sgd")
 class SGDChoice(OptimizerChoice):
-    """Gradient descent. Weight decay is added to the gradient."""
+    """SGD is stochastic gradient descent. Its weight decay is added to the gradient."""
 
     needs_whole_tensors: ClassVar[bool] = False
 
     name: str = "sgd"
     momentum: Annotated[Beta, WHOLE_RUN] = 0.0
-    """The share of the last update that is added to this one."""
+    """Adds this share of the last update to each new one."""
 
     @property
     def state_floats(self) -> int:
@@ -97,29 +103,29 @@ class SGDChoice(OptimizerChoice):
 
 @OPTIMIZERS.register("adafactor")
 class AdafactorChoice(OptimizerChoice):
-    """Adafactor as Transformers defines it, with the defaults that T5 is fine-tuned with."""
+    """Adafactor follows Transformers' definition, with the defaults for fine-tuning T5."""
 
     takes_dtensors: ClassVar[bool] = True
 
     name: str = "adafactor"
     lr: NonNegativeFloat = 1e-3
-    """The peak learning rate."""
+    """Sets the peak learning rate."""
     max_grad_norm: NonNegativeFloat = 0.0
-    """Gradients are clipped to this norm; off by default, since `clip_threshold` already bounds the update."""
+    """Gradient clipping is off by default, because `clip_threshold` already bounds the update."""
     eps: tuple[PositiveFloat, NonNegativeFloat] = (1e-30, 1e-3)
-    """What is added to each squared gradient, and the least scale of a tensor under `scale_parameter`."""
+    """The first is added to each squared gradient. The second is a tensor's least scale under `scale_parameter`."""
     clip_threshold: PositiveFloat = 1.0
     """A tensor's update is scaled down to this root mean square, before the learning rate."""
     decay_rate: NegativeFloat = -0.8
     """At step t the newest squared gradient has the weight t ** decay_rate in the average."""
     beta1: Annotated[Beta | None, WHOLE_RUN] = None
-    """Momentum of the update, at one more float for each weight."""
+    """Turns on momentum, which costs one more float for each weight."""
     scale_parameter: bool = False
-    """Multiplies a tensor's rate by the root mean square of its weights."""
+    """Multiplies a tensor's learning rate by the root mean square of its weights."""
     relative_step: bool = False
-    """The rate at step t is min(0.01, 1/√t). It needs `lr=1`, and the schedule multiplies it."""
+    """Makes the learning rate at step t min(0.01, 1/√t), times the schedule. It needs `optimizer.lr=1`."""
     warmup_init: bool = False
-    """With `relative_step`, the rate is min(t/1e6, 1/√t)."""
+    """With `relative_step`, makes the learning rate min(t/1e6, 1/√t)."""
 
     @model_validator(mode="after")
     def _nothing_ignored(self) -> Self:
@@ -152,23 +158,23 @@ class AdafactorChoice(OptimizerChoice):
 
 @OPTIMIZERS.register("muon")
 class MuonChoice(OptimizerChoice):
-    """Muon for the hidden matrices, and AdamW for embeddings, heads and vectors. Its rates compare with AdamW's."""
+    """Muon updates the hidden matrices, and AdamW updates the embeddings, heads and vectors."""
 
     takes_dtensors: ClassVar[bool] = True
 
     name: str = "muon"
     momentum: Beta = 0.95
-    """How slowly the hidden matrices' average of the gradient forgets."""
+    """Sets the momentum of the hidden matrices."""
     momentum_warmup: NonNegativeInt = 0
-    """Steps in which the momentum rises from 0.8, since the gradients of random weights soon go stale."""
+    """The momentum rises from 0.8 over this many steps, since the gradients of random weights soon go stale."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
-    """The same for AdamW's averages of the gradient and of its square."""
+    """Sets AdamW's decay rates for the averages of the gradient and its square."""
     eps: PositiveFloat = 1e-8
-    """Added to the root of AdamW's average square."""
+    """Sets AdamW's epsilon."""
     embedding_lr_scale: NonNegativeFloat = 1.0
-    """The embeddings' rate, as a multiple of `lr`."""
+    """Multiplies the learning rate of the embeddings."""
     head_lr_scale: NonNegativeFloat = 1.0
-    """The same for the output layer, and so for embeddings that are tied to it."""
+    """Multiplies the learning rate of the output layer, and of embeddings that are tied to it."""
 
     def build(self, parameters: Sequence[Parameter]) -> Optimizer:
         from accel_train.optim.muon import Muon
@@ -190,15 +196,15 @@ class MuonChoice(OptimizerChoice):
 
 @OPTIMIZERS.register("openai_adam")
 class OpenAIAdamChoice(OptimizerChoice):
-    """The Adam that OpenAI GPT was trained with."""
+    """This is the variant of Adam that trained OpenAI GPT. It applies weight decay after the step."""
 
     name: str = "openai_adam"
     max_grad_norm: NonNegativeFloat = 1.0
     """Each tensor's gradient is clipped to this norm on its own; 0 turns clipping off."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
-    """How slowly the averages of the gradient and of its square forget."""
+    """Sets the decay rates for the averages of the gradient and its square."""
     eps: PositiveFloat = 1e-8
-    """Added to the root of the average square, before its bias is corrected."""
+    """Sets the epsilon, which is added to the root of the average square before bias correction."""
     decay_vectors: bool = False
     """Applies `weight_decay` to biases and norms too."""
 

@@ -12,7 +12,7 @@ from accel_train.registry import SCHEDULES
 
 
 class Schedule(ScheduleSettings):
-    """Warms up linearly, and then follows the curve that a subclass gives as `factor`."""
+    """A subclass gives the learning rate after the linear warmup. Its Pydantic fields are `schedule.*` settings."""
 
     _warmup_horizon: int | None = None
 
@@ -30,6 +30,7 @@ class Schedule(ScheduleSettings):
         return copy
 
     def warmup_steps(self, total: int) -> int:
+        """Returns the number of warmup steps in a run of `total` steps."""
         return _in_steps(self.warmup, min(total, self._warmup_horizon or total))
 
     def rate(self, step: int, total: int, peak: float) -> float:
@@ -40,17 +41,20 @@ class Schedule(ScheduleSettings):
         return max(self.min_lr, peak * self.factor(step, total))
 
     def cooldown_steps(self, total: int) -> int:
-        """Returns the length of a final cool-down, before which no rate depends on `total`, or 0 if there is none."""
+        """Returns how many final steps have a learning rate that depends on `total`.
+
+        If that is not 0, runs can be extended.
+        """
         return 0
 
     @abstractmethod
     def factor(self, step: int, total: int) -> float:
-        """Returns the share of the peak rate at a step after the warm-up."""
+        """Returns the share of the peak learning rate at a step after the warmup. Steps count from 1 to `total`."""
 
 
 @SCHEDULES.register("constant")
 class Constant(Schedule):
-    """Stays at the peak."""
+    """Keeps the learning rate at its peak after the warmup."""
 
     name: str = "constant"
 
@@ -60,7 +64,7 @@ class Constant(Schedule):
 
 @SCHEDULES.register("linear")
 class Linear(Schedule):
-    """Falls in a line that would reach zero one step after the last, so that every step trains."""
+    """Lowers the learning rate linearly. It would reach zero one step after the last, so every step trains."""
 
     name: str = "linear"
 
@@ -70,7 +74,7 @@ class Linear(Schedule):
 
 @SCHEDULES.register("cosine")
 class Cosine(Schedule):
-    """Falls along half a cosine that would reach zero one step after the last."""
+    """Lowers the learning rate along half a cosine that would reach zero one step after the last."""
 
     name: str = "cosine"
 
@@ -81,11 +85,11 @@ class Cosine(Schedule):
 
 @SCHEDULES.register("wsd")
 class WarmupStableDecay(Schedule):
-    """Stays at the peak, and falls in a line at the end. A finished run can be extended from before the fall."""
+    """Warmup-stable-decay holds the peak learning rate and then lowers it linearly, so that a run can be extended."""
 
     name: str = "wsd"
     decay: PositiveFloat = 0.1
-    """Steps of the fall or, below 1, their share of the run (rounded up). It starts no sooner than the warm-up ends."""
+    """Sets the steps of decay or, below 1, their share of the run, rounded up. It never overlaps the warmup."""
 
     def cooldown_steps(self, total: int) -> int:
         return min(_in_steps(self.decay, total), total - self.warmup_steps(total))

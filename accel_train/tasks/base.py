@@ -65,19 +65,29 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
     """A task is a dataset builder, a collator and a loss. Each stage of a run has its own instance."""
 
     Options: ClassVar[type[TaskOptions]] = TaskOptions
+    """This subclass of `TaskOptions` declares the task's settings."""
     kind: ClassVar[ModelKind]
+    """A task must give the `ModelKind` that it trains."""
     schema: ClassVar[Schema]
+    """A task must give a tuple of the `Column`s that it reads."""
     sample: ClassVar[str | Path] = ""
-    """A demo trains on this, if there is one: a file of the built-in sample, or an absolute path."""
+    """A demo trains on this file. A plugin gives an absolute path."""
     reference: ClassVar[str | None] = None
-    """Outputs are compared with this column. The others are the input."""
+    """Outputs are compared with this column, and the other columns are the input. A task gives this or `question`."""
     validation_options: ClassVar[Mapping[str, Any]] = {}
-    """These options hold whenever the model is scored, so that scores compare across stages and runs."""
+    """These `task.*` values hold whenever the model is scored, so that scores compare across stages and runs."""
 
     def __init__(self, settings: Settings, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> None:
         self.options: OptionsT = settings.task  # type: ignore[assignment]
-        self.data, self.tokenizer, self.config = settings.data, tokenizer, config
+        """These are the values of the `task.*` settings."""
+        self.data = settings.data
+        """These are the `data.*` settings, such as `self.data.max_length`."""
+        self.tokenizer = tokenizer
+        """This is the model's Transformers tokenizer."""
+        self.config = config
+        """This is the model's Transformers config, which is saved with the model."""
         self.encoder = Encoder(tokenizer, parse_special_tokens=settings.tokenizer.parse_special_tokens is True)
+        """This `Encoder` turns text into token ids."""
 
     @classmethod
     def reads(cls, key: str) -> bool:
@@ -100,11 +110,11 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         """
 
     def describe(self, corpus: Corpus) -> dict[str, str]:
-        """Returns the task's own lines of the plan, by heading."""
+        """Returns the task's own lines of the plan, as a dict from heading to text."""
         return {"classes": ", ".join(self.config.id2label.values())} if self.kind.has_labels else {}
 
     def markers(self) -> list[int]:
-        """Returns the special tokens that it writes into examples, so that any which the base lacks is trained."""
+        """Returns the ids of the special tokens that the task writes, so that any untrained ones get trained."""
         return sorted(self.encoder.frame().markers)
 
     def positions(self) -> dict[str, int]:
@@ -116,22 +126,34 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         return {}
 
     def encoding_options(self) -> Any:
-        """Returns what `encode` depends on, besides the records and the tokenizer. It keys the cache."""
+        """Returns, in JSON's types, all that `encode` depends on besides the records and the tokenizer.
+
+        This keys the cache, together with the task's source file. In a notebook, change it whenever `encode` changes.
+        """
         return self.config.label2id if self.kind.has_labels else None
 
     @abstractmethod
     def encode(self, records: Sequence[Record]) -> dict[str, Ragged]:
-        """Returns the token cache's columns, with a row for each record. Raises `BadRecord` if one has none."""
+        """Returns the cache's columns: a dict of `Ragged`s with a row of integers or floats for each record.
+
+        It may raise `BadRecord`. It may run in another process, so a row must not depend on other records.
+        """
 
     def examples(self, cache: TokenCache) -> ExamplesT:
-        """By default makes one of each record: its first column, between the tokenizer's special tokens."""
+        """Returns a `WholeRecords` or `Blocks`.
+
+        By default, an example is a record's first column, cut to `data.max_length`.
+        """
         name = self.schema[0].name
         side = self.side("max_length", [name], self.encoder.frame().size)
         return cast(ExamplesT, self.whole_records(cache, {name: side}))
 
     @abstractmethod
     def collate(self, examples: ExamplesT, indices: Ints, key: int) -> Batch:
-        """Returns a batch. An example's random parts must follow from `key` and its index alone."""
+        """Returns a `Batch` of the examples at `indices`, which is a NumPy array.
+
+        Anything random must follow from the integer `key` and the example's index alone.
+        """
 
     def sequence_names(self, batch: Batch) -> Sequence[str]:
         """Names the sequences of a batch of one example, if `preview` is to show them apart."""
@@ -139,31 +161,38 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
 
     @standard_loss
     def loss(self, network: Network, inputs: Inputs) -> tuple[Tensor, Counts]:
-        """Returns a sum over the batch, which the step divides once, and counts for `metrics`."""
+        """Returns the loss summed over a micro-batch, and a dict of counts for `metrics`.
+
+        The default is the cross-entropy.
+        """
         loss, guesses = network.cross_entropy(inputs)
         return loss, {} if guesses is None else self.count(guesses, inputs)
 
     def first_pass(self, network: Network, inputs: Inputs) -> Mapping[str, Tensor]:
-        """Returns a batch's part of the features that `step_loss` reads. The two then take the place of `loss`."""
+        """Returns a micro-batch's features for `step_loss`, as a dict of tensors. The two methods replace `loss`."""
         raise NotImplementedError
 
     def step_loss(self, features: Mapping[str, Tensor]) -> tuple[Tensor, Counts]:
-        """Returns a sum over the whole step and counts, from all its features, joined along their first axis."""
+        """Returns a summed loss and counts, from the whole step's features joined along their first axis."""
         raise NotImplementedError
 
     def needs_reference(self) -> bool:
-        """Tells whether the loss reads `reference_values`."""
+        """Returns true if the loss needs `reference_values`, which it then gets as `inputs.extras["reference"]`."""
         return False
 
     def reference_values(self, network: Network, inputs: Inputs) -> Tensor:
-        """Returns [examples, ...]. It is run once, on the model that the run begins with."""
+        """Returns a tensor with a row for each example. It is run once, on the model that the run begins with."""
         raise NotImplementedError
 
     def count(self, guesses: Tensor, inputs: Inputs) -> Counts:
+        """Returns the counts for the default `loss`, given the likeliest class at each label."""
         return {"correct": ((guesses == inputs.targets) * inputs.weights).sum()}
 
     def metrics(self, counts: Counts) -> dict[str, float]:
-        """Returns those besides the loss, from the totals of the counts, and of "loss" and "weight"."""
+        """Returns a dict of metrics from the totals of the counts, which include "loss" and the divisor, "weight".
+
+        By default, each count that is one number is divided by the divisor, and "correct" is named `accuracy`.
+        """
         means = {name: float(total / counts["weight"]) for name, total in counts.items() if np.ndim(total) == 0}
         metrics = {"accuracy" if name == "correct" else name: means[name] for name in means if name not in _TOTALS}
         is_language_model = self.kind in (ModelKind.MASKED, ModelKind.CAUSAL, ModelKind.SEQ2SEQ)
@@ -172,7 +201,10 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         return metrics
 
     def score_outputs(self, outputs: Sequence[Output], records: Sequence[Record]) -> Mapping[str, float]:
-        """Returns the metrics that do not add up over batches, such as a correlation, from each record's output."""
+        """Returns a dict of metrics that do not add up over batches, such as a correlation.
+
+        It gets each scored record, whole, and its `Output`.
+        """
         return {}
 
     def scorers(self) -> list[Scorer]:
@@ -180,7 +212,10 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         return []
 
     def question(self, record: Record) -> tuple[Record, str]:
-        """Returns an input for `predict` made from a record, and the output that it should give."""
+        """Returns a `Record` to give to `predict`, and the right output as a text.
+
+        By default, it takes the `reference` column out of the record.
+        """
         if self.reference is None:
             raise UserError(f"The task {self.options.name} needs a `reference` or a `question`, to make its outputs.")
         given = {name: value for name, value in record.values.items() if name != self.reference}
@@ -205,7 +240,7 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         return tuple(column for column in self.schema if column.name != self.reference)
 
     def prompt(self, text: str, place: str) -> Record:
-        """Returns an input for `predict` made from what a user typed."""
+        """Returns an input for `predict` from a typed or served prompt. By default, the text fills the first column."""
         return Record({self.schema[0].name: text}, place)
 
     def conversation(
@@ -216,14 +251,14 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
 
     @abstractmethod
     def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> Sequence[str | Output]:
-        """Returns an output for each input."""
+        """Returns a text or an `Output` for each input `Record`."""
 
     def usage(self) -> str:
-        """Says, for the model card, what someone without this package must know to prompt the model."""
+        """Returns a text for the model card, on how to prompt the model without this package."""
         return ""
 
     def token_id(self, role: str) -> int:
-        """Returns the id of a special token that the task cannot do without."""
+        """Returns the id of the special token with a role such as "eos", and refuses a tokenizer that lacks it."""
         token = getattr(self.tokenizer, f"{role}_token_id")
         if token is None:
             raise UserError(
@@ -239,13 +274,13 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
             setattr(self.config, f"{role}_id", getattr(self.tokenizer, f"{role}_id"))
 
     def set_labels(self, labels: Iterable[object]) -> None:
-        """Gives the model a class for each distinct label. They go into the config, and so stay with it."""
+        """Gives the model a class for each distinct label, in sorted order. It refuses fractions and missing labels."""
         names = [str(each) for each in sorted(set(labels), key=lambda label: (isinstance(label, str), label))]
         refuse_unfit(names, are_tags=self.kind is ModelKind.TAGGER)
         self.set_classes(names)
 
     def set_classes(self, names: Sequence[str]) -> None:
-        """Takes these names unchecked, in this order, except that a class which the head has learned keeps its row."""
+        """Gives the model these classes in this order, except that a class which the head knows keeps its row."""
         if not 2 <= len(names) <= MOST_CLASSES:
             raise UserError(
                 f"data.train has {counted(len(names), 'distinct label')}, and a classifier takes 2 to "
@@ -257,6 +292,7 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         self.config.label2id = {name: number for number, name in self.config.id2label.items()}
 
     def label_id(self, label: object, place: str) -> int:
+        """Returns a label's class number, or raises `BadRecord` if the label is unknown."""
         known = self.config.label2id
         if str(label) not in known:
             reason = f"the label {str(label)!r} never occurs in training, which has {', '.join(list(known)[:20])}"
@@ -284,17 +320,17 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         return f"To read both, add {shlex.join([f'data.text_field={first}', f'data.text_pair_field={second}'])}."
 
     def framed_batch(self, texts: Ragged, targets: Ints) -> Batch:
-        """Puts the texts between the special tokens. `targets` has one for each of their tokens, or -1 for none."""
+        """Returns a `Batch` of the `Ragged` texts in their frame. `targets` has a value for each token, or -1."""
         frame, labelled = self.encoder.frame(), np.flatnonzero(targets >= 0)
         rows = labelled + len(frame.gaps[0]) + frame.size * texts.row[labelled]
         return Batch(frame.around(texts), rows, targets[labelled])
 
     def whole_records(self, cache: TokenCache, sides: Mapping[str, LengthLimit], joining: int = 0) -> WholeRecords:
-        """Makes an example of each record, under `data.on_too_long`."""
+        """Returns a `WholeRecords` that obeys `data.on_too_long`. `sides` maps names to results of `side`."""
         return WholeRecords(cache, sides, skip=self.data.on_too_long == "skip", joining=joining)
 
     def side(self, key: str, columns: Sequence[str], framing: int) -> LengthLimit:
-        """Describes columns that share the length `data.<key>` with `framing` special tokens."""
+        """Returns the length limit of columns that share the setting `data.<key>` with `framing` special tokens."""
         self.require_length(key, framing + len(columns))
         return LengthLimit(tuple(columns), f"data.{key}", getattr(self.data, key), framing)
 

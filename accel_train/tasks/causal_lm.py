@@ -32,15 +32,15 @@ class CausalOptions(TaskOptions):
     """Holds the options of `task.name=causal_lm`."""
 
     stride: PositiveCount | None = None
-    """Tokens from the start of one block to the next; by default the block's length. Less overlaps them."""
+    """Starts a training block every this many tokens. A stride below the block's length makes blocks overlap."""
     isolate_documents: bool = False
     """Keeps attention, positions and labels within each document of a block."""
     bos_token: Annotated[str | None, WHOLE_RUN] = None
-    """Begins each document, and is added to the vocabulary if it is new; by default the tokenizer's own."""
+    """Begins each document with this token instead of the tokenizer's own. A new token is added to the vocabulary."""
     eos_token: Annotated[str | None, WHOLE_RUN] = None
-    """The same, for the end of each document."""
+    """Ends each document with this token instead of the tokenizer's own."""
     unk_token: Annotated[str | None, WHOLE_RUN] = None
-    """The same, for the unknown token."""
+    """Uses this as the unknown token instead of the tokenizer's own."""
 
 
 @TASKS.register("causal_lm")

@@ -57,11 +57,11 @@ class ClassificationOptions(TaskOptions):
     """Holds the options of `task.name=classification`."""
 
     labels: Annotated[list[str], WHOLE_RUN] = Field(default=[])
-    """The classes, in order; by default the labels of `data.train`. A record with another label is a bad record."""
+    """Lists the classes in order, instead of taking them from `data.train`. Any other label is a bad record."""
     problem_type: Annotated[Literal["auto"] | ProblemType, WHOLE_RUN] = "auto"
     """`auto` takes regression for fractions, several labels for lists, and otherwise one class for each record."""
     class_weights: Annotated[Literal["balanced"] | dict[str, PositiveFloat] | None, WHOLE_RUN] = None
-    """How much a class counts in training, as in `task.class_weights.spam=5`. `balanced` evens the classes out."""
+    """Weighs classes in training, as in `task.class_weights.spam=5`. `balanced` makes all classes count equally."""
 
     @field_validator("labels")
     @classmethod

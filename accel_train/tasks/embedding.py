@@ -42,15 +42,17 @@ class EmbeddingOptions(TaskOptions):
     """Holds the options of `task.name=embedding`."""
 
     pooling: Annotated[Pooling | None, WHOLE_RUN] = None
-    """By default that of a model from sentence-transformers; or else `mean` for an encoder and `last` for a decoder."""
+    """Chooses the pooling. The default is a sentence-transformers model's own, or else `mean` for an encoder and `last`
+    for a decoder."""
     scale: PositiveFloat | None = None
-    """Cosines are multiplied by this in the loss: by default 20, and 3 for scored pairs. It is 1 ÷ the temperature."""
+    """Multiplies the cosines in the loss, as 1 / temperature. The default is 20, or 3 for scored pairs."""
     widths: list[PositiveCount] = Field(default=[])
-    """Matryoshka widths: a vector's first so many numbers are trained to serve on their own, beside the whole."""
+    """Lists Matryoshka widths. A vector that is cut to one of these widths is trained to work on its own."""
     prompts: Annotated[dict[str, str], WHOLE_RUN] = Field(default={})
-    """Texts to put before the inputs, beside the model's own. Anchors get `query`, and the others `document`."""
+    """Sets prefixes for the texts. Anchors get `query`, positives and negatives get `document`, and scored pairs get
+    none."""
     prompt: Annotated[str | None, INCIDENTAL] = None
-    """The name of the prompt that `generate` and `serve` put before a single text; by default the model's default."""
+    """Names the prefix, such as `query`, that `generate` and `serve` put before a single text."""
 
 
 @dataclass(frozen=True)

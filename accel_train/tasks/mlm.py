@@ -35,9 +35,9 @@ class MaskingOptions(TaskOptions):
     """Holds the options of `task.name=mlm`."""
 
     mask_probability: Annotated[float, Field(gt=0, le=1)] = 0.15
-    """The share of each block's ordinary tokens that is predicted; at least one."""
+    """Masks this share of each block's ordinary tokens, and at least one."""
     whole_word: bool = False
-    """Predicts all the tokens of a word, or none."""
+    """Masks whole words instead of single tokens."""
     isolate_documents: bool = False
     """Keeps attention and positions within each document of a block."""
 

@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 
 
 class Span(NamedTuple):
-    """It labels the characters of the input from `start` up to `end`."""
+    """A span labels some characters of the input."""
 
     start: int
+    """This is the index of the first character."""
     end: int
+    """This is the index after the last character."""
     label: str
+    """This names the kind of entity."""
 
 
 @dataclass(frozen=True)
@@ -19,10 +22,13 @@ class Output:
     """A task's `predict` returns these, or bare texts."""
 
     text: str = ""
-    """It is printed, served and given to `eval.metrics`. A vector's is by default its numbers, as JSON."""
+    """This is printed, served and given to `eval.metrics`. For a vector, it defaults to the numbers as JSON."""
     scores: Mapping[str, float] | None = None
+    """This maps each label to a number, and is `scores` in JSON output."""
     spans: Sequence[Span] | None = None
+    """This lists `Span`s, and is `entities` in JSON output."""
     vector: Sequence[float] | None = None
+    """This lists an embedding's numbers, and is `output` in JSON output."""
 
     def as_json(self) -> dict[str, Any]:
         """Returns the fields that it adds to a line of `generate --json`."""

@@ -38,9 +38,9 @@ class PreferenceOptions(ChatOptions):
     loss: Annotated[Literal["dpo", "ipo", "orpo", "simpo"], WHOLE_RUN] = "dpo"
     """`dpo` and `ipo` measure each answer against the model that the run began with; `orpo` and `simpo` do not."""
     beta: PositiveFloat | None = None
-    """The scale of the rewards, or under `orpo` the weight of the odds ratio. By default 0.1, and 2 under `simpo`."""
+    """Scales the rewards, or under `orpo` weighs the odds ratio. The default is 0.1, or 2 under `simpo`."""
     margin: NonNegativeFloat | None = None
-    """Under `simpo`, the chosen answer's reward is to win by this much. By default 0.5."""
+    """Under `simpo`, the chosen answer's reward must win by this margin. The default is 0.5."""
 
     @model_validator(mode="after")
     def _nothing_ignored(self) -> Self:

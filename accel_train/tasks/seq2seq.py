@@ -33,11 +33,11 @@ class Seq2SeqOptions(TaskOptions):
     """Holds the options of `task.name=seq2seq`."""
 
     prefix: str = ""
-    """Goes before each source, exactly as typed: `"summarize: "`."""
+    """Puts this text before each source, exactly as typed, such as `"summarize: "`."""
     source_lang: Annotated[str | None, WHOLE_RUN] = None
-    """For a tokenizer that marks languages, the code of the sources', such as `eng_Latn`; by default its own."""
+    """Gives the sources' language code, such as `eng_Latn`, for a tokenizer that marks languages."""
     target_lang: Annotated[str | None, WHOLE_RUN] = None
-    """The same for the targets."""
+    """Gives the targets' language code."""
 
 
 @TASKS.register("seq2seq")

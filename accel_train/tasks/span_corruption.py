@@ -38,9 +38,9 @@ class CorruptionOptions(TaskOptions):
     """Holds the options of `task.name=span_corruption`."""
 
     noise_density: Annotated[float, Field(gt=0, lt=1)] = 0.15
-    """The share of the tokens that is taken out."""
+    """Takes out this share of the tokens."""
     mean_span_length: Annotated[float, Field(ge=1)] = 3.0
-    """The mean length of the spans that they form."""
+    """Sets the mean length of the spans that are taken out."""
 
 
 @TASKS.register("span_corruption")

@@ -58,11 +58,12 @@ class SummarizationOptions(TaskOptions):
     """Holds the options of `task.name=summarization`."""
 
     source_embeddings: bool = True
-    """Adds to each token a learned vector that says whether it is in the article or the summary."""
+    """Adds a learned vector to each token, for article or summary. A model without token types, such as Llama, needs
+    `false`."""
     loss_on: Literal["summary", "all"] = "summary"
-    """The summary and its end token, or every token but the first and the delimiter."""
+    """Trains on the summary alone, or on the article too. Validation always scores the summary."""
     loss_average: Literal["token", "example"] = "token"
-    """A mean over tokens, or a mean of each example's mean."""
+    """Averages the loss over tokens, or over each example's mean."""
     rouge_max_words: PositiveCount | None = 110
     """Outputs and references are cut to this many words before ROUGE."""
 

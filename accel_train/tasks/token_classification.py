@@ -41,7 +41,7 @@ class TaggingOptions(TaskOptions):
     """Holds the options of `task.name=token_classification`."""
 
     labels: Annotated[list[str], WHOLE_RUN] = Field(default=[])
-    """The tags, in order, which also names those that the data gives as numbers. By default those of `data.train`."""
+    """Lists the tags in order, which also names numbered tags. By default they come from `data.train`."""
 
 
 @TASKS.register("token_classification")

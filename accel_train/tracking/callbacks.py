@@ -17,13 +17,17 @@ class RunInfo:
     """Describes a run to a callback as the run starts or resumes."""
 
     name: str
+    """This is the run's name."""
     id: str
-    """It stays the same after a resume, and is new for a branch or a restart."""
+    """This id stays the same after a resume, and is new for a branch or a restart."""
     folder: Path
+    """This is the run's folder."""
     settings: Settings
+    """These are the run's settings, as in `settings.optimizer.lr`."""
     step: int
     """This many steps are done already."""
     total_steps: int
+    """The run has this many steps in all."""
     resumed: bool
     """It is true if the run has been started before. After a kill, the steps past `step` may be reported again."""
     facts: Mapping[str, Any]

@@ -37,10 +37,11 @@ class TokenColumn:
         return len(self.offsets) - 1
 
     def lengths(self, indices: Ints) -> Ints:
+        """Returns the length of each of these records' rows."""
         return self.offsets[indices + 1] - self.offsets[indices]
 
     def rows(self, indices: Ints, most: Ints | int) -> Ragged:
-        """Returns the first `most` ids of these records."""
+        """Returns the first `most` values of each of these records, as a `Ragged`."""
         return self.cut(self.offsets[indices], np.minimum(self.lengths(indices), most))
 
     def cut(self, starts: Ints, lengths: Ints) -> Ragged:
@@ -127,7 +128,7 @@ class RecordWriter:
 
 
 class TokenCache:
-    """A token cache holds, by name, the columns that a task's `encode` made of a source's records."""
+    """A token cache holds the columns that a task's `encode` made. `cache[name]` is a `TokenColumn`."""
 
     def __init__(self, folder: Path, columns: dict[str, TokenColumn], records: Sequence[Record]) -> None:
         self.folder, self.columns, self._records = folder, columns, records

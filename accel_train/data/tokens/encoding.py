@@ -37,6 +37,7 @@ class Frame(NamedTuple):
 
     @property
     def size(self) -> int:
+        """Gives the number of special tokens."""
         return sum(map(len, self.gaps))
 
     @property
@@ -44,9 +45,11 @@ class Frame(NamedTuple):
         return set(chain.from_iterable(self.gaps))
 
     def around(self, *texts: Ragged) -> Ragged:
+        """Returns a `Ragged` with the special tokens around each row of one `Ragged` of ids, or of two."""
         return _interleaved(self.gaps, texts)
 
     def token_types(self, *texts: Ragged) -> Ragged:
+        """Returns a `Ragged` with the type id of each token that `around` gives."""
         return _interleaved(
             self.gap_types, [each.like(kind) for each, kind in zip(texts, self.text_types, strict=True)]
         )
@@ -109,6 +112,7 @@ class Encoder:
         return ids if end - start == len(ids) else ids[start:end]
 
     def ids(self, text: str) -> list[int]:
+        """Returns the ids of one text, with no special tokens around it."""
         return self.backend.encode(text, add_special_tokens=False).ids
 
     def opening(self, value: Any, tokens: int) -> list[str]:
@@ -118,7 +122,7 @@ class Encoder:
         return [text[start:end] for start, end in pairwise([0, *ends])]
 
     def text(self, value: Any) -> str:
-        """Returns a record's value, or a model's output, as text."""
+        """Returns a record's value, or a list of generated ids, as text."""
         if not isinstance(value, list):
             return str(value)
         if value and isinstance(value[0], dict):
@@ -129,7 +133,10 @@ class Encoder:
         return self._tokenizer.decode(shown, clean_up_tokenization_spaces=False)
 
     def frame(self, texts: int = 1) -> Frame:
-        """Reads the frame off a probe, since each kind of tokenizer describes its template in its own way."""
+        """Returns the `Frame` for one text or for a pair.
+
+        It is read from a probe, since tokenizers describe their templates in different ways.
+        """
         probe: Encoding = self.backend.encode("a", "a" if texts == 2 else None)
         frame, current = Frame([[]], [[]], []), None
         for token, kind, text in zip(probe.ids, probe.type_ids, probe.sequence_ids, strict=True):

@@ -36,20 +36,24 @@ Forward = Callable[..., Any]
 
 @dataclass(frozen=True)
 class Inputs:
-    """This is a `Batch` on the device, in the form that one network takes."""
+    """This is a `Batch` as tensors on the device."""
 
     arguments: dict[str, Any]
     rows: Tensor  # [labels]
     targets: Tensor  # [labels, ...]
+    """This is `Batch.targets`, with a row for each label."""
     weights: Tensor  # [labels]
+    """This is each label's weight."""
     extras: dict[str, Tensor]
+    """This is `Batch.extras`, as a dict of tensors."""
     sequence_ids: Tensor  # [labels]
-    """Each label is in the sequence with this number."""
+    """This is the number of each label's sequence."""
     sequence_count: int
+    """This is the number of sequences."""
     for_teacher: "Inputs | None" = None
 
     def sum_by_sequence(self, values: Tensor) -> Tensor:
-        """Adds up [labels, ...] within each sequence, to [sequences, ...]."""
+        """Adds up a tensor of shape [labels, ...] within each sequence, and returns [sequences, ...]."""
         return values.new_zeros(self.sequence_count, *values.shape[1:]).index_add(0, self.sequence_ids, values)
 
 
@@ -72,7 +76,7 @@ class Distillation(NamedTuple):
 
 
 class Network(nn.Module):
-    """Runs a stock model, whose parameters it shares, on a batch."""
+    """A network runs a stock model on a batch's `Inputs`. Each call runs the model once."""
 
     pads: ClassVar[bool] = False
 
