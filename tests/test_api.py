@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -24,11 +25,11 @@ def test_the_public_names_are_these_and_each_is_documented():
     for_plugins = """CALLBACKS INCIDENTAL LOWER_IS_BETTER METRICS OPTIMIZERS RECIPES SCHEDULES TASKS WHOLE_RUN BadRecord
         Batch Blocks Callback Column Corpus Inputs ModelKind Network OptimizerChoice Predictor Prompt Ragged Record
         RunInfo Schedule Task TaskOptions TokenCache WholeRecords Output Role Span role_of"""
-    for module, names, page in [(accel_train, own, "python.md"), (plugin, for_plugins, "plugins.md")]:
+    for module, names, pages in [(accel_train, own, "python.md"), (plugin, for_plugins, "plugin*.md")]:
         assert sorted(module.__all__) == sorted(names.split())
         for name in module.__all__:
             assert getattr(module, name) is not None
-            assert f"`{name}" in (DOCS / page).read_text("utf-8")
+            assert any(re.search(rf"[`.]{name}\b", page.read_text("utf-8")) for page in DOCS.glob(pages))
     members = [name for name in dir(accel_train.Run("run")) if not name.startswith("_")]
     assert members == ["folder", "history", "metrics", "model", "name", "status", "step"]
     assert Path(accel_train.__file__).with_name("py.typed").exists()

@@ -1,4 +1,4 @@
-"""The plugin in examples/contrastive, whose loss is taken on the whole step, and those in docs/losses.md."""
+"""The plugin in examples/contrastive, whose loss is taken on the whole step, and those in docs/plugins.md."""
 
 import re
 import shutil
@@ -77,7 +77,19 @@ def test_the_demo_learns_and_generate_gives_each_texts_vector(example):
 
 @pytest.mark.parametrize(("name", "metric"), [("smooth", "eval/f1_macro"), ("rank", "eval/ordered")])
 def test_the_manuals_losses_train_and_validate_as_written(job, name, metric):
-    source = re.search(rf"```python\n(# {name}.py\n.*?)```", (ROOT / "docs/losses.md").read_text(), re.DOTALL)[1]
+    source = re.search(rf"```python\n(# {name}.py\n.*?)```", (ROOT / "docs/plugins.md").read_text(), re.DOTALL)[1]
     Path("mine.py").write_text(source)
     run = train("run", job("labels") | {"plugins": "./mine.py", "task.name": name, "data.validation_fraction": 0.3})
     assert 0 < run.values(metric)[-1] <= 1
+
+
+def test_the_manuals_schedule_and_callback_work_as_written(job):
+    page = (ROOT / "docs/plugins.md").read_text()
+    for source, name in re.findall(r"```python\n(# (inverse_sqrt|good_enough).py\n.*?)```", page, re.DOTALL):
+        Path(f"{name}.py").write_text(source)
+    own = {"plugins": "./inverse_sqrt.py,./good_enough.py", "schedule.name": "inverse_sqrt", "callbacks": "good_enough"}
+    easy = write_lines("easy.jsonl", [{"text": word, "label": word} for word in ["the"] * 39 + ["a"]])
+    own |= {"data.train": easy, "data.validation": easy, "train.steps": 40, "eval.every": 4}
+    run = train("run", job("labels") | own)
+    assert run.values("train/lr")[:4] == pytest.approx([0.05 / step**0.5 for step in (1, 2, 3, 4)])
+    assert run.facts["status"] == "stopped"
