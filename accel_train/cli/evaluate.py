@@ -13,8 +13,11 @@ from accel_train.cli.common import (
     print_json,
     refuse_overwriting,
 )
+from accel_train.cli.harness import harness_options
+from accel_train.errors import UserError
 from accel_train.files import write_output
 from accel_train.inference.evaluate import evaluate
+from accel_train.inference.harness import Benchmark, find_benchmarked, score_benchmark
 from accel_train.inference.saved_model import find_saved_model
 
 
@@ -26,8 +29,16 @@ from accel_train.inference.saved_model import find_saved_model
     suffixes=(".jsonl", ".json", ".ndjson"),
     help="Write every input, output and reference to this .jsonl or .json file.",
 )
-def eval(run: str, words: tuple[str, ...], checkpoint: str | None, predictions: Path | None) -> None:
+@harness_options
+def eval(
+    run: str, words: tuple[str, ...], checkpoint: str | None, predictions: Path | None, benchmark: Benchmark | None
+) -> None:
     """Print a model's validation metrics as JSON or, with data.test=FILE, its test metrics."""
+    if benchmark:
+        if predictions:
+            raise UserError("--predictions has no effect with --harness. Remove one of them.")
+        print_json(score_benchmark(noting_secrets(find_benchmarked(run, words, checkpoint)), benchmark))
+        return
     saved = noting_secrets(find_saved_model(run, words, checkpoint))
     if predictions:
         inputs = {"RUN": str(saved.folder or run), **saved.settings.model_dump(mode="json")}
