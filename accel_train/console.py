@@ -10,7 +10,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, Self, TypeVar
 
@@ -107,6 +107,16 @@ def say(message: str, style: str | None = None) -> None:
 def quote(text: str, style: str | None = None) -> None:
     """Shows the user's data or a model's output, whose links are left as they are."""
     terminal.print(printable(text), style=style)
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    """Prints no message meanwhile, for work that has had its say once already."""
+    was_quiet, terminal.quiet = terminal.quiet, True
+    try:
+        yield
+    finally:
+        terminal.quiet = was_quiet
 
 
 def warn(message: str) -> None:

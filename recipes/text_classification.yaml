@@ -6,6 +6,7 @@ model:
   name: google-bert/bert-base-uncased
 data:
   max_length: 256
+  stratify: true
 train:
   epochs: 3
   batch_size: 32

@@ -20,7 +20,9 @@ from accel_train.errors import UserError, suggest
 from accel_train.files import expanded, shipped, write_output
 from accel_train.registry import RECIPES
 from accel_train.runs.folder import RunFolder
+from accel_train.runs.scorecard import read_scorecards
 from accel_train.tracking.report import SIGNATURE, History, render
+from accel_train.tracking.scores import verdicts
 
 
 @command_with_settings
@@ -81,6 +83,9 @@ def status(run: Path) -> None:
     saved = ", ".join(map(str, folder.checkpoints.steps())) or "none"
     early = " early" * folder.metadata().get("stopped_early", False)
     print(f"{state}{early} at step {step} of {folder.metadata()['total_steps']}; checkpoints: {saved}")
+    for card in read_scorecards(folder.scores) if state == "finished" else ():
+        for sentence in verdicts(card):
+            print(printable(sentence))
     raise SystemExit(state != "finished")
 
 
@@ -123,7 +128,8 @@ def _history(run: Path, label: str) -> History:
         settings = yaml.safe_load(folder.config.read_bytes()) if folder.config.exists() else {}
     except yaml.YAMLError:
         raise UserError(f"{folder.config} is not YAML. Restore it, or remove it to do without settings.") from None
-    return History.read(label, metadata, shown_settings(settings or {}), folder.metrics, folder.samples)
+    cards = read_scorecards(folder.scores) if metadata["status"] == "finished" else []
+    return History.read(label, metadata, shown_settings(settings or {}), folder.metrics, folder.samples, cards)
 
 
 @click.command()

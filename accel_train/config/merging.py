@@ -89,6 +89,8 @@ def _displaced(merged: Layer, layer: Layer) -> list[str]:
         keys += ["model.pretrained", "model.revision"]
         if _truth(layer, "model.pretrained") is not False:
             keys += ["tokenizer.name", "tokenizer.vocab_size", "model.depth", "model.aspect_ratio", "model.init"]
+    if "task.name" in layer and value_of(layer, "task.name") != value_of(merged, "task.name"):
+        keys.append("data.stratify")  # another task need have no classes
     for key in layer:  # `stages=null` takes every stage with it, and `stages.a.share=1` undoes that
         keys += [old for old in merged if old.startswith(f"{key}.") or key.startswith(f"{old}.")]
     for family in FAMILIES:

@@ -270,6 +270,8 @@ class DataSettings(ReadingSettings):
     """The same, scored once and whole at the end."""
     validation_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.02
     """With no `validation`, this share of the records is held out, 10,000 at most."""
+    stratify: bool = False
+    """Holds out that share of each class of a classifier's, and at least one record of a class that has ten."""
     max_records: PositiveCount | None = None
     """Trains on a seeded sample of this many records."""
     deduplicate: bool = False
@@ -389,6 +391,8 @@ class EvalSettings(Section):
     of `max_examples`."""
     metrics: list[str] = Field(default=[])
     """More metrics of the outputs: registered ones, or `evaluate` names or paths."""
+    baselines: bool = True
+    """A finished run and `eval` also score the starting model and the trivial answers, on the same records."""
 
 
 class GenerationSettings(Section):

@@ -1,7 +1,7 @@
 """Holds the records of a run, and splits them into training, validation and test."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, chain, compress, islice, pairwise, repeat
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from accel_train.config.privacy import DATA_KEYS, require_secrets
 from accel_train.config.settings import DataSettings, Settings
 from accel_train.console import warn
 from accel_train.data import survey
-from accel_train.data.cache_folder import cached_json
+from accel_train.data.cache_folder import cached_folder, cached_json
 from accel_train.data.chat.columns import UNREAD_IN_0_1
 from accel_train.data.data_files import SPLITS, DataFiles, Split
 from accel_train.data.deduplication import Dropped, Hashes, write_dropped
@@ -24,6 +24,7 @@ from accel_train.data.records import Chunk, Record, Schema
 from accel_train.data.sample import sample_folder
 from accel_train.data.shards import Shard, ShardJob
 from accel_train.data.source_reader import SourceReader
+from accel_train.data.strata import has_classes, write_held_out
 from accel_train.data.survey import SourceStats, Survey, holdout_threshold
 from accel_train.data.tokens.token_files import RECORD_TOKENS, TokenFiles, needs_records
 from accel_train.data.workers import Workers
@@ -119,7 +120,7 @@ class Corpus:
         """Returns the split's part of a source that holds token ids. What is held out is the source's end."""
         if (files := self._token_files[self._origin(split)][source]) is None or self._origin(split) != "train":
             return files
-        wanted = int(self._reader.held_out_fraction("train") * files.tokens)
+        wanted = int(self._fraction * files.tokens)
         held_out = min(wanted, survey.MOST_HELD_OUT * RECORD_TOKENS)
         end = files.tokens - (held_out if held_out > 2 else 0)
         return files.between(0, end) if split == "train" else files.between(end, files.tokens)
@@ -152,7 +153,7 @@ class Corpus:
         folder = self.workers.entry(
             self.cache,
             "surveys",
-            ["dropped", [[split, self._reader.survey_key(split, source)] for split, source in every]],
+            ["dropped", [[split, self._reader.survey_key(split, each)] for split, each in every], *self._strata_key],
             ", ".join(self.names("train")),
             self._write_dropped,
             lambda: [ShardJob(shard) for each in every for shard in self.shards(*each)],
@@ -167,9 +168,8 @@ class Corpus:
             return fingerprint([self._reader.survey_key(split, each) for each in chosen])
         data, deciding = self._settings, SPLITS if self._settings.deduplicate and split == "train" else SPLITS[:1]
         every = [[self._reader.survey_key(own, each) for each in self._named(own)] for own in deciding]
-        return fingerprint(
-            [every, split, chosen, split == "train" and data.max_records and [data.max_records, self._seed]]
-        )
+        sample = split == "train" and data.max_records and [data.max_records, self._seed]
+        return fingerprint([every, split, chosen, sample, *self._strata_key])
 
     def stats(self, split: Split) -> SourceStats:
         """Returns the total counts of the sources that `data.<split>` names."""
@@ -225,11 +225,43 @@ class Corpus:
             return self._quotas[source]
         return len(self._validated[source]) if self.is_held_out(split) else self._survey(split, source).stats.records
 
+    @property
+    def _is_stratified(self) -> bool:
+        """A group may hold several classes, and has to stay whole."""
+        data = self._settings
+        return data.stratify and not data.group_field and has_classes(self.schema) and bool(self._fraction)
+
+    @property
+    def _strata_key(self) -> list[str]:
+        return ["stratified"] * self._is_stratified
+
+    @property
+    def _fraction(self) -> float:
+        return self._reader.held_out_fraction("train")
+
+    @cached_property
+    def _candidates(self) -> list[Survey]:
+        """Gives, for each training source, the records that may be held out."""
+        sources = self._named("train")
+        surveys = [self._survey("train", each) for each in sources]
+        if not self._is_stratified:
+            return surveys
+        write = partial(
+            write_held_out,
+            sources=[partial(self._reader.records, "train", each) for each in sources],
+            fraction=self._fraction,
+        )
+        key = ["strata", [self._reader.survey_key("train", each) for each in sources]]
+        folder = cached_folder(self.cache, "surveys", key, ", ".join(self.names("train")), write)
+        return [Survey(folder / str(each)) for each in sources]
+
     @cached_property
     def _held_out(self) -> list[Ints]:
         """Tells, for each training source, which of its candidates are held out."""
-        hashes = [self._survey("train", each).hashes for each in self._chosen("train", None)]
-        limit = holdout_threshold(hashes, self._reader.held_out_fraction("train"))
+        hashes = [each.hashes for each in self._candidates]
+        if self._is_stratified:
+            return [np.arange(len(each)) for each in hashes]
+        limit = holdout_threshold(hashes, self._fraction)
         return [np.flatnonzero(each < limit) for each in hashes]
 
     @cached_property
@@ -244,7 +276,7 @@ class Corpus:
         return [places[own] for places, own in zip(self._held_out, flags, strict=True)]
 
     def _held_out_hashes(self, source: int) -> Hashes:
-        candidates = self._survey("train", source).candidates
+        candidates = self._candidates[source].candidates
         return Chunk([candidates[place] for place in self._held_out[source].tolist()], 0).wide_hashes()
 
     @cached_property
@@ -281,7 +313,7 @@ class Corpus:
 
     def _is_trained_on(self, source: int, start: int, end: int) -> NDArray[np.bool_]:
         held_out, flags = (
-            self._survey("train", source).numbers[self._held_out[source]],
+            self._candidates[source].numbers[self._held_out[source]],
             np.ones(end - start, bool),
         )
         flags[held_out[(start <= held_out) & (held_out < end)] - start] = False
@@ -310,7 +342,7 @@ class Corpus:
         if (files := self.token_files(split, source)) is not None:
             return iter(files)
         if self.is_held_out(split):
-            return (self._survey("train", source).candidates[place] for place in self._validated[source].tolist())
+            return (self._candidates[source].candidates[place] for place in self._validated[source].tolist())
         self._survey(split, source)  # which finds any fault before a record is given out
         flags = chain.from_iterable(each.tolist() for _, each in self.kept(split, source))
         return compress(self._reader.records(split, source), chain(flags, repeat(False)))

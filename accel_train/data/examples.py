@@ -108,6 +108,11 @@ class KeptIndices:
     def __getitem__(self, indices: Ints) -> Ints:
         return indices + np.searchsorted(self._kept_before, indices, side="right")
 
+    def find(self, record: int) -> Ints:
+        """Returns the index of a record's example, or none if the record is skipped."""
+        skipped = self._kept_before + np.arange(len(self._kept_before))
+        return np.empty(0, np.int64) if record in skipped else np.array([record - np.searchsorted(skipped, record)])
+
 
 class WholeRecords:
     """Makes an example of each record, which is cut to fit or, with `skip`, left out if it does not."""

@@ -95,8 +95,7 @@ class SurveyWriter:
         self._shard_records.append(shard.stats.records)
 
     def finish(self) -> None:
-        np.save(self._folder / "candidates.npy", np.stack([self._hashes, self._numbers]))
-        write_json(self._folder / "survey.json", {"stats": asdict(self.stats), "shard_records": self._shard_records})
+        _write_facts(self._folder, self._hashes, self._numbers, self.stats, self._shard_records)
 
     def _consider(self, hashes: Bits, numbers: Ints, records: Sequence[Record]) -> None:
         if len(low := np.flatnonzero(hashes < self._limit)):
@@ -104,6 +103,18 @@ class SurveyWriter:
             self._hashes = np.append(self._hashes, hashes[low])
             self._numbers = np.append(self._numbers, (self.stats.records + numbers[low]).astype(np.uint64))
             self._limit = holdout_threshold([self._hashes], self._fraction)
+
+
+def write_chosen(folder: Path, records: Sequence[Record], hashes: Bits, numbers: Ints) -> None:
+    """Writes a survey that counts nothing, and has just these candidates."""
+    folder.mkdir()
+    RecordWriter(folder).append(records)
+    _write_facts(folder, hashes, numbers.astype(np.uint64), SourceStats(), [])
+
+
+def _write_facts(folder: Path, hashes: Bits, numbers: Bits, stats: SourceStats, shard_records: list[int]) -> None:
+    np.save(folder / "candidates.npy", np.stack([hashes, numbers]))
+    write_json(folder / "survey.json", {"stats": asdict(stats), "shard_records": shard_records})
 
 
 def holdout_threshold(candidates: Sequence[Bits], fraction: float) -> int:

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from datetime import timedelta
 from functools import cached_property
 from typing import TypeVar
 
@@ -27,6 +28,9 @@ from accel_train.models.structure import Tensors, parameter_traits, saved_tensor
 from accel_train.optim.optimizers import OptimizerChoice, build_optimizer, optimizer_of, set_lr
 
 T = TypeVar("T")
+
+_PATIENCE_WITH_SHARDS = timedelta(minutes=2)
+"""A rank that has failed waits this long for the others, which may be waiting for its shard of a layer."""
 
 
 class Backend(ABC):
@@ -145,6 +149,10 @@ class Backend(ABC):
     @abstractmethod
     def load_optimizer_state(self, tensors: Tensors) -> None:
         """Overwrites the state that a step has laid out, with a stream that the first rank alone reads."""
+
+    def on_failure(self, recover: Callable[[Exception], object]) -> AbstractContextManager[None]:
+        """Is `World.on_failure`, for a block that runs the model."""
+        return self.world.on_failure(recover, _PATIENCE_WITH_SHARDS if self.shards_weights else None)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -2,27 +2,64 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from accel_train.config.privacy import WITHHELD, require_secrets
+from accel_train.console import say
 from accel_train.data.corpus import SPLITS, Corpus, Split, find_held_out
 from accel_train.errors import UserError
 from accel_train.gc_tuning import reduced_gc
 from accel_train.inference.saved_model import SavedModel
 from accel_train.registry import TASKS
+from accel_train.runs.folder import RunFolder, run_of
+from accel_train.runs.scorecard import Scorecard
 
 if TYPE_CHECKING:
-    from accel_train.training.evaluation import Evaluation
+    from accel_train.metrics.priors import Prior
+    from accel_train.training.evaluation import Evaluation, Evaluator
 
 _GIVE_DATA = "Give data.validation=FILE or data.test=FILE."
 
 
-def evaluate(saved: SavedModel, *, predict_all: bool) -> Evaluation:
+@dataclass(frozen=True)
+class Evaluated:
+    """It is a model that has been scored, and is still loaded."""
+
+    saved: SavedModel
+    corpus: Corpus
+    evaluator: Evaluator
+    evaluation: Evaluation
+
+    def predictions(self) -> list[dict[str, Any]]:
+        from accel_train.training.judging.errors import every_record
+
+        return every_record(self.evaluator, self.evaluation, self.corpus)
+
+    def scorecard(self, *, with_worst: bool) -> Scorecard | None:
+        """It has to come last, since the starting model takes this one's place."""
+        from accel_train.training.judging.judge import judge
+
+        run = run_of(self.saved.folder) if self.saved.folder else None
+        run = run if run and run.exists() else None
+        if self.saved.folder and not run and self.saved.settings.eval.baselines:  # its base may be anyone's, and huge
+            say("The starting model is scored only from a run's own folder.")
+        cards = judge(self.evaluator, [self.evaluation], self.corpus, self._prior(run), run, with_worst=with_worst)
+        return cards[0] if cards else None
+
+    def _prior(self, run: RunFolder | None) -> Prior | None:
+        """Returns the training data's, which a finished run keeps, or else that of the scored records."""
+        from accel_train.training.judging.baselines import find_prior, read_prior
+
+        if prior := run and read_prior(run.prior):
+            return prior
+        own = find_prior(self.evaluation.scoring.dataset)
+        return own and own._replace(name=f"{own.name} of these records")
+
+
+def evaluate(saved: SavedModel, corpus: Corpus | None = None) -> Evaluated:
     """Scores the model on the test set if one was typed, and otherwise on the validation set."""
-    split: Split = "test" if "data.test" in saved.request.typed else "validation"
-    if split == "test":
-        saved.warn_of(("data.validation", "eval.max_examples"), "on a test set, which is scored alone and whole")
-    corpus = _corpus_with(split, saved)
+    split, corpus = scored_split(saved), corpus or scored_corpus(saved)
     with reduced_gc():
         from accel_train.inference.loading import load_model
         from accel_train.plan.dataset import build_dataset
@@ -42,12 +79,18 @@ def evaluate(saved: SavedModel, *, predict_all: bool) -> Evaluation:
         with Reference(saved.settings, corpus, backend, saved=saved.folder) as reference:
             dataset = reference.added_to(dataset)
     evaluator = Evaluator(saved.settings, backend, MemoryPlanner(saved.settings, backend), dataset.task)
-    return evaluator.evaluate(dataset, predict_all=predict_all)
+    return Evaluated(saved, corpus, evaluator, evaluator.evaluate(dataset, grouped=True))
 
 
-def _corpus_with(split: Split, saved: SavedModel) -> Corpus:
-    """Returns a corpus of only the data that the split needs, since a model outlives its training files."""
-    settings = saved.settings
+def scored_split(saved: SavedModel) -> Split:
+    return "test" if "data.test" in saved.request.typed else "validation"
+
+
+def scored_corpus(saved: SavedModel) -> Corpus:
+    """Returns a corpus of only the data that is scored, since a model outlives its training files."""
+    settings, split = saved.settings, scored_split(saved)
+    if split == "test":
+        saved.warn_of(("data.validation", "eval.max_examples"), "on a test set, which is scored alone and whole")
     given = getattr(settings.data, split)
     if any(entry.startswith(WITHHELD) for entry in given or settings.data.train):
         raise UserError(f"This model was exported without the location of its data. {_GIVE_DATA}")

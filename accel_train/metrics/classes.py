@@ -9,7 +9,7 @@ import numpy as np
 from accel_train.metrics.ranking import auc
 
 _MOST_DETAILED, _MOST_IN_A_MATRIX = 500, 20
-_DETAIL = re.compile(r"(eval|test)/(class|confusion)/.+/", re.DOTALL)
+_DETAIL = re.compile(r"((eval|test)/)?(class|confusion)/.+/", re.DOTALL)
 
 Finding = tuple[Hashable, str]
 """A finding is a place, such as a record or a span of one, and its class."""

@@ -27,6 +27,13 @@ def auc(scores: np.ndarray, is_positive: np.ndarray) -> float:
     return float(wins / (positives * (len(scores) - positives)))
 
 
+def precision_recall(scores: np.ndarray, is_positive: np.ndarray) -> np.ndarray:
+    """Returns [cuts, 3]: a threshold below each distinct score, with the precision and the recall above it."""
+    distinct, places = np.unique(-scores, return_inverse=True)
+    given, hits = np.bincount(places).cumsum(), np.bincount(places, is_positive).cumsum()
+    return np.column_stack([(np.append(-distinct[1:], 0) - distinct) / 2, hits / given, hits / hits[-1]])
+
+
 def retrieval_scores(queries: np.ndarray, documents: np.ndarray, relevant: Sequence[set[int]]) -> dict[str, float]:
     """Ranks all the documents for each query by their dot product. In a tie, a relevant one comes last."""
     recalls, gains, discounts = [], [], 1 / np.log2(np.arange(_CUTOFF) + 2)

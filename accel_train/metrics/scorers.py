@@ -98,13 +98,12 @@ def f1_macro(outputs: list[str], references: list[str]) -> float:
     return float(np.mean([2 * hits[label] / uses for label, uses in Counter(outputs + references).items()]))
 
 
-def confusion_scores(confusion: np.ndarray) -> dict[str, float]:
-    """Returns `accuracy` and `f1_macro` from a confusion matrix of counts, or nothing if it counts no example."""
-    if not confusion.any():
+def class_scores(hits: np.ndarray, uses: np.ndarray) -> dict[str, float]:
+    """Returns `accuracy` and `f1_macro`, from how often each class was right, and was either guessed or wanted."""
+    if not uses.any():
         return {}
-    hits, uses = confusion.diagonal(), confusion.sum(0) + confusion.sum(1)
     f1 = 2 * hits[uses > 0] / uses[uses > 0]
-    return {"accuracy": float(hits.sum() / confusion.sum()), "f1_macro": float(f1.mean())}
+    return {"accuracy": float(2 * hits.sum() / uses.sum()), "f1_macro": float(f1.mean())}
 
 
 @METRICS.register("rouge")

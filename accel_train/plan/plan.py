@@ -58,6 +58,9 @@ class Plan:
     router_loss: RouterLoss | None
     teacher: TeacherSpec | None
 
+    def stage(self, name: str) -> PreparedStage:
+        return next(each for each in self.stages if each.name == name)
+
     def skipped(self, split: Split) -> int:
         """Counts the corpus's records that the task found bad."""
         dataset = {"train": self.stages[0].train, "validation": self.stages[0].validation, "test": self.test}[split]

@@ -31,6 +31,8 @@ _CONTENTS = (
     "config.yaml",
     "run.json",
     "reference.npz",
+    "scores.json",
+    "prior.npz",
 )
 _TRACKER_FOLDERS = ("tensorboard", "wandb")
 
@@ -45,6 +47,7 @@ class RunFolder:
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.reference = path / "reference.npz"
         """This holds what the starting model made of each example, for a loss that compares with it."""
+        self.scores, self.prior = path / "scores.json", path / "prior.npz"
         self._metadata_file = path / "run.json"
 
     def exists(self) -> bool:

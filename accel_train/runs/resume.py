@@ -14,7 +14,7 @@ from accel_train.console import say
 from accel_train.data.corpus import Corpus
 from accel_train.errors import UserError
 from accel_train.runs.checkpoints import Totals, TrainState, find_damage, saved_state
-from accel_train.runs.folder import RunFolder
+from accel_train.runs.folder import SETTINGS_FILE, RunFolder
 from accel_train.runs.naming import folder_of, identity_of
 
 _FIXED_IN_A_BRANCH = ("model", "tokenizer", "task.name", "optimizer.name")
@@ -65,6 +65,34 @@ def resumed_lr(request: RunRequest, corpus: Corpus) -> float | None:
         return None
     say(f"{begun[0]} began with optimizer.lr={rate:g}, and goes on with it. {_RESTART_HINT}")
     return rate
+
+
+def began_unstratified(request: RunRequest, corpus: Corpus) -> bool:
+    """Returns whether these settings mean, or branch from, a run from before a recipe stratified its held-out records.
+
+    It keeps its split, or it would be validated on records that it has been trained on.
+    """
+    settings = request.settings
+    if not settings.data.stratify or "data.stratify" in request.typed or settings.resume == "restart":
+        return False
+    if parent := settings.branches_from:
+        return _lacks_stratify(RunFolder(parent).config) or _lacks_stratify(parent / SETTINGS_FILE)
+    plain = settings.replacing(data={"stratify": False})
+    unraised = plain.replacing(optimizer={"lr": request.unraised_rate or plain.optimizer.lr})
+    for folder in map(RunFolder, _candidate_folders(settings)):
+        with suppress(UserError, OSError, KeyError):  # another run's damage is no concern of this one
+            saved = folder.metadata()["identity"]
+            if "data.stratify" in saved or not _lacks_stratify(folder.config):
+                continue
+            is_of_0_1 = any(_is_of_0_1(saved, each, corpus) for each in (plain, unraised))
+            if is_of_0_1 or not differences(saved, identity_of(plain, corpus)):
+                return True
+    return False
+
+
+def _lacks_stratify(file: Path) -> bool:
+    """A run's files list every setting that its release had."""
+    return file.is_file() and b"\n  stratify:" not in file.read_bytes()
 
 
 def _refuse_starting_again(folder: RunFolder) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -25,6 +25,7 @@ from accel_train.data.records import BadRecord, Column, Record, Schema
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.data.tokens.encoding import Encoder
 from accel_train.errors import UserError
+from accel_train.metrics.priors import Prior
 from accel_train.metrics.scorers import Scorer
 from accel_train.models.kinds import ModelKind
 from accel_train.tasks.outputs import Output
@@ -47,6 +48,7 @@ REFERENCE = "reference"
 
 _QUESTION_TOKENS = 16
 _TOTALS = ("loss", "weight")
+_PRIORS = {ModelKind.CLASSIFIER: "the commonest class", ModelKind.TAGGER: "the commonest tag"}
 _SET_BY_LABELS = tuple(f"model.config.{name}" for name in ("num_labels", "id2label", "label2id", "problem_type"))
 
 OptionsT = TypeVar("OptionsT", bound=TaskOptions)
@@ -73,6 +75,8 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
     """Outputs are compared with this column. The others are the input."""
     validation_options: ClassVar[Mapping[str, Any]] = {}
     """These options hold whenever the model is scored, so that scores compare across stages and runs."""
+    chance: ClassVar[Mapping[str, float]] = {}
+    """Guessing at random would get these scores, which a model has to beat."""
 
     def __init__(self, settings: Settings, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> None:
         self.options: OptionsT = settings.task  # type: ignore[assignment]
@@ -89,6 +93,8 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
             return not cls.kind.has_labels
         if key.startswith("distill."):
             return cls.kind is not ModelKind.EMBEDDER and not has_own_loss(cls)
+        if key == "data.stratify":
+            return cls.kind is ModelKind.CLASSIFIER
         if key == "data.max_target_length":
             return generates and cls.reference is not None
         return generates if key.startswith("generation.") else key != "eval.metrics" or cls.reference is not None
@@ -143,6 +149,10 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         loss, guesses = network.cross_entropy(inputs)
         return loss, {} if guesses is None else self.count(guesses, inputs)
 
+    def sequence_losses(self, network: Network, inputs: Inputs) -> Tensor:
+        """Returns [sequences]: each one's part of a standard `loss`, with no gradient."""
+        return inputs.sum_by_sequence(network.scores(inputs)[0] * inputs.weights)
+
     def first_pass(self, network: Network, inputs: Inputs) -> Mapping[str, Tensor]:
         """Returns a batch's part of the features that `step_loss` reads. The two then take the place of `loss`."""
         raise NotImplementedError
@@ -179,6 +189,21 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         """Returns the metrics of `predict`'s outputs."""
         return []
 
+    def judged_by(self, metrics: Collection[str]) -> Sequence[str]:
+        """Names the metrics in which a model has to beat a baseline, out of those that both have."""
+        return ["loss"] if "loss" in metrics else list(metrics)[:1]
+
+    def trivial_outputs(self, inputs: Sequence[Record]) -> Mapping[str, Sequence[str | Output]]:
+        """Returns, by name, answers that need no model, such as a copy of each input. A model has to beat them."""
+        return {}
+
+    def prior(self, targets: Iterable[np.ndarray]) -> Prior | None:
+        """Returns the best answer that reads no input, given batches' targets. A loss of the task's own has none."""
+        if has_own_loss(self):
+            return None
+        size = self.config.num_labels if self.kind.has_labels else max(self.config.vocab_size, self.encoder.vocab_size)
+        return Prior.of_frequencies(_PRIORS.get(self.kind, "word frequencies"), targets, size)
+
     def question(self, record: Record) -> tuple[Record, str]:
         """Returns an input for `predict` made from a record, and the output that it should give."""
         if self.reference is None:
@@ -199,6 +224,11 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         at = words[len(words) // 2] if words else len(pieces) // 2
         asked = "".join([*pieces[:at], " " if words else "", gap, *pieces[at + 1 :]])
         return record._replace(values={"text": asked}), "".join(pieces)
+
+    def copies(self, inputs: Sequence[Record], column: str) -> dict[str, list[str]]:
+        """Returns the trivial outputs that repeat a column, or as much of its opening as an output may hold."""
+        values, most = [each.values[column] for each in inputs], self.data.max_target_length
+        return {"copying the source": ["".join(self.encoder.opening(each, most)).strip() for each in values]}
 
     def input_schema(self) -> Schema:
         """Returns the columns that `predict` reads."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 import numpy as np
 from pydantic import Field, PositiveFloat, field_validator
 
-from accel_train.config.settings import WHOLE_RUN, ReadingSettings, TaskOptions
+from accel_train.config.settings import INCIDENTAL, WHOLE_RUN, ReadingSettings, Share, TaskOptions
 from accel_train.console import abridged
 from accel_train.data.batch import Batch, concatenate
 from accel_train.data.corpus import Corpus
@@ -37,10 +37,11 @@ from accel_train.data.records import BadRecord, Column, Record, Schema
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.data.tokens.encoding import Frame
 from accel_train.errors import UserError, suggest
-from accel_train.metrics.scorers import confusion_scores
+from accel_train.metrics.priors import Prior
+from accel_train.metrics.scorers import class_scores
 from accel_train.models.kinds import ModelKind
 from accel_train.registry import TASKS
-from accel_train.tasks.base import Counts, Task, standard_loss
+from accel_train.tasks.base import Counts, Task, has_own_loss, standard_loss
 from accel_train.tasks.outputs import Output
 from accel_train.tasks.problem_types import MultiLabel, Regression, SingleLabel, problem_of
 
@@ -62,6 +63,9 @@ class ClassificationOptions(TaskOptions):
     """`auto` takes regression for fractions, several labels for lists, and otherwise one class for each record."""
     class_weights: Annotated[Literal["balanced"] | dict[str, PositiveFloat] | None, WHOLE_RUN] = None
     """How much a class counts in training, as in `task.class_weights.spam=5`. `balanced` evens the classes out."""
+    threshold: Annotated[Share | dict[str, Share] | None, INCIDENTAL] = None
+    """With two classes or several labels, a class is given above this probability, as in `task.threshold.spam=0.3`.
+    A bare number is for the second of two classes, or for every label."""
 
     @field_validator("labels")
     @classmethod
@@ -145,18 +149,36 @@ class Classification(Task[ClassificationOptions, WholeRecords]):
 
     @standard_loss
     def loss(self, network: Network, inputs: Inputs) -> tuple[Tensor, Counts]:
+        if not isinstance(problem := self._problem, SingleLabel):
+            return self.sequence_losses(network, inputs).sum(), {}
+        loss, counts = super().loss(network, inputs)
+        if counts and problem.thresholds:
+            counts = self.count(problem.choice(network.logits(inputs).softmax(1)), inputs)
+        return loss, counts
+
+    def sequence_losses(self, network: Network, inputs: Inputs) -> Tensor:
         if isinstance(problem := self._problem, SingleLabel):
-            return super().loss(network, inputs)
+            return super().sequence_losses(network, inputs)
         logits, weights = network.logits(inputs), self._class_weights
-        return problem.losses(logits, inputs.targets, None if weights is None else logits.new_tensor(weights)).sum(), {}
+        return problem.losses(logits, inputs.targets, None if weights is None else logits.new_tensor(weights))
 
     def count(self, guesses: Tensor, inputs: Inputs) -> Counts:
-        confusion = inputs.weights.new_zeros(self.config.num_labels, self.config.num_labels)
-        return {"confusion": confusion.index_put_((guesses, inputs.targets), confusion.new_ones(()), accumulate=True)}
+        zeros, ones = inputs.weights.new_zeros(self.config.num_labels), inputs.weights.new_ones(len(guesses))
+        uses = zeros.index_add(0, guesses, ones).index_add(0, inputs.targets, ones)
+        return {"hits": zeros.index_add(0, guesses, ones * (guesses == inputs.targets)), "uses": uses}
 
     def metrics(self, counts: Counts) -> dict[str, float]:
         is_counted = isinstance(self._problem, SingleLabel)
-        return confusion_scores(counts["confusion"].round().astype(np.int64)) if is_counted else super().metrics(counts)
+        return class_scores(counts["hits"], counts["uses"]) if is_counted else super().metrics(counts)
+
+    def judged_by(self, metrics: Collection[str]) -> Sequence[str]:
+        """One class for all has a high accuracy, and random guesses beat its F1. Neither ranks the records."""
+        return [name for name in ("f1_macro", "auc" if "auc" in metrics else "loss") if name in metrics]
+
+    def prior(self, targets: Iterable[np.ndarray]) -> Prior | None:
+        if isinstance(problem := self._problem, SingleLabel) or has_own_loss(self):
+            return super().prior(targets)
+        return problem.prior(np.concatenate(list(targets)).mean(0, dtype=np.float64))
 
     def score_outputs(self, outputs: Sequence[Output], records: Sequence[Record]) -> dict[str, float]:
         return self._problem.scores(outputs, records) if type(self).predict is Classification.predict else {}
@@ -271,7 +293,8 @@ class Classification(Task[ClassificationOptions, WholeRecords]):
 
     @cached_property
     def _problem(self) -> SingleLabel | MultiLabel | Regression:
-        return problem_of(self.config)(self, is_listed=bool(self._listed))
+        threshold = getattr(self.options, "threshold", None)
+        return problem_of(self.config)(self, is_listed=bool(self._listed), threshold=threshold)
 
     @property
     def _pairs(self) -> bool | None:

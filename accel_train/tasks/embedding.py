@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated
@@ -21,6 +21,7 @@ from accel_train.data.records import BadRecord, Record, Schema
 from accel_train.data.text_pairs import TEXT_PAIRS, find_doubt, texts_of
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.errors import UserError, suggest
+from accel_train.metrics.priors import tf_idf
 from accel_train.metrics.ranking import correlations, retrieval_scores
 from accel_train.models.kinds import ModelKind
 from accel_train.models.sentence_transformers import CONFIG_FIELD, Pooler, Pooling
@@ -187,6 +188,14 @@ class Embedding(Task[EmbeddingOptions, GroupedRecords]):
             relevant = [{numbers[text] for text in positives[anchor]} for anchor in queries]
             metrics |= retrieval_scores(np.array([*queries.values()]), np.array([*documents.values()]), relevant)
         return metrics
+
+    def judged_by(self, metrics: Collection[str]) -> Sequence[str]:
+        return [name for name in ("spearman", "ndcg_at_10") if name in metrics] or super().judged_by(metrics)
+
+    def trivial_outputs(self, inputs: Sequence[Record]) -> dict[str, list[Output]]:
+        ends = np.cumsum([len(texts_of(record.values)) for record in inputs])
+        vectors = np.split(tf_idf(self._encode_texts(inputs)[1]), ends[:-1])
+        return {"word overlap": [_Compared(f"{own[0] @ own[1]:.6g}", vectors=own) for own in vectors]}
 
     def usage(self) -> str:
         return (

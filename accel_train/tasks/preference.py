@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import NonNegativeFloat, PositiveFloat, model_validator
@@ -60,6 +60,7 @@ class PreferenceTuning(InstructionTuning):
     schema = PREFERENCES
     sample = "preferences.jsonl"
     reference = "chosen"
+    chance: ClassVar = {"reward_accuracy": 0.5}
 
     def __init__(self, settings: Settings, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> None:
         super().__init__(settings, tokenizer, config)
@@ -94,6 +95,9 @@ class PreferenceTuning(InstructionTuning):
 
     def sequence_names(self, batch: Batch) -> Sequence[str]:
         return SIDES
+
+    def judged_by(self, metrics: Collection[str]) -> Sequence[str]:
+        return [name for name in ["reward_accuracy"] if name in metrics]
 
     def needs_reference(self) -> bool:
         return self.options.loss in ("dpo", "ipo")

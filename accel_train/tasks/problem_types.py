@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from itertools import compress
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from accel_train.data.labels import as_flag, as_number, class_key, label_parts
 from accel_train.data.records import BadRecord, Record, Value
-from accel_train.errors import UserError
+from accel_train.errors import UserError, suggest
 from accel_train.metrics.classes import confusion_cells, f1_scores, macro_auc
+from accel_train.metrics.priors import Prior
 from accel_train.metrics.ranking import correlations
 from accel_train.tasks.outputs import Output
 
@@ -27,10 +29,12 @@ if TYPE_CHECKING:
 class Problem(ABC):
     """It goes by the model's config alone, so that a saved model needs nothing more."""
 
-    def __init__(self, task: Task, *, is_listed: bool) -> None:
+    def __init__(self, task: Task, *, is_listed: bool, threshold: float | Mapping[str, float] | None) -> None:
         """`is_listed` tells whether `task.labels` gave the classes."""
         self._task, self._config, self._is_listed = task, task.config, is_listed
         self.classes: list[str] = [name for _, name in sorted(task.config.id2label.items())]
+        self.thresholds: dict[int, float] = {} if threshold is None else self._thresholds(threshold)
+        """They are by the classes' numbers."""
 
     @abstractmethod
     def targets(self, record: Record) -> Sequence[float]:
@@ -60,6 +64,15 @@ class Problem(ABC):
                 return name
         return spellings[0]
 
+    def _thresholds(self, given: float | Mapping[str, float]) -> dict[int, float]:
+        if not isinstance(given, Mapping):
+            return dict.fromkeys(range(len(self.classes)), given)
+        named = {self.class_of(name): threshold for name, threshold in given.items()}
+        if unknown := sorted(named.keys() - set(self.classes)):
+            offer = suggest(unknown[0], self.classes)
+            raise UserError(f"task.threshold names {unknown[0]!r}, which is no class. {offer}")
+        return {self.classes.index(name): threshold for name, threshold in named.items()}
+
     def _class_id(self, name: str, place: str) -> int:
         if self._is_listed and name not in self._config.label2id:
             raise BadRecord(f"the label {name!r} is not among task.labels", "Correct one of them", place)
@@ -84,15 +97,33 @@ class SingleLabel(Problem):
 
     def output(self, logits: np.ndarray) -> Output:
         odds = np.exp(logits - logits.max())
-        return Output(self.classes[logits.argmax()], scores=dict(zip(self.classes, odds / odds.sum(), strict=True)))
+        chances = odds / odds.sum()
+        return Output(self.classes[self.choice(chances)], scores=dict(zip(self.classes, chances, strict=True)))
+
+    def choice(self, chances: Any) -> Any:
+        """Takes probabilities [..., classes], as an array or a tensor, to the numbers of the classes that are given."""
+        for number, threshold in self.thresholds.items():
+            is_given = 1 * (chances[..., number] > threshold)
+            return is_given if number else 1 - is_given
+        return chances.argmax(-1)
 
     def scores(self, outputs: Sequence[Output], records: Sequence[Record]) -> dict[str, float]:
         chances, truths = _chances(outputs), np.array([self.targets(record)[0] for record in records])
-        guesses, numbers = chances.argmax(1), np.arange(len(self.classes))
+        guesses, numbers = self.choice(chances), np.arange(len(self.classes))
         by_class = _f1_scores(guesses[:, None] == numbers, truths[:, None] == numbers, self.classes)
         details = {key: value for key, value in by_class.items() if "/" in key}  # the rest equal the accuracy
         cells = confusion_cells(guesses.tolist(), truths.tolist(), len(numbers))
         return {**macro_auc(chances, truths[:, None] == numbers), **details, **cells}
+
+    def _thresholds(self, given: float | Mapping[str, float]) -> dict[int, float]:
+        if len(self.classes) > 2:
+            raise UserError(f"task.threshold parts two classes, and this model has {len(self.classes)}. Remove it.")
+        if (
+            len(thresholds := super()._thresholds(given if isinstance(given, Mapping) else {self.classes[1]: given}))
+            > 1
+        ):
+            raise UserError("task.threshold names both classes, and one decides the other. Remove one.")
+        return thresholds
 
 
 class MultiLabel(Problem):
@@ -121,11 +152,19 @@ class MultiLabel(Problem):
 
     def output(self, logits: np.ndarray) -> Output:
         scores = dict(zip(self.classes, (1 + np.tanh(logits / 2)) / 2, strict=True))  # a sigmoid that cannot overflow
-        return Output(", ".join(name for name in self.classes if scores[name] > 0.5), scores=scores)
+        given = self._choice(np.array([*scores.values()]))
+        return Output(", ".join(compress(self.classes, given)), scores=scores)
 
     def scores(self, outputs: Sequence[Output], records: Sequence[Record]) -> dict[str, float]:
         chances, right = _chances(outputs), np.array([self.targets(record) for record in records], bool)
-        return {**macro_auc(chances, right), **_f1_scores(chances > 0.5, right, self.classes)}
+        return {**macro_auc(chances, right), **_f1_scores(self._choice(chances), right, self.classes)}
+
+    def prior(self, means: np.ndarray) -> Prior:
+        shares = means.clip(1e-6, 1 - 1e-6)
+        return Prior("the commonest labels", np.log(shares / (1 - shares)))
+
+    def _choice(self, chances: np.ndarray) -> np.ndarray:
+        return chances > [self.thresholds.get(number, 0.5) for number in range(len(self.classes))]
 
 
 class Regression(Problem):
@@ -157,6 +196,12 @@ class Regression(Problem):
             np.concatenate(list(map(self.targets, records))),
         )
         return {"mae": float(abs(guesses - truths).mean()), **correlations(guesses, truths)}
+
+    def prior(self, means: np.ndarray) -> Prior:
+        return Prior("the mean score", np.atleast_1d(means))
+
+    def _thresholds(self, given: float | Mapping[str, float]) -> dict[int, float]:
+        raise UserError("task.threshold is for classes, and the labels are scores. Remove it.")
 
 
 def problem_of(config: PreTrainedConfig) -> type[SingleLabel | MultiLabel | Regression]:

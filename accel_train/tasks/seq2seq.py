@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated
 
@@ -93,6 +93,12 @@ class Seq2Seq(Task[Seq2SeqOptions, WholeRecords]):
 
     def scorers(self) -> list[Scorer]:
         return [load_metric(name) for name in ("rouge", "chrf", "exact_match")]
+
+    def judged_by(self, metrics: Collection[str]) -> Sequence[str]:
+        return [name for name in ("loss", "chrf") if name in metrics]
+
+    def trivial_outputs(self, inputs: Sequence[Record]) -> dict[str, list[str]]:
+        return self.copies(inputs, "source")
 
     def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> list[str]:
         sources = self._frame.around(predictor.cut(self._sources(inputs), self.data.max_length - self._frame.size))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -117,6 +117,12 @@ class Summarization(Task[SummarizationOptions, WholeRecords]):
 
     def scorers(self) -> list[Scorer]:
         return [load_metric("rouge", max_words=self.options.rouge_max_words)]
+
+    def judged_by(self, metrics: Collection[str]) -> Sequence[str]:
+        return [name for name in ("loss", "rougeL") if name in metrics]
+
+    def trivial_outputs(self, inputs: Sequence[Record]) -> dict[str, list[str]]:
+        return self.copies(inputs, "source")
 
     def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> list[str]:
         articles = predictor.cut(self._column(inputs, "source"), self.data.max_length - 1)

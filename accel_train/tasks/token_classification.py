@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Annotated
@@ -127,6 +127,9 @@ class TokenClassification(Task[TaggingOptions, WindowedRecords]):
             [((row, start, end), kind) for row, own in enumerate(side) for start, end, kind in own] for side in sides
         )
         return f1_scores(found, wanted, sorted(kinds))
+
+    def judged_by(self, metrics: Collection[str]) -> Sequence[str]:
+        return ["f1"] if "f1" in metrics else super().judged_by(metrics)
 
     def usage(self) -> str:
         return 'A word has the tag of its first token, so give the pipeline `aggregation_strategy="first"`.'

@@ -20,10 +20,12 @@ def describe_sample(text: str) -> str:
 
 def describe_metrics(metrics: Mapping[str, float]) -> str:
     """Formats the main metrics as one line."""
-    shown = {key.partition("/")[2]: value for key, value in metrics.items() if not is_detail(key)}
-    return "  ".join(
-        f"{key} {figure(value)}" for key, value in shown.items() if not key.endswith(("_precision", "_recall"))
-    )
+    return "  ".join(f"{key.partition('/')[2]} {figure(value)}" for key, value in metrics.items() if not is_minor(key))
+
+
+def is_minor(metric: str) -> bool:
+    """Tells whether a summary leaves it out."""
+    return is_detail(metric) or metric.endswith(("_precision", "_recall"))
 
 
 class ProgressDisplay(BarOnTerminal):

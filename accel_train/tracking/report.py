@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,139 +13,16 @@ import numpy as np
 
 from accel_train.console import figure, printable
 from accel_train.metrics.classes import is_detail
+from accel_train.runs.scorecard import PrecisionRecall, Scorecard
+from accel_train.tracking.charts import FRAME, Chart, Curve, chart, short, unit_chart
+from accel_train.tracking.scores import tables, verdicts
 
-MOST_POINTS = 400
 SIGNATURE = '<!doctype html>\n<html lang="en" data-generator="accel-train">'
 """Every report begins with this."""
 _SECTIONS = {"eval": "Loss and validation", "train": "Optimizer and data", "perf": "Speed and memory"}
 _UNCHARTED = ("test/", "eval/examples", "eval/generated_examples")
 """These have one point, or are counts that never change, so only the table of scores shows them."""
 _VALIDATIONS_SHOWN = 6
-
-
-class Curve(NamedTuple):
-    """Holds a metric in at most `MOST_POINTS` points. Where one averages several, `low` and `high` keep the spikes."""
-
-    steps: np.ndarray
-    mean: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
-
-    @classmethod
-    def of(cls, steps: np.ndarray, values: np.ndarray) -> Self:
-        edges = np.linspace(0, len(steps), min(len(steps), MOST_POINTS) + 1).round().astype(int)
-        starts, counts = edges[:-1], np.diff(edges)
-        return cls(
-            np.add.reduceat(steps, starts) / counts,
-            np.add.reduceat(values, starts) / counts,
-            np.minimum.reduceat(values, starts),
-            np.maximum.reduceat(values, starts),
-        )
-
-
-class Frame(NamedTuple):
-    """Gives the size of a chart, and the edges of its plot area."""
-
-    width: int = 340
-    height: int = 220
-    left: int = 50
-    right: int = 328
-    top: int = 8
-    bottom: int = 196
-
-
-class Line(NamedTuple):
-    """Holds one run's curve in a chart's coordinates."""
-
-    run: int
-    points: list[tuple[float, float]]
-    band: list[tuple[float, float]]
-    """It outlines the lows and highs, and is empty if no point is an average."""
-    readings: list[tuple[str, str]]
-    """These are the step and the value of each point, formatted for the reader."""
-
-
-class Mark(NamedTuple):
-    """Marks where a stage of a run begins."""
-
-    run: int
-    x: float
-    stage: str
-
-
-class Chart(NamedTuple):
-    """Holds all that the template needs to draw one metric."""
-
-    metric: str
-    logarithmic: bool
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
-    lines: list[Line]
-    marks: list[Mark]
-
-
-FRAME = Frame()
-
-
-def chart(metric: str, curves: Mapping[int, Curve], stages: Sequence[Mapping[str, int]], last_step: int) -> Chart:
-    """Lays out one metric. `curves` and `stages` are indexed by the number of their run."""
-    low, high = min(each.low.min() for each in curves.values()), max(each.high.max() for each in curves.values())
-    typical = min(np.median(each.mean) for each in curves.values())
-    if high - low <= 1e-9 * abs(high):
-        low, high = low - (abs(low) / 10 or 1), high + (abs(high) / 10 or 1)
-    # On a linear axis, a first perplexity or one spike would flatten all the rest.
-    y = _Axis(low, high, FRAME.bottom - 6, FRAME.top + 12, logarithmic=bool(low > 0 and high > 30 * typical))
-    x = _Axis(0, last_step, FRAME.left, FRAME.right)
-    marks = {
-        (step, stage): Mark(number, x.places([step])[0], stage)
-        for number in sorted(curves, reverse=True)
-        for stage, step in stages[number].items()
-        if len(stages[number]) > 1
-    }
-    lines = [_line(number, curve, x, y) for number, curve in curves.items()]
-    return Chart(metric, y.logarithmic, x.ticks(finest=1), y.ticks(), lines, list(marks.values()))
-
-
-def short(value: float, digits: int = 4) -> str:
-    """Formats a number briefly, as in 0.5127, 2e-05, 12.5k and 3M."""
-    for size, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
-        if size <= abs(value) < 1e13:
-            return f"{value / size:.{max(digits, 4)}g}{suffix}"
-    return f"{value:.{digits}g}"
-
-
-@dataclass(frozen=True)
-class _Axis:
-    low: float
-    high: float
-    start: float
-    end: float
-    logarithmic: bool = False
-
-    def places(self, values: Sequence[float] | np.ndarray) -> list[float]:
-        scale = np.log10 if self.logarithmic else np.asarray
-        return np.interp(scale(values), scale([self.low, self.high]), [self.start, self.end]).round(1).tolist()
-
-    def ticks(self, finest: float = 0) -> list[tuple[float, str]]:
-        """Returns the positions and labels of a few round values."""
-        if self.logarithmic:
-            powers = np.arange(math.floor(math.log10(self.low)), math.floor(math.log10(self.high)) + 1)
-            values = np.outer(10.0 ** powers[:: 1 + len(powers) // 7], [1, 3] if len(powers) < 5 else [1]).ravel()
-            values = values[(self.low <= values) & (values <= self.high)]
-        else:
-            least = max((self.high - self.low) / 7, finest)
-            gap = next(gap for each in (1, 2, 5, 10) if (gap := each * 10 ** math.floor(math.log10(least))) >= least)
-            values = float(gap) * np.arange(math.ceil(self.low / gap), math.floor(self.high / gap + 1e-9) + 1)
-        return list(zip(self.places(values), (short(value, 6) for value in values), strict=True))
-
-
-def _line(run: int, curve: Curve, x: _Axis, y: _Axis) -> Line:
-    mean, low, high = (
-        list(zip(x.places(curve.steps), y.places(values), strict=True))
-        for values in (curve.mean, curve.low, curve.high)
-    )
-    readings = [(f"{step:,.0f}", short(value)) for step, value in zip(curve.steps, curve.mean, strict=True)]
-    return Line(run, mean, [] if low == high else low + high[::-1], readings)
 
 
 class ClassTable(NamedTuple):
@@ -180,6 +58,7 @@ class History:
     """It maps each stage to the step after which it begins."""
     samples: Mapping[int, list[dict[str, Any]]]
     """It maps steps to samples, for a few validations across the run, the newest first."""
+    scorecards: Sequence[Scorecard]
 
     @classmethod
     def read(
@@ -189,6 +68,7 @@ class History:
         settings: Mapping[str, Any],
         metrics: Iterable[dict[str, Any]],
         samples: Iterable[dict[str, Any]],
+        scorecards: Sequence[Scorecard] = (),
     ) -> Self:
         """Goes through `metrics` once and keeps only numbers, since there may be a million lines."""
         points: dict[str, array[float]] = defaultdict(lambda: array("d"))
@@ -209,7 +89,8 @@ class History:
                     if name.startswith("test/") or (step <= scored_up_to and name.startswith("eval/")):
                         scores[name] = value
         curves = {name: Curve.of(*np.frombuffer(pairs).reshape(-1, 2).T) for name, pairs in points.items()}
-        return cls(label, metadata, settings, max(step, metadata["step"]), curves, scores, stages, _spread(samples))
+        step = max(step, metadata["step"])
+        return cls(label, metadata, settings, step, curves, scores, stages, _spread(samples), scorecards)
 
     def by_class(self) -> list[ClassTable]:
         """Returns the details of the validation set and of the test set, where the task gives any."""
@@ -227,7 +108,8 @@ def render(runs: Sequence[History]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"figure": figure, "short": short, "path": _path}
+    templates.filters |= {"figure": figure, "short": short, "path": _path, "quoted": shlex.quote}
+    templates.filters |= {"tables": tables, "verdicts": verdicts, "trade_off": _trade_off}
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     settings = {key: [_typed(run.settings[key]) if key in run.settings else "" for run in runs] for key in keys}
     page = templates.get_template("report.html").render(
@@ -250,6 +132,11 @@ def _sections(runs: Sequence[History]) -> dict[str, list[Chart]]:
         group = "eval" if metric == "train/loss" else metric.partition("/")[0]
         sections.setdefault(_SECTIONS.get(group, "Other metrics"), []).append(chart(metric, curves, stages, last_step))
     return {title: charts for title, charts in sections.items() if charts}
+
+
+def _trade_off(curve: PrecisionRecall) -> Chart:
+    """Lays out precision by recall. The line's last point is the best one, to be marked."""
+    return unit_chart([(recall, precision) for _, precision, recall in [*curve.points, curve.best]])
 
 
 def _path(points: Sequence[tuple[float, float]]) -> str:

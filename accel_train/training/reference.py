@@ -13,8 +13,6 @@ from zipfile import BadZipFile
 import numpy as np
 from numpy.typing import NDArray
 
-from accel_train.config.identity import DIGEST
-from accel_train.config.privacy import WITHHELD
 from accel_train.config.settings import Settings
 from accel_train.console import track
 from accel_train.data.corpus import Corpus
@@ -25,15 +23,13 @@ from accel_train.distributed.hardware import explaining_oom
 from accel_train.distributed.parallelize import open_on_main
 from accel_train.errors import UserError
 from accel_train.files import fingerprint, write_bytes
-from accel_train.models.quantization import quantize_frozen, round_tripped
 from accel_train.models.spec import ModelSpec
 from accel_train.plan.dataset import Dataset
 from accel_train.plan.memory import MemoryPlanner
-from accel_train.plan.model import new_spec
 from accel_train.plan.plan import Plan
 from accel_train.runs.folder import RunFolder, run_of
-from accel_train.runs.naming import base_digests
 from accel_train.tasks.base import REFERENCE
+from accel_train.training.starting_model import load_starting_weights
 
 Table = NDArray[np.float32]
 """It has a row for each example, which is NaN until that has been scored."""
@@ -106,29 +102,12 @@ class Reference:
         settings, backend = self._settings, self._backend
         trained = backend.world.on_main(lambda: ModelSpec.saved(saved, backend.spec.kind, settings.model))
         try:
-            spec = backend.world.on_main(lambda: self._starting_spec(trained, run_of(saved)))
-            weights = open_on_main(spec, settings, backend.world)[1]
-            if settings.model.quantize and not spec.base:
-                quantize_frozen(packed := spec.build_stock().requires_grad_(False))
-                weights = round_tripped(packed, weights)
-            backend.load(weights)
+            load_starting_weights(settings, backend, trained, run_of(saved), self._corpus)
         except UserError as error:
             reason = "These records have to be scored by the model that the run began with. Put that back in its place."
             raise UserError(reason, *error.problems) from error
         yield
         backend.load(open_on_main(trained, settings, backend.world)[1])
-
-    def _starting_spec(self, trained: ModelSpec, run: RunFolder) -> ModelSpec:
-        model = self._settings.model
-        if not model.pretrained:
-            return replace(trained, source=None, ties=None, buffers={})
-        if str(model.name).startswith(WITHHELD):
-            raise UserError("This model was exported without its location. Score the run's own folder instead.")
-        key, identity = f"model.name{DIGEST}", run.metadata()["identity"] if run.exists() else {}
-        if len({each[key] for each in (identity, base_digests(self._settings)) if key in each}) > 1:
-            raise UserError(f"model.name={model.name} now has other weights, config or tokenizer.")
-        spec = new_spec(self._settings, self._corpus)
-        return spec if trained.base else replace(spec, base=None)  # a final model has its adapters merged in
 
 
 def _drawn(sampler: Sampler, stage: int | None, dataset: Dataset) -> Ints | None:

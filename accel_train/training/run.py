@@ -7,7 +7,7 @@ from dataclasses import replace
 from accel_train.config.identity import Identity, differences
 from accel_train.config.resolving import RunRequest
 from accel_train.console import say
-from accel_train.data.corpus import Corpus
+from accel_train.data.corpus import Corpus, find_corpus
 from accel_train.distributed.hardware import tune_process
 from accel_train.distributed.parallelize import launched_backend
 from accel_train.distributed.world import World
@@ -16,7 +16,7 @@ from accel_train.runs.checkpoints import require_best
 from accel_train.runs.folder import RunFolder
 from accel_train.runs.integrity import find_model_damage, manual_edit_hint
 from accel_train.runs.naming import base_digests, folder_of, identity_of, name_of_run
-from accel_train.runs.resume import StartingPoint, began_in_0_1, resumed_lr
+from accel_train.runs.resume import StartingPoint, began_in_0_1, began_unstratified, resumed_lr
 from accel_train.tracking.callbacks import check_callbacks
 from accel_train.tracking.wandb import ensure_uploaded
 from accel_train.training.stopping import Stopper
@@ -26,6 +26,9 @@ from accel_train.training.trainer import Trainer
 def train(request: RunRequest, corpus: Corpus, stopper: Stopper) -> RunFolder:
     """Returns the run's folder once it has finished or stopped. All ranks call it together."""
     with World() as world, ExitStack() as claims:
+        if world.on_main(lambda: began_unstratified(request, corpus)):
+            request = replace(request, settings=request.settings.replacing(data={"stratify": False}))
+            corpus = find_corpus(request.settings)
         if (rate := world.on_main(lambda: resumed_lr(request, corpus))) is not None:
             request = replace(request, settings=request.settings.replacing(optimizer={"lr": rate}))
         settings = request.settings

@@ -3,7 +3,6 @@
 import math
 import shlex
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
-from datetime import timedelta
 from operator import attrgetter
 
 import torch
@@ -31,16 +30,15 @@ from accel_train.runs.resume import StartingPoint
 from accel_train.tasks.base import has_own_loss
 from accel_train.tracking.progress import ProgressDisplay, describe_metrics, describe_sample
 from accel_train.training.checkpointing import Checkpointer
-from accel_train.training.evaluation import SAMPLES_KEPT, Evaluator, Interrupted
+from accel_train.training.evaluation import Evaluation, Evaluator, Interrupted
+from accel_train.training.judging.finished_run import judge_run
 from accel_train.training.loop import Loop, StepInfo
 from accel_train.training.metrics import Diverged, Logger, Meter
 from accel_train.training.recorder import Recorder
 from accel_train.training.reference import Reference
 from accel_train.training.saving import write_adapter, write_final_model
+from accel_train.training.scoring import SAMPLES_KEPT
 from accel_train.training.stopping import Stopper
-
-_PATIENCE_WITH_SHARDS = timedelta(minutes=2)
-"""A rank that has failed waits this long for the others, which may be waiting for its shard of a layer."""
 
 
 class Trainer:
@@ -95,6 +93,8 @@ class Trainer:
             raise UserError("eval.metrics has nothing to score. Give data.validation or data.test.")
         self._evaluator = Evaluator(settings, backend, memory, scored.task, stopper.signalled) if scored else None
         self._best_by = self._best_metric(needed="checkpoint.best" in request.typed)
+        self._final: dict[str, Evaluation] = {}
+        """These are of the weights in the backend, by split, once no step is left to change them."""
         self._meter = Meter(state, world)
         self._recorder = Recorder(name, folder, request, state, is_main=world.is_main)
         self._logger = Logger(settings, state, self._meter, self._recorder, world, backend.hardware)
@@ -106,12 +106,12 @@ class Trainer:
             self._world.on_main(lambda: self._recorder.start(self._plan, self._backend))
             if reference := self._reference:
                 self._world.on_main(lambda: reference.save(self._folder.reference))
-            status, scores = "stopped", dict[str, float]()
+            status, scores, stage = "stopped", dict[str, float](), self._state.stage
             try:
                 self._train()
                 if self._has_trained:
                     with suppress(Interrupted):
-                        status, scores = "finished", self._finish()
+                        (scores, stage), status = self._finish(), "finished"
                 if status == "stopped":
                     self._announce_preemption()
             except Exception:
@@ -119,7 +119,9 @@ class Trainer:
                 raise
             finally:
                 self._recorder.end(status, scores, early=self._ends_early)
-                self._say_how_it_ended(status)
+            if status == "finished" and self._evaluator:  # only now, so that nothing of the run depends on it
+                judge_run(self._evaluator, self._plan, self._plan.stage(stage), self._final, self._folder)
+            self._say_how_it_ended(status)
 
     def _train(self) -> None:
         state = self._state
@@ -170,12 +172,15 @@ class Trainer:
     def _validate(self) -> None:
         """Does the validation that is due, unless a signal comes first: it may well outlast the grace period."""
         state = self._state
-        dataset = next(stage.validation for stage in self._plan.stages if stage.name == state.stage)
+        dataset = self._plan.stage(state.stage).validation
         assert self._evaluator is not None
         assert dataset is not None
         with suppress(Interrupted):
             with self._saving_on_failure():
-                metrics, predictions = self._evaluator.evaluate(dataset)
+                is_last = state.step == self._plan.sampler.total_steps
+                evaluation = self._evaluator.evaluate(dataset, grouped=is_last)
+                self._final = {"validation": evaluation} if is_last else {}
+                metrics, predictions = evaluation.metrics, evaluation.predictions
                 say(f"step {state.step} validation: {describe_metrics(metrics)}")
                 if predictions and dataset.task.reads("generation."):
                     quote(f"step {state.step} sample: {describe_sample(predictions[0].output.text)}")
@@ -185,8 +190,8 @@ class Trainer:
             if self._best_by and score is not None:
                 _note_score(state, self._best_by, score)
 
-    def _finish(self) -> dict[str, float]:
-        """Takes the best weights, scores the test set and writes the model. Returns that model's scores."""
+    def _finish(self) -> tuple[dict[str, float], str]:
+        """Takes the best weights, scores the test set and writes the model. Returns its scores and its stage."""
         settings, state, folder, test = self._settings, self._state, self._folder, self._plan.test
         if state.skipped_steps == state.step:
             raise RunError("Every step overflowed fp16, and was skipped. Add train.precision=bf16 or fp32.")
@@ -202,13 +207,14 @@ class Trainer:
         with self._saving_on_failure() if chosen is state else nullcontext():  # the best weights have a checkpoint
             scores = folder.scores_at(chosen.step) if self._world.is_main else {}
             if self._evaluator and test:
-                tested = self._evaluator.evaluate(test).metrics
+                self._final["test"] = self._evaluator.evaluate(test, grouped=True)
+                tested = self._final["test"].metrics
                 say(f"test: {describe_metrics(tested)}")
                 scores |= tested
                 self._recorder.metrics(tested)
             write_adapter(folder.adapter, self._backend)  # first, since merging fails if the base has gone
             write_final_model(folder.model, settings, self._backend, self._name, chosen, scores)
-        return scores
+        return scores, chosen.stage
 
     def _load_best(self) -> TrainState:
         """Puts the best weights into the model, and returns the state that went with them."""
@@ -217,6 +223,7 @@ class Trainer:
             return self._state
         with self._saving_on_failure():
             path = self._world.on_main(lambda: require_best(self._folder.checkpoints, best.step))
+        self._final.clear()
         self._backend.load(read_tensors(path, "model"), partial=self._backend.spec.base is not None)
         say(f"The final model has the weights of step {best.step}, the best by {self._settings.checkpoint.best}.")
         return self._world.on_main(lambda: saved_state(path))
@@ -231,7 +238,7 @@ class Trainer:
             if not interrupted:
                 say(f"The training is saved, and the same command goes on from step {self._state.step}.")
 
-        return self._world.on_failure(rescue, _PATIENCE_WITH_SHARDS if self._backend.shards_weights else None)
+        return self._backend.on_failure(rescue)
 
     def _announce_preemption(self) -> None:
         """Tells the trackers, if that is why the run stops. It comes before the save, which a kill may cut short."""

@@ -10,7 +10,7 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from accel_train.errors import UserError
 from accel_train.metrics.rouge import first_words, sentence_lines, words
-from accel_train.metrics.scorers import LOWER_IS_BETTER, confusion_scores, edit_distance, load_metric
+from accel_train.metrics.scorers import LOWER_IS_BETTER, class_scores, edit_distance, load_metric
 from accel_train.registry import METRICS
 
 pytestmark = pytest.mark.quick
@@ -143,8 +143,8 @@ def test_a_confusion_matrix_is_scored_over_the_classes_in_use():
     # One class is never predicted, one is never expected, and the last is neither.
     confusion = np.array([[3, 1, 2, 0, 0], [1, 2, 0, 0, 0], [0, 0, 0, 0, 0], [1, 0, 0, 0, 0], [0, 0, 0, 0, 0]])
     expected = {"accuracy": 5 / 10, "f1_macro": (6 / 11 + 4 / 6 + 0 + 0) / 4}
-    assert confusion_scores(confusion) == pytest.approx(expected)
-    assert confusion_scores(0 * confusion) == {}
+    assert class_scores(confusion.diagonal(), confusion.sum(0) + confusion.sum(1)) == pytest.approx(expected)
+    assert class_scores(np.zeros(5), np.zeros(5)) == {}
 
 
 def test_edit_distance_is_levenshteins():

@@ -34,7 +34,7 @@ class Killed(BaseException):
 
 
 def fail_with(error):
-    def fail(*_):
+    def fail(*_, **__):
         raise error
 
     return fail

@@ -1,7 +1,7 @@
 """Keeps records as token ids on disk: in shards, which are written once, under an index that makes them one."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ from accel_train.data.cache_folder import hold
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged, fits_dtype, span_indices
 from accel_train.data.records import Record
-from accel_train.data.tokens.stream import Content, StoredArray, Stream, has_room_to_map, mapped, will_need
+from accel_train.data.tokens.stream import Content, HeldStream, StoredArray, Stream, has_room_to_map, mapped, will_need
 from accel_train.errors import UserError
 from accel_train.files import read_json
 
@@ -150,6 +150,15 @@ class TokenCache:
         if not kept:
             hold(folder, cache)
         return cache
+
+    @classmethod
+    def in_memory(cls, columns: Mapping[str, Ragged]) -> Self:
+        """Holds what a task's `encode` has just made."""
+        held = {
+            name: TokenColumn(HeldStream(rows.values), np.append(0, rows.lengths).cumsum().astype("<i8").tobytes())
+            for name, rows in columns.items()
+        }
+        return cls(Path(), held, ())
 
     def __getitem__(self, name: str) -> TokenColumn:
         return self.columns[name]

@@ -91,6 +91,17 @@ class Stream:
         return np.frombuffer(content, dtype)
 
 
+class HeldStream(Stream):
+    """It reads one array in memory, in the types that a cache on disk would give."""
+
+    def __init__(self, values: NDArray[Any]) -> None:
+        self._values = values.astype(np.float64 if values.dtype.kind == "f" else np.int64)
+        super().__init__([], np.array([0, len(values)]), np.zeros((1, 2), np.int64), self._values.dtype, kept=False)
+
+    def _read(self, number: int, start: int, count: int) -> NDArray[Any]:
+        return self._values[start : start + count]
+
+
 def mapped(path: Path) -> Content:
     """Returns a file's content. A map takes a file descriptor, so a small file is read instead."""
     if path.stat().st_size < SMALLEST_MAPPED:

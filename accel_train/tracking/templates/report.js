@@ -21,7 +21,7 @@ function pointAt(curve, x) {
   return line;
 }
 
-for (const chart of document.querySelectorAll("svg")) {
+for (const chart of document.querySelectorAll(".charts svg")) {
   chart.onpointerleave = () => (readout.hidden = true);
   chart.onpointermove = (event) => {
     const { x } = new DOMPoint(event.clientX, event.clientY).matrixTransform(chart.getScreenCTM().inverse());

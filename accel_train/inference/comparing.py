@@ -1,0 +1,113 @@
+"""Scores two models on the same records, and says whether they differ by more than the choice of records would."""
+
+from __future__ import annotations
+
+import gc
+import hashlib
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from accel_train.console import say
+from accel_train.data.corpus import Corpus
+from accel_train.data.records import chunks
+from accel_train.errors import UserError
+from accel_train.inference.evaluate import evaluate, scored_corpus, scored_split
+from accel_train.inference.saved_model import SavedModel
+from accel_train.metrics.intervals import Estimate
+from accel_train.metrics.scorers import LOWER_IS_BETTER
+from accel_train.runs.scorecard import Interval, Score
+from accel_train.tracking.progress import is_minor
+from accel_train.tracking.scores import say_table, scored_on, with_interval
+
+if TYPE_CHECKING:
+    from accel_train.tasks.base import Task
+
+_IN_ANY_TOKENS = {"bits_per_byte"}
+
+
+class _Side(NamedTuple):
+    name: str
+    task: Task
+    estimates: dict[str, Estimate]
+    scores: dict[str, Score]
+    per_token: set[str]
+    """These metrics mean something else under another tokenizer."""
+
+
+def compare(models: Mapping[str, SavedModel]) -> dict[str, dict[str, Any]]:
+    """Takes two by name. Returns each metric's values, the second less the first with its interval, and the better."""
+    (name, saved), (other_name, other) = models.items()
+    if saved.settings.task.name != other.settings.task.name:
+        raise UserError(
+            f"{name} is for the task {saved.settings.task.name} and {other_name} for {other.settings.task.name}, so "
+            "their scores do not compare. Score each alone."
+        )
+    settings = other.request.settings.model_copy(update={"eval": saved.settings.eval})  # which chooses the sample
+    other = replace(other, request=replace(other.request, settings=settings))
+    split, corpora = scored_split(saved), [scored_corpus(saved), scored_corpus(other)]
+    if len({_content(corpus, saved) for corpus in corpora}) > 1:
+        raise UserError(f"{name} and {other_name} have different {split} records. Give both the same: data.test=FILE.")
+    first, second = _scored(name, saved, corpora[0]), _scored(other_name, other, corpora[1])
+    shared = [metric for metric in first.estimates if metric in second.estimates]
+    if first.task.encoder.key != second.task.encoder.key and (left_out := [m for m in shared if m in first.per_token]):
+        say(f"The tokenizers differ, so these scores do not compare and are left out: {', '.join(left_out)}.")
+        shared = [metric for metric in shared if metric not in left_out]
+    if not shared:
+        raise UserError("These models have no score that compares. Score each alone.")
+    results = {metric: _compared(metric, first, second) for metric in shared}
+    _say(results, first, second, split)
+    return {f"{'test' if split == 'test' else 'eval'}/{metric}": each for metric, each in results.items()}
+
+
+def _content(corpus: Corpus, saved: SavedModel) -> bytes:
+    hashes = (chunk.hashes().tobytes() for chunk in chunks(corpus.records(scored_split(saved))))
+    return hashlib.sha256(b"".join(hashes)).digest()
+
+
+def _scored(name: str, saved: SavedModel, corpus: Corpus) -> _Side:
+    gc.collect()  # or the other model, which has cycles, may still hold its device
+    evaluation = evaluate(saved, corpus).evaluation
+    from accel_train.training.judging.judge import estimates_of, scores_of
+
+    task, own = evaluation.scoring.dataset.task, estimates_of(evaluation)
+    per_token = own.of_counts.keys() - _IN_ANY_TOKENS if "perplexity" in own.of_counts else set()
+    return _Side(name, task, own.all, scores_of(evaluation.scoring, own, {}), per_token)
+
+
+def _compared(metric: str, first: _Side, second: _Side) -> dict[str, Any]:
+    difference = second.estimates[metric].minus(first.estimates[metric])
+    low, high = difference.interval()
+    higher = second if low > 0 else first if high < 0 else None
+    lower = higher and (first if higher is second else second)
+    better = lower if metric.rpartition("/")[2] in LOWER_IS_BETTER else higher
+    if math.isclose(first.estimates[metric].value, second.estimates[metric].value, rel_tol=1e-6):  # only rounding
+        better = None
+    return {
+        "first": first.scores[metric].model.value,
+        "second": second.scores[metric].model.value,
+        "difference": Interval(value=difference.value, low=low, high=high).model_dump(),
+        "better": better and better.name,
+    }
+
+
+def _say(results: Mapping[str, Mapping[str, Any]], first: _Side, second: _Side, split: str) -> None:
+    deciding = first.task.judged_by(results) or list(results)[:1]
+    say(f"Scores on {scored_on(first.scores[deciding[0]], split)}, with 95% intervals:", style="bold")
+    rows = [
+        [
+            metric,
+            *map(with_interval, [first.scores[metric].model, second.scores[metric].model]),
+            with_interval(Interval(**each["difference"])),
+            each["better"] or "within noise",
+        ]
+        for metric, each in results.items()
+        if not is_minor(metric)
+    ]
+    say_table([["", first.name, second.name, "second − first", "better"], *rows])
+    for metric in deciding:
+        if better := results[metric]["better"]:
+            say(f"By {metric}, {better} is better, and the difference is more than noise.", style="bold")
+        else:
+            say(f"By {metric}, the difference is within noise: these records cannot tell the two apart.", style="bold")

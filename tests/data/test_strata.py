@@ -1,0 +1,67 @@
+import re
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from support import cli, json_lines, refusal, train, write_lines
+
+from accel_train.config.resolving import resolve
+from accel_train.data.corpus import find_corpus
+from accel_train.files import file_digest
+
+SIZES = {"usual": 900, "some": 85, "rare": 12, "lone": 1}
+
+
+def split(*files, **settings):
+    words = [f"{key}={value}" for key, value in {"data.train": ",".join(files), **settings}.items()]
+    corpus = find_corpus(resolve(["recipe=text_classification", *words]).settings)
+    return [[tuple(each.values.values()) for each in corpus.records(name)] for name in ("train", "validation")]
+
+
+def rows(salt=""):
+    return [{"text": f"{salt} {label} {n}", "label": label} for label, size in SIZES.items() for n in range(size)]
+
+
+@pytest.mark.parametrize("salt", "abc")
+def test_each_class_gets_its_share_and_keeps_its_only_record(salt):
+    every = rows(salt)
+    trained, held = split(write_lines("a.jsonl", every[::2]), write_lines("b.jsonl", every[1::2]))
+    assert Counter(label for _, label in held) == {"usual": 18, "some": 2, "rare": 1}
+    assert sorted(trained + held) == sorted(tuple(each.values()) for each in every)
+    assert sorted(held) == sorted(split(write_lines("c.jsonl", every[::-1]))[1])
+
+
+@pytest.mark.parametrize("deduplicate", [False, True])
+def test_copies_stay_on_one_side(deduplicate):
+    file = write_lines("a.jsonl", 3 * rows())
+    split(file, **{"data.deduplicate": deduplicate, "data.stratify": False})  # which shares the cache
+    trained, held = split(file, **{"data.deduplicate": deduplicate})
+    assert held
+    assert not set(trained) & set(held)
+    assert len(trained + held) == sum(SIZES.values()) * (1 if deduplicate else 3)
+
+
+def test_scores_are_held_out_as_one_class():
+    scored = [{"text": f"Text {n}", "label": n / 7} for n in range(500)]
+    assert len(split(write_lines("a.jsonl", scored))[1]) == 10
+
+
+def test_a_run_from_before_keeps_its_split(job):
+    settings = job("labels") | {"data.validation_fraction": 0.3, "train.stop_after": 1}
+    run = train("run", settings | {"data.stratify": False})
+    assert "data.stratify was" in refusal("train", **settings, output_dir="run")
+    saved, manifest = (run.folder / "checkpoints/step-000001" / name for name in ("accel_train.yaml", "manifest.json"))
+    digest = file_digest(saved)
+    for file in (run.folder / "config.yaml", saved):
+        file.write_text(re.sub(r"\n  stratify: .*", "", file.read_text()))
+    manifest.write_text(manifest.read_text().replace(digest, file_digest(saved)))
+    settings["train.stop_after"] = None
+    train("branch", settings | {"resume": run.folder / "checkpoints/step-000001"})
+    assert train("run", settings).facts["status"] == "finished"
+    train("new", settings)
+    for name in ("run", "branch", "new"):
+        cli("eval", name, "eval.baselines=false", "--predictions", f"{name}.jsonl")
+    old, branch, new = (
+        [row["place"] for row in json_lines(Path(f"{n}.jsonl").read_text())] for n in ("run", "branch", "new")
+    )
+    assert old == branch != new

@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+
+from accel_train.data.ragged import Ragged
+from accel_train.metrics.intervals import GROUPS, Estimate, batch_means, jackknife
+from accel_train.metrics.priors import Prior, tf_idf
+from accel_train.metrics.ranking import precision_recall
+
+
+def mean(rows):
+    return {"mean": float(np.mean(rows))}
+
+
+def correlation(rows):
+    return {"mean": float(np.corrcoef(np.array(rows).T)[0, 1])}
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("method", [jackknife, batch_means])
+def test_a_mean_gets_students_interval(method):
+    values = [2.0, 4, 4, 5, 7, 9, 11]  # whose standard error is 1.1952, with a t of 2.4469
+    assert method(mean, values, range(7))["mean"].interval() == pytest.approx((3.0754, 8.9246), abs=5e-3)
+
+
+@pytest.mark.parametrize(("score", "truth"), [(mean, 0), (correlation, 0.6)])
+def test_nineteen_intervals_of_twenty_hold_the_truth(score, truth):
+    samples = np.random.default_rng(0).multivariate_normal([0, 0], [[1, 0.6], [0.6, 1]], (300, 90))
+    intervals = [jackknife(score, each.tolist(), np.arange(90) % GROUPS)["mean"].interval() for each in samples]
+    assert 0.92 < np.mean([low < truth < high for low, high in intervals]) < 0.98
+
+
+def test_a_perfect_share_of_few_rows_is_not_taken_for_certain():
+    estimate = jackknife(mean, [1] * 8, range(8))["mean"]
+    assert estimate.bounded_interval("accuracy", 8) == pytest.approx((8 / (8 + 2.365**2), 1))
+
+
+def test_one_group_gives_no_interval():
+    assert np.isnan(jackknife(mean, [1, 0], [0, 0])["mean"].bounded_interval("accuracy", 2)).all()
+
+
+def test_pairs_show_a_difference_that_the_two_intervals_hide():
+    hardness = np.random.default_rng(0).normal(size=20)
+    one, other = (jackknife(mean, each, range(20))["mean"] for each in (hardness + 0.01, hardness))
+    assert one.minus(other).interval() == pytest.approx((0.01, 0.01))
+    assert one.minus(Estimate.exact(0.5)).interval() == pytest.approx(np.subtract(one.interval(), 0.5))
+
+
+def test_tied_scores_make_one_point_of_the_curve():
+    points = precision_recall(np.array([0.9, 0.6, 0.6, 0.2]), np.array([True, True, False, False]))
+    assert points == pytest.approx(np.array([[0.75, 1, 0.5], [0.4, 2 / 3, 1], [0.1, 0.5, 1]]))
+
+
+def test_unseen_targets_take_little_from_the_seen():
+    chances = np.exp(Prior.of_frequencies("", [np.array([0, 0, 0]), np.array([1] * 5)], 50_000).logits)
+    assert (chances / chances.sum())[:2] == pytest.approx([0.3, 0.5])
+
+
+def test_a_rare_word_makes_texts_closer_than_a_common_one():
+    vectors = tf_idf(Ragged.of([[1, 2], [1, 3], [4, 2], [1, 5], []]))
+    assert vectors[0] @ vectors[2] > vectors[0] @ vectors[1] > vectors[1] @ vectors[2] == 0
