@@ -269,6 +269,8 @@ class DataSettings(ReadingSettings):
     """Lists the test data, which is scored whole with the final model."""
     validation_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.02
     """Without `data.validation`, this share of the records is held out, up to 10,000. 0 turns validation off."""
+    stratify: bool = False
+    """Holds out that share of each class of a classifier's, and at least one record of a class that has ten."""
     max_records: PositiveCount | None = None
     """Trains on a seeded sample of this many records."""
     deduplicate: bool = False
@@ -387,6 +389,8 @@ class EvalSettings(Section):
     scores all of `eval.max_examples` unless this is 0."""
     metrics: list[str] = Field(default=[])
     """Adds metrics of the outputs: registered ones, or `evaluate` modules by name or path."""
+    baselines: bool = True
+    """A finished run and `eval` also score the starting model and the trivial answers, on the same records."""
 
 
 class GenerationSettings(Section):
