@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from accel_train.errors import UserError
 from accel_train.files import expanded
 from accel_train.gc_tuning import reduced_gc
 from accel_train.runs.folder import RunFolder
+from accel_train.training.command import command_of, words_of
 from accel_train.training.stopping import Stopper
 
 _ONE_AT_A_TIME = threading.Lock()
@@ -35,8 +37,8 @@ class Run:
         return self._facts["name"]
 
     @property
-    def status(self) -> Literal["running", "interrupted", "stopped", "finished", "failed"]:
-        """An interrupted run was killed before it could say so."""
+    def status(self) -> Literal["running", "interrupted", "stopped", "finished", "failed", "dropped"]:
+        """An interrupted run was killed before it could say so. A dropped one is a trial that its sweep gave up."""
         status = self._facts["status"]
         return "interrupted" if status == "running" and not self._files.is_locked() else status
 
@@ -75,12 +77,15 @@ def train(recipe: str | os.PathLike[str], settings: Mapping[str, Any] | None = N
     the data are wrong, and `RunError` if the run cannot go on for a known reason.
     """
     with _ONE_AT_A_TIME:
-        return Run(run_training(resolve_layer(os.fspath(recipe), *read_mapping(settings or {}))).path)
+        typed, problems = read_mapping(settings or {})
+        request = resolve_layer(os.fspath(recipe), typed, problems)
+        return Run(run_training(request, [f"recipe={os.fspath(recipe)}", *words_of(typed)]).path)
 
 
-def run_training(request: RunRequest) -> RunFolder:
-    """Imports torch only once the data has been found, since that takes seconds."""
-    stopper, corpus = Stopper(request.settings.train), find_corpus(request.settings)
+def run_training(request: RunRequest, words: Sequence[str], stopper: Stopper | None = None) -> RunFolder:
+    """Trains what `words` ask for. It imports torch only once the data has been found, since that takes seconds."""
+    request = replace(request, command=command_of(words, request.settings))
+    stopper, corpus = stopper or Stopper(request.settings.train), find_corpus(request.settings)
     if request.settings.demo:
         say(f"This is a demo: a short run on {', '.join(corpus.names('train'))}")
     with reduced_gc():

@@ -9,12 +9,12 @@ from typing import Any
 import click
 
 from accel_train import __version__
-from accel_train.cli import bench, cache, evaluate, inference, plan, show, train
+from accel_train.cli import bench, cache, compare, evaluate, inference, plan, show, train
 from accel_train.console import plain_console, printable, redact_diagnostics
 from accel_train.errors import RunError, UserError
 from accel_train.urls import redacted
 
-_MODULES = (train, plan, show, evaluate, inference, cache, bench)
+_MODULES = (train, plan, show, compare, evaluate, inference, cache, bench)
 
 
 class _Commands(click.Group):

@@ -18,7 +18,7 @@ _KEPT_AFTER_DEMO = ("recipe=", "plugins=", "callbacks=")
 def train(words: tuple[str, ...]) -> None:
     """Train in one process. The same command resumes."""
     request = resolve(words)
-    folder = run_training(request)
+    folder = run_training(request, words)
     if request.settings.demo and not request.settings.branches_from and folder.metadata().get("status") == "finished":
         _close_demo(folder, words)
 

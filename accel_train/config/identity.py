@@ -78,7 +78,7 @@ def differences(saved: Identity, given: Identity) -> list[str]:
 
 
 def as_recipe(settings: Settings, *, saved_in_stage: str | None = None) -> str:
-    """Returns YAML that `recipe=` reads back as these settings, less their secrets and where the run is put.
+    """Returns YAML that `recipe=` reads back as these settings, less their secrets, notes and the run's place.
 
     Beside weights, it has a stage.
     """
@@ -86,7 +86,7 @@ def as_recipe(settings: Settings, *, saved_in_stage: str | None = None) -> str:
     if saved_in_stage is not None:  # weights travel, and may be exported from anywhere
         settings, more = with_folders_marked(settings), {"saved_in_stage": saved_in_stage}
         more |= {PLUGIN_TASK: settings.task.name} if TASKS.plugin_of(settings.task.name) else {}
-    values = without_secrets(settings.model_dump(mode="json", exclude={"name", "output_dir", "resume"}))
+    values = without_secrets(settings.model_dump(mode="json", exclude={"name", "notes", "output_dir", "resume"}))
     values["stages"] = {
         name: {key: value for key, value in stage.items() if value != {}} for name, stage in values["stages"].items()
     }

@@ -17,9 +17,11 @@ WITHHELD = "…/"
 """This stands for all of a location but its last name."""
 DATA_KEYS = ("data.train", "data.validation", "data.test")
 MODEL_KEYS = ("model.name", "tokenizer.name", "distill.teacher")
-LOCAL_KEYS = ("name", "output_dir", "resume", "log", "prepare", "data.cache_dir")
+LOCAL_KEYS = ("name", "notes", "output_dir", "resume", "log", "prepare", "data.cache_dir")
 """These say nothing of the model, and are not published."""
 
+_PRIVATE_FACTS = ("command", "directory", "notes")
+"""These keys of `run.json` hold the user's own words and paths, and stay in the run folder."""
 _LOCATION_KEYS = (*DATA_KEYS, *MODEL_KEYS, "plugins", "eval.metrics")
 _PUBLIC_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -33,13 +35,13 @@ def without_secrets(value: Any, key: str = "") -> Any:
     if is_secret_key(key) and value and value is not True:
         return HIDDEN
     if isinstance(value, str):
-        return redacted(value) if is_url(value) else unsigned(value)
+        return redacted(value) if is_url(value) or key.removeprefix(".") == "notes" else unsigned(value)
     return value
 
 
 def lost_secrets(settings: Settings) -> dict[str, str]:
     """Maps each key that was saved with its secret hidden to the command-line word that would give it again."""
-    values = dotted(settings.model_dump(mode="json"))
+    values = dotted(settings.model_dump(mode="json", exclude={"notes"}))
     return {
         key: shlex.quote(f"{key}=[{','.join(map(str, value))}]" if isinstance(value, list) else f"{key}={value}")
         for key, value in values.items()
@@ -61,8 +63,13 @@ def _is_hidden(key: str, value: Any) -> bool:
 
 
 def shown_settings(tree: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the settings without secrets and by dotted key, as they are typed and as sweeps name them."""
-    return dotted(without_secrets(tree))
+    """Returns the settings without secrets or notes, and by dotted key, as they are typed and as sweeps name them."""
+    return {key: value for key, value in dotted(without_secrets(tree)).items() if key != "notes"}
+
+
+def shown_facts(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns what trackers and callbacks see of `run.json`."""
+    return {key: value for key, value in metadata.items() if key not in _PRIVATE_FACTS}
 
 
 def keys_with_secrets(tree: Mapping[str, Any]) -> list[str]:

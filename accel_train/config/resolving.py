@@ -1,8 +1,9 @@
 """Turns a command line into checked settings, reporting every mistake at once."""
 
 import shlex
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from accel_train.config.merging import merge, unraised_rate, with_choices_marked
@@ -31,6 +32,11 @@ class RunRequest:
     """This is the default `optimizer.lr` as it was before it was raised for LoRA."""
     scale: Scale | None = None
     """This gave the sizes that follow from `model.depth`."""
+    command: str | None = None
+    """This would ask for the same from a shell. It holds no secret."""
+    sweep: str | None = None
+    """This is the goal of the sweep that asks for the run, if one does."""
+    asked_at: float = field(default_factory=time.monotonic, compare=False)
 
 
 def resolve(words: Sequence[str], *, demo_by_default: bool = True) -> RunRequest:

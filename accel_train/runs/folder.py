@@ -2,11 +2,13 @@
 
 import json
 import math
+import mmap
 import os
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from itertools import chain, starmap, takewhile
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from accel_train.console import counted, say, warn
 from accel_train.errors import DISK_FULL, UserError
 from accel_train.files import read_json, unused, write_json, write_text
 from accel_train.runs.checkpoints import Checkpoints
+from accel_train.urls import redacted
 
 FORMAT = 1
 SETTINGS_FILE = "accel_train.yaml"
@@ -69,6 +72,16 @@ class RunFolder:
     def record(self, **metadata: Any) -> None:
         """Adds or replaces keys of `run.json`."""
         write_json(self._metadata_file, {"format": FORMAT, **self.metadata(), **metadata})
+
+    def annotate(self, notes: str | None) -> None:
+        """Replaces the run's notes. Empty ones remove them."""
+        self.record(notes=redacted(notes) if notes else None)
+
+    def started(self) -> str | None:
+        """Returns when the run began. Release 0.1 noted no time, but wrote the settings each time that it started."""
+        if (noted := self.metadata().get("started")) or not self.config.is_file():
+            return noted
+        return timestamp(self.config.stat().st_mtime)
 
     def owns(self, path: Path) -> bool:
         """Returns whether `path` is one of the run's own files, or would lie among them."""
@@ -153,6 +166,16 @@ class RunFolder:
         return [self.path / name for name in _CONTENTS if (self.path / name).exists()]
 
 
+def timestamp(seconds: float) -> str:
+    """Formats a time since the epoch in ISO 8601, with this machine's offset."""
+    return datetime.fromtimestamp(seconds).astimezone().isoformat(timespec="seconds")
+
+
+def finite_or_null(values: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN, and a strict reader would refuse the whole file."""
+    return {key: None if isinstance(each, float) and not math.isfinite(each) else each for key, each in values.items()}
+
+
 def run_of(weights: Path) -> RunFolder:
     """Returns the run of a checkpoint or a final model. If that was copied out of it, the run has no files."""
     parent = weights.resolve().parent
@@ -169,11 +192,7 @@ class JsonLinesLog:
 
     def append(self, step: int, values: Mapping[str, Any]) -> None:
         """Writes a row. While the disk is full the rows wait in memory, so that a log never ends the training."""
-        # JSON has no NaN, and a strict reader would refuse the whole file.
-        finite = {
-            key: None if isinstance(each, float) and not math.isfinite(each) else each for key, each in values.items()
-        }
-        self._unwritten.append(json.dumps({"step": step, **finite}).encode() + b"\n")
+        self._unwritten.append(json.dumps({"step": step, **finite_or_null(values)}).encode() + b"\n")
         if not self._flush() and len(self._unwritten) == 1:
             warn(f"The disk under {self._path} is full. The run goes on, and writes its lines when there is room.")
 
@@ -210,6 +229,22 @@ class JsonLinesLog:
         """Returns the step of the last row, or 0 if there is none."""
         last = deque(self._lines(), maxlen=1)
         return self._row(*last[0])["step"] if last else 0
+
+    def last(self, containing: str = "\n") -> dict[str, Any]:
+        """Returns the last row whose line has this text, or an empty one. It reads the file from its end."""
+        if not (self._path.is_file() and self._path.stat().st_size):
+            return {}
+        with self._path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as lines:
+            if (found := lines.rfind(containing.encode(), 0, lines.rfind(b"\n") + 1)) < 0:
+                return {}
+            start = lines.rfind(b"\n", 0, found) + 1
+            line = lines[start : lines.find(b"\n", found)]
+            with suppress(ValueError):
+                return json.loads(line)
+            return self._row(lines[:start].count(b"\n") + 1, line)  # which names the fault
+
+    def size(self) -> int:
+        return self._path.stat().st_size if self._path.is_file() else 0
 
     def rows(self) -> list[dict[str, Any]]:
         return list(self)

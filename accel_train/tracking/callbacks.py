@@ -27,7 +27,7 @@ class RunInfo:
     resumed: bool
     """It is true if the run has been started before. After a kill, the steps past `step` may be reported again."""
     facts: Mapping[str, Any]
-    """This is the content of `run.json` at the start."""
+    """This is the content of `run.json` at the start, less the command, its directory and the notes."""
 
 
 class Callback:

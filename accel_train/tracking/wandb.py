@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import yaml
 
-from accel_train.config.privacy import published_recipe, shown_settings, without_secrets
+from accel_train.config.privacy import published_recipe, shown_facts, shown_settings, without_secrets
 from accel_train.config.settings import LogSettings, Settings, sweep_trial
 from accel_train.console import say
 from accel_train.errors import RunError, UserError
@@ -122,7 +122,7 @@ class WandB(Callback):
 
 def ensure_uploaded(settings: Settings, folder: RunFolder) -> None:
     """Uploads a finished run's model if `log.model` asks for that and W&B does not have it, or else fails."""
-    facts, log = folder.metadata(), settings.log
+    facts, log = shown_facts(folder.metadata()), settings.log
     if not (log.model and "wandb" in log.active_trackers and facts.get("status") == "finished") or facts.get(_UPLOADED):
         return
     step, tracker = facts["step"], WandB()

@@ -19,6 +19,7 @@ from accel_train.runs.naming import base_digests, folder_of, identity_of, name_o
 from accel_train.runs.resume import StartingPoint, began_in_0_1, resumed_lr
 from accel_train.tracking.callbacks import check_callbacks
 from accel_train.tracking.wandb import ensure_uploaded
+from accel_train.training.recorder import note
 from accel_train.training.stopping import Stopper
 from accel_train.training.trainer import Trainer
 
@@ -62,6 +63,9 @@ def _has_work(request: RunRequest, identity: Identity, folder: RunFolder) -> boo
     if folder.metadata().get("status") != "finished" or _has_lost_its_model(request, folder):
         return True
     say(f"This run has already finished; its model is in {folder.model}. To redo it, add resume=restart.")
+    note(folder, request)
+    if "notes" in request.typed:
+        say("Its notes are now those of this command.")
     if "data.test" in request.typed:
         say(f"To score it on another test set: accel-train eval {shlex.quote(str(folder.path))} data.test=FILE")
     return False

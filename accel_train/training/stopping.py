@@ -20,6 +20,9 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 class Stopper:
     """Notes signals, the launcher's death, and the limits on steps and minutes."""
 
+    is_final = False
+    """It is true once it has asked for a stop that no resume is to follow."""
+
     def __init__(self, settings: TrainSettings) -> None:
         """`max_minutes` counts from here, start-up included, as a job's time limit does."""
         self._settings, self._started = settings, time.monotonic()

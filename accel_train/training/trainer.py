@@ -243,7 +243,7 @@ class Trainer:
             say(f"Finished. The model is in {self._folder.model}", style="bold")
             if self._world.is_main and self._folder.checkpoint_to_extend() and not self._settings.demo:
                 self._say_how_to_extend()
-        elif status == "stopped":
+        elif status == "stopped" and not self._stopper.is_final:
             saved = max(self._folder.checkpoints.steps(), default=0)
             command = "Without train.stop_after, the same command" if self._is_past_stop else "The same command"
             asked = ", as a callback asked" if self._recorder.callbacks.should_stop else ""

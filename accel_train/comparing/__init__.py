@@ -1,0 +1,1 @@
+"""Lists runs side by side, and searches for the best settings."""
