@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -12,22 +14,26 @@ from pydantic import Field, field_validator
 from accel_train.config.settings import WHOLE_RUN, Settings, TaskOptions
 from accel_train.console import say, warn
 from accel_train.data.batch import Batch
+from accel_train.data.chat.calls import CallFormat
 from accel_train.data.chat.columns import CHATS, OPEN_CHATS
-from accel_train.data.chat.messages import Chat, answers, as_json, read_messages
+from accel_train.data.chat.messages import Chat, Message, answers, as_json, read_messages, read_objects
 from accel_train.data.chat.template import DEFAULT_TEMPLATE, ChatTemplate
 from accel_train.data.chat.tokenizer import ChatTokenizer, Tokens
 from accel_train.data.chat.turns import example_pieces
-from accel_train.data.corpus import Corpus
-from accel_train.data.examples import SplitRecords, WholeRecords
+from accel_train.data.corpus import SPLITS, Corpus
+from accel_train.data.examples import LengthLimit, SplitRecords, WholeRecords
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
 from accel_train.data.records import BadRecord, Record, Schema
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.files import expanded
 from accel_train.generation.prompt import as_prompt
+from accel_train.metrics.calls import call_scorer
+from accel_train.metrics.scorers import Scorer
 from accel_train.models.kinds import ModelKind, end_ids
 from accel_train.registry import TASKS
 from accel_train.tasks.base import Task
+from accel_train.tasks.outputs import Output, ToolCall
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -79,6 +85,7 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
         self._pretrained = settings.model.pretrained
         self._parse_special_tokens = settings.tokenizer.parse_special_tokens is True
         self._warns = settings.tokenizer.parse_special_tokens is False
+        self._caches: list[TokenCache] = []
 
     @classmethod
     def reads(cls, key: str) -> bool:
@@ -91,11 +98,27 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
             self.token_id("eos")
             say("The tokenizer has no chat template, so turns begin with User: and Assistant:. See task.chat_template.")
             self.tokenizer.chat_template = DEFAULT_TEMPLATE
-        self.tokenizer.chat_template = self._template.with_defaults()
+        self.tokenizer.chat_template = self._template.with_defaults(self._tool_preamble(corpus))
         if not self._pretrained:  # such a model's ids follow its tokenizer's
             self.set_special_tokens({"eos_token": self._template.end_of_turn})
         elif self._end_ids != end_ids(self.config):
             self.config.eos_token_id = self._end_ids
+
+    def _tool_preamble(self, corpus: Corpus | None) -> str:
+        """Gives tools to a tokenizer's template that has none, unless the data is known to have none either."""
+        if self.options.chat_template or not (preamble := self._template.tool_preamble()):
+            return ""
+        if corpus is None:
+            return preamble
+
+        def find() -> bool:
+            sources = ((split, source) for split in SPLITS for source in range(len(corpus.names(split))))
+            return any(self._uses_tools(each) for own in sources for each in corpus.first_records(*own, sys.maxsize))
+
+        if not corpus.remembered(["tools", *map(corpus.key, SPLITS)], find):
+            return ""
+        say("The data has tools or calls that the chat template would leave out, so it is extended to write them.")
+        return preamble
 
     def markers(self) -> list[int]:
         """Searches the template's output as well as its source, since it may put a marker together from parts."""
@@ -123,7 +146,10 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
         return {SplitRecords.PARTS: Ragged.of(parts), **columns}
 
     def examples(self, cache: TokenCache) -> WholeRecords:
-        sides = {"chat": self.side("max_length", ["source", "target"], 0)}
+        self._caches.append(cache)  # whose records decide the scorers
+        return self._examples(cache, {"chat": self.side("max_length", ["source", "target"], 0)})
+
+    def _examples(self, cache: TokenCache, sides: Mapping[str, LengthLimit]) -> WholeRecords:
         return SplitRecords(cache, sides, skip=self.data.on_too_long == "skip")
 
     def collate(self, examples: WholeRecords, indices: Ints, key: int) -> Batch:
@@ -145,36 +171,63 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
         return OPEN_CHATS
 
     def question(self, record: Record) -> tuple[Record, str]:
-        return self._question(Chat.of(record))
-
-    def _question(self, chat: Chat) -> tuple[Record, str]:
+        chat = self._chat(record)
         *earlier, last = chat.messages
         if last["role"] != "assistant" or not earlier:
             return chat.as_input(), ""
-        calls = as_json(last["tool_calls"]) if "tool_calls" in last else ""
-        return chat.before(-1).as_input(), last["content"] + calls
+        return chat.before(-1).as_input(), self._reference(last)
+
+    def questions(self, record: Record) -> list[tuple[Record, str]]:
+        """Asks for each answer that the loss scores, after the turns that really came before it."""
+        chat = self._chat(record)
+        return [(chat.before(at).as_input(), self._reference(chat.messages[at])) for at in self._scored(chat)]
+
+    def _reference(self, answer: Message) -> str:
+        """Returns an answer as the model should write it."""
+        if "tool_calls" not in answer:
+            return answer["content"]
+        with suppress(BadRecord):
+            return self._template.answer_text({key: answer[key] for key in ("role", "content", "tool_calls")})
+        return answer["content"] + as_json(answer["tool_calls"])
+
+    def scorers(self) -> list[Scorer]:
+        """Scores the calls, if the records that it has made examples of have tools or calls."""
+        if not any(self._uses_tools(record) for cache in self._caches for record in cache.records()):
+            return []
+        if not self._call_format:
+            warn("The calls that this chat template writes cannot be read back, so they stay text and are not scored.")
+        return [call_scorer(self._call_format)] if self._call_format else []
 
     def conversation(
         self, messages: Sequence[Mapping[str, Any]], place: str, tools: Sequence[Mapping[str, Any]] = ()
     ) -> Record:
         try:
-            chat = Chat(read_messages([dict(each) for each in messages]), list(map(dict, tools)) or None, place)
+            offered = read_objects(list(map(dict, tools)), "tools")
+            chat = Chat(read_messages(list(map(dict, messages))), offered or None, place)
         except BadRecord as bad:
             raise BadRecord(bad.reason, bad.remedy, place) from None
         self._template.prompt(chat)  # refused now, it fails no other input of its batch
         return chat.as_input()
 
-    def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> list[str]:
-        chats = [self._tokens.prompt(self._template.prompt(Chat.of(record))) for record in inputs]
+    def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> list[Output]:
+        asked = list(map(Chat.of, inputs))
+        chats = [self._tokens.prompt(self._template.prompt(chat)) for chat in asked]
         whole = Ragged.of([each.ids for each in chats])
         rows = _shortened(whole, predictor.cut(whole, self.data.max_length).lengths).tolist()
         prompts = [as_prompt(chat._replace(ids=ids), self.encoder) for chat, ids in zip(chats, rows, strict=True)]
         outputs = predictor.generate(prompts, self._end_ids, [])
-        hidden = not self._parse_special_tokens  # a model that was taught to write them is shown doing so
-        return [
-            self.tokenizer.decode(ids, skip_special_tokens=hidden, clean_up_tokenization_spaces=False).strip()
-            for ids in outputs
-        ]
+        return [self._output(ids, chat) for ids, chat in zip(outputs, asked, strict=True)]
+
+    def _output(self, ids: list[int], chat: Chat) -> Output:
+        """Special tokens that mark calls are shown only in a text that has a call, or tries to."""
+        if self._call_format:
+            text = self._tokens.decode(ids, shown=self._call_format.written)
+            content, calls, unfinished = self._call_format.read(text, chat.tools or ())
+            if calls or unfinished or self._call_format.opens(text):
+                made = [ToolCall(*call) for call in calls]
+                return Output(text, tool_calls=made or None, content=content, unfinished=unfinished)
+        text = self._tokens.decode(ids)
+        return Output(text, content=text)
 
     def usage(self) -> str:
         return (
@@ -183,13 +236,23 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
             'print(chat([{"role": "user", "content": "Hello!"}])[0]["generated_text"][-1]["content"])\n```'
         )
 
+    def _chat(self, record: Record) -> Chat:
+        """Returns the chat whose answers the model should give."""
+        return Chat.of(record)
+
+    def _uses_tools(self, record: Record) -> bool:
+        return Chat.of(record).uses_tools
+
+    def _scored(self, chat: Chat) -> list[int]:
+        return answers(chat.messages)[-1 if self.options.loss_on == "last" else 0 :]
+
     def _pieces(self, record: Record) -> list[list[str]]:
         return self._pieces_of(Chat.of(record))
 
     def _pieces_of(self, chat: Chat) -> list[list[str]]:
-        scored = answers(chat.messages)
+        scored = self._scored(chat)
         if self.options.loss_on == "last":  # later messages would change no loss, and might have this one rewritten
-            chat, scored = chat.before(scored[-1] + 1), scored[-1:]
+            chat = chat.before(scored[-1] + 1)
         self._warn_of_special_tokens(" ".join(chat.messages[index]["content"] for index in scored), chat.place)
         return example_pieces(self._template, chat, scored)
 
@@ -211,6 +274,10 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
         ids = [self.tokenizer.eos_token_id, *end_ids(self.config)]
         eos = [token.content for number, token in self.tokenizer.added_tokens_decoder.items() if number in ids]
         return ChatTemplate(self.tokenizer, self._tokens, self.options.chat_template, self.options.template_kwargs, eos)
+
+    @cached_property
+    def _call_format(self) -> CallFormat | None:
+        return CallFormat.of(self._template)
 
     @cached_property
     def _end_ids(self) -> list[int]:

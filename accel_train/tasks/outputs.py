@@ -1,4 +1,4 @@
-"""An output is what a model gives for one input: a text, which may come with scores, spans or a vector."""
+"""An output is what a model gives for one input: a text, which may come with scores, spans, calls or a vector."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -14,6 +14,13 @@ class Span(NamedTuple):
     label: str
 
 
+class ToolCall(NamedTuple):
+    """It asks for a function to be run with these arguments."""
+
+    name: str
+    arguments: dict[str, Any]
+
+
 @dataclass(frozen=True)
 class Output:
     """A task's `predict` returns these, or bare texts."""
@@ -23,6 +30,11 @@ class Output:
     scores: Mapping[str, float] | None = None
     spans: Sequence[Span] | None = None
     vector: Sequence[float] | None = None
+    tool_calls: Sequence[ToolCall] | None = None
+    content: str | None = None
+    """A chat's is the text outside its calls, less `unfinished`. It only grows as the model writes."""
+    unfinished: str = ""
+    """This end of the text may still become a call. Once the model has stopped, it belongs after `content`."""
 
     def as_json(self) -> dict[str, Any]:
         """Returns the fields that it adds to a line of `generate --json`."""
@@ -31,6 +43,9 @@ class Output:
             fields["scores"] = {str(label): float(score) for label, score in self.scores.items()}
         if self.spans is not None:
             fields["entities"] = [{"start": int(a), "end": int(b), "label": str(label)} for a, b, label in self.spans]
+        if self.tool_calls:
+            fields["content"] = (self.content or "") + self.unfinished
+            fields["tool_calls"] = [{"name": name, "arguments": arguments} for name, arguments in self.tool_calls]
         return fields
 
 

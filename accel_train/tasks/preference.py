@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -12,9 +12,10 @@ from pydantic import NonNegativeFloat, PositiveFloat, model_validator
 from accel_train.config.settings import WHOLE_RUN, Settings
 from accel_train.data.batch import Batch
 from accel_train.data.chat.columns import PREFERENCES
+from accel_train.data.chat.messages import Chat
 from accel_train.data.chat.preferences import SIDES, compared_chats
 from accel_train.data.corpus import Corpus
-from accel_train.data.examples import GroupedRecords, WholeRecords
+from accel_train.data.examples import GroupedRecords, LengthLimit, WholeRecords
 from accel_train.data.hashing import Ints
 from accel_train.data.records import BadRecord, Record
 from accel_train.data.tokens.cache import TokenCache
@@ -79,8 +80,7 @@ class PreferenceTuning(InstructionTuning):
         template, tokens, options, ends = super().encoding_options()
         return [template, tokens, {name: each for name, each in options.items() if name not in _OF_THE_LOSS}, ends]
 
-    def examples(self, cache: TokenCache) -> GroupedRecords:
-        sides = {"chat": self.side("max_length", ["source", "target"], 0)}
+    def _examples(self, cache: TokenCache, sides: Mapping[str, LengthLimit]) -> GroupedRecords:
         return GroupedRecords(cache, sides, skip=self.data.on_too_long == "skip")
 
     def collate(self, examples: WholeRecords, indices: Ints, key: int) -> Batch:
@@ -125,8 +125,11 @@ class PreferenceTuning(InstructionTuning):
         rewards = {"accuracy": (gap > 0).sum(), "margin": chosen - rejected, "chosen": chosen, "rejected": rejected}
         return losses.sum(), {f"reward_{name}": each for name, each in rewards.items()}
 
-    def question(self, record: Record) -> tuple[Record, str]:
-        return self._question(compared_chats(record)[0])
+    def _chat(self, record: Record) -> Chat:
+        return compared_chats(record)[0]
+
+    def _uses_tools(self, record: Record) -> bool:
+        return any(chat.uses_tools for chat in compared_chats(record))
 
     def _pieces(self, record: Record) -> list[list[str]]:
         chosen, rejected = map(self._pieces_of, compared_chats(record))

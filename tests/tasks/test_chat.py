@@ -507,7 +507,7 @@ def test_template_kwargs_reach_the_template_or_are_refused(chats, tokenizer):
 def test_tools_and_other_keys_reach_the_template_or_are_refused(chats, tokenizer):
     call, result = {"role": "assistant", "tool_calls": CALLS}, {"role": "tool", "content": "4", "tool_call_id": "1"}
     messages = [*turns("Cold?"), call, result, {"role": "assistant", "content": "Yes"}]
-    settings = chats({"messages": messages, "tools": TOOLS})
+    settings = chats({"messages": messages, "tools": TOOLS}, task__chat_template=PLAIN)
     assert "leaves out the tools and the tool_calls of message 2" in refusal("preview", **settings)
     (example,) = one_epoch(settings | {"task.chat_template": WITH_TOOLS})
     assert example["input_ids"] == tokenizer.apply_chat_template(messages, TOOLS, chat_template=WITH_TOOLS)["input_ids"]

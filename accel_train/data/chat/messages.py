@@ -64,6 +64,10 @@ class Chat:
         columns |= {"tools": ",".join(offered)} if tools else {}
         return cls(messages, tools or None, record.place, variables, columns)
 
+    @property
+    def uses_tools(self) -> bool:
+        return bool(self.tools) or any("tool_calls" in each for each in self.messages)
+
     def as_input(self) -> Record:
         """Returns the chat as a record of nothing but text, since inputs are shown beside their outputs."""
         first = self.messages[0]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from importlib.resources import files
 from inspect import signature
 from itertools import accumulate
 from typing import Any
@@ -40,6 +41,10 @@ _SIGN = "\ud801"  # half a surrogate pair, which no valid text holds
 _QUESTION = {"role": "user", "content": "A question"}
 _ANSWER = {"role": "assistant", "content": "An answer"}
 _PROBE = Chat([_QUESTION, _ANSWER], None, "task.chat_template")
+_RULE = {"role": "system", "content": "A rule"}
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}, "required": []}
+_TOOL = {"type": "function", "function": {"name": "a_tool", "description": "A tool", "parameters": _PARAMETERS}}
+_CALL = {"id": "123456789", "type": "function", "function": {"name": "a_call", "arguments": {"key": "value"}}}
 _FOR_THE_MODEL = {
     *REASONING_COLUMNS,
     *("name", "tool_calls", "tool_plan", "tool_responses", "tools", "functions", "reasoning_details"),
@@ -65,14 +70,41 @@ class ChatTemplate:
             if name not in self._options:
                 raise UserError(f"task.template_kwargs.{name}: the chat template has no such option. Remove it.")
 
-    def with_defaults(self) -> str | dict[str, str]:
+    def with_defaults(self, preamble: str = "") -> str | dict[str, str]:
         """Returns the template to save, which writes the same for a caller who passes none of its variables."""
         defaults = "".join(
             f"{{% if {name} | default(none) is none %}}{{% set {name} = {value!r} %}}{{% endif %}}\n"
             for name, value in self._variables.items()
         )
-        own = self._text or self._tokenizer.chat_template
-        return {name: defaults + text for name, text in own.items()} if isinstance(own, dict) else defaults + own
+        own, before = self._text or self._tokenizer.chat_template, defaults + preamble
+        return {name: before + text for name, text in own.items()} if isinstance(own, dict) else before + own
+
+    def tool_preamble(self) -> str:
+        """Returns Jinja that, put before the template, writes the tools or the calls that it passes over, if any."""
+        offered = replace(_PROBE, tools=[_TOOL])
+        # Some templates take no calls beside a text, and some no answer without one.
+        answers = (_ANSWER | {"content": text, "tool_calls": [_CALL]} for text in ("", _ANSWER["content"]))
+        verdicts = {self._writes(offered.with_message(1, answer), "a_call") for answer in answers} - {None}
+        tools, calls = self._writes(offered, "a_tool") is False, verdicts == {False}
+        if not (tools or calls):
+            return ""
+        system = bool(self._writes(replace(_PROBE, messages=[_RULE, _QUESTION]), _RULE["content"]))
+        switches = f"tools={as_json(tools)}, calls={as_json(calls)}, system={as_json(system)}"
+        source = files(__package__).joinpath("tool_use.jinja").read_text("utf-8")
+        return f"{{%- set tool_use = namespace({switches}) %}}\n{source}"
+
+    def answer_text(self, answer: Message) -> str:
+        """Returns what a model writes for an answer with calls, less its end of turn and what opens every answer."""
+        chat = replace(_PROBE, tools=[_TOOL])
+        plain = self.render(chat).rpartition(_ANSWER["content"])[0]
+        prompt = self.render(chat.before(1), add_generation_prompt=True)
+        text = self.render(chat.with_message(1, answer))
+        for before in (plain, prompt):
+            if text.startswith(before := before.rstrip()):
+                text = text.removeprefix(before)
+                ends = [match.start() for match in self.ending.finditer(text)]
+                return text[: next(iter(ends[len(self.ending.findall(as_json(answer))) :]), None)].strip()
+        raise BadRecord("the chat template's prompt is not what it writes before a call", place=chat.place)
 
     @cached_property
     def end_of_turn(self) -> str:
@@ -99,7 +131,7 @@ class ChatTemplate:
 
     def samples(self) -> Iterator[str]:
         """Yields what the template writes for some plain chats, as far as it takes them."""
-        for messages in ([], [{"role": "system", "content": "A rule"}]):
+        for messages in ([], [_RULE]):
             with suppress(BadRecord):
                 chat = replace(_PROBE, messages=[*messages, *_PROBE.messages])
                 yield self.render(chat)
@@ -194,9 +226,8 @@ class ChatTemplate:
         arguments = {"key": "value"}
 
         def written(given: object) -> str:
-            call = {"id": "123456789", "type": "function", "function": {"name": "act", "arguments": given}}
             with suppress(BadRecord):
-                return self._applied(_PROBE.with_message(1, _ANSWER | {"tool_calls": [call]}))
+                return self._applied(_PROBE.with_message(1, _ANSWER | {"tool_calls": [with_arguments(_CALL, given)]}))
             return ""
 
         from_object = written(arguments)
@@ -217,6 +248,13 @@ class ChatTemplate:
                 without = {"content": ""} | {name: value for name, value in message.items() if name not in dropped}
                 if not self._differs(tried.with_message(index, without), self.render(tried)):
                     yield key, f"the {key} of message {index + 1} ({message['role']})"
+
+    def _writes(self, chat: Chat, word: str) -> bool | None:
+        """Tells whether the word is in the chat's text, or returns None if the template fails on the chat."""
+        try:
+            return word in self.render(chat)
+        except BadRecord:
+            return None
 
     def _differs(self, chat: Chat, text: str) -> bool:
         try:

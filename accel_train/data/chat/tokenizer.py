@@ -67,6 +67,12 @@ class ChatTokenizer:
         tokens = encode_prompt(self._aliased[0], self._with_aliases(text))
         return tokens._replace(ids=self._real(tokens.ids))
 
+    def decode(self, ids: Sequence[int], shown: str = "") -> str:
+        """Returns a model's text. Its special tokens are left out, unless they are parsed or occur in `shown`."""
+        if not self._parse_special_tokens:  # a model that was taught to write them is shown doing so
+            ids = [each for each in ids if each not in self._tokens or self._tokens[each].content in shown]
+        return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False).strip()
+
     def _unmasked(self, pieces: Sequence[str]) -> Tokens:
         backend, pieces = self._aliased[0], list(map(self._with_aliases, pieces))
         tokens = _scored(backend, pieces, backend.encode("".join(pieces)))
