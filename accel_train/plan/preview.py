@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from rich.text import Text
 
 from accel_train.config.resolving import RunRequest
-from accel_train.console import plain_console, printable
+from accel_train.console import counted, plain_console, printable
 from accel_train.data.batch import Batch
 from accel_train.data.corpus import SPLITS
 from accel_train.data.duplicates import count_duplicates
@@ -17,13 +16,12 @@ from accel_train.data.examples import WholeRecords
 from accel_train.data.hashing import sample
 from accel_train.distributed.hardware import Hardware, ShardFractions
 from accel_train.distributed.world import device_type
-from accel_train.models.kinds import NO_LABEL, ModelKind, stock_example
+from accel_train.models.kinds import ModelKind, stock_example
 from accel_train.models.structure import first_position
 from accel_train.plan.memory import estimated_bytes, limit_for
 from accel_train.plan.plan import Plan, PreparedStage
+from accel_train.plan.readable import ReadableText
 from accel_train.plan.summary import describe_plan, text_columns, tokenizer_changes, unknown_rate
-
-_LABELLED = "bold green"
 
 
 class Preview:
@@ -35,21 +33,20 @@ class Preview:
 
     def examples(self, count: int) -> Iterator[dict[str, Any]]:
         """Yields them in training order, with the keys that the stock model takes."""
-        stages, steps = self._plan.stages, self._plan.sampler.steps()
-        draws = ((stages[step.stage].train, one, step.key) for step in steps for one in step.indices[:, None])
-        for dataset, one, key in islice(draws, count):
-            batch = dataset.collate(one, key)
-            names = dataset.task.sequence_names(batch)
-            yield dict(zip(names, map(self._stock, batch.sequences()), strict=True)) if names else self._stock(batch)
+        return (sequences.get("", sequences) for _, sequences in self._collated(count))
 
     def show(self, count: int, request: RunRequest) -> None:
-        console = plain_console(stderr=False)
-        for number, example in enumerate(self.examples(count), 1):
-            for name, sequence in ({"": example} if "input_ids" in example else example).items():
-                console.print(
-                    f"Example {number}, {name + ', ' if name else ''}{len(sequence['input_ids'])} tokens", style="bold"
+        console, readable = plain_console(stderr=False), ReadableText(self._spec)
+        if count:
+            console.print(readable.legend(), end="\n\n")
+        for number, (batch, sequences) in enumerate(self._collated(count), 1):
+            for at, (name, sequence) in enumerate(sequences.items(), 1):
+                title = ", ".join(
+                    filter(None, [f"Example {number}", name, counted(len(sequence["input_ids"]), "token")])
                 )
-                console.print(self._coloured(sequence), end="\n\n")
+                console.print(printable(title), style="bold")
+                score = self._score(batch) if at == len(sequences) else None
+                console.print(readable.example(sequence, score), end="\n\n")
         describe_plan(self._plan, request, console)
         for stage in self._plan.stages:
             console.print(self._statistics(stage))
@@ -58,33 +55,20 @@ class Preview:
         for line in self._text_statistics():
             console.print(printable(line))
 
-    def _stock(self, batch: Batch) -> dict[str, Any]:
-        return stock_example(batch, self._spec.kind, self._first_position)
+    def _collated(self, count: int) -> Iterator[tuple[Batch, dict[str, Any]]]:
+        """Yields each example's batch, with its sequences by name. One that is not shown apart has no name."""
+        stages, steps = self._plan.stages, self._plan.sampler.steps()
+        draws = ((stages[step.stage].train, one, step.key) for step in steps for one in step.indices[:, None])
+        for dataset, one, key in islice(draws, count):
+            batch = dataset.collate(one, key)
+            names = dataset.task.sequence_names(batch)
+            parts = zip(names, batch.sequences(), strict=True) if names else [("", batch)]
+            yield batch, {name: stock_example(part, self._spec.kind, self._first_position) for name, part in parts}
 
-    def _coloured(self, example: dict[str, Any]) -> Text:
-        kind, ids, labels = (
-            self._spec.kind,
-            example["input_ids"],
-            example.get("labels", [NO_LABEL] * len(example["input_ids"])),
-        )
-
-        def spelled(token: int) -> str:
-            return printable(self._spec.tokenizer.convert_ids_to_tokens(token))
-
-        def named(label: Any) -> str:
-            if not isinstance(label, int):  # a task's own loss may have any numbers for targets
-                return str(label)
-            return printable(self._spec.config.id2label.get(label, str(label))) if kind.has_labels else spelled(label)
-
-        def marked(token: int, label: int) -> Text:
-            if label == NO_LABEL:
-                return Text(spelled(token))
-            return Text(spelled(token) + (f"→{named(label)}" if kind.has_labels or label != token else ""), _LABELLED)
-
-        if kind not in (ModelKind.CLASSIFIER, ModelKind.SEQ2SEQ):
-            return Text(" ").join(map(marked, ids, labels))
-        answer = " ".join(map(named, labels if isinstance(labels, list) else [labels]))
-        return Text.assemble(" ".join(map(spelled, ids)), "\n→ ", (answer, _LABELLED))
+    def _score(self, batch: Batch) -> float | None:
+        """Returns how alike a pair is to be. The stock embedding model takes no labels, so it is among the extras."""
+        scores = batch.extras.get("score", ()) if self._spec.kind is ModelKind.EMBEDDER else ()
+        return next((float(each) for each in np.ravel(scores) if not np.isnan(each)), None)
 
     def _text_statistics(self) -> Iterator[str]:
         corpus, dataset = self._corpus, self._plan.stages[0].train

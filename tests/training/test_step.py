@@ -257,7 +257,7 @@ def test_extras_and_divisors_survive_a_mixture(objective, sample):
 def test_fractions_are_targets_and_a_task_s_metrics_are_logged_across_a_resume(objective):
     settings = objective("regression") | {"log.every": 3, "optimizer.lr": 0.01, "train.fast_path": True}
     assert [each["labels"] for each in preview(settings, 3)] == pytest.approx(sizes_of(settings)[:3].tolist())
-    assert f"→ {sizes_of(settings)[0]}" in cli("preview", **settings).stdout
+    assert f"→ ⟦{sizes_of(settings)[0]:.6g}⟧" in cli("preview", **settings).stdout
     train("run", settings | {"train.stop_after": 2})
     run = train("run", settings)
     assert run.values("train/rmse") == pytest.approx(np.sqrt(run.values("train/loss")))
