@@ -1,7 +1,7 @@
 """Handles rotary positions that depend on a sequence's length, which Transformers takes to be its batch's longest."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -35,19 +35,27 @@ def rope_switch(config: PreTrainedConfig) -> RopeSwitch | None:
 class UnbatchedStepper:
     """Runs each prompt alone, so that none is given the frequencies of a longer one."""
 
+    can_join = True
+
     def __init__(self, model: PreTrainedModel, prompts: Sequence[Prompt], switch: RopeSwitch) -> None:
         cls = _DynamicStepper if switch.dynamic else _LongRopeStepper
         self._steppers = [cls(model, prompt, switch.length) for prompt in prompts]
         self._beams = 1
 
-    def start(self) -> Tensor:
-        return torch.cat([each.start() for each in self._steppers])
+    def start(self, *, every_position: bool) -> list[Tensor]:
+        return [each.start(every_position=every_position)[0] for each in self._steppers]
 
-    def advance(self, parents: Tensor, tokens: Tensor) -> Tensor:
+    def select(self, parents: Tensor) -> None:
         self._steppers = [self._steppers[index] for index in (parents[:, 0] // self._beams).tolist()]
-        moves = zip(self._steppers, (parents % self._beams).split(1), tokens.split(1), strict=True)
-        self._beams = tokens.shape[1]
-        return torch.cat([stepper.advance(rows, own) for stepper, rows, own in moves])
+        for stepper, rows in zip(self._steppers, (parents % self._beams).split(1), strict=True):
+            stepper.select(rows)
+        self._beams = parents.shape[1]
+
+    def join(self, other: Self) -> None:
+        self._steppers += other._steppers
+
+    def advance(self, tokens: Tensor) -> Tensor:
+        return torch.cat([each.advance(own) for each, own in zip(self._steppers, tokens.split(1), strict=True)])
 
 
 class _LongRopeStepper(DecoderStepper):
@@ -56,14 +64,17 @@ class _LongRopeStepper(DecoderStepper):
     def __init__(self, model: PreTrainedModel, prompt: Prompt, switch: int) -> None:
         super().__init__(model, [prompt])
         self._switch = switch
-        self._text = {name: each for name, each in self._inputs.items() if name != "attention_mask"}
+        self._text = self._inputs
 
-    def _extend(self, parents: Tensor, tokens: Tensor) -> None:
-        super()._extend(parents, tokens)
-        rows = parents.flatten()
-        self._text = {name: torch.cat([each[rows], self._inputs[name]], 1) for name, each in self._text.items()}
+    def select(self, parents: Tensor) -> None:
+        super().select(parents)
+        self._text = {name: each[parents.flatten()] for name, each in self._text.items()}
+
+    def _extend(self, tokens: Tensor) -> None:
+        super()._extend(tokens)
+        self._text = {name: torch.cat([each, self._inputs[name]], 1) for name, each in self._text.items()}
         if self._inputs["position_ids"][0, -1] == self._switch:
-            self._inputs, self._cache = self._inputs | self._text, None
+            self._inputs, self._cache = self._text, None
 
 
 class _DynamicStepper(DecoderStepper):
@@ -73,7 +84,7 @@ class _DynamicStepper(DecoderStepper):
         super().__init__(model, [prompt])
         self._switch = switch
 
-    def _forward(self) -> Tensor:
+    def _forward(self, logits_to_keep: int = 1) -> Tensor:
         if self._inputs["position_ids"].max() + 1 >= self._switch:
             self._model.base_model(input_ids=self._inputs["input_ids"][:1, :1], use_cache=False)
-        return super()._forward()
+        return super()._forward(logits_to_keep)

@@ -1,21 +1,28 @@
 """Runs a task's `predict` without the model, to learn what the task does not say.
 
-With no tokens, that shows whether an input is sound and how long it is; with the tokens so far, the text so far.
+With no tokens, that shows whether an input is sound, how long it is and what is to be decoded; with the tokens so far,
+the text so far.
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import NoReturn
+from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 from accel_train.data.batch import Batch
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
 from accel_train.data.records import Record
+from accel_train.generation.decoding import Job, jobs_of
 from accel_train.generation.predictor import Predictor
 from accel_train.generation.prompt import Prompt
-from accel_train.tasks.base import Task
-from accel_train.tasks.outputs import as_output
+from accel_train.models.networks.base import Inputs
+from accel_train.tasks.outputs import Output, as_output
+
+
+class Predicts(Protocol):
+    """This is the part of a task that a dry run uses."""
+
+    def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> Sequence[str | Output]: ...
 
 
 @dataclass
@@ -28,8 +35,11 @@ class TokenCounts:
     written: int = 0
 
 
-class _NeedsModel(Exception):
-    pass
+class NeedsModel(Exception):
+    """Stops a task where it asks for a prompt to be decoded or, with no job, for a forward pass."""
+
+    def __init__(self, job: Job | None = None) -> None:
+        self.job = job
 
 
 @dataclass(frozen=True)
@@ -37,29 +47,43 @@ class DryRunPredictor(Predictor):
     """Measures one input, and returns the outputs that it was handed. When it has none, it stops the task."""
 
     outputs: list[list[int]] = field(default_factory=list)
+    """Each call of `generate` takes the next."""
     size: TokenCounts = field(default_factory=TokenCounts)
+    runs_forward: bool = False
+    """With this, only decoding stops the task."""
 
-    def run(self, task: Task, record: Record) -> str | None:
-        """Returns the task's output, or None if that needs the model. It raises what the task would for this input."""
-        with suppress(_NeedsModel):
-            return as_output(task.predict(self, [record])[0]).text
-        return None
+    def run(self, task: Predicts, record: Record) -> Output | Job | None:
+        """Returns the task's output, or what it needs decoded first, or None if it needs a forward pass.
+
+        It raises what the task would for this input.
+        """
+        try:
+            [output] = task.predict(self, [record])
+        except NeedsModel as need:
+            return need.job
+        return as_output(output)
+
+    def replay(self, task: Predicts, record: Record, outputs: Sequence[list[int]]) -> Output | Job | None:
+        """Runs the task again with these outputs, and leaves `size` as it is."""
+        return replace(self, outputs=list(outputs), size=TokenCounts()).run(task, record)
 
     def cut(self, inputs: Ragged, most: Ints | int) -> Ragged:
         kept = super().cut(inputs, most)
         self.size.cut_off += len(inputs.values) - len(kept.values)
         return kept
 
-    def _loaded(self, batch: Batch) -> NoReturn:
-        self.load(batch)
+    def _loaded(self, batch: Batch) -> list[Inputs]:
+        return super()._loaded(batch) if self.runs_forward else [self.load(batch)]
 
-    def load(self, batch: Batch) -> NoReturn:
+    def load(self, batch: Batch) -> Inputs:
+        if self.runs_forward:
+            return super().load(batch)
         self.size.read, self.size.written = len(batch.tokens.values), len(batch.rows)
         self.size.positions = int(batch.position_ids.max(initial=0)) + 1
-        raise _NeedsModel
+        raise NeedsModel
 
     def generate(self, prompts: Sequence[Prompt], end_ids: Sequence[int], banned_ids: Sequence[int]) -> list[list[int]]:
         if self.outputs:
-            return [self.outputs.pop()]
+            return [self.outputs.pop(0)]
         self.size.read, self.size.positions = len(prompts[0].ids), max(prompts[0].position_ids, default=0) + 1
-        raise _NeedsModel
+        raise NeedsModel(jobs_of(prompts, self.generation, self.seeds, end_ids, banned_ids)[0])

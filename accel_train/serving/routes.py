@@ -13,16 +13,16 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from accel_train.config.resolving import RunRequest
-from accel_train.serving.batcher import Batcher, PendingRequest
+from accel_train.serving.batcher import Batcher
+from accel_train.serving.choice import Delta, PendingRequest
 from accel_train.serving.protocol import (
     ApiError,
     ChatCompletionRequest,
     CompletionRequest,
-    Delta,
     EmbeddingRequest,
     RequestBody,
-    ResponseBuilder,
 )
+from accel_train.serving.responses import ResponseBuilder, embeddings
 
 MAX_BODY_BYTES = 2**20
 _DRAINING_SECONDS = 3
@@ -80,7 +80,7 @@ class Api:
     async def _embed(self, request: Request) -> Response:
         body = EmbeddingRequest.parse(await _body(request))
         self._check_name(body.model)
-        return JSONResponse(body.response([delta async for delta in self._deltas(request, body)], self._name))
+        return JSONResponse(embeddings(body, [delta async for delta in self._deltas(request, body)], self._name))
 
     def _check_name(self, name: str | None) -> None:
         if name not in (None, self._name):
@@ -88,7 +88,7 @@ class Api:
 
     async def _answer(self, request: Request, body: RequestBody) -> Response:
         self._check_name(body.model)
-        deltas, builder = self._deltas(request, body), ResponseBuilder(body, self._name)
+        deltas, builder = self._deltas(request, body), ResponseBuilder(body, self._name, self._batcher.texts)
         if not body.stream:
             return JSONResponse(builder.whole([delta async for delta in deltas]))
         first = await anext(deltas)  # until then, it may still be refused with a status
@@ -96,9 +96,7 @@ class Api:
         return StreamingResponse(builder.events(first, deltas), headers=headers, media_type="text/event-stream")
 
     async def _deltas(self, request: Request, body: RequestBody) -> AsyncIterator[Delta]:
-        if body.samples and not self._batcher.task.reads("generation.do_sample"):
-            message = "This model gives its likeliest answer, and cannot sample. Remove temperature and top_p."
-            raise ApiError(400, message, param="temperature", code="unsupported_parameter")
+        body.check(self._batcher.task)
         loop, arrivals = asyncio.get_running_loop(), asyncio.Queue[Delta | ApiError]()
         seed = next(each for each in (body.seed, self._seed, secrets.randbits(63)) if each is not None)
         generation = body.generation(self._generation, self._batcher.token_limit)

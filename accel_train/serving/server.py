@@ -103,6 +103,6 @@ def model_server(saved: SavedModel, api_key: str | None, token_limit: int | None
 
     settings, backend = saved.settings, load_model(saved)
     token_limit = token_limit or max(_DEFAULT_TOKEN_LIMIT, settings.data.max_length, settings.generation.max_new_tokens)
-    batcher = Batcher(backend, build_task(backend.spec, settings), token_limit, settings.train.micro_batch_size)
+    batcher = Batcher(backend, build_task(backend.spec, settings), settings, token_limit)
     with batcher.running():
         yield Server(Api(batcher, saved.request, name_of(saved), api_key), batcher)

@@ -11,8 +11,10 @@ from pydantic import ValidationError
 
 from accel_train.config.settings import GenerationSettings
 from accel_train.errors import UserError
-from accel_train.generation.decoding import decode
+from accel_train.generation.decoding import Decoding, DecodingBatch, Job, decode
 from accel_train.generation.prompt import Prompt
+from accel_train.generation.sampling import RequestOptions
+from accel_train.models.structure import position_limit
 
 VOCABULARY, POSITIONS, ENDS = 23, 24, [1, 7]
 GPT = {"vocab_size": VOCABULARY, "n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": POSITIONS}
@@ -40,12 +42,16 @@ MODELS = {
     "mt5": lambda: tf.MT5ForConditionalGeneration(tf.MT5Config(**T5)),
     "bart": lambda: tf.BartForConditionalGeneration(tf.BartConfig(**BART)),
 }
+OTHER_POSITIONS = {
+    "marian": lambda: tf.MarianMTModel(tf.MarianConfig(**BART, pad_token_id=0, decoder_start_token_id=0)),
+    "nllb": lambda: tf.M2M100ForConditionalGeneration(tf.M2M100Config(**BART, pad_token_id=9)),
+}
 PROMPTS = [Prompt(ids) for ids in ([5], [3, 9, 4, 4, 12, 20, 8, 2, 15], [11, 6, 0], [22, 13, 17, 10, 3], [19, 14])]
 
 
 def build(kind):
     torch.manual_seed(0)
-    model = MODELS[kind]().eval()
+    model = (MODELS | OTHER_POSITIONS)[kind]().eval()
     # Fresh biases are zero and fresh attention is nearly uniform, which hides mistakes; a tied head repeats its input.
     model.lm_head.weight = torch.nn.Parameter(torch.zeros_like(model.lm_head.weight))
     for parameter in model.parameters():
@@ -99,6 +105,77 @@ def ngrams(tokens, size):
 def test_a_batch_gives_what_transformers_gives_one_by_one(kind, options):
     model = tiny(kind)
     assert run(model, PROMPTS, **options) == [generate(model, prompt, **options) for prompt in PROMPTS]
+
+
+def decoding(model, prompt, options=None, seed=0, end_ids=ENDS, **settings):
+    job = Job(prompt, GenerationSettings(**{"max_new_tokens": 10, **settings}), seed, end_ids)
+    return Decoding(model, job, position_limit(model), RequestOptions(**options or {}))
+
+
+def finished(model, decodings):
+    batch = DecodingBatch(model, decodings)
+    while batch.is_running:
+        batch.step()
+    return [each.search.best for each in decodings]
+
+
+@pytest.mark.parametrize("kind", MODELS | OTHER_POSITIONS)
+@pytest.mark.parametrize("beams", [1, 3])
+def test_prompts_that_join_a_running_batch_are_decoded_as_they_are_alone(kind, beams):
+    """One joins every other step for longer than the model has positions, so the batch must also shed its padding."""
+    model, ways = tiny(kind), [{}, {"do_sample": True, "top_k": 5}, {"repetition_penalty": 1.5}]
+
+    def arrival(number):
+        settings = {"num_beams": beams, "max_new_tokens": 4 + number % 7, **ways[number % 3 if beams == 1 else 0]}
+        return decoding(model, PROMPTS[number % 5], {"top_logprobs": 0}, number, [], **settings)
+
+    arrivals = list(map(arrival, range(14)))
+    batch = DecodingBatch(model, arrivals[:1])
+    batch.step()
+    for each in arrivals[1:]:
+        batch.step()
+        newcomer = DecodingBatch(model, [each])
+        newcomer.step()
+        assert batch.can_join
+        batch.join(newcomer)
+        batch.step()
+    while batch.is_running:
+        batch.step()
+    for number, each in enumerate(arrivals):
+        [alone] = finished(model, [arrival(number)])
+        assert each.search.best.tokens == alone.tokens
+        got, expected = ([token.logprob for token in beam.logprobs] for beam in (each.search.best, alone))
+        assert got == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "openai", "qwen"])
+@pytest.mark.parametrize("settings", [{"num_beams": 3}, {"do_sample": True, "temperature": 2.0, "min_new_tokens": 3}])
+def test_logprobs_are_the_models_own_for_the_prompt_and_the_output(kind, settings):
+    model, options = tiny(kind), {"top_logprobs": 2, "scores_prompt": True, "presence_penalty": 1.0}
+    decodings = [decoding(model, prompt, options, **settings) for prompt in PROMPTS]
+    for prompt, each, best in zip(PROMPTS, decodings, finished(model, decodings), strict=True):
+        scored = [*each.prompt_logprobs, *best.logprobs]
+        ids = [token.token for token in scored]
+        assert [token for token in ids if token not in ENDS] == [*prompt.ids[1:], *best.tokens]
+        assert len(best.logprobs) == min(len(best.tokens) + 1, 10)
+        expected = uncached_logits(model, Prompt(prompt.ids[:1]), ids[:-1]).log_softmax(-1)
+        assert [token.logprob for token in scored] == pytest.approx(expected[range(len(ids)), ids].tolist(), abs=1e-4)
+        assert [[each for each, _ in token.top] for token in scored] == expected.topk(2).indices.tolist()
+
+
+def test_penalties_and_biases_follow_openais_formula():
+    model, prompt, new = tiny("llama"), PROMPTS[1], []
+    for _ in range(30):
+        logits = uncached_logits(model, prompt, new)[-1]
+        for token, count in Counter(new).items():
+            logits[token] -= 0.3 * count + 0.7
+        logits[4] += 2.5
+        new.append(int(logits.argmax()))
+    options = {"frequency_penalty": 0.3, "presence_penalty": 0.7, "logit_bias": {4: 2.5}}
+    variants = [options, *({**options, name: type(value)()} for name, value in options.items())]
+    full, *others = finished(model, [decoding(model, prompt, each, end_ids=[], max_new_tokens=30) for each in variants])
+    assert full.tokens == new
+    assert all(other.tokens != new for other in others)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "openai", "t5"])

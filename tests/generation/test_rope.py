@@ -7,7 +7,7 @@ import transformers as tf
 from support import assert_trains_as_plain_pytorch, cli, roughened, train, write_lines
 
 from accel_train.config.settings import GenerationSettings
-from accel_train.generation.decoding import decode
+from accel_train.generation.decoding import Decoding, DecodingBatch, Job, decode
 from accel_train.generation.prompt import Prompt
 
 SHAPE = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
@@ -36,6 +36,22 @@ def test_an_output_depends_neither_on_its_batch_nor_on_what_was_read_before(kind
     model = llama(kind)
     alone = [outputs(copy.deepcopy(model), [prompt], beams)[0] for prompt in PROMPTS]
     assert outputs(model, PROMPTS, beams) == alone
+
+
+@pytest.mark.parametrize("kind", ["longrope", "dynamic"])
+def test_batches_on_either_side_of_the_switch_take_turns_and_are_joined(kind):
+    model, settings, batches = llama(kind), GenerationSettings(max_new_tokens=6), {}
+    decodings = [Decoding(model, Job(prompt, settings, 0, [1]), None) for prompt in PROMPTS]
+    for each in [*decodings, *[None] * 5]:
+        for batch in batches.values():
+            if batch.is_running:
+                batch.step()
+        if each:
+            (newcomer := DecodingBatch(model, [each])).step()
+            if batches.setdefault(each.batch_key, newcomer) is not newcomer:
+                batches[each.batch_key].join(newcomer)
+    assert len(batches) == 2
+    assert [each.search.best.tokens for each in decodings] == [outputs(llama(kind), [one])[0] for one in PROMPTS]
 
 
 def test_a_text_that_passes_the_switch_is_read_again():

@@ -1,4 +1,3 @@
-import json
 import os
 import re
 import shutil
@@ -7,140 +6,24 @@ import socket
 import subprocess
 import sys
 import threading
-import time
-import urllib.error
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import openai
 import pytest
+from servers import Served, serving, until
 from support import PATIENCE, cli, json_lines, load, refusal
 from transformers import AutoTokenizer
 
 from accel_train.errors import UserError
-from accel_train.inference.generate import find_generator
 from accel_train.runs.integrity import DIGESTS_FILE
 from accel_train.serving import batcher
 from accel_train.serving.routes import MAX_BODY_BYTES
-from accel_train.serving.server import checked_address, listen, model_server
+from accel_train.serving.server import checked_address
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # how openai marks completions
-
-
-@pytest.fixture(autouse=True)
-def _no_proxy(monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-
-
-class Served:
-    def __init__(self, port, key="none"):
-        self.port = port
-        self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=key, max_retries=0)
-        self.name = self.client.models.list().data[0].id
-
-    def complete(self, prompt, **options):
-        return self.client.completions.create(model=self.name, prompt=prompt, **options)
-
-    def texts(self, prompt, **options):
-        return [choice.text for choice in self.complete(prompt, **options).choices]
-
-    def call(self, route, body=None):
-        """With a client that sends all of a body before it reads, and chunks one that is an iterator."""
-        data = json.dumps(body).encode() if isinstance(body, dict) else body
-        request = urllib.request.Request(f"http://127.0.0.1:{self.port}{route}", data)
-        try:
-            with urllib.request.urlopen(request, timeout=PATIENCE) as reply:
-                return reply.status, json.load(reply)
-        except urllib.error.HTTPError as error:
-            return error.code, json.load(error)
-
-
-@contextmanager
-def serving(folder, *words):
-    trained = find_generator(str(folder), words, None)
-    with listen("127.0.0.1", 0) as listener, model_server(trained, None, None) as server:
-        thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
-        port = listener.getsockname()[1]
-        thread.start()
-        try:
-            yield Served(port)
-        finally:
-            server.should_exit = True
-            thread.join(PATIENCE)
-            assert not thread.is_alive()
-
-
-@pytest.fixture(scope="module")
-def _servers():
-    with ExitStack() as stack:
-        yield stack, {}
-
-
-@pytest.fixture
-def served(trained, _servers):
-    stack, servers = _servers
-
-    def server(name):
-        if name not in servers:
-            servers[name] = stack.enter_context(serving(trained(name).folder))
-        return servers[name]
-
-    return server
-
-
-@pytest.fixture
-def model(monkeypatch):
-    """Notes what the model's thread does, and holds it after each token while `free` is clear."""
-    seen = SimpleNamespace(free=threading.Event(), batches=[], steps=0, orders=[], poison=None)
-    steps, submit = batcher.decoding_steps, batcher.Batcher.submit
-
-    def held(model, prompts, *arguments, **options):
-        seen.batches.append(len(prompts))
-        for searches in steps(model, prompts, *arguments, **options):
-            if any(len(prompt.ids) == seen.poison for prompt in prompts):
-                raise RuntimeError("a kernel failed")
-            seen.steps += 1
-            yield searches
-            assert not any(search.beams for search in searches) or seen.free.wait(PATIENCE)
-
-    def noted(self, order):
-        submit(self, order)
-        seen.orders.append(order)
-
-    monkeypatch.setattr(batcher, "decoding_steps", held)
-    monkeypatch.setattr(batcher.Batcher, "submit", noted)
-    seen.free.set()
-    yield seen
-    seen.free.set()
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-
-
-def together(server, model, bodies):
-    """The replies to requests that all arrive while the model is busy with another."""
-    model.free.clear()
-    model.orders.clear()
-    model.batches.clear()
-    with ThreadPoolExecutor(len(bodies) + 1) as clients:
-        try:
-            clients.submit(server.complete, "a [MASK]", max_tokens=2)
-            until(lambda: model.batches)
-            replies = [clients.submit(server.call, "/v1/completions", body) for body in bodies]
-            until(lambda: len(model.orders) > len(bodies))
-            assert server.call("/health") == (200, {"status": "ok"})
-        finally:
-            model.free.set()
-    return [reply.result() for reply in replies]
 
 
 @pytest.mark.slow
@@ -204,7 +87,7 @@ def test_usage_and_finish_reason_are_true(served, trained, model):
     reply = served("gpt2").complete("the sky is", max_tokens=7, temperature=0, n=2)
     read = 1 + len(tokenizer.encode("the sky is", add_special_tokens=False))
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens) == (read, 14, read + 14)
-    assert ([choice.finish_reason for choice in reply.choices], model.steps) == (["length"] * 2, 7)
+    assert ([choice.finish_reason for choice in reply.choices], len(model.batches)) == (["length"] * 2, 7)
 
     usage = served("bert").complete("[MASK] [MASK]").usage
     assert (usage.prompt_tokens, usage.completion_tokens) == (4, 2)
@@ -240,10 +123,10 @@ def test_a_stop_ends_the_decoding_and_no_part_of_it_is_sent(served, model):
     server, options = served("gpt2"), {"max_tokens": 40, "temperature": 1, "seed": 3}
     (text,) = server.texts("the", **options)
     stop = re.search(r"[ -~]{8}", text[5:])[0]  # several tokens
-    model.steps = 0
+    model.batches.clear()
     reply = server.complete("the", **options, stop=["never said", stop])
     assert (reply.choices[0].text, reply.choices[0].finish_reason) == (text[: text.index(stop)], "stop")
-    assert reply.usage.completion_tokens == model.steps < 40
+    assert reply.usage.completion_tokens == len(model.batches) < 40
     chunks = server.complete("the", **options, stop=stop, stream=True)
     assert "".join(chunk.choices[0].text for chunk in chunks) == reply.choices[0].text
 
@@ -253,35 +136,11 @@ def test_text_is_streamed_as_it_is_made_and_a_client_that_leaves_costs_nothing_m
     model.free.clear()
     with server.complete("the sky", max_tokens=4000, temperature=1, seed=0, stream=True) as stream:
         assert next(stream).choices[0].text
-        assert model.steps == 1
+        assert len(model.batches) == 1
     until(lambda: not model.orders[0].is_open)
     model.free.set()
     server.complete("the sky", max_tokens=1)
-    assert model.steps <= 3
-
-
-@pytest.mark.parametrize("name", ["gpt2", "summaries"])
-def test_32_clients_share_a_batch_and_get_the_answers_that_one_would(served, model, name):
-    server = served(name)
-    bodies = [{"prompt": "the sky " * (1 + each % 7), "max_tokens": 1 + each % 5, "seed": each} for each in range(32)]
-    alone = [server.call("/v1/completions", body)[1] for body in bodies]
-    replies = [reply for _, reply in together(server, model, bodies)]
-    assert model.batches == [1, 32]
-    assert [(each["choices"], each["usage"]) for each in replies] == [
-        (each["choices"], each["usage"]) for each in alone
-    ]
-
-
-def test_a_bad_request_never_fails_its_batch_mates(served, model):
-    server = served("spans")
-    good, failing = {"prompt": "a [MASK]", "max_tokens": 3}, {"prompt": "the sky above us is [MASK]", "max_tokens": 3}
-    expected = server.call("/v1/completions", good)[1]["choices"]
-    model.poison = server.call("/v1/completions", failing)[1]["usage"]["prompt_tokens"]
-    replies = together(server, model, [good, {"prompt": ["a [MASK]", "no gap"]}, failing, good])
-    assert [status for status, _ in replies] == [200, 400, 500, 200]
-    assert replies[0][1]["choices"] == replies[3][1]["choices"] == expected
-    assert replies[1][1]["error"]["message"].startswith("prompt.1: the text has 0 gaps")
-    assert model.batches == [1, 3, 1, 1, 1]
+    assert len(model.batches) <= 3
 
 
 @pytest.mark.quick
@@ -296,7 +155,12 @@ def test_a_bad_request_never_fails_its_batch_mates(served, model):
         (b'{"prompt": "a", "temperature": NaN}', 400, "not valid JSON"),
         ({"prompt": None}, 400, "prompt: Field required"),
         ({"prompt": []}, 400, "prompt"),
-        ({"prompt": [1, 2]}, 400, "valid string"),
+        ({"prompt": [1, "a"]}, 400, "a text or a list of token ids"),
+        ({"prompt": [[1], []]}, 400, "a text or a list of token ids"),
+        ({"prompt": [True]}, 400, "a text or a list of token ids"),
+        ({"prompt": [[1], [2, 10**30]]}, 400, "prompt.1: token id 1000"),
+        ({"prompt": [-1]}, 400, "outside the vocabulary"),
+        ({"prompt": [1] * 1025}, 400, "1024 positions"),
         ({"prompt": ["a"] * 129}, 400, "at most 128"),
         ({"prompt": ["a"] * 65, "n": 2}, 400, "130 choices"),
         ({"prompt": "a " * 5000}, 400, "this server's 4096"),
@@ -308,8 +172,12 @@ def test_a_bad_request_never_fails_its_batch_mates(served, model):
         ({"max_tokens": True}, 400, "max_tokens"),
         ({"temperature": -1}, 400, "temperature"),
         ({"stop": ""}, 400, "stop"),
-        ({"logprobs": 0}, 400, "logprobs=0 is not supported"),
-        ({"frequency_penalty": 0.5}, 400, "frequency_penalty=0.5 is not supported"),
+        ({"logprobs": 21}, 400, "logprobs"),
+        ({"frequency_penalty": 2.5}, 400, "frequency_penalty"),
+        ({"repetition_penalty": 0}, 400, "repetition_penalty"),
+        ({"logit_bias": {"50256": -100}}, 400, "logit_bias: token id 50256"),
+        ({"min_tokens": 3, "max_tokens": 2}, 400, "min_tokens is more than"),
+        ({"suffix": "end"}, 400, "suffix='end' is not supported"),
         ({"max_token": 5}, 400, "max_token=5 is not supported"),
         ({"model": "another"}, 404, "only the model my-gpt2"),
     ],
@@ -330,6 +198,11 @@ def test_what_the_model_cannot_do_is_refused(served):
     server = served("labels")
     with pytest.raises(openai.BadRequestError, match="cannot sample"):
         server.complete("a", temperature=0.7)
+    for asked in ({"logprobs": 0}, {"presence_penalty": 1}):
+        with pytest.raises(openai.BadRequestError, match="does not write token by token"):
+            server.complete("a", **asked)
+    with pytest.raises(openai.BadRequestError, match="takes no token ids"):
+        server.complete([5, 6])
     with pytest.raises(openai.BadRequestError, match="holds no chats"):
         server.client.chat.completions.create(model=server.name, messages=[{"role": "user", "content": "a"}])
     with pytest.raises(openai.BadRequestError, match="gives no embeddings"):
@@ -420,7 +293,7 @@ def test_a_request_that_is_under_way_at_a_stop_is_answered(trained, model):
     with ThreadPoolExecutor() as clients:
         with serving(trained("llama").folder) as server:
             answer = clients.submit(server.call, "/v1/completions", {"prompt": "the", "max_tokens": 3})
-            until(lambda: model.steps)
+            until(lambda: model.batches)
             threading.Timer(0.5, model.free.set).start()
         assert answer.result()[0] == 200
 
