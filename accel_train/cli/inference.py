@@ -2,6 +2,7 @@
 
 import click
 
+from accel_train.cli.chat import chat
 from accel_train.cli.common import checkpoint_option, command_with_settings, noting_secrets, print_json
 from accel_train.console import printable, say
 from accel_train.errors import require_extra
@@ -73,4 +74,4 @@ def export(
     print(printable(export_model(run, dest, words, checkpoint, public=public, dtype=dtype)))
 
 
-COMMANDS = [generate, serve, export]
+COMMANDS = [generate, chat, serve, export]
