@@ -17,7 +17,7 @@ from accel_train.optim.optimizers import OptimizerChoice, role_of
 from accel_train.optim.schedules import Schedule
 from accel_train.registry import CALLBACKS, METRICS, OPTIMIZERS, RECIPES, SCHEDULES, TASKS
 from accel_train.tasks.base import Task
-from accel_train.tasks.outputs import Output, Span
+from accel_train.tasks.outputs import Output, Span, ToolCall
 from accel_train.tracking.callbacks import Callback, RunInfo
 
 __all__ = [
@@ -52,6 +52,7 @@ __all__ = [
     "Task",
     "TaskOptions",
     "TokenCache",
+    "ToolCall",
     "WholeRecords",
     "role_of",
 ]

@@ -23,7 +23,8 @@ that are listed as internal may change in any release, so do not use or override
 """
 FIRST = [plugin.Task, plugin.Column, plugin.Record, Encoder, Frame, plugin.Ragged, plugin.TokenCache, TokenColumn]
 INTERNAL = {
-    "Task": "reads positions model_arguments scorers question_with_gap refuse_unread_text require_length",
+    "Task": "reads positions model_arguments sequence_losses scorers prior question_with_gap refuse_unread_text "
+    "require_length",
     "Column": "key",
     "Record": "label_name",
     "Frame": "gaps gap_types text_types markers",

@@ -24,7 +24,7 @@ def test_the_public_names_are_these_and_each_is_documented():
     own = "Run RunError UserError train"
     for_plugins = """CALLBACKS INCIDENTAL LOWER_IS_BETTER METRICS OPTIMIZERS RECIPES SCHEDULES TASKS WHOLE_RUN BadRecord
         Batch Blocks Callback Column Corpus Inputs ModelKind Network OptimizerChoice Predictor Prompt Ragged Record
-        RunInfo Schedule Task TaskOptions TokenCache WholeRecords Output Role Span role_of"""
+        RunInfo Schedule Task TaskOptions TokenCache WholeRecords Output Role Span ToolCall role_of"""
     for module, names, pages in [(accel_train, own, "python.md"), (plugin, for_plugins, "plugin*.md")]:
         assert sorted(module.__all__) == sorted(names.split())
         for name in module.__all__:

@@ -270,7 +270,7 @@ class DataSettings(ReadingSettings):
     validation_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.02
     """Without `data.validation`, this share of the records is held out, up to 10,000. 0 turns validation off."""
     stratify: bool = False
-    """Holds out that share of each class of a classifier's, and at least one record of a class that has ten."""
+    """Holds out the same share of each class, and at least one record of any class that has ten."""
     max_records: PositiveCount | None = None
     """Trains on a seeded sample of this many records."""
     deduplicate: bool = False
@@ -509,7 +509,7 @@ class Settings(Section):
     name: Annotated[str | None, INCIDENTAL] = Field(default=None, pattern=r"^[^/\\]+$")
     """Names the run. The default is `<recipe>[-demo]-<hash>`."""
     notes: Annotated[str | None, INCIDENTAL] = None
-    """A remark of yours, which `accel-train runs` shows."""
+    """Stores your own remark about the run, which `accel-train runs` shows."""
     output_dir: Annotated[Folder | None, INCIDENTAL] = None
     """Names the run folder, which is by default `runs/<name>`."""
     resume: Annotated[str, INCIDENTAL] = "auto"

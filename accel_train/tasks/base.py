@@ -79,7 +79,7 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
     validation_options: ClassVar[Mapping[str, Any]] = {}
     """These `task.*` values hold whenever the model is scored, so that scores compare across stages and runs."""
     chance: ClassVar[Mapping[str, float]] = {}
-    """Guessing at random would get these scores, which a model has to beat."""
+    """This maps metrics to the scores that random guessing would get, which a model has to beat."""
 
     def __init__(self, settings: Settings, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> None:
         self.options: OptionsT = settings.task  # type: ignore[assignment]
@@ -226,7 +226,7 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         return ["loss"] if "loss" in metrics else list(metrics)[:1]
 
     def trivial_outputs(self, inputs: Sequence[Record]) -> Mapping[str, Sequence[str | Output]]:
-        """Returns, by name, answers that need no model, such as a copy of each input. A model has to beat them."""
+        """Returns baselines that need no model: a dict from each one's name to its output for every input."""
         return {}
 
     def prior(self, targets: Iterable[np.ndarray]) -> Prior | None:
@@ -247,7 +247,7 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         return record._replace(values=given), self.encoder.text(record.values[self.reference])
 
     def questions(self, record: Record) -> Sequence[tuple[Record, str]]:
-        """Returns all that a record asks, where that is more than one `question`, as a chat's turns are."""
+        """Returns a list of results like that of `question`, for a record that asks several, as a chat's turns do."""
         return [self.question(record)]
 
     def question_with_gap(self, record: Record, gap: str) -> tuple[Record, str]:
@@ -261,7 +261,7 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         return record._replace(values={"text": asked}), "".join(pieces)
 
     def copies(self, inputs: Sequence[Record], column: str) -> dict[str, list[str]]:
-        """Returns the trivial outputs that repeat a column, or as much of its opening as an output may hold."""
+        """Returns a result for `trivial_outputs` that repeats a column, cut to `data.max_target_length`."""
         values, most = [each.values[column] for each in inputs], self.data.max_target_length
         return {"copying the source": ["".join(self.encoder.opening(each, most)).strip() for each in values]}
 

@@ -47,13 +47,13 @@ class ChatOptions(TaskOptions):
     """Holds the options of `task.name=chat`."""
 
     loss_on: Literal["assistant", "last"] = "assistant"
-    """Every answer in a chat, or only the last."""
+    """Trains on every answer of the assistant, or only on the last one in each chat."""
     chat_template: Annotated[str | None, WHOLE_RUN] = None
-    """A Jinja template, or the path of a file that holds one; by default the tokenizer's own."""
+    """Replaces the tokenizer's chat template with this Jinja text or file."""
     template_kwargs: Annotated[dict[str, Any], WHOLE_RUN] = Field(default={})
-    """Variables for the template, such as `task.template_kwargs.enable_thinking=false`."""
+    """Sets the template's variables, as in `task.template_kwargs.enable_thinking=false`."""
     special_tokens: Annotated[list[str], WHOLE_RUN] = Field(default=[])
-    """Markers of the template, such as `<|im_end|>`, that are made special tokens. New ones get embeddings."""
+    """Makes these markers of the template, such as `<|im_end|>`, special tokens. New ones get embeddings."""
 
     @field_validator("chat_template")
     @classmethod

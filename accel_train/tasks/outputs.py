@@ -18,10 +18,12 @@ class Span(NamedTuple):
 
 
 class ToolCall(NamedTuple):
-    """It asks for a function to be run with these arguments."""
+    """A tool call asks for a function to be run."""
 
     name: str
+    """This is the function's name."""
     arguments: dict[str, Any]
+    """This dict has the function's arguments."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,9 @@ class Output:
     vector: Sequence[float] | None = None
     """This lists an embedding's numbers, and is `output` in JSON output."""
     tool_calls: Sequence[ToolCall] | None = None
+    """This lists the `ToolCall`s that a chat model's text makes."""
     content: str | None = None
-    """A chat's is the text outside its calls, less `unfinished`. It only grows as the model writes."""
+    """For a chat model, this is the text outside its calls, without `unfinished`. It only grows as the model writes."""
     unfinished: str = ""
     """This end of the text may still become a call. Once the model has stopped, it belongs after `content`."""
 
