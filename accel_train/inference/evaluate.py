@@ -79,7 +79,7 @@ def evaluate(saved: SavedModel, corpus: Corpus | None = None) -> Evaluated:
         with Reference(saved.settings, corpus, backend, saved=saved.folder) as reference:
             dataset = reference.added_to(dataset)
     evaluator = Evaluator(saved.settings, backend, MemoryPlanner(saved.settings, backend), dataset.task)
-    return Evaluated(saved, corpus, evaluator, evaluator.evaluate(dataset, grouped=True))
+    return Evaluated(saved, corpus, evaluator, evaluator.evaluate(dataset))
 
 
 def scored_split(saved: SavedModel) -> Split:

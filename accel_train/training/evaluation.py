@@ -72,17 +72,14 @@ class Evaluator:
         if overrides(dataset.task, "step_loss", "score_outputs"):  # which one example may not satisfy
             yield from self.evaluate(dataset).metrics
             return
-        scoring = replace(self._scoring(dataset, False), settings=self.settings.replacing(eval={"max_examples": 1}))
+        scoring = replace(self._scoring(dataset), settings=self.settings.replacing(eval={"max_examples": 1}))
         tallies = self._tallies(scoring)
         yield from self._metrics(scoring, tallies, [])
         yield from self._metrics(scoring, tallies, [Prediction("a", Output("a"), "a", Record({}, ""), 0)])
 
-    def evaluate(self, dataset: Dataset, *, grouped: bool = False) -> Evaluation:
-        """Scores the samples of a validation set that the settings ask for, or the whole of a test set.
-
-        Intervals need it `grouped`, which on a small set takes more passes.
-        """
-        scoring = self._scoring(dataset, grouped)
+    def evaluate(self, dataset: Dataset) -> Evaluation:
+        """Scores the samples of a validation set that the settings ask for, or the whole of a test set."""
+        scoring = self._scoring(dataset)
         predictions, tallies = self.predictions(scoring, scoring.asked), self._tallies(scoring)
         return Evaluation(scoring, self._metrics(scoring, tallies, predictions), tallies, predictions)
 
@@ -92,8 +89,8 @@ class Evaluator:
 
         return answered(scoring, numbers, answer)
 
-    def _scoring(self, dataset: Dataset, grouped: bool) -> Scoring:
-        return Scoring(self.settings, dataset, self._scorers, self._byte_counter, grouped)
+    def _scoring(self, dataset: Dataset) -> Scoring:
+        return Scoring(self.settings, dataset, self._scorers, self._byte_counter)
 
     def _metrics(self, scoring: Scoring, tallies: Tallies, predictions: Sequence[Prediction]) -> dict[str, float]:
         return self.backend.world.on_main(lambda: scoring.metrics(tallies, predictions))

@@ -57,8 +57,6 @@ class Scoring:
     dataset: Dataset
     scorers: Sequence[Scorer]
     byte_counter: ByteCounter | None
-    grouped: bool = False
-    """If it is true, the examples are counted in groups, which intervals need."""
 
     @cached_property
     def sources(self) -> list[Dataset]:
@@ -70,9 +68,9 @@ class Scoring:
 
     @cached_property
     def steps(self) -> list[list[tuple[int, Ints]]]:
-        """Gives each source's examples, a few at a time, with the number of the group that they count in."""
-        numbers, groups = count(), GROUPS if self.grouped else 1
-        return [[(next(numbers) % groups, step) for step in self._steps(each, groups)] for each in self.sources]
+        """Gives each source's examples, a few at a time, with the group that they count in, for intervals."""
+        numbers = count()
+        return [[(next(numbers) % GROUPS, step) for step in self._steps(each)] for each in self.sources]
 
     @property
     def example_count(self) -> int:
@@ -140,13 +138,13 @@ class Scoring:
         of_outputs = batch_means(self._of_texts, predictions, groups) | jackknife(self._of_outputs, predictions, groups)
         return Estimates(*({key: each[key] for key in each if not is_detail(key)} for each in (of_counts, of_outputs)))
 
-    def _steps(self, source: Dataset, groups: int) -> list[Ints]:
+    def _steps(self, source: Dataset) -> list[Ints]:
         """Mixes a file's neighbours, which may be alike. Blocks stay in order, so a document's fall in one group."""
         indices = sample(len(source.examples), self._most, KEY)
         mixed = indices[permute(np.arange(len(indices)), len(indices), KEY)]
         if self.objective.spans_step:  # such a loss depends on the size of a step
             return np.split(mixed, range(size := self.settings.train.batch_size, len(mixed), size))
-        steps = np.array_split(indices if isinstance(source.examples, Blocks) else mixed, min(groups, len(indices)))
+        steps = np.array_split(indices if isinstance(source.examples, Blocks) else mixed, min(GROUPS, len(indices)))
         return list(map(np.sort, steps))
 
     def _of_counts(self, tallies: Sequence[tuple[tuple[int, int], Counts]]) -> dict[str, float]:

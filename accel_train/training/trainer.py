@@ -93,8 +93,8 @@ class Trainer:
             raise UserError("eval.metrics has nothing to score. Give data.validation or data.test.")
         self._evaluator = Evaluator(settings, backend, memory, scored.task, stopper.signalled) if scored else None
         self._best_by = self._best_metric(needed="checkpoint.best" in request.typed)
-        self._final: dict[str, Evaluation] = {}
-        """These are of the weights in the backend, by split, once no step is left to change them."""
+        self._latest: dict[str, Evaluation] = {}
+        """They are by split. A run ends with a validation, so when it is judged they are of its last weights."""
         self._meter = Meter(state, world)
         self._recorder = Recorder(name, folder, request, state, is_main=world.is_main)
         self._logger = Logger(settings, state, self._meter, self._recorder, world, backend.hardware)
@@ -120,7 +120,7 @@ class Trainer:
             finally:
                 self._recorder.end(status, scores, early=self._ends_early)
             if status == "finished" and self._evaluator:  # only now, so that nothing of the run depends on it
-                judge_run(self._evaluator, self._plan, self._plan.stage(stage), self._final, self._folder)
+                judge_run(self._evaluator, self._plan, self._plan.stage(stage), self._latest, self._folder)
             self._say_how_it_ended(status)
 
     def _train(self) -> None:
@@ -177,9 +177,7 @@ class Trainer:
         assert dataset is not None
         with suppress(Interrupted):
             with self._saving_on_failure():
-                is_last = state.step == self._plan.sampler.total_steps
-                evaluation = self._evaluator.evaluate(dataset, grouped=is_last)
-                self._final = {"validation": evaluation} if is_last else {}
+                self._latest["validation"] = evaluation = self._evaluator.evaluate(dataset)
                 metrics, predictions = evaluation.metrics, evaluation.predictions
                 say(f"step {state.step} validation: {describe_metrics(metrics)}")
                 if predictions and dataset.task.reads("generation."):
@@ -207,8 +205,8 @@ class Trainer:
         with self._saving_on_failure() if chosen is state else nullcontext():  # the best weights have a checkpoint
             scores = folder.scores_at(chosen.step) if self._world.is_main else {}
             if self._evaluator and test:
-                self._final["test"] = self._evaluator.evaluate(test, grouped=True)
-                tested = self._final["test"].metrics
+                self._latest["test"] = self._evaluator.evaluate(test)
+                tested = self._latest["test"].metrics
                 say(f"test: {describe_metrics(tested)}")
                 scores |= tested
                 self._recorder.metrics(tested)
@@ -223,7 +221,7 @@ class Trainer:
             return self._state
         with self._saving_on_failure():
             path = self._world.on_main(lambda: require_best(self._folder.checkpoints, best.step))
-        self._final.clear()
+        self._latest.clear()
         self._backend.load(read_tensors(path, "model"), partial=self._backend.spec.base is not None)
         say(f"The final model has the weights of step {best.step}, the best by {self._settings.checkpoint.best}.")
         return self._world.on_main(lambda: saved_state(path))

@@ -17,7 +17,7 @@ from accel_train.files import write_output
 @pytest.mark.parametrize(
     ("command", "remedy"),
     [
-        (["eval", "run", "--predictions", "out.csv"], "End the name in .jsonl or .json"),
+        (["eval", "run", "--predictions", "out.xlsx"], "End the name in .jsonl or .json"),
         (["bench", "--json", "out.jsonl"], "End the name in .json"),
         (["report", "run", "--output", "out.pdf"], "End the name in .html"),
         (["bench", "--json", "s3://bucket/out.json"], "Give a path"),
@@ -31,7 +31,7 @@ def test_a_name_that_would_mislead_is_refused(command, remedy):
 @pytest.mark.parametrize("name", ["out.ndjson", "lr0.001"])
 def test_a_name_that_promises_no_other_format_gets_json_lines(trained, name):
     cli("eval", trained("labels").folder, "--predictions", name)
-    assert json_lines(Path(name).read_text())[0].keys() == {"input", "output", "reference", "scores"}
+    assert json_lines(Path(name).read_text())[0].keys() == {"place", "input", "output", "reference", "loss", "scores"}
 
 
 @pytest.mark.parametrize("name", ["metrics.jsonl", "run.json", "model/config.json", "checkpoints/new.json"])

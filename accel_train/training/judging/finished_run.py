@@ -34,7 +34,7 @@ def judge_run(
 
     def evaluations() -> list[Evaluation]:
         datasets = (each for each in (stage.validation, plan.test) if each)
-        return [done.get(each.split) or evaluator.evaluate(each, grouped=True) for each in datasets]
+        return [done.get(each.split) or evaluator.evaluate(each) for each in datasets]
 
     world = evaluator.backend.world
     try:

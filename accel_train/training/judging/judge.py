@@ -107,7 +107,7 @@ def _lead(metric: str, one: Estimate, other: Estimate) -> Estimate:
 def _at_start(evaluator: Evaluator, evaluations: Sequence[Evaluation], run: RunFolder) -> list[Evaluation]:
     with hushed():
         load_starting_weights(evaluator.settings, evaluator.backend, evaluator.backend.spec, run)
-    return [evaluator.evaluate(each.scoring.dataset, grouped=True) for each in evaluations]
+    return [evaluator.evaluate(each.scoring.dataset) for each in evaluations]
 
 
 def _scorecard(evaluation: Evaluation, baselines: Mapping[str, Estimates]) -> Scorecard:
