@@ -78,7 +78,7 @@ def evaluate(saved: SavedModel, corpus: Corpus | None = None) -> Evaluated:
     if dataset.task.needs_reference():
         with Reference(saved.settings, corpus, backend, saved=saved.folder) as reference:
             dataset = reference.added_to(dataset)
-    evaluator = Evaluator(saved.settings, backend, MemoryPlanner(saved.settings, backend), dataset.task)
+    evaluator = Evaluator(saved.settings, backend, MemoryPlanner(saved.settings, backend), dataset)
     return Evaluated(saved, corpus, evaluator, evaluator.evaluate(dataset))
 
 

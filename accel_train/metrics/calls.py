@@ -28,7 +28,7 @@ def call_scorer(call_format: CallFormat) -> Scorer:
     in which no call is made or tried.
     """
 
-    @lru_cache(_TEXTS_REMEMBERED)  # an interval scores the same rows hundreds of times
+    @lru_cache(_TEXTS_REMEMBERED)  # an interval scores the same rows again
     def calls_in(text: str) -> _Calls:
         content, calls, unfinished = call_format.read(text.strip())
         names, whole = Counter(name for name, _ in calls), Counter(map(_comparable, calls))

@@ -1,6 +1,5 @@
 """Makes the answers that need no model: how often each target occurs, and which words two texts share."""
 
-from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -18,9 +17,9 @@ class Prior(NamedTuple):
     logits: np.ndarray
 
     @classmethod
-    def of_frequencies(cls, name: str, targets: Iterable[np.ndarray], size: int) -> Self:
+    def of_frequencies(cls, name: str, targets: np.ndarray, size: int) -> Self:
         """Unseen targets share the weight that Witten and Bell give them. Adding one would swamp a small corpus."""
-        counts = sum((np.bincount(each, minlength=size) for each in targets), np.zeros(size))
+        counts = np.bincount(targets, minlength=size)
         seen = int(np.count_nonzero(counts))
         return cls(name, np.log(np.where(counts, counts, min(0.5, max(1, seen) / max(1, size - seen)))))
 

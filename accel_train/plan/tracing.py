@@ -33,6 +33,7 @@ class Tracer:
     checkpointing: bool
     working_weights: bool
 
+    @torch.enable_grad()  # an evaluation may be the first to ask
     def peak(self, task: Task, batch: Batch) -> int:
         """Returns the most that the batch adds to the model's state."""
         hardware, skeleton = self.hardware, self.spec.build()

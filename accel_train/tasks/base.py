@@ -197,10 +197,8 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         """Returns, by name, answers that need no model, such as a copy of each input. A model has to beat them."""
         return {}
 
-    def prior(self, targets: Iterable[np.ndarray]) -> Prior | None:
-        """Returns the best answer that reads no input, given batches' targets. A loss of the task's own has none."""
-        if has_own_loss(self):
-            return None
+    def prior(self, targets: np.ndarray) -> Prior:
+        """Returns the answer that does best under a standard `loss` on these targets, without reading any input."""
         size = self.config.num_labels if self.kind.has_labels else max(self.config.vocab_size, self.encoder.vocab_size)
         return Prior.of_frequencies(_PRIORS.get(self.kind, "word frequencies"), targets, size)
 

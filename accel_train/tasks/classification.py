@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -41,7 +41,7 @@ from accel_train.metrics.priors import Prior
 from accel_train.metrics.scorers import class_scores
 from accel_train.models.kinds import ModelKind
 from accel_train.registry import TASKS
-from accel_train.tasks.base import Counts, Task, has_own_loss, standard_loss
+from accel_train.tasks.base import Counts, Task, standard_loss
 from accel_train.tasks.outputs import Output
 from accel_train.tasks.problem_types import MultiLabel, Regression, SingleLabel, problem_of
 
@@ -175,10 +175,10 @@ class Classification(Task[ClassificationOptions, WholeRecords]):
         """One class for all has a high accuracy, and random guesses beat its F1. Neither ranks the records."""
         return [name for name in ("f1_macro", "auc" if "auc" in metrics else "loss") if name in metrics]
 
-    def prior(self, targets: Iterable[np.ndarray]) -> Prior | None:
-        if isinstance(problem := self._problem, SingleLabel) or has_own_loss(self):
+    def prior(self, targets: np.ndarray) -> Prior:
+        if isinstance(problem := self._problem, SingleLabel):
             return super().prior(targets)
-        return problem.prior(np.concatenate(list(targets)).mean(0, dtype=np.float64))
+        return problem.prior(targets.mean(0, dtype=np.float64))
 
     def score_outputs(self, outputs: Sequence[Output], records: Sequence[Record]) -> dict[str, float]:
         return self._problem.scores(outputs, records) if type(self).predict is Classification.predict else {}

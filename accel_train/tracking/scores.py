@@ -52,7 +52,11 @@ def verdicts(card: Scorecard) -> list[str]:
 
 def scored_on(score: Score, split: str) -> str:
     records = counted(score.records, f"{split} record")
-    return records if score.examples is None else f"{counted(score.examples, 'example')} from {records}"
+    return (
+        records
+        if score.examples in (None, score.records)
+        else f"{counted(score.examples or 0, 'example')} from {records}"
+    )
 
 
 def with_interval(score: Interval) -> str:

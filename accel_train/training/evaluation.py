@@ -54,15 +54,16 @@ class Evaluator:
         settings: Settings,
         backend: Backend,
         memory: MemoryPlanner,
-        task: Task,
+        dataset: Dataset,
         signalled: Callable[[], bool] = lambda: False,
     ) -> None:
-        """Loads the metrics now, so that one which cannot work is refused before any training."""
+        """Loads a data set's metrics now, so that one which cannot work is refused before any training."""
         self.settings, self.backend, self.memory, self.signalled = settings, backend, memory, signalled
-        extra, count = [load_metric(name) for name in settings.eval.metrics], settings.eval.generate_examples
-        if extra and not count:
+        self._extra, task = [load_metric(name) for name in settings.eval.metrics], dataset.task
+        if self._extra and not settings.eval.generate_examples:
             raise UserError("eval.metrics score outputs, and eval.generate_examples=0 makes none. Raise that.")
-        self._scorers: list[Scorer] = [*task.scorers(), *extra] if count else []
+        self._scorers: dict[str, list[Scorer]] = {}
+        self._scorers_of(dataset)
         has_bits = task.kind is ModelKind.CAUSAL and not overrides(task, "loss", "step_loss")
         self._byte_counter = ByteCounter(task.tokenizer) if has_bits else None
 
@@ -90,7 +91,13 @@ class Evaluator:
         return answered(scoring, numbers, answer)
 
     def _scoring(self, dataset: Dataset) -> Scoring:
-        return Scoring(self.settings, dataset, self._scorers, self._byte_counter)
+        return Scoring(self.settings, dataset, self._scorers_of(dataset), self._byte_counter)
+
+    def _scorers_of(self, dataset: Dataset) -> list[Scorer]:
+        """A task may choose them by a split's records, as it does for calls to tools."""
+        if dataset.split not in self._scorers and self.settings.eval.generate_examples:
+            self._scorers[dataset.split] = [*dataset.task.scorers(), *self._extra]
+        return self._scorers.get(dataset.split, [])
 
     def _metrics(self, scoring: Scoring, tallies: Tallies, predictions: Sequence[Prediction]) -> dict[str, float]:
         return self.backend.world.on_main(lambda: scoring.metrics(tallies, predictions))

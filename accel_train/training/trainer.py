@@ -91,7 +91,7 @@ class Trainer:
         scored = plan.stages[0].validation or plan.test
         if settings.eval.metrics and not scored:
             raise UserError("eval.metrics has nothing to score. Give data.validation or data.test.")
-        self._evaluator = Evaluator(settings, backend, memory, scored.task, stopper.signalled) if scored else None
+        self._evaluator = Evaluator(settings, backend, memory, scored, stopper.signalled) if scored else None
         self._best_by = self._best_metric(needed="checkpoint.best" in request.typed)
         self._latest: dict[str, Evaluation] = {}
         """They are by split. A run ends with a validation, so when it is judged they are of its last weights."""

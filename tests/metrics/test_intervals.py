@@ -51,7 +51,7 @@ def test_tied_scores_make_one_point_of_the_curve():
 
 
 def test_unseen_targets_take_little_from_the_seen():
-    chances = np.exp(Prior.of_frequencies("", [np.array([0, 0, 0]), np.array([1] * 5)], 50_000).logits)
+    chances = np.exp(Prior.of_frequencies("", np.array([0] * 3 + [1] * 5), 50_000).logits)
     assert (chances / chances.sum())[:2] == pytest.approx([0.3, 0.5])
 
 

@@ -64,6 +64,15 @@ def test_a_trace_is_remembered_for_its_own_shapes(job, monkeypatch):
     assert 0 < counts[0] == counts[1] < counts[2]
 
 
+@pytest.mark.slow
+def test_eval_can_be_the_first_to_trace(trained, monkeypatch):
+    folder, traces, traced = trained("bert").folder, [], MemoryPlanner.pass_bytes
+    monkeypatch.setattr(MemoryPlanner, "pass_bytes", lambda *arguments: traces.append(1) or traced(*arguments))
+    monkeypatch.setattr(Hardware, "memory", lambda _: 4 * 2**20)
+    assert "cannot be traced" not in cli("eval", folder, "data.cache_dir=cache", "eval.baselines=false").stderr
+    assert traces
+
+
 def test_running_out_of_memory_names_a_size_that_fits(job, monkeypatch):
     settings, forward = job("bert"), Flat.forward
 

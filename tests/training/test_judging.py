@@ -125,6 +125,15 @@ def test_the_untrained_model_is_the_one_that_the_run_began_with(job):
     assert "no better than the untrained model" in still.messages
 
 
+def test_an_exported_model_is_set_beside_frequencies_that_have_not_seen_their_own_token(trained):
+    shutil.copytree(trained("llama").model, "model")
+    said = cli("eval", "model", f"data.test={write_lines('b.txt', ['the value of a class'])}", "--scores", "s.json")
+    [(name, loss)] = json.loads(Path("s.json").read_text())["scores"]["loss"]["baselines"].items()
+    assert name == "word frequencies of these records"
+    assert loss["value"] == pytest.approx(math.log(load("model").config.vocab_size))
+    assert "only from a run's own folder" in said.stderr
+
+
 def test_a_denoiser_has_to_beat_copying_its_source(job):
     pairs = [("the the value", "the value"), ("a class class", "a class"), ("a name", "a name")]
     settings = job("t5") | {

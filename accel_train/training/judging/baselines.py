@@ -23,7 +23,7 @@ from accel_train.metrics.intervals import Estimate
 from accel_train.metrics.priors import Prior
 from accel_train.models.networks.base import Inputs, Network
 from accel_train.plan.dataset import Dataset
-from accel_train.tasks.base import Counts
+from accel_train.tasks.base import Counts, has_own_loss
 from accel_train.tasks.outputs import Output, as_output
 from accel_train.training.evaluation import Evaluation, answered
 from accel_train.training.scoring import KEY, Estimates, Scoring, on_host, tallied
@@ -37,10 +37,15 @@ _COMMON = 0.05
 
 def find_prior(dataset: Dataset) -> Prior | None:
     """Counts the targets of a sample of the examples."""
+    if has_own_loss(dataset.task):  # whose targets may mean anything
+        return None
     size = len(dataset.examples)
     typical = dataset.examples.lengths(sample(size, 1000, KEY)).mean()
     indices = sample(size, 1 + int(_PRIOR_TOKENS / max(1, typical)), KEY)
-    return dataset.task.prior(batch.targets for batch in _batches(dataset, indices))
+    targets = np.concatenate([batch.targets for batch in _batches(dataset, indices)])
+    if dataset.split != "train" and not dataset.task.kind.has_labels:
+        targets = np.delete(targets, np.unique(targets, return_index=True)[1])  # so that no token predicts itself
+    return dataset.task.prior(targets)
 
 
 def write_prior(file: Path, prior: Prior) -> None:
