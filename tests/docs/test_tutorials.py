@@ -1,5 +1,6 @@
 """Follows the tutorials as a reader would, on tiny models, and checks the output that they show."""
 
+import calendar
 import json
 import os
 import re
@@ -24,7 +25,8 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 SHORTER = {"train.tokens=1e5": "train.tokens=2e4", "train.tokens=2.5e5": "train.tokens=4e4"}
-FIGURE = r"[-+−]?\d[\d,]*(?:\.\d+)?(?:e[-+]?\d+)?[kKMB]?"
+FIGURE = rf"(?:-?\d[\d,]*(?:\.\d+)?(?:e[-+]?\d+)?[kKMBsm]?|{'|'.join(calendar.month_abbr[1:])})"
+INTERVAL = rf" \({FIGURE} to {FIGURE}\)"
 
 
 @pytest.fixture
@@ -82,14 +84,14 @@ def run(command, port, servers):
     if words[0] == "accel-train" and not {"|", ">"} & set(words):
         return cli(*words[1:]).output
     shell = ["bash", "-o", "pipefail", "-c", command.replace(":8000/", f":{port}/")]
-    return subprocess.run(shell, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=True).stdout
+    return subprocess.check_output(shell, stderr=subprocess.STDOUT, encoding="utf-8-sig")
 
 
 def pattern(line):
-    """Any figure may stand for a figure, and anything for an ellipsis."""
-    parts = re.split(f"({FIGURE}|…| +)", line.strip())
-    loose = {"…": ".*", " ": " +"}
-    return "".join(FIGURE if re.fullmatch(FIGURE, part) else loose.get(part[:1], re.escape(part)) for part in parts)
+    """Any figure or date may stand for another, and anything for an ellipsis. A score with no spread has no interval."""
+    parts = re.split(f"({FIGURE}|…| +)", re.sub(INTERVAL, "", line.strip()))
+    figure, loose = f"{FIGURE}(?:{INTERVAL})?", {"…": ".*", " ": " +"}
+    return "".join(figure if re.fullmatch(FIGURE, part) else loose.get(part[:1], re.escape(part)) for part in parts)
 
 
 def missing(shown, printed):
