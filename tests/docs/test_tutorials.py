@@ -88,7 +88,7 @@ def run(command, port, servers):
 
 
 def pattern(line):
-    """Any figure or date may stand for another, and anything for an ellipsis. A score with no spread has no interval."""
+    """Any figure or date may stand for another, and anything for an ellipsis. An interval is optional."""
     parts = re.split(f"({FIGURE}|…| +)", re.sub(INTERVAL, "", line.strip()))
     figure, loose = f"{FIGURE}(?:{INTERVAL})?", {"…": ".*", " ": " +"}
     return "".join(figure if re.fullmatch(FIGURE, part) else loose.get(part[:1], re.escape(part)) for part in parts)
