@@ -43,12 +43,14 @@ class Sweep:
         return True
 
     def rows(self) -> list[Row]:
-        """Returns a row for each trial, the best first."""
+        """Returns a row for each trial, the best first, with only what tells the trials apart."""
         rows = []
         for trial in self._trials:
             path = trial.folder.path
             row = Row.read(path) if _has_begun(trial) else Row(name=path.name, folder=str(path), status="waiting")
             row.settings, row.status = dict(trial.tried), "failed" if trial in self._failed else row.status
+            row.metrics = {name: each for name, each in row.metrics.items() if name == self._goal.metric}
+            row.started = row.notes = None
             rows.append(row)
         return ranked(rows, self._goal)
 

@@ -37,22 +37,7 @@ def width_of(stream: TextIO) -> int | None:
 
 def table(rows: Sequence[Row], width: int | None, metric: str | None = None) -> Iterator[str]:
     """Yields the lines, with `metric` as the first score. A column that does not fit joins the text after its row."""
-    main = [_main_metrics(row, metric) for row in rows]
-    scores = [
-        _Column(name, [_score(row, name) if name in own else "" for row, own in zip(rows, main, strict=True)], True)
-        for name, _ in sorted(Counter(name for own in main for name in own).most_common(), key=lambda x: x[0] != metric)
-    ]
-    run, status = _Column("run", _labels(rows)), _Column("status", [_line(row.status) for row in rows])
-    started = _Column("started", [_date(row.started) for row in rows])
-    done = _Column("done", [f"{100 * row.step // row.total_steps}%" if row.total_steps else "" for row in rows], True)
-    time = _Column("time", [_duration(row.seconds) for row in rows], True)
-    columns = [run, started, status, done, time, *scores]
-    spare = [*scores[:0:-1], time, done, started, *scores[:1]]
-    for column in spare:
-        is_crowded = column in scores[_MOST_SCORE_COLUMNS:]
-        if is_crowded or (width and sum(each.width + len(_GAP) for each in columns) - len(_GAP) > width):
-            columns.remove(column)
-    spilled = [column for column in reversed(spare) if column not in columns]
+    columns, spilled = _columns(rows, width, metric)
     widths = [column.width for column in columns]
 
     def aligned(cells: Sequence[str]) -> str:
@@ -60,19 +45,36 @@ def table(rows: Sequence[Row], width: int | None, metric: str | None = None) -> 
         parts = zip(columns, cells, blanks, strict=True)
         return _GAP.join(blank + cell if column.is_number else cell + blank for column, cell, blank in parts)
 
-    lines = [aligned([column.cells[at] for column in columns]) for at in range(len(rows))]
-    details = [
-        [*(_line(f"{each.header} {each.cells[at]}") for each in spilled if each.cells[at]), *_remarks(row)]
-        for at, row in enumerate(rows)
+    yield aligned([column.header for column in columns]).rstrip()
+    for at, row in enumerate(rows):
+        line = aligned([column.cells[at] for column in columns])
+        details = [*(f"{each.header} {each.cells[at]}" for each in spilled if each.cells[at]), *_remarks(row)]
+        whole = _GAP.join([line, *details]).rstrip()
+        if width is None or cell_len(whole) <= width:
+            yield whole
+        else:
+            yield line.rstrip()
+            yield from (_INDENT + each for each in _wrapped(details, max(20, width - len(_INDENT))))
+
+
+def _columns(rows: Sequence[Row], width: int | None, metric: str | None) -> tuple[list[_Column], list[_Column]]:
+    """Returns the columns that fit, and the others."""
+    main = [{name: _score(row, name) for name in _main_metrics(row, metric)} for row in rows]
+    names = [name for name, _ in Counter(name for own in main for name in own).most_common()]
+    scores = [
+        _Column(_line(name.removeprefix("eval/")), [own.get(name, "") for own in main], is_number=True)
+        for name in sorted(names, key=lambda name: name != metric)
     ]
-    whole = [_GAP.join([line, *own]).rstrip() for line, own in zip(lines, details, strict=True)]
-    yield aligned([_line(column.header) for column in columns]).rstrip()
-    if width is None or max(map(cell_len, whole)) <= width:
-        yield from whole
-        return
-    for line, own in zip(lines, details, strict=True):
-        yield line.rstrip()
-        yield from (_INDENT + each for each in _wrapped(own, max(20, width - len(_INDENT))))
+    run, status = _Column("run", _labels(rows)), _Column("status", [_line(row.status) for row in rows])
+    started = _Column("started", [_date(row.started) for row in rows])
+    done = _Column("done", [_progress(row) for row in rows], is_number=True)
+    time = _Column("time", [_duration(row.seconds) for row in rows], is_number=True)
+    columns = [each for each in (run, started, status, done, time, *scores[:_MOST_SCORE_COLUMNS]) if any(each.cells)]
+    by_need = [*scores[:1], started, done, *scores[1:2], time, *scores[2:]]
+    for column in reversed(by_need):
+        if width and sum(each.width + len(_GAP) for each in columns) - len(_GAP) > width:
+            columns = [each for each in columns if each is not column]
+    return columns, [column for column in by_need if column not in columns]
 
 
 def _main_metrics(row: Row, first: str | None) -> list[str]:
@@ -138,6 +140,10 @@ def _line(text: str) -> str:
 
 def _score(row: Row, name: str) -> str:
     return "nan" if (value := row.metrics[name]) is None else figure(value)
+
+
+def _progress(row: Row) -> str:
+    return f"{100 * row.step // row.total_steps}%" if row.total_steps else ""
 
 
 def _date(moment: datetime | None) -> str:

@@ -93,7 +93,7 @@ def test_the_table_fits_a_terminal_and_keeps_text_as_text(monkeypatch):
         stored(f"text_classification-0123456{number}", {"optimizer": {"lr": rate}}, **facts)
     monkeypatch.delenv("COLUMNS", raising=False)
     header, older, newer = cli("runs").stdout.splitlines()
-    assert header.split() == ["run", "started", "status", "done", "time", "eval/loss", "eval/accuracy", "test/accuracy"]
+    assert header.split() == ["run", "started", "status", "done", "time", "loss", "accuracy", "test/accuracy"]
     assert older.split()[2:] == ["finished", "100%", "2.0h", "0.25", "0.95", "0.9", "optimizer.lr=0.001"]
     assert "no better than the commonest class  optimizer.lr=0.0001  “[red]日本語[/red] \\x1b[2J second" in newer
     assert (listed()[1]["notes"], listed()[1]["no_better_than"]) == (note, ["the commonest class"])
