@@ -1,7 +1,8 @@
 """Decides whether a trial can still win. The decision follows from the logs alone, so a resumed sweep repeats it."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 _FIRST_SHARE, _LAST_SHARE = 0.25, 0.8
@@ -28,18 +29,25 @@ class Rival(NamedTuple):
 def hopeless_at(curve: Curve, rivals: Sequence[Rival]) -> int | None:
     """Returns the first step at which even a hopeful forecast for the trial falls short of the best rival, if any.
 
-    The forecast is the trial's best so far, plus its own pace kept up to its end, plus the most that any rival gained
-    from the same share of its training on. Shares compare trials of any length or batch size, and line up their
-    cool-downs. A trial that is merely behind is kept: high learning rates often lead only at the end.
+    The forecast adds three things to the trial's best so far. One is its own pace, kept up to its end. One is the most
+    that a rival gained after half as large a share of its steps, since a winner may leave its plateau late, or lead
+    only after the cool-down. One is the noise, taken as the leader's largest dip. Shares of the steps compare trials of
+    any length or batch size.
     """
+    if not rivals:
+        return None
+    leader = max(rivals, key=lambda rival: rival.merit)
+    noise = max([0, *(before - after for (_, before), (_, after) in pairwise(leader.curve.points))])
     steps, total = [step for step, _ in curve.points], curve.total_steps
     bests = list(accumulate((merit for _, merit in curve.points), max))
     for at, step in enumerate(steps):
-        halfway = [before for before in range(at) if 2 * steps[before] <= step]
-        gains = [gain for rival in rivals if (gain := _gain_after(rival, step, total)) is not None]
-        if halfway and gains and step > curve.warmup_steps and _FIRST_SHARE <= step / total <= _LAST_SHARE:
-            pace = max((bests[at] - bests[before]) / (step - steps[before]) for before in (halfway[-1], at - 1))
-            if bests[at] + pace * (total - step) + max(0, *gains) < max(rival.merit for rival in rivals):
+        if step <= curve.warmup_steps or not _FIRST_SHARE <= step / total <= _LAST_SHARE:
+            continue
+        halfway = bisect_right(steps, step / 2) - 1
+        gains = [gain for rival in rivals if (gain := _gain_after(rival, step, 2 * total)) is not None]
+        if halfway >= 0 and gains:
+            pace = max((bests[at] - bests[before]) / (step - steps[before]) for before in (halfway, at - 1))
+            if pace * (total - step) + max(0, *gains) + noise < leader.merit - bests[at]:
                 return step
     return None
 

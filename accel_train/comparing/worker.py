@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from types import FrameType
 
@@ -73,16 +74,20 @@ class Workers:
 
     def train(self, words: Sequence[str], referee: Referee) -> int:
         """Returns the exit status, which is negative if a signal killed the process."""
-        process = self._context.Process(target=_train, args=(words, referee))  # type: ignore[attr-defined]
+        ended, alive = self._context.Pipe(duplex=False)
+        process = self._context.Process(target=_train, args=(words, referee, alive))  # type: ignore[attr-defined]
         try:
             process.start()
         except (EOFError, OSError):
             if not self.signalled:  # Ctrl-C also ends a fork server that is still importing
                 raise
             return 0
+        alive.close()
         self._process = process
         if self.signalled:
             process.terminate()
+        with ended:  # a signal to the whole job ends the fork server, and `join` would not wait for the save then
+            wait([ended])
         process.join()
         self._process = None
         return process.exitcode
@@ -109,7 +114,7 @@ class _TrialStopper(Stopper):
         return self.is_final or super().wants_stop(step)
 
 
-def _train(words: Sequence[str], referee: Referee) -> None:
+def _train(words: Sequence[str], referee: Referee, _alive: Connection) -> None:
     threading.Thread(target=_die_with_the_sweep, daemon=True).start()
     redact_diagnostics()
     try:

@@ -22,7 +22,13 @@ def test_a_trial_that_is_behind_and_gaining_is_kept():
 def test_a_flat_trial_is_kept_for_what_a_cool_down_may_bring():
     cooled = Rival("cooled", curve([5.0, 4.9, 4.9, 4.9, 4.9, 4.9, 4.5, 4.0]), -4.0)
     assert hopeless_at(curve([4.85] * 6), [cooled]) is None
-    assert hopeless_at(curve([4.95] * 6), [cooled]) == 20
+    assert hopeless_at(curve([5.05] * 6), [cooled]) == 20
+
+
+def test_a_trial_may_stay_on_its_plateau_twice_as_long_as_the_leader():
+    quick = Rival("quick", curve([0.49, 0.49, 0.27, 0.25, 0.24, 0.25, 0.24, 0.24]), -0.24)
+    assert hopeless_at(curve([0.49, 0.51, 0.49, 0.49, 0.3, 0.25, 0.23, 0.22]), [quick]) is None
+    assert hopeless_at(curve([0.49] * 8), [quick]) == 60
 
 
 def test_one_bad_validation_drops_nothing():

@@ -21,7 +21,8 @@ class Mishaps(plugin.Callback):
         if (order := Path(f"{self.lr}-at-{step}")).exists():
             name = order.read_text()
             order.unlink()
-            os.kill(int(Path("pid").read_text()) if Path("pid").exists() else os.getpid(), getattr(signal, name))
+            pid = int(Path("pid").read_text()) if Path("pid").exists() else os.getpid()
+            (os.killpg if name == "SIGTERM" else os.kill)(pid, getattr(signal, name))
             time.sleep(1)
 
 @plugin.METRICS.register("edits")
@@ -78,7 +79,8 @@ def test_a_sweep_outlasts_its_trials_drops_the_hopeless_and_reuses_what_is_done(
 def test_a_sweep_resumes_after_ctrl_c_and_a_kill_with_the_same_decisions(settings):
     def sweep_in_a_process():
         options = ["--try", "optimizer.lr=1e-7,0.3,0.25", "--best", "loss"]
-        process = psutil.Popen([sys.executable, "-m", "accel_train", "sweep", *words(settings), *options])
+        command = [sys.executable, "-m", "accel_train", "sweep", *words(settings), *options]
+        process = psutil.Popen(command, start_new_session=True)
         Path("pid").write_text(str(process.pid))
         try:
             return process.wait(PATIENCE)
@@ -86,9 +88,12 @@ def test_a_sweep_resumes_after_ctrl_c_and_a_kill_with_the_same_decisions(setting
             kill(process)
 
     Path("0.3-at-5").write_text("SIGINT")
+    Path("0.3-at-9").write_text("SIGTERM")  # to every process, as a scheduler sends it
     Path("1e-07-at-4").write_text("SIGKILL")
-    assert sweep_in_a_process() == 1
-    assert [Run(path).facts["status"] for path in Path("runs").iterdir()] == ["stopped"]
+    for step in (5, 9):
+        assert sweep_in_a_process() == 1
+        [run] = map(Run, Path("runs").iterdir())
+        assert (run.facts["status"], run.checkpoints[-1]) == ("stopped", step)
     assert sweep_in_a_process() == -signal.SIGKILL
     resumed = sweep(settings, "1e-7,0.3,0.25").stdout.strip()
     unbroken = sweep(settings, "1e-7,0.3,0.25", output_dir="unbroken").stdout.strip()
