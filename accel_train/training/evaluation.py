@@ -54,15 +54,16 @@ class Evaluator:
         settings: Settings,
         backend: Backend,
         memory: MemoryPlanner,
-        task: Task,
+        dataset: Dataset,
         signalled: Callable[[], bool] = lambda: False,
     ) -> None:
-        """Loads the metrics now, so that one which cannot work is refused before any training."""
+        """Loads a data set's metrics now, so that one which cannot work is refused before any training."""
         self.settings, self.backend, self.memory, self.signalled = settings, backend, memory, signalled
-        extra, count = [load_metric(name) for name in settings.eval.metrics], settings.eval.generate_examples
-        if extra and not count:
+        self._extra, task = [load_metric(name) for name in settings.eval.metrics], dataset.task
+        if self._extra and not settings.eval.generate_examples:
             raise UserError("eval.metrics score outputs, and eval.generate_examples=0 makes none. Raise that.")
-        self._scorers: list[Scorer] = [*task.scorers(), *extra] if count else []
+        self._scorers: dict[str, list[Scorer]] = {}
+        self._scorers_of(dataset)
         has_bits = task.kind is ModelKind.CAUSAL and not overrides(task, "loss", "step_loss")
         self._byte_counter = ByteCounter(task.tokenizer) if has_bits else None
 
@@ -72,17 +73,14 @@ class Evaluator:
         if overrides(dataset.task, "step_loss", "score_outputs"):  # which one example may not satisfy
             yield from self.evaluate(dataset).metrics
             return
-        scoring = replace(self._scoring(dataset, False), settings=self.settings.replacing(eval={"max_examples": 1}))
+        scoring = replace(self._scoring(dataset), settings=self.settings.replacing(eval={"max_examples": 1}))
         tallies = self._tallies(scoring)
         yield from self._metrics(scoring, tallies, [])
         yield from self._metrics(scoring, tallies, [Prediction("a", Output("a"), "a", Record({}, ""), 0)])
 
-    def evaluate(self, dataset: Dataset, *, grouped: bool = False) -> Evaluation:
-        """Scores the samples of a validation set that the settings ask for, or the whole of a test set.
-
-        Intervals need it `grouped`, which on a small set takes more passes.
-        """
-        scoring = self._scoring(dataset, grouped)
+    def evaluate(self, dataset: Dataset) -> Evaluation:
+        """Scores the samples of a validation set that the settings ask for, or the whole of a test set."""
+        scoring = self._scoring(dataset)
         predictions, tallies = self.predictions(scoring, scoring.asked), self._tallies(scoring)
         return Evaluation(scoring, self._metrics(scoring, tallies, predictions), tallies, predictions)
 
@@ -92,8 +90,14 @@ class Evaluator:
 
         return answered(scoring, numbers, answer)
 
-    def _scoring(self, dataset: Dataset, grouped: bool) -> Scoring:
-        return Scoring(self.settings, dataset, self._scorers, self._byte_counter, grouped)
+    def _scoring(self, dataset: Dataset) -> Scoring:
+        return Scoring(self.settings, dataset, self._scorers_of(dataset), self._byte_counter)
+
+    def _scorers_of(self, dataset: Dataset) -> list[Scorer]:
+        """A task may choose them by a split's records, as it does for calls to tools."""
+        if dataset.split not in self._scorers and self.settings.eval.generate_examples:
+            self._scorers[dataset.split] = [*dataset.task.scorers(), *self._extra]
+        return self._scorers.get(dataset.split, [])
 
     def _metrics(self, scoring: Scoring, tallies: Tallies, predictions: Sequence[Prediction]) -> dict[str, float]:
         return self.backend.world.on_main(lambda: scoring.metrics(tallies, predictions))
