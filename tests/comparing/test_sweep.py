@@ -5,6 +5,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from filelock import FileLock
 from support import PATIENCE, Run, assert_same_run, cli, json_lines, kill, refusal, train, words, write_lines
 
 MISHAPS = """
@@ -95,6 +96,9 @@ def test_a_sweep_resumes_after_ctrl_c_and_a_kill_with_the_same_decisions(setting
         [run] = map(Run, Path("runs").iterdir())
         assert (run.facts["status"], run.checkpoints[-1]) == ("stopped", step)
     assert sweep_in_a_process() == -signal.SIGKILL
+    for lock in Path("runs").glob("*/.lock"):  # the trial's process dies a moment after the sweep's
+        with FileLock(lock, timeout=PATIENCE):
+            pass
     resumed = sweep(settings, "1e-7,0.3,0.25").stdout.strip()
     unbroken = sweep(settings, "1e-7,0.3,0.25", output_dir="unbroken").stdout.strip()
     assert outcomes() == outcomes("unbroken")
