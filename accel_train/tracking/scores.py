@@ -1,18 +1,22 @@
 """Words a scorecard, for the terminal and for the report."""
 
+import math
 from collections.abc import Sequence
+from itertools import groupby
+from operator import itemgetter
 
 from rich.cells import cell_len
 
-from accel_train.console import counted, figure, say
+from accel_train.console import counted, say
 from accel_train.runs.scorecard import Interval, Score, Scorecard
 from accel_train.tracking.progress import is_minor
 
 
 def say_scores(card: Scorecard) -> None:
-    for heading, rows in tables(card):
+    for heading, alike in groupby(tables(card), itemgetter(0)):
         say(heading, style="bold")
-        say_table(rows)
+        for _, rows in alike:
+            say_table(rows)
     for sentence in verdicts(card):
         say(sentence, style="bold yellow")
 
@@ -41,7 +45,7 @@ def verdicts(card: Scorecard) -> list[str]:
     sentences = []
     for each in card.no_better_than:
         score = card.scores[each.metric]
-        own, other = (_figure(side.value) for side in (score.model, score.baselines[each.baseline]))
+        own, other = _figures(score.model.value, score.baselines[each.baseline].value)
         size = scored_on(score, card.split)
         extent = f"as far as {size} can tell" if each.within_noise else f"on {size}"
         sentences.append(
@@ -60,12 +64,13 @@ def scored_on(score: Score, split: str) -> str:
 
 
 def with_interval(score: Interval) -> str:
-    if score.low is None or score.high is None or _figure(score.low) == _figure(score.high):
-        return _figure(score.value)
-    return f"{_figure(score.value)} ({_figure(score.low)} to {_figure(score.high)})"
+    value, low, high = _figures(score.value, score.low, score.high)
+    return value if score.low is None or score.high is None or low == high else f"{value} ({low} to {high})"
 
 
-def _figure(value: float | None) -> str:
-    if value is None:
-        return "undefined"
-    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.3f}" if 0.01 <= abs(value) < 1 else figure(value)
+def _figures(*values: float | None) -> list[str]:
+    """Gives them all the decimals that suit the largest."""
+    largest = max((abs(each) for each in values if each), default=1)
+    power = math.floor(math.log10(largest))
+    form = f",.{max(0, 3 - power) if power >= 0 else max(3, 1 - power)}f" if -8 < power < 9 else ".3g"
+    return ["undefined" if each is None else format(each, form) for each in values]
