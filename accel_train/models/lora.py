@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import logging
 import warnings
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,9 @@ from accel_train.models.pretrained import BASE_FILE, StoredModel, map_pretrained
 from accel_train.models.source import ModelSource
 
 PeftModel = Any
+
+# PEFT imports bitsandbytes, which on some CPUs warns that it lacks a kernel that no run here calls.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 _TASK_TYPES = {
     ModelKind.CAUSAL: "CAUSAL_LM",
