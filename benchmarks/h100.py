@@ -29,6 +29,7 @@ from torch._inductor.debug import DebugContext
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime.hints import DeviceProperties
+from torch._inductor.runtime.runtime_utils import last_power_of_2
 from torch._inductor.virtualized import V
 from torch._subclasses import FakeTensor
 from torch.nn import functional as F
@@ -91,20 +92,29 @@ class Ledger(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operation(*args, **kwargs or {})
         name, read, written = operation._schema.name.split("::")[1], _tensors((args, kwargs)), _tensors(result)
-        if name in ("mm", "addmm"):
-            a, b = args[name == "addmm" :][:2]
-            self.enter("products", name, _bytes([a, b, result]), 2 * a.numel() * b.shape[1] / FLOPS["products"])
+        if _is_product(name):
+            self._enter_product(name, args, _bytes(_tensors(args) + written), in_place=result is args[0])
         elif "attention" in name:
             self._enter_attention(name, args, _bytes(read + written))
         elif self.heading and read + written and not (operation.is_view or _is_free(name)):
             touched = _touched(name, args, read, written)
             self.logit_bytes += _bytes([each for each in touched if self._holds_logits(each)])
-            self.logits += args[0].numel() if name == "softmax_loss" else 0
+            self.logits += args[0].numel() if name.endswith("softmax_loss") else 0
             self.enter(self.heading, name, _bytes(touched), launches=_launches(name, args))
         return result
 
     def _holds_logits(self, tensor: Tensor) -> bool:
         return tensor.ndim == 2 and tensor.shape[1] in self.vocabulary
+
+    def _enter_product(self, name: str, args: Any, moved: int, *, in_place: bool) -> None:
+        a, b = args[name.startswith("addmm") :][:2]
+        self.enter("products", name, moved, 2 * a.numel() * b.shape[1] / FLOPS["products"])
+        if name == "addmm" and args[0].ndim == 2 and not in_place:  # only a vector is added without a copy
+            self.enter("element-wise", "copy for addmm", 2 * args[0].nbytes)
+        if name == "gelu_backward_product":
+            if not args[4]:  # a second kernel reads the product and the GELU's input, and overwrites the first
+                self.enter("element-wise", "GELU's gradient and its sums", 3 * args[2].nbytes)
+            self.enter("element-wise", "partial sums", 2 * 4 * math.ceil(len(a) / 128) * b.shape[1])
 
     def _enter_attention(self, name: str, args: Any, moved: int) -> None:
         is_backward = "backward" in name
@@ -123,11 +133,12 @@ class Ledger(TorchDispatchMode):
             return partition_fn(_moved(joint, META, CUDA), *arguments, **flags)
 
         def lower(part: fx.GraphModule, _examples: list[Any], **flags: Any) -> Callable[..., Any]:
-            on_meta, kernels = _moved(part, CUDA, META), _fused_kernels(part, flags.get("is_backward", False))
+            kernels = _fused_kernels(part, flags.get("is_backward", False))
+            on_meta = _moved(part, CUDA, META)  # with its products as inductor's passes have left them
 
             def run(*arguments: Any) -> Any:
-                for name, moved, launches in kernels:
-                    self.enter("element-wise", name, moved, launches=launches)
+                for name, moved in kernels:
+                    self.enter("element-wise", name, moved)
                 with self.under(None):
                     return on_meta(*arguments)
 
@@ -138,11 +149,16 @@ class Ledger(TorchDispatchMode):
 
 
 @contextmanager
-def as_on_an_h100() -> Iterator[None]:
-    """Makes `meta` take the kernels that CUDA would."""
+def as_on_an_h100(*, triton_products: bool = False) -> Iterator[None]:
+    """Makes `meta` take the kernels that CUDA would. Whether it takes Triton's products, only a device can measure."""
     with ExitStack() as changes:
-        changes.enter_context(using_kernels(META, Kernels(True, True, True, True)))
+        changes.enter_context(using_kernels(META, Kernels(True, True, True, True, True)))
+        changes.enter_context(
+            mock.patch("accel_train.kernels.triton_gelu.is_faster_in_one", return_value=triton_products)
+        )
         changes.enter_context(mock.patch.object(F, "scaled_dot_product_attention", _biased_attention))
+        changes.enter_context(mock.patch.object(F, "dropout", _dropout))
+        changes.enter_context(mock.patch.object(F, "layer_norm", _layer_norm))
         for module, kind in [("torch.utils._foreach_utils", "foreach"), ("torch.optim.optimizer", "fused")]:
             changes.enter_context(mock.patch(f"{module}._get_{kind}_kernels_supported_devices", return_value=["meta"]))
         yield
@@ -156,8 +172,18 @@ def _biased_attention(q: Tensor, k: Tensor, v: Tensor, *others: Any, **options: 
     return torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, bias, True, rate, causal, **options)[0]
 
 
-def _fused_kernels(part: fx.GraphModule, is_backward: bool) -> list[tuple[str, int, int]]:
-    """Returns the name, bytes and launches of each kernel of a graph, other than its products and attention."""
+def _dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """CUDA has one kernel for it, where other devices take three."""
+    return torch.native_dropout(x, p, True)[0] if p and training else x
+
+
+def _layer_norm(x: Tensor, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
+    """CUDA's autocast casts its input to fp32, unless the caller has turned that off and cast the weights."""
+    return torch.layer_norm(x.to(weight.dtype) if x.is_meta and weight is not None else x, shape, weight, bias, eps)
+
+
+def _fused_kernels(part: fx.GraphModule, is_backward: bool) -> list[tuple[str, int]]:
+    """Returns the name and bytes of each kernel of a graph, other than its products and attention."""
     inputs = [node.meta["val"] for node in part.graph.find_nodes(op="placeholder")]
     fake_mode = detect_fake_mode(inputs)
     with V.set_fake_mode(fake_mode), V.set_debug_handler(DebugContext()), torch.no_grad():
@@ -169,26 +195,24 @@ def _fused_kernels(part: fx.GraphModule, is_backward: bool) -> list[tuple[str, i
             lowering.run(*inputs)
             lowering.init_wrapper_code()
             lowering._update_scheduler()
-            return [each for node in lowering.scheduler.nodes if (each := _kernel(node))]
+            return [each for node in lowering.scheduler.nodes for each in _kernels(node)]
 
 
-def _kernel(node: scheduler.BaseSchedulerNode) -> tuple[str, int, int] | None:
-    if isinstance(node, scheduler.NopKernelSchedulerNode):
-        return None
+def _kernels(node: scheduler.BaseSchedulerNode) -> Iterator[tuple[str, int]]:
     if node.is_extern():
         name = str(getattr(node.node, "op_overload", None) or getattr(node.node, "python_kernel_name", None))
-        is_entered_elsewhere = name == "None" or "mm" in name or "attention" in name
-        return None if is_entered_elsewhere else (name, node.get_read_write_buffers_sizes(), 1)
-    origins = {
-        str(each.target).split(".")[1]
-        for one in node.get_nodes()
-        for each in one.node.get_origins()
-        if "." in str(each.target)
-    }
-    name = "+".join(sorted(origins - {"reshape", "convert_element_type", "permute"})) or "cast"
-    # A reduction along both axes at once leaves partial sums, which another kernel adds up.
-    finishing = sum(each.is_reduction() for each in node.node2.get_nodes()) if hasattr(node, "numel") else 0
-    return name, node.get_read_write_buffers_sizes(), 1 + finishing
+        if not any(word in name for word in ("None", "mm", "product", "attention")):  # which are entered as they run
+            yield name, node.get_read_write_buffers_sizes()
+    elif not isinstance(node, scheduler.NopKernelSchedulerNode):
+        targets = (str(each.target) for one in node.get_nodes() for each in one.node.get_origins())
+        origins = {each.split(".")[1] for each in targets if "." in each}
+        name = "+".join(sorted(origins - {"reshape", "convert_element_type", "permute"})) or "cast"
+        yield name, node.get_read_write_buffers_sizes()
+    if isinstance(node, scheduler.FusedMixOrderReductions):  # it writes partial sums of rows, for others to add up
+        rows, width = map(V.graph.sizevars.optimization_hint, node.node1.group[1])
+        band = min(max(last_power_of_2(rows // (8 * PROPERTIES.multi_processor_count)), 16), 128)
+        sums = sum(each.is_reduction() for each in node.node2.get_nodes())
+        yield from [("partial sums", 2 * 4 * math.ceil(rows / band) * width)] * sums
 
 
 def _moved(part: fx.GraphModule, source: torch.device, target: torch.device) -> fx.GraphModule:
@@ -230,6 +254,8 @@ def _touched(name: str, args: Any, read: list[Tensor], written: list[Tensor]) ->
     """Returns each tensor as often as the kernel reads or writes it."""
     if name == "softmax_loss":
         return [args[0]] * 3
+    if name == "unnormalised_softmax_loss":
+        return [args[0]] * 2
     if name == "_fused_adamw_":  # the weights and both averages both ways, and the gradients
         return [*args[0] * 2, *args[1], *args[2] * 2, *args[3] * 2]
     if name in ("embedding", "index_select", "gather"):
@@ -245,6 +271,10 @@ def _launches(name: str, args: Any) -> int:
     if not name.startswith(("_foreach", "_fused_adam")):
         return 1
     return math.ceil(max(len(args[0]) / _TENSORS_PER_LAUNCH, sum(map(Tensor.numel, args[0])) / _ELEMENTS_PER_LAUNCH))
+
+
+def _is_product(name: str) -> bool:
+    return name in ("mm", "addmm", "addmm_", "gelu_backward_product")
 
 
 def _is_free(name: str) -> bool:

@@ -1,6 +1,6 @@
 """Counts one compiled bf16 step of full-size models as an H100 would run it. The times are modelled, not measured.
 
-    python benchmarks/modelled_step.py [gpt2 bert t5 t5-short qwen3] [--kernels] [--json FILE]
+    python benchmarks/modelled_step.py [gpt2 bert t5 t5-short qwen3] [--kernels] [--triton-products] [--json FILE]
 
 The step is the real one, on `meta` tensors. `h100.py` holds the assumed rates.
 """
@@ -23,6 +23,7 @@ from accel_train.data.ragged import Ragged
 from accel_train.distributed.ddp import DDP
 from accel_train.distributed.hardware import Hardware
 from accel_train.distributed.world import World
+from accel_train.kernels.switches import kernels_on
 from accel_train.models.fast_path import choose_network
 from accel_train.optim.optimizers import optimizer_of
 from accel_train.plan.memory import MemoryPlanner
@@ -102,7 +103,7 @@ def counted_step(plan: Plan, batch: Batch, world: World) -> Ledger:
         return real_compile(forward, **options | {"backend": ledger.backend})
 
     with mock.patch.object(torch, "compile", compile_for_h100):
-        Compiler({}, required=True).apply(backend.network, graphs=False)
+        Compiler({}, required=True).apply(backend.network, graphs=False, rewrites=kernels_on(META))
     take_step(plan, backend, batch)  # which compiles, and lays out the optimizer's state
     ledger.accounts.clear()
     ledger.by_kernel.clear()
@@ -144,9 +145,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=list(CASES))
     parser.add_argument("--kernels", action="store_true", help="also list each kind of kernel")
+    parser.add_argument("--triton-products", action="store_true", help="suppose that the device chooses them")
     parser.add_argument("--json", type=Path)
     options, terminal.quiet, world = parser.parse_args(), True, World()
-    with as_on_an_h100():
+    with as_on_an_h100(triton_products=options.triton_products):
         results = {name: figures(name, world, with_kernels=options.kernels) for name in options.cases}
     shares = ["products", "attention", "element-wise", "optimizer"]
     headers = ["model", "launches", "modelled tokens/s", *shares, "bytes a logit", "memory: estimate ÷ traced peak"]

@@ -75,12 +75,28 @@ def standing_in(name):
 
 
 @contextmanager
+def interpreting_products_of_bf16():
+    """Triton's interpreter would multiply their bits as integers."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    dot = InterpreterBuilder.create_dot
+
+    def widened(builder, a, b, *others):
+        return dot(builder, builder.cast_impl(a, tl.float32), builder.cast_impl(b, tl.float32), *others)
+
+    with mock.patch.object(InterpreterBuilder, "create_dot", widened):
+        yield
+
+
+@contextmanager
 def as_a_gpu(generation=9):
     """The start-up check then offers, tries and turns on that generation's kernels."""
     with (
         torch.library._scoped_library("aten", "IMPL") as library,
         mock.patch.object(checks, "capability", return_value=generation),
         using_kernels(torch.device("cpu"), Kernels()),
+        interpreting_products_of_bf16(),
     ):
         for name in STAND_INS:
             library.impl(name, standing_in(name), "CPU")

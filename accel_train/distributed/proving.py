@@ -21,6 +21,7 @@ _NAMES = {
     "padded_attention": "T5's attention in one group",
     "fused_loss": "The fused loss",
     "fp32_products": "Writing products straight to fp32",
+    "fused_gelu": "GELU's fused gradient",
 }
 
 

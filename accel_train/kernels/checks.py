@@ -38,6 +38,7 @@ class Workload(NamedTuple):
     """It is the highest rate at which the model's attention may drop out."""
     cap: float | None
     has_bias: bool
+    has_gelu: bool
 
     @classmethod
     def of(cls, config: Any, device: torch.device, dtype: torch.dtype) -> "Workload":
@@ -46,7 +47,8 @@ class Workload(NamedTuple):
         head_size = fields.get("head_dim") or fields.get("d_kv") or getattr(config, "hidden_size", 0) // heads
         rates = [rate for key, rate in fields.items() if re.match("(?!summary|class).*drop", key) and rate]
         dropout, cap = 0.1 if rates else 0.0, fields.get("final_logit_softcapping")
-        return cls(device, dtype, head_size, dropout, cap, "relative_attention_num_buckets" in fields)
+        has_gelu = any(isinstance(each, str) and each.startswith("gelu") for each in fields.values())
+        return cls(device, dtype, head_size, dropout, cap, "relative_attention_num_buckets" in fields, has_gelu)
 
 
 def capability(device: torch.device) -> int:
@@ -65,6 +67,8 @@ def kernel_checks(work: Workload) -> Iterator[tuple[str, Callable[[], None]]]:
         yield "fused_loss", partial(_check_fused_loss, work)
     if generation and work.dtype != torch.float32:
         yield "fp32_products", partial(_check_fp32_products, work)
+    if generation >= 8 and work.dtype != torch.float32 and work.has_gelu:
+        yield "fused_gelu", partial(_check_fused_gelu, work)
 
 
 def halves_stream(device: torch.device, dtype: torch.dtype) -> bool:
@@ -121,7 +125,8 @@ def _check_fused_loss(work: Workload) -> None:
         weights = torch.linspace(0.2, 1, labels, device=hidden.device)
         teacher = Teacher(hidden.detach().flip(0), layer._replace(weight=layer.weight.detach()), 0.5, 2.0)
         sums = [linear_cross_entropy(hidden, layer, targets, weights, each)[None] for each in (None, teacher)]
-        return torch.cat([*sums, linear_log_probs(hidden, layer, targets)])
+        layers = layer, layer._replace(bias=bias.detach())  # a bias with no gradient lets it take one pass
+        return torch.cat([*sums, *(linear_log_probs(hidden, each, targets) for each in layers)])
 
     _compare(work, Kernels(fused_loss=True), losses, [(labels, width), (size, width), (size,)])
 
@@ -132,6 +137,18 @@ def _check_fp32_products(work: Workload) -> None:
         own = a.to(work.device), b.to(work.device)
         twice = fp32_product(*own, total=fp32_product(*own))
     _require_close(twice.cpu(), 2 * a.float() @ b.float().T, _TOLERANCE[torch.float32])
+
+
+def _check_fused_gelu(work: Workload) -> None:
+    from accel_train.kernels.triton_gelu import gelu_backward_product
+
+    grad, weight, x = (each.to(work.dtype) for each in _random([(150, 80), (80, 144), (150, 144)]))  # no whole tiles
+    for approximate, laid_out in [("none", weight), ("tanh", weight.T.contiguous().T)]:  # as in BERT and in GPT-2
+        wanted = torch.ops.aten.gelu_backward(grad.float() @ weight.float(), x.float(), approximate=approximate)
+        for in_one in (False, True):
+            got = gelu_backward_product(*(each.to(work.device) for each in (grad, laid_out, x)), approximate, in_one)
+            for ours, theirs in zip(got, (wanted, wanted.sum(0)), strict=True):
+                _require_close(ours.float().cpu(), theirs, _TOLERANCE[work.dtype])
 
 
 def _compare(

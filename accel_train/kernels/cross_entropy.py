@@ -137,7 +137,10 @@ class _Head:
     ) -> tuple[Tensor, list[Tensor | None]]:
         """Returns the loss, and `gain` times its gradients for `hidden`, the weight and the bias."""
         losses, shares = torch.empty_like(targets, dtype=torch.float32), weights * self.gain
-        d_hidden, d_weight, d_bias = torch.empty_like(hidden, dtype=torch.float32), None, None
+        # The softmax's divisor can go on the narrow side of each product, which spares a pass over the logits.
+        divides_late = self._is_fused and self.weight.dtype != torch.float16 and not teacher and not needed[2]
+        d_hidden = torch.empty_like(hidden, dtype=hidden.dtype if divides_late else torch.float32)
+        d_weight = d_bias = None
         teachers_head = teacher and teacher.layer and _Head(teacher.layer, self.weight.dtype)
         for chunk in self._chunks(len(hidden)):
             rows, lesson = hidden[chunk].to(self.weight.dtype), None
@@ -147,8 +150,14 @@ class _Head:
                     taught, cap = teachers_head.logits(taught), teachers_head.cap
                 lesson = _Lesson(taught, cap, teacher.weight, teacher.temperature)
             logits = self.logits(rows)
-            losses[chunk] = self._to_gradient(logits, targets[chunk], shares[chunk], lesson)
-            d_hidden[chunk] = fp32_product(logits, self.weight.T)
+            if divides_late:
+                losses[chunk], divisors = _unnormalised_loss(logits, self.size, targets[chunk], self.cap)
+                factors = (shares[chunk] / divisors)[:, None]
+                torch.mul(fp32_product(logits, self.weight.T), factors, out=d_hidden[chunk])
+                rows = torch.mul(rows, factors, out=torch.empty_like(rows)) if needed[1] else rows
+            else:
+                losses[chunk] = self._to_gradient(logits, targets[chunk], shares[chunk], lesson)
+                d_hidden[chunk] = fp32_product(logits, self.weight.T)
             if needed[1]:
                 d_weight = fp32_product(logits.T, rows.T, d_weight)
             if needed[2]:
@@ -224,7 +233,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # Scaled in place and let go, so that autograd can keep the weight's gradient without copying it.
         gradients, ctx.gradients = ctx.gradients, None
-        return *(each if each is None else each.mul_(grad / ctx.gain) for each in gradients), *[None] * 5
+        return *_scaled(gradients, grad / ctx.gain), *[None] * 5
 
 
 class _LinearLogProbs(torch.autograd.Function):
@@ -250,7 +259,12 @@ class _LinearLogProbs(torch.autograd.Function):
         head = _Head(OutputLayer(weight, bias, ctx.cap), ctx.dtype)
         largest = torch.cat([grad.abs(), grad.new_full((1,), 1e-30)]).max()  # weights above 1 would overflow fp16
         _, gradients = head.loss_and_gradients(hidden, targets, grad / largest, ctx.needs_input_grad)
-        return *(each if each is None else each.mul_(-largest / head.gain) for each in gradients), None, None, None
+        return *_scaled(gradients, -largest / head.gain), None, None, None
+
+
+def _scaled(gradients: Sequence[Tensor | None], factor: Tensor) -> list[Tensor | None]:
+    """Multiplies in place. A factor with no dimension would first be rounded to a gradient's own type."""
+    return [each if each is None else each.mul_(factor[None]) for each in gradients]
 
 
 def _fused_loss(
@@ -259,6 +273,12 @@ def _fused_loss(
     from accel_train.kernels.triton_softmax import softmax_loss  # Triton comes only with PyTorch's GPU builds
 
     return softmax_loss(logits, size, targets, shares, cap, *lesson or (None, None, 0.0, 1.0))
+
+
+def _unnormalised_loss(logits: Tensor, size: int, targets: Tensor, cap: float | None) -> tuple[Tensor, Tensor]:
+    from accel_train.kernels.triton_softmax import unnormalised_softmax_loss
+
+    return unnormalised_softmax_loss(logits, size, targets, cap)
 
 
 def _slices(count: int, size: int) -> Iterator[slice]:

@@ -1,4 +1,4 @@
-"""Makes dropout cheap on a CPU, where PyTorch's draws a double for each element on one thread (8 times slower)."""
+"""Makes dropout cheap. On a CPU, PyTorch's draws a double for each element on one thread (8 times slower)."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -38,6 +38,11 @@ def dropout(x: Tensor, rate: float) -> Tensor:
     return x if mask.keep is None else _Masked.apply(x, *mask)
 
 
+def relu_dropout(x: Tensor, rate: float) -> Tensor:
+    """Applies ReLU and then dropout, and keeps no mask for either, since the result is zero just where they are."""
+    return _ReluDropout.apply(x, rate)
+
+
 @torch.library.custom_op("accel_train::draw_dropout_mask", mutates_args=())
 def _draw(seed: Tensor, shape: list[int], dropped: int) -> Tensor:
     count = int(np.prod(shape))
@@ -60,3 +65,16 @@ class _Masked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return DropoutMask(ctx.saved_tensors[0], ctx.gain).apply(grad), None, None
+
+
+class _ReluDropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rate: float) -> Tensor:
+        result = dropout(x.relu(), rate)
+        ctx.save_for_backward(result)
+        ctx.gain = 1 / (1 - rate) if rate < 1 else 0.0
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return torch.where(ctx.saved_tensors[0] > 0, grad * ctx.gain, 0), None

@@ -16,6 +16,8 @@ class Kernels(NamedTuple):
     fused_loss: bool = False
     fp32_products: bool = False
     """A product of half-precision matrices is written straight to fp32."""
+    fused_gelu: bool = False
+    """A compiled block takes GELU's gradient and sums it for the bias in one kernel."""
 
 
 _NONE = Kernels()

@@ -13,7 +13,7 @@ from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from accel_train.kernels.dropout import dropout
-from accel_train.kernels.matmul import linear
+from accel_train.kernels.matmul import linear, no_autocast
 
 
 class FastDropout(nn.Dropout):
@@ -45,7 +45,11 @@ class FastLayerNorm(nn.LayerNorm):
     """Answers in its input's type. CUDA's autocast would hand each layer that follows an fp32 tensor to cast."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x).to(x.dtype)
+        if x.is_cpu or x.dtype != torch.bfloat16 or torch.compiler.is_compiling():
+            return super().forward(x).to(x.dtype)
+        with no_autocast(x):  # whose casts would move four times the norm's own bytes; it still sums in fp32
+            weight, bias = (each if each is None else each.to(x.dtype) for each in (self.weight, self.bias))
+            return F.layer_norm(x, self.normalized_shape, weight, bias, self.eps)
 
 
 class FusedRMSNorm(nn.Module):

@@ -20,7 +20,7 @@ from accel_train.distributed.backend import Backend
 from accel_train.distributed.proving import fault_on_any_rank
 from accel_train.errors import UserError, first_line
 from accel_train.files import Unwritable
-from accel_train.kernels.switches import kernels_on
+from accel_train.kernels.switches import Kernels, kernels_on
 from accel_train.models.fast_path import DeviceCheck
 from accel_train.models.fused_modules import WorkingWeights
 from accel_train.models.networks.base import Forward, Network
@@ -73,13 +73,10 @@ def compile_if_wanted(
             "with no router and no gradient checkpointing."
         )
 
-    if wants_graphs and (fault := _fault(backend, check, compiler, graphs=True)):
-        warn(f"CUDA graphs are turned off, since they failed their check here: {fault}. That costs only speed.")
-        wants_graphs = False
-    if not wants_graphs and is_checked and (fault := _fault(backend, check, compiler, graphs=False)):
-        compiler.give_up(fault)
+    if is_checked:
+        _apply_what_passes(backend, check, compiler, graphs=wants_graphs)
     else:
-        compiler.apply(backend.network, graphs=wants_graphs)
+        compiler.apply(backend.network, graphs=False)
 
 
 class Compiler:
@@ -91,21 +88,27 @@ class Compiler:
 
         self._backend, self._required, self._signalled = asked.get("backend", "inductor"), required, signalled
         self._options = list_mode_options(asked.get("mode", "default"), dynamic=True)
-        self.asks_for_graphs = self._backend == "inductor" and bool(self._options.get(_GRAPHS))
+        self.is_inductor = self._backend == "inductor"
+        self.asks_for_graphs = self.is_inductor and bool(self._options.get(_GRAPHS))
         if "triton.mix_order_reduction_non_strict_mode" in list_options():  # or it compiles again as batches grow
             self._options |= {"triton.mix_order_reduction_non_strict_mode": True}
         self._failed = False
 
-    def apply(self, network: Network, *, graphs: bool) -> None:
+    def apply(self, network: Network, *, graphs: bool, rewrites: Kernels | None = None) -> None:
         if graphs:
             network.prepare_for_graphs()
-        network.compile_blocks(partial(self._with_fallback, network))
+        network.compile_blocks(partial(self._with_fallback, network, rewrites))
 
-    def compiled(self, plain: Forward, *, graphs: bool) -> Forward:
-        """Compiles for any sizes from the start, so that a resumed run finds the same code in the cache."""
+    def compiled(self, plain: Forward, *, graphs: bool, rewrites: Kernels | None = None) -> Forward:
+        """Compiles for any sizes from the start, so that a resumed run finds the same code in the cache.
+
+        With `rewrites`, the graphs are rewritten for a GPU that has those kernels.
+        """
         from torch._dynamo import config as dynamo
         from torch._functorch import config as autograd
         from torch.fx.experimental import _config as shapes
+
+        from accel_train.kernels.rewrites import rewriting_options
 
         dynamo.recompile_limit = max(dynamo.recompile_limit, _MOST_VARIANTS)
         dynamo.optimize_ddp = False  # it would cut each block at DDP's buckets, though blocks already part the passes
@@ -115,8 +118,8 @@ class Compiler:
         shapes.use_duck_shape = False  # two sizes that happen to be equal at first may differ later
         autograd.force_non_lazy_backward_lowering = True  # so that whatever fails does so here, before backward
         autograd.autograd_cache_allow_custom_autograd_functions = True  # ours are traced, so the key holds their code
-        options = self._options | {_GRAPHS: graphs} if self._backend == "inductor" else None
-        return torch.compile(plain, backend=self._backend, dynamic=True, options=options)
+        options = self._options | {_GRAPHS: graphs} | (rewriting_options(rewrites) if rewrites else {})
+        return torch.compile(plain, backend=self._backend, dynamic=True, options=options if self.is_inductor else None)
 
     def give_up(self, reason: str) -> None:
         if self._failed:
@@ -128,10 +131,10 @@ class Compiler:
             raise UserError(f"train.compile=true, but compiling failed: {reason}. Add train.compile=false.")
         warn(f"Compiling failed: {reason}. The run goes on without it.")
 
-    def _with_fallback(self, network: Network, plain: Forward) -> Forward:
+    def _with_fallback(self, network: Network, rewrites: Kernels | None, plain: Forward) -> Forward:
         from torch._dynamo.exc import TorchDynamoException
 
-        compiled = self.compiled(plain, graphs=network.replays_graphs)
+        compiled = self.compiled(plain, graphs=network.replays_graphs, rewrites=rewrites)
 
         def forward(*arguments: Any, **options: Any) -> Any:
             if network.training and not self._failed:  # validation is too short to repay variants of its own
@@ -173,7 +176,25 @@ def _can_replay(plan: Plan, backend: Backend) -> bool:
     return is_fixed and kernels_on(backend.hardware.device).flash_attention
 
 
-def _fault(backend: Backend, check: DeviceCheck, compiler: Compiler, *, graphs: bool) -> str | None:
+def _apply_what_passes(backend: Backend, check: DeviceCheck, compiler: Compiler, *, graphs: bool) -> None:
+    """Compiles with the rewrites and, if wanted, with graphs. Of those two, one that fails is left out alone."""
+    offered = kernels_on(backend.hardware.device) if compiler.is_inductor else None
+    faults = []
+    for rewrites, replays in dict.fromkeys([(offered, graphs), (offered, False), (None, graphs), (None, False)]):
+        if fault := _fault(backend, check, compiler, graphs=replays, rewrites=rewrites):
+            faults.append(fault)
+            continue
+        for name, is_lost in [("CUDA graphs", replays != graphs), ("Rewrites of compiled layers", rewrites != offered)]:
+            if is_lost:
+                warn(f"{name} are turned off, since they failed their check here: {faults[0]}. That costs only speed.")
+        compiler.apply(backend.network, graphs=replays, rewrites=rewrites)
+        return
+    compiler.give_up(faults[-1])
+
+
+def _fault(
+    backend: Backend, check: DeviceCheck, compiler: Compiler, *, graphs: bool, rewrites: Kernels | None
+) -> str | None:
     """Tries the compiled blocks of a small copy. A graph is warmed up, recorded and then replayed."""
 
     def compile_small(network: Network) -> None:
@@ -181,7 +202,7 @@ def _fault(backend: Backend, check: DeviceCheck, compiler: Compiler, *, graphs: 
             WorkingWeights(network.model, backend.hardware.dtype)
         if graphs:
             network.prepare_for_graphs()
-        network.compile_blocks(partial(compiler.compiled, graphs=graphs))
+        network.compile_blocks(partial(compiler.compiled, graphs=graphs, rewrites=rewrites))
 
     fault = fault_on_any_rank(backend.world, partial(check.changed, compile_small, passes=4 if graphs else 1))
     torch._dynamo.reset()  # or the copy's variants would be tried first at every call

@@ -12,18 +12,21 @@ from support import ROOT
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "launches", "element_wise", "tokens_per_second"),
+    ("words", "launches", "element_wise", "tokens_per_second"),
     [
-        ("gpt2", 650, 0.29, 505_000),
-        ("bert", 800, 0.35, 680_000),
-        ("t5-short", 1499, 0.28, 105_000),
-        ("qwen3", 1500, 0.25, 86_000),
+        ("gpt2", 720, 0.23, 550_000),
+        ("bert", 760, 0.29, 735_000),
+        ("bert --triton-products", 760, 0.25, 785_000),
+        ("t5", 1400, 0.25, 485_000),
+        ("t5-short", 1499, 0.27, 110_000),
+        ("qwen3", 1500, 0.19, 89_000),
     ],
 )
-def test_the_modelled_step_keeps_its_counts(name, launches, element_wise, tokens_per_second):
+def test_the_modelled_step_keeps_its_counts(words, launches, element_wise, tokens_per_second):
     plain = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    subprocess.run([sys.executable, ROOT / "benchmarks/modelled_step.py", name, "--json", "out"], env=plain, check=True)
-    found = json.loads(Path("out").read_text())[name]
+    command = [sys.executable, ROOT / "benchmarks/modelled_step.py", *words.split(), "--json", "out"]
+    subprocess.run(command, env=plain, check=True)
+    [found] = json.loads(Path("out").read_text()).values()
     assert found["launches"] <= launches
     assert found["element-wise"] < element_wise
     assert found["tokens_per_second"] > tokens_per_second

@@ -9,7 +9,7 @@ from support import assert_same_run, assert_trains_as_plain_pytorch, load, train
 from accel_train.distributed import proving
 from accel_train.distributed.hardware import Hardware
 from accel_train.distributed.world import World
-from accel_train.kernels import checks, triton_softmax
+from accel_train.kernels import checks, triton_gelu, triton_softmax
 from accel_train.kernels.switches import Kernels, kernels_on
 from accel_train.models import fast_path
 from accel_train.models.fused_modules import WorkingWeights
@@ -32,7 +32,7 @@ def assert_near(run, exact):
     [
         ("llama", "bf16", 9, ALL_BUT_PADDED),
         ("bert", "fp16", 7, Kernels(fused_loss=True, fp32_products=True)),
-        ("gpt2", "bf16", 8, ALL_BUT_PADDED),
+        ("gpt2", "bf16", 8, ALL_BUT_PADDED._replace(fused_gelu=True)),
         ("t5", "bf16", 9, Kernels(True, True, True, True)),
     ],
 )
@@ -120,6 +120,22 @@ def test_flash_attention_3_serves_only_where_it_suits_and_passes(
         proving.prove_kernels(network, world, Hardware(CPU, "bf16"))
         assert kernels_on(CPU).flash_attention
     assert active == expected
+
+
+def test_a_wrong_gradient_of_gelu_is_turned_off_alone(network, monkeypatch, capsys):
+    right = triton_gelu.gelu_backward_product
+
+    def with_half_the_sums(*arguments):
+        gradient, sums = right(*arguments)
+        return gradient, sums / 2
+
+    monkeypatch.setattr(triton_gelu, "gelu_backward_product", with_half_the_sums)
+    monkeypatch.setattr(checks, "_check_fused_loss", lambda _: None)
+    network.model.config.hidden_act = "gelu"
+    with as_a_gpu(), World() as world:
+        proving.prove_kernels(network, world, Hardware(CPU, "bf16"))
+        assert kernels_on(CPU) == ALL_BUT_PADDED
+    assert "GELU's fused gradient is turned off" in capsys.readouterr().err
 
 
 @pytest.fixture

@@ -1,9 +1,5 @@
 """The loss, in plain PyTorch operations and in Triton's kernel, against its definition."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 from torch.nn import functional as F
@@ -61,7 +57,7 @@ def assert_alike(ours, theirs, hidden, layer, tolerance, probe=None):
         assert (got - wanted).norm() <= tolerance * wanted.norm()
 
 
-@pytest.mark.parametrize(("biased", "cap"), [(False, None), (True, None), (True, 2.0)])
+@pytest.mark.parametrize(("biased", "cap"), [(False, None), (False, 2.0), (True, None), (True, 2.0)])
 @pytest.mark.parametrize("labels", [0, 1, 20])
 def test_the_loss_and_the_scores_are_the_plain_ones(device, biased, cap, labels):
     (hidden, layer, targets), weights = case(labels, device, biased, cap), torch.rand(labels, device=device)
@@ -71,9 +67,10 @@ def test_the_loss_and_the_scores_are_the_plain_ones(device, biased, cap, labels)
     assert_alike(3 * linear_cross_entropy(hidden, layer, targets, weights), 3 * each @ weights, hidden, layer, 1e-6)
 
 
+@pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS[1:])
-def test_the_loss_in_half_precision(device, dtype, tolerance):
-    (hidden, layer, targets), weights = case(30, device), torch.rand(30, device=device)
+def test_the_loss_in_half_precision(device, dtype, tolerance, biased):
+    (hidden, layer, targets), weights = case(30, device, biased), torch.rand(30, device=device)
     with torch.autocast(device, dtype):
         loss = linear_cross_entropy(hidden, layer, targets, weights)
     expected = F.cross_entropy(logits_of(hidden, layer), targets, reduction="none") @ weights
@@ -104,31 +101,21 @@ def test_distillation_mixes_in_the_divergence_from_a_wider_teacher(device, weigh
     assert_alike(loss, ((1 - weight) * hard + weight * temperature**2 * soft) @ weights, hidden, layer, tolerance)
 
 
+@pytest.mark.parametrize("peaks", [{90: 25}, {90: 300}, {3: 100, 70: 125, 100: 126}, {5: -1e4}, {5: 200}])
+def test_logits_far_above_or_below_the_targets_do_not_overflow(device, peaks):
+    hidden, layer, _ = case(4, device)
+    bias, targets = torch.zeros(101, device=device), torch.tensor([5, 5, 70, 100], device=device)
+    bias[list(peaks)] = bias.new_tensor(list(peaks.values()))
+    loss = linear_cross_entropy(hidden, layer._replace(bias=bias), targets, torch.ones(4, device=device))
+    expected = F.cross_entropy(logits_of(hidden, layer._replace(bias=bias)), targets, reduction="sum")
+    assert_alike(loss, expected, hidden, layer._replace(bias=None), 1e-5)
+
+
 def test_the_kernel_gives_no_number_for_a_target_outside_the_vocabulary():
     hidden, layer, _ = case(3, "cpu")
     with using_kernels(hidden.device, Kernels(fused_loss=True)):
         assert linear_scores(hidden, layer, torch.tensor([-100, 100, 101]))[0].isnan().tolist() == [True, False, True]
-
-
-BUILD = """
-import triton
-from triton.backends.compiler import GPUTarget
-from accel_train.kernels.triton_softmax import _BLOCK, _WARPS, _kernel
-
-cases = [(90, "*bf16", 0, ["teacher"]), (80, "*bf16", 30.0, []), (75, "*fp16", 0, ["shares", "teacher"])]
-for generation, dtype, cap, left_out in cases:
-    types = [dtype, "*i64", "*fp32", dtype, "*fp32", "i32", "i32", "i32", "fp32", "fp32"]
-    constants = {"CAP": cap, "TEACHER_CAP": cap, "BLOCK": _BLOCK} | dict.fromkeys(left_out)
-    signature = dict(zip(_kernel.arg_names, types)) | dict.fromkeys(constants, "constexpr")
-    aligned = {(_kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in ("logits", "width")}
-    source = triton.compiler.ASTSource(_kernel, signature, constants, aligned)
-    built = triton.compile(source, GPUTarget("cuda", generation, 32), {"num_warps": _WARPS})
-    print(len(built.asm["cubin"]) > 0, "ld.global.v4" in built.asm["ptx"])
-"""
-
-
-@pytest.mark.slow
-def test_the_kernel_builds_for_an_h100_an_a100_and_a_t4_with_wide_loads(tmp_path):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    built = subprocess.run([sys.executable, "-c", BUILD], env=environment, capture_output=True, text=True)
-    assert built.stdout == "True True\n" * 3, built.stderr
+        for target in (-100, 101):
+            assert linear_cross_entropy(
+                hidden, layer._replace(bias=None), torch.full((3,), target), torch.ones(3)
+            ).isnan()

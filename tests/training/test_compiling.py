@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -110,6 +111,26 @@ def test_a_gpu_uses_compiled_blocks_only_if_they_pass_the_check(job, monkeypatch
     run = train("run", job("summaries"))
     assert ("Compiling failed: the gradients are off" in run.messages) != is_right
     assert_trains_as_plain_pytorch(run, job("summaries"))
+
+
+@pytest.mark.parametrize(
+    ("fails", "expected", "warning"),
+    [
+        (lambda graphs, rewrites: False, [(True, True)], ""),
+        (lambda graphs, rewrites: graphs, [(False, True)], "CUDA graphs are turned off"),
+        (lambda graphs, rewrites: rewrites, [(True, False)], "Rewrites of compiled layers are turned off"),
+        (lambda graphs, rewrites: True, [], "Compiling failed"),
+    ],
+)
+def test_graphs_or_rewrites_that_fail_their_check_are_left_out_alone(monkeypatch, capsys, fails, expected, warning):
+    applied, compiler = [], compiling.Compiler({}, required=False)
+    monkeypatch.setattr(compiling, "_fault", lambda *_, **tried: "it is wrong" if fails(**tried) else None)
+    monkeypatch.setattr(compiler, "apply", lambda _, graphs, rewrites: applied.append((graphs, bool(rewrites))))
+    compiling._apply_what_passes(Mock(hardware=Mock(device=CPU)), None, compiler, graphs=True)
+    messages = capsys.readouterr().err
+    assert applied == expected
+    assert warning in messages
+    assert " ".join(messages.split()).count("it is wrong") == bool(warning)
 
 
 def gradients_on_a_gpus_branches(model, kind, lengths, compiler=None, checkpointing=False):

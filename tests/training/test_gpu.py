@@ -12,9 +12,10 @@ JOBS = ["bert", "gpt2", "llama", "summaries", "t5"]
 
 
 def test_every_kernel_passes_its_check(job):
-    run = train("run", job("t5", dropout=0.1) | {"train.precision": "bf16"})
-    assert "turned off" not in run.messages
-    assert kernels_on(torch.device("cuda")) == Kernels(True, True, True, True)
+    for name, left_out in [("t5", "fused_gelu"), ("gpt2", "padded_attention")]:
+        run = train(name, job(name, dropout=0.1) | {"train.precision": "bf16"})
+        assert "turned off" not in run.messages
+        assert kernels_on(torch.device("cuda")) == Kernels(**{each: each != left_out for each in Kernels._fields})
 
 
 @pytest.mark.parametrize("name", JOBS)
@@ -57,7 +58,7 @@ def test_compiling_changes_no_result(job):
     assert_same_update(load(compiled.model).state_dict(), load(plain.model).state_dict(), start)
 
 
-@pytest.mark.parametrize(("name", "graphs"), [("llama", False), ("llama", True), ("t5", True)])
+@pytest.mark.parametrize(("name", "graphs"), [("llama", False), ("llama", True), ("t5", True), ("gpt2", True)])
 def test_compiled_blocks_and_their_graphs_follow_the_plain_ones(job, monkeypatch, name, graphs):
     settings = job(name) | {"train.precision": "bf16", "train.steps": 6, "train.micro_batch_size": 4}
     plain = train("plain", settings | {"train.compile": False})

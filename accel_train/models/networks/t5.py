@@ -4,11 +4,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from accel_train.data.batch import Batch
 from accel_train.kernels.attention import AttentionConfig, attend
+from accel_train.kernels.dropout import relu_dropout
 from accel_train.kernels.layout import Layout, to_device
 from accel_train.kernels.matmul import compute_dtype
 from accel_train.kernels.switches import kernels_on
@@ -99,6 +100,8 @@ def _block(
 
 def _dense(layer: Any, x: Tensor) -> Tensor:
     """The stock layer casts its widest tensor to fp32, only for autocast to cast it back."""
+    if type(layer.act) is nn.ReLU and hasattr(layer, "wi") and torch.compiler.is_compiling() and not x.is_cpu:
+        return layer.wo(relu_dropout(layer.wi(x), layer.dropout.p if layer.dropout.training else 0.0))
     inner = layer.act(layer.wi_0(x)) * layer.wi_1(x) if hasattr(layer, "wi_0") else layer.act(layer.wi(x))
     return layer.wo(layer.dropout(inner))
 
