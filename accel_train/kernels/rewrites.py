@@ -94,9 +94,8 @@ def split_concatenations(graph: fx.Graph) -> None:
             call, (first, *others) = partial(_call, user), user.args
             pieces = [call(aten.reshape.default, part, [-1, width]) for part, width in zip(parts, widths, strict=True)]
             if _sums_rows(user):
-                result = call(
-                    aten.cat.default, [call(user.target, piece, *others, **user.kwargs) for piece in pieces], -1
-                )
+                sums = [call(user.target, piece, *others, **user.kwargs) for piece in pieces]
+                result = call(aten.cat.default, sums, -1)
             elif first is not whole:
                 result = call(aten.cat.default, [call(user.target, first, piece, *others[1:]) for piece in pieces], 1)
             else:
@@ -129,7 +128,7 @@ def add_in_products(graph: fx.Graph) -> None:
 
 
 def accumulate_in_place(graph: fx.Graph) -> None:
-    """Spares the copy that `addmm` makes of a matrix. Nothing else reads what is overwritten, so any order is safe."""
+    """Spares the copy that `addmm` makes of a matrix, where nothing else reads that matrix."""
     for product in _calls(graph, aten.addmm.default):
         start = product.all_input_nodes[0]
         if not _is_like(start, product) or start in product.args[1:]:
@@ -141,6 +140,8 @@ def accumulate_in_place(graph: fx.Graph) -> None:
         else:
             continue
         product.target = aten.addmm_.default
+    for product in _calls(graph, aten.addmm_.default):  # inductor would reuse the memory that its result still needs
+        product.replace_all_uses_with(product.all_input_nodes[0])
 
 
 def _calls(graph: fx.Graph, *targets: Any) -> list[fx.Node]:

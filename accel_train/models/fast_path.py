@@ -99,15 +99,23 @@ class DeviceCheck:
     def as_it_is(self) -> None:
         """Raises unless the device runs it right, and also has dropout where no gradient is recorded."""
         self.prepare()
-        self._require(self._own_error, _TOLERANCE if self._dtype == torch.float32 else 0.5)
+        self._require(self._overall(self._own_errors), _TOLERANCE if self._dtype == torch.float32 else 0.5)
         network = self._network.like(copy.deepcopy(self._small)).to(self._device).train()
         with torch.no_grad():
             network.hidden(network.load(made_up_batch(self._kind), self._device))
 
-    def changed(self, change: Callable[[Network], object], passes: int = 1) -> None:
-        """Raises if `change` adds much to the error that the precision brings anyway."""
+    def changed(self, change: Callable[[Network], object], passes: int = 1, *, strictly: bool = False) -> None:
+        """Raises if `change` adds much to the precision's own error: overall or, `strictly`, in any one parameter."""
         rounding = _TOLERANCE if self._dtype == torch.float32 else 0.02
-        self._require(self._error(change, passes), rounding + 3 * self._own_error)
+        measure = self._worst if strictly else self._overall
+        self._require(measure(self._errors(change, passes)), rounding + 3 * measure(self._own_errors))
+
+    def _overall(self, errors: Tensor) -> float:
+        return float(errors.norm() / torch.nn.utils.get_total_norm(self._wanted.values()))
+
+    def _worst(self, errors: Tensor) -> float:
+        norms = torch.stack([each.norm() for each in self._wanted.values()])
+        return float((errors / (norms + 1e-2 * norms.norm())).max())  # some are zero but for rounding
 
     @staticmethod
     def _require(error: float, allowed: float) -> None:
@@ -115,16 +123,15 @@ class DeviceCheck:
             raise Mismatch(f"the gradients are off by {error:.0e}")
 
     @cached_property
-    def _own_error(self) -> float:
-        return self._error(lambda _: None, 1)
+    def _own_errors(self) -> Tensor:
+        return self._errors(lambda _: None, 1)
 
     @muted()
-    def _error(self, change: Callable[[Network], object], passes: int) -> float:
+    def _errors(self, change: Callable[[Network], object], passes: int) -> Tensor:
         network = self._network.like(copy.deepcopy(self._small)).to(self._device)
         change(network)
         got = _gradients(network, self._kind, [made_up_batch(self._kind)] * passes, self._device, self._dtype)
-        errors = [(got[name].cpu() / passes - each).norm() for name, each in self._wanted.items()]
-        return float(torch.stack(errors).norm() / torch.nn.utils.get_total_norm(self._wanted.values()))
+        return torch.stack([(got[name].cpu() / passes - each).norm() for name, each in self._wanted.items()])
 
     @cached_property
     def _small(self) -> PreTrainedModel:

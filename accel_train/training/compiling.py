@@ -204,7 +204,8 @@ def _fault(
             network.prepare_for_graphs()
         network.compile_blocks(partial(compiler.compiled, graphs=graphs, rewrites=rewrites))
 
-    fault = fault_on_any_rank(backend.world, partial(check.changed, compile_small, passes=4 if graphs else 1))
+    tried = partial(check.changed, compile_small, passes=4 if graphs else 1, strictly=rewrites is not None)
+    fault = fault_on_any_rank(backend.world, tried)
     torch._dynamo.reset()  # or the copy's variants would be tried first at every call
     return fault
 

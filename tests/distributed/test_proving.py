@@ -33,7 +33,7 @@ def assert_near(run, exact):
         ("llama", "bf16", 9, ALL_BUT_PADDED),
         ("bert", "fp16", 7, Kernels(fused_loss=True, fp32_products=True)),
         ("gpt2", "bf16", 8, ALL_BUT_PADDED._replace(fused_gelu=True)),
-        ("t5", "bf16", 9, Kernels(True, True, True, True)),
+        ("t5", "bf16", 9, Kernels(True, True, True, True, True)),
     ],
 )
 def test_a_run_on_a_generations_kernels_stays_near_fp32(job, name, precision, generation, expected):
@@ -142,6 +142,17 @@ def test_a_wrong_gradient_of_gelu_is_turned_off_alone(network, monkeypatch, caps
 def network(tiny):
     model = load(tiny("llama"))
     return fast_path.choose_network(model, ModelKind.CAUSAL, True)(model, fused=True)
+
+
+def test_the_strict_check_finds_a_fault_in_one_small_parameter(network):
+    def spoil(small):
+        small.model.model.norm.weight.register_hook(lambda gradient: 1.3 * gradient)
+
+    check = fast_path.DeviceCheck(network, ModelKind.CAUSAL, CPU, torch.bfloat16)
+    check.changed(spoil)
+    check.changed(lambda small: small.cast_stream(torch.bfloat16), strictly=True)
+    with pytest.raises(checks.Mismatch):
+        check.changed(spoil, strictly=True)
 
 
 def test_a_macs_gpu_that_cannot_run_the_model_gives_way_to_the_cpu(network, capsys):

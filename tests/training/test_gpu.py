@@ -12,10 +12,9 @@ JOBS = ["bert", "gpt2", "llama", "summaries", "t5"]
 
 
 def test_every_kernel_passes_its_check(job):
-    for name, left_out in [("t5", "fused_gelu"), ("gpt2", "padded_attention")]:
-        run = train(name, job(name, dropout=0.1) | {"train.precision": "bf16"})
-        assert "turned off" not in run.messages
-        assert kernels_on(torch.device("cuda")) == Kernels(**{each: each != left_out for each in Kernels._fields})
+    run = train("run", job("t5", dropout=0.1) | {"train.precision": "bf16"})
+    assert "turned off" not in run.messages
+    assert kernels_on(torch.device("cuda")) == Kernels(True, True, True, True, True)
 
 
 @pytest.mark.parametrize("name", JOBS)
