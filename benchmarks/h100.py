@@ -207,12 +207,19 @@ def _kernels(node: scheduler.BaseSchedulerNode) -> Iterator[tuple[str, int]]:
         targets = (str(each.target) for one in node.get_nodes() for each in one.node.get_origins())
         origins = {each.split(".")[1] for each in targets if "." in each}
         name = "+".join(sorted(origins - {"reshape", "convert_element_type", "permute"})) or "cast"
-        yield name, node.get_read_write_buffers_sizes()
+        yield name, node.get_read_write_buffers_sizes() + _overwritten_bytes(node)
     if isinstance(node, scheduler.FusedMixOrderReductions):  # it writes partial sums of rows, for others to add up
         rows, width = map(V.graph.sizevars.optimization_hint, node.node1.group[1])
         band = min(max(last_power_of_2(rows // (8 * PROPERTIES.multi_processor_count)), 16), 128)
         sums = sum(each.is_reduction() for each in node.node2.get_nodes())
         yield from [("partial sums", 2 * 4 * math.ceil(rows / band) * width)] * sums
+
+
+def _overwritten_bytes(node: scheduler.BaseSchedulerNode) -> int:
+    """Returns what it reads of products that were added in place, which inductor counts as nothing."""
+    names, real = {each.name for each in node.read_writes.reads}, node.scheduler.mutation_real_name
+    buffers = [V.graph.get_buffer(real[name]) for name in names & real.keys()]
+    return sum(V.graph.sizevars.optimization_hint(each.get_numel()) * each.get_dtype().itemsize for each in buffers)
 
 
 def _moved(part: fx.GraphModule, source: torch.device, target: torch.device) -> fx.GraphModule:
