@@ -29,17 +29,19 @@ PROMPT, BATCH, CHOICES = "The history of the city begins with", 32, 128
 @contextmanager
 def client_of(saved: SavedModel) -> Iterator[httpx.Client]:
     with listen("127.0.0.1", 0) as listener, model_server(saved, None, None) as server:
-        threading.Thread(target=server.run, args=[[listener]], daemon=True).start()
+        thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
+        thread.start()
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
         with httpx.Client(base_url=url, timeout=None, trust_env=False) as client:
             yield client
         server.should_exit = True
+        thread.join()
 
 
 @click.command(help=__doc__)
 @click.argument("run")
 @click.argument("words", nargs=-1)
-@click.option("--tokens", default=48, help="The most in an answer. No answer ends before its limit.")
+@click.option("--tokens", default=16, help="The most in an answer. No answer ends before its limit.")
 @click.option("--rounds", default=3)
 def main(run: str, words: tuple[str, ...], tokens: int, rounds: int) -> None:
     lengths = [f"generation.{end}_new_tokens={tokens}" for end in ("min", "max")]
