@@ -7,14 +7,14 @@ import random
 import statistics
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
 import click
 import httpx
-from common import describe, seconds
+from common import describe
 
 from accel_train.generation.predictor import Predictor
 from accel_train.inference.generate import find_generator
@@ -43,7 +43,15 @@ def client_of(saved: SavedModel) -> Iterator[httpx.Client]:
 @click.argument("words", nargs=-1)
 @click.option("--tokens", default=16, help="The most in an answer. No answer ends before its limit.")
 @click.option("--rounds", default=3)
-def main(run: str, words: tuple[str, ...], tokens: int, rounds: int) -> None:
+@click.option("--cpu-time", is_flag=True, help="Count this process's own time, for one thread on a shared machine.")
+def main(run: str, words: tuple[str, ...], tokens: int, rounds: int, cpu_time: bool) -> None:
+    clock = time.process_time if cpu_time else time.perf_counter
+
+    def seconds(work: Callable[[], object]) -> float:
+        started = clock()
+        work()
+        return clock() - started
+
     lengths = [f"generation.{end}_new_tokens={tokens}" for end in ("min", "max")]
     saved = find_generator(run, [*words, *lengths], None)
     backend = load_model(saved)
