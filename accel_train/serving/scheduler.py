@@ -18,6 +18,11 @@ MAX_BATCHES = 4
 BATCH_TOKENS = 2**15
 _READ_TOKENS = 2**11
 """The prompts that are read between two steps have no more tokens than this, unless there is only one."""
+_FEW_TOKENS, STEPS_PER_READ, SAVED_READS = 256, 8, 4
+"""Reading a few tokens costs as much as a step, so a busy server earns one such read in some steps, and saves a few.
+
+Without that, 32 clients with short answers got a fifth fewer tokens a second from t5-small on a CPU.
+"""
 
 
 def in_turn(waiting: Iterable[Choice], running: Iterable[Choice] = ()) -> list[tuple[int, Choice]]:
@@ -37,6 +42,7 @@ class Scheduler:
         self._batches: list[DecodingBatch] = []
         self._running: dict[Decoding, Choice] = {}
         self._can_join = True
+        self._credit = SAVED_READS * STEPS_PER_READ
 
     @property
     def running(self) -> int:
@@ -45,7 +51,8 @@ class Scheduler:
     def step(self, model: PreTrainedModel, choices: Sequence[Choice]) -> None:
         """Reads the prompts of some choices that wait, and gives each running choice another token."""
         self.drop_unwanted()
-        if newcomers := self._newcomers(choices):
+        self._credit = min(self._credit + 1, SAVED_READS * STEPS_PER_READ)
+        if (newcomers := self._newcomers(choices)) and self._pays_for(newcomers):
             self._running |= newcomers
             self._batches.append(batch := DecodingBatch(model, list(newcomers)))
             self._step(batch)
@@ -79,6 +86,18 @@ class Scheduler:
                 break  # it keeps its turn, or a run of smaller ones could pass it for ever
             group[choice.decoding] = choice
         return group
+
+    def _pays_for(self, group: dict[Decoding, Choice]) -> bool:
+        """Spends credit on a small read, or has it wait for company. The last credit is for new requests."""
+        if 2 * len(self._running) <= self._batch_size or sum(each.length for each in group) >= _FEW_TOKENS:
+            return True
+        if any(each.search.max_tokens <= 1 for each in group):  # the read is its whole answer
+            return True
+        under_way = {choice.pending for choice in self._running.values()}
+        if self._credit < STEPS_PER_READ * (2 if all(each.pending in under_way for each in group.values()) else 1):
+            return False
+        self._credit -= STEPS_PER_READ
+        return True
 
     def _has_room(self, group: list[Decoding], first: Choice, *, may_open: bool) -> bool:
         if not self._fit(group, _READ_TOKENS if self._can_join else BATCH_TOKENS):

@@ -1,13 +1,15 @@
 """Waits are counted in the model's steps, never in time."""
 
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from servers import during, serving
+from servers import during, serving, until
 from support import cli, json_lines, train
 
 from accel_train.generation import caches
-from accel_train.serving.scheduler import MAX_BATCHES
+from accel_train.serving.scheduler import MAX_BATCHES, SAVED_READS, STEPS_PER_READ, Scheduler
 from accel_train.tasks.classification import Classification
 
 
@@ -70,6 +72,28 @@ def test_neither_long_nor_short_requests_starve_the_others(trained, model):
         assert list(model.ended)[:6] == [1, 2, 3, 4, 5, 6]
         assert list(model.ended).index(0) < 24
         assert_as_alone(server, bodies, replies)
+
+
+def test_a_busy_server_reads_a_few_arrivals_at_once_and_a_steady_flow_in_groups(served, model, monkeypatch):
+    """Each short request is sent as the last one ends, and the model takes no step until it has arrived."""
+    server, rounds, step = served("llama"), Counter(), Scheduler.step
+    limits = [2] * (SAVED_READS + 3) + [1] * 3
+
+    def paced(self, *arguments):
+        rounds[len(model.ended)] += 1
+        step(self, *arguments)
+        until(lambda: len(model.orders) > min(len(model.ended) + 1, len(limits)))
+
+    monkeypatch.setattr(Scheduler, "step", paced)
+    with ThreadPoolExecutor() as clients:
+        large = clients.submit(server.call, "/v1/completions", asking(50, n=32))
+        until(lambda: model.batches)
+        for limit in limits:
+            server.call("/v1/completions", asking(limit))
+    assert large.result()[0] == 200
+    taken = [rounds[number] for number in range(1, len(limits))]
+    assert taken[: SAVED_READS - 1] + taken[-3:] == [1] * (SAVED_READS + 2)
+    assert taken[SAVED_READS + 1] == STEPS_PER_READ
 
 
 def test_a_model_whose_cache_cannot_be_joined_takes_turns_in_a_few_batches(trained, model, monkeypatch):
