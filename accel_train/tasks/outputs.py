@@ -7,18 +7,23 @@ from typing import Any, NamedTuple
 
 
 class Span(NamedTuple):
-    """It labels the characters of the input from `start` up to `end`."""
+    """A span labels some characters of the input."""
 
     start: int
+    """This is the index of the first character."""
     end: int
+    """This is the index after the last character."""
     label: str
+    """This names the kind of entity."""
 
 
 class ToolCall(NamedTuple):
-    """It asks for a function to be run with these arguments."""
+    """A tool call asks for a function to be run."""
 
     name: str
+    """This is the function's name."""
     arguments: dict[str, Any]
+    """This dict has the function's arguments."""
 
 
 @dataclass(frozen=True)
@@ -26,13 +31,17 @@ class Output:
     """A task's `predict` returns these, or bare texts."""
 
     text: str = ""
-    """It is printed, served and given to `eval.metrics`. A vector's is by default its numbers, as JSON."""
+    """This is printed, served and given to `eval.metrics`. For a vector, it defaults to the numbers as JSON."""
     scores: Mapping[str, float] | None = None
+    """This maps each label to a number, and is `scores` in JSON output."""
     spans: Sequence[Span] | None = None
+    """This lists `Span`s, and is `entities` in JSON output."""
     vector: Sequence[float] | None = None
+    """This lists an embedding's numbers, and is `output` in JSON output."""
     tool_calls: Sequence[ToolCall] | None = None
+    """This lists the `ToolCall`s that a chat model's text makes."""
     content: str | None = None
-    """A chat's is the text outside its calls, less `unfinished`. It only grows as the model writes."""
+    """For a chat model, this is the text outside its calls, without `unfinished`. It only grows as the model writes."""
     unfinished: str = ""
     """This end of the text may still become a call. Once the model has stopped, it belongs after `content`."""
 
