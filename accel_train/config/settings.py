@@ -467,7 +467,7 @@ class CheckpointSettings(Section):
     """These settings say when checkpoints are saved, and which are kept."""
 
     every: Annotated[Interval, INCIDENTAL] = 1000
-    """Sets the steps between checkpoints. The end of each stage is always saved and kept."""
+    """Sets the steps between checkpoints. The end of each stage is saved and kept too, unless `keep` is 0."""
     minutes: Annotated[PositiveFloat | None, INCIDENTAL] = 30
     """Also saves when this many minutes have passed since the last checkpoint."""
     keep: Annotated[Count | None, INCIDENTAL] = 2
@@ -483,7 +483,7 @@ class LogSettings(Section):
     """Sets the steps between lines of `metrics.jsonl`."""
     trackers: list[str] = Field(default=["auto"])
     """Takes `wandb`, `tensorboard` or `[]`. `auto` is W&B if `WANDB_PROJECT` or `WANDB_MODE` is set, or in a W&B
-    sweep."""
+    sweep, unless the mode is `disabled`."""
     project: str | None = Field(default=None, pattern=r"^[^/\\#?%:]{1,128}$")
     """Names the W&B project, which is by default `WANDB_PROJECT` or `accel-train`."""
     samples: bool = False
