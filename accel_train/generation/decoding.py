@@ -1,6 +1,6 @@
 """Greedy decoding, beam search and sampling are one loop, in which no output depends on its batch."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -155,6 +155,7 @@ def decode(
     end_ids: Sequence[int],
     seeds: Sequence[int],
     banned_ids: Sequence[int] = (),
+    after_step: Callable[[Sequence[Decoding]], object] = lambda _: None,
 ) -> list[list[int]]:
     """Returns the new tokens of each prompt, without the end token.
 
@@ -166,6 +167,7 @@ def decode(
     batch = DecodingBatch(model, decodings)
     while batch.is_running:
         batch.step()
+        after_step(decodings)
     return [each.search.best.tokens for each in decodings]
 
 

@@ -1,7 +1,8 @@
 """A task is given a predictor to run its model on new inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -10,11 +11,14 @@ from accel_train.config.settings import GenerationSettings
 from accel_train.data.batch import Batch
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
+from accel_train.data.records import Record
 from accel_train.generation.decoding import decode
 from accel_train.generation.prompt import Prompt
 from accel_train.generation.rope import rope_switch
 from accel_train.models.networks.base import Inputs, Network
 from accel_train.models.structure import position_limit
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,13 @@ class Predictor:
     @property
     def longest(self) -> int | None:
         return position_limit(self.network.model)
+
+    def once(self, method: Callable[..., T], inputs: Sequence[Record], *arguments: Hashable) -> T:
+        """Returns `method(inputs, *arguments)`, and reuses it when a stream runs `predict` again for each new token.
+
+        Tokenise prompts this way, and do not change the result.
+        """
+        return method(inputs, *arguments)
 
     def cut(self, inputs: Ragged, most: Ints | int) -> Ragged:
         """Returns the first `most` tokens of each row of a `Ragged`, and has the user told of any that were cut."""

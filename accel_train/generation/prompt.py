@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from accel_train.data.tokens.encoding import Encoder, PromptTokens
 
+_CONTEXT_TOKENS = 32
+
 
 @dataclass
 class Prompt:
@@ -32,3 +34,18 @@ class Prompt:
 def as_prompt(tokens: PromptTokens, encoder: Encoder) -> Prompt:
     """Makes a prompt whose output must begin with a space, if one was left off the end of its text."""
     return Prompt(tokens.ids, banned_first=encoder.unspaced_ids if tokens.owes_space else ())
+
+
+class Continuation:
+    """Decodes what follows a prompt together with the prompt's end, since some tokenizers drop a text's first space."""
+
+    def __init__(self, prompt: PromptTokens, encoder: Encoder) -> None:
+        self._encoder, self._owes_space = encoder, prompt.owes_space
+        ends = (prompt.ids[-_CONTEXT_TOKENS - more :] for more in range(4))  # a character has up to four tokens
+        self._context = next((ids for ids in ends if encoder.text(ids)[:1] not in ("", "\ufffd")), prompt.ids)
+        self._known = encoder.text(self._context)
+
+    def text(self, new: list[int]) -> str:
+        text, known = self._encoder.text(self._context + new), self._known
+        known = known if text.startswith(known) else known.rstrip("\ufffd")  # the output completes a character
+        return text[len(known) :].removeprefix(" " * self._owes_space)

@@ -3,21 +3,19 @@
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from accel_train.console import counted, say, warn
 from accel_train.data.hashing import key_of
 from accel_train.data.records import Record
 from accel_train.errors import UserError
-from accel_train.generation.decoding import Decoding, DecodingBatch, jobs_of
-from accel_train.generation.predictor import Predictor
-from accel_train.generation.prompt import Prompt
+from accel_train.generation.decoding import Decoding, Job, decode
 from accel_train.inference.dry_run import DryRunPredictor, TokenCounts
 from accel_train.inference.loading import load_model
 from accel_train.inference.saved_model import SavedModel
 from accel_train.plan.model import build_task
 from accel_train.tasks.base import Task
-from accel_train.tasks.outputs import Output, as_output
+from accel_train.tasks.outputs import Output
 
 Message = dict[str, str]
 
@@ -45,39 +43,46 @@ class Conversation:
 
         The history keeps as much as was shown, even if Ctrl-C ends the answer.
         """
-        turns, record = self._fitted([*self._turns, {"role": "user", "content": text}])
-        dry_run, shown, ran_out = self._dry_run, "", False
+        dry_run = replace(self._dry_run.remembering(), seeds=[key_of(self._seed, self._answers)])
+        turns, record = self._fitted([*self._turns, {"role": "user", "content": text}], dry_run)
+        outputs, shown, ran_out = list[list[int]](), "", False
 
         def grow(whole: str) -> None:
             nonlocal shown
             new, shown = whole[len(shown) :], whole
             show(new)
 
-        def follow(decoding: Decoding) -> None:
+        def follow(decodings: Sequence[Decoding]) -> None:
             nonlocal ran_out
-            search = decoding.search
+            search = decodings[0].search
             ran_out = len(search.best.tokens) == search.max_tokens
-            output = dry_run.replay(self._task, record, [search.best.tokens]) if search.width == 1 else None
+            output = dry_run.replay(self._task, record, [*outputs, search.best.tokens]) if search.width == 1 else None
             if isinstance(output, Output) and not output.text.endswith("\ufffd"):  # in the middle of a character
                 grow(output.text)
 
-        seeds, self._answers = [key_of(self._seed, self._answers)], self._answers + 1
-        predictor = _StreamingPredictor(dry_run.network, dry_run.device, dry_run.generation, seeds, follow=follow)
+        self._answers += 1
         try:
-            grow(as_output(self._task.predict(predictor, [record])[0]).text)
+            while isinstance(result := replace(dry_run, runs_forward=True).replay(self._task, record, outputs), Job):
+                prompt, settings, seed, ends, banned = result
+                with dry_run.network.stock() as model:
+                    outputs += decode(
+                        model, [prompt], settings, end_ids=ends, seeds=[seed], banned_ids=banned, after_step=follow
+                    )
+            assert result is not None
+            grow(result.text)
         finally:
             if shown:
                 self._turns = [*turns, {"role": "assistant", "content": shown}]
         limit = f"generation.max_new_tokens={dry_run.generation.max_new_tokens}"
         return f"The answer was cut off, by {limit} or by the end of the model's positions." if ran_out else None
 
-    def _fitted(self, turns: list[Message]) -> tuple[list[Message], Record]:
+    def _fitted(self, turns: list[Message], dry_run: DryRunPredictor) -> tuple[list[Message], Record]:
         """Returns the latest turns that leave room for an answer, and the task's input for them."""
-        data, positions = self._task.data, self._dry_run.longest
-        room = min(self._dry_run.generation.max_new_tokens, positions // 2) if positions else 0
+        data, positions = self._task.data, dry_run.longest
+        room = min(dry_run.generation.max_new_tokens, positions // 2) if positions else 0
         for first in range(0, len(turns), 2):
             record = self._task.conversation([*self._system, *turns[first:]], "The message")
-            replace(self._dry_run, size=(size := TokenCounts())).run(self._task, record)
+            replace(dry_run, size=(size := TokenCounts())).run(self._task, record)
             if not size.cut_off and (not positions or size.positions + room <= positions):
                 break
         too_long = f"The message takes {size.read + size.cut_off} tokens, and data.max_length is {data.max_length}"
@@ -88,20 +93,6 @@ class Conversation:
         if first:
             say(f"The context is full, so the model forgets the oldest {counted(first // 2, 'exchange')}.", "dim")
         return turns[first:], record
-
-
-@dataclass(frozen=True, kw_only=True)
-class _StreamingPredictor(Predictor):
-    follow: Callable[[Decoding], None]
-
-    def generate(self, prompts: Sequence[Prompt], end_ids: Sequence[int], banned_ids: Sequence[int]) -> list[list[int]]:
-        [job] = jobs_of(prompts, self.generation, self.seeds, end_ids, banned_ids)
-        with self.network.stock() as model:
-            batch = DecodingBatch(model, [decoding := Decoding(model, job, self.longest)])
-            while batch.is_running:
-                batch.step()
-                self.follow(decoding)
-        return [decoding.search.best.tokens]
 
 
 @contextmanager

@@ -4,16 +4,16 @@ With no tokens, that shows whether an input is sound, how long it is and what is
 the text so far.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Any, Protocol, Self
 
 from accel_train.data.batch import Batch
 from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
 from accel_train.data.records import Record
 from accel_train.generation.decoding import Job, jobs_of
-from accel_train.generation.predictor import Predictor
+from accel_train.generation.predictor import Predictor, T
 from accel_train.generation.prompt import Prompt
 from accel_train.models.networks.base import Inputs
 from accel_train.tasks.outputs import Output, as_output
@@ -51,6 +51,12 @@ class DryRunPredictor(Predictor):
     size: TokenCounts = field(default_factory=TokenCounts)
     runs_forward: bool = False
     """With this, only decoding stops the task."""
+    results: dict[Hashable, tuple[Sequence[Record], Any]] | None = None
+    """These are the inputs and results of `once`, which all copies share."""
+
+    def remembering(self) -> Self:
+        """Returns a copy for one request, which prepares each input once however often it is replayed."""
+        return replace(self, results={})
 
     def run(self, task: Predicts, record: Record) -> Output | Job | None:
         """Returns the task's output, or what it needs decoded first, or None if it needs a forward pass.
@@ -66,6 +72,14 @@ class DryRunPredictor(Predictor):
     def replay(self, task: Predicts, record: Record, outputs: Sequence[list[int]]) -> Output | Job | None:
         """Runs the task again with these outputs, and leaves `size` as it is."""
         return replace(self, outputs=list(outputs), size=TokenCounts()).run(task, record)
+
+    def once(self, method: Callable[..., T], inputs: Sequence[Record], *arguments: Hashable) -> T:
+        if self.results is None:
+            return super().once(method, inputs, *arguments)
+        key = method, tuple(map(id, inputs)), arguments
+        if key not in self.results:  # the inputs are kept, so that no others can get their ids
+            self.results[key] = tuple(inputs), super().once(method, inputs, *arguments)
+        return self.results[key][1]
 
     def cut(self, inputs: Ragged, most: Ints | int) -> Ragged:
         kept = super().cut(inputs, most)

@@ -7,17 +7,15 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from rich.text import Text
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from accel_train.console import printable
+from accel_train.data.tokens.token_bytes import TokenBytes
 from accel_train.models.kinds import NO_LABEL, ModelKind
 from accel_train.models.spec import ModelSpec
 
 _SCORED = "bold green"
 _MISLEADING = re.compile("[⟦⟧\u2028-\u202e\u2066-\u2069]")
 """These are the marks themselves, and the characters that break a line or reorder it around them."""
-_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
-_BYTE_OF = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
 
 
 class _Piece(NamedTuple):
@@ -33,10 +31,9 @@ class ReadableText:
     """Shows the examples of one model."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        self._kind, self._config, self._backend = spec.kind, spec.config, spec.tokenizer.backend_tokenizer
-        self._size, self._added = len(spec.tokenizer), spec.tokenizer.added_tokens_decoder
+        self._kind, self._config, self._size = spec.kind, spec.config, len(spec.tokenizer)
         self._special = set(spec.tokenizer.all_special_ids) - {spec.tokenizer.unk_token_id}
-        self._word = self._backend.encode("a", add_special_tokens=False).ids[-1:]
+        self._bytes = TokenBytes(spec.tokenizer.backend_tokenizer)
 
     def legend(self) -> str:
         if self._kind in (ModelKind.MASKED, ModelKind.TAGGER):
@@ -65,7 +62,7 @@ class ReadableText:
         truth = [label if self._is_token(label) else token for token, label in zip(ids, labels, strict=True)]
         meant = self._spelled(truth)
         read = [
-            own if token == truth[at] else self._after(truth[at - 1] if at else None, token)
+            own if token == truth[at] else self._bytes.after(truth[at - 1] if at else None, token)
             for at, (token, own) in enumerate(zip(ids, meant, strict=True))
         ]
         for span in _characters(meant):
@@ -79,27 +76,7 @@ class ReadableText:
                 yield _Piece(space + _unspaced(text)[1], True, word)
 
     def _spelled(self, ids: Sequence[int]) -> list[bytes]:
-        return [self._after(previous, token) for previous, token in zip([None, *ids], ids, strict=False)]
-
-    def _after(self, previous: int | None, token: int) -> bytes:
-        """Returns the bytes that a token adds to the text. Whether it adds a space may depend on the one before."""
-        if (fragment := self._fragment(token)) is not None:
-            return fragment
-        context = self._word if previous is None or self._fragment(previous) is not None else [previous]
-        before, both, alone = (self._backend.decode(ids, False) for ids in (context, [*context, token], [token]))
-        text = both.removeprefix(before) if both.startswith(before) else alone
-        return (text.removeprefix(" ") if previous is None and not alone.startswith(" ") else text).encode()
-
-    def _fragment(self, token: int) -> bytes | None:
-        """Returns the bytes of a token that holds only a part of some character."""
-        if "\ufffd" not in self._backend.decode([token], False):
-            return None
-        symbols = self._backend.id_to_token(token)
-        if byte := _BYTE.fullmatch(symbols):
-            return bytes.fromhex(byte[1])
-        if token in self._added:
-            return symbols.encode()
-        return bytes(map(_BYTE_OF.__getitem__, symbols)) if set(symbols) <= _BYTE_OF.keys() else None
+        return [self._bytes.after(previous, token) for previous, token in zip([None, *ids], ids, strict=False)]
 
     def _is_token(self, label: Any) -> bool:
         """Tells whether a label is a token. A task's own loss may have any numbers for targets."""

@@ -93,7 +93,7 @@ class Batcher:
             if isinstance(body, ChatCompletionRequest) and body.offered_tools:
                 options = replace(options, forced_ids=call_opening(body, self.task, self._dry_run, self._encoder))
             task = self._raw if body.is_raw(self.task) else self.task
-            served = Served(task, options, self._dry_run, self.texts, self._positions)
+            served = Served(task, options, self._dry_run.remembering(), self.texts, self._positions)
             self._choices += [self._checked(Choice(served, pending, *each)) for each in enumerate(records)]
 
     def _checked(self, choice: Choice) -> Choice:

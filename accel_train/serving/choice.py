@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 from typing import Literal, NamedTuple, cast
 
 from accel_train.config.settings import GenerationSettings
@@ -29,6 +30,7 @@ class ScoredToken(NamedTuple):
 
     token: int
     offset: int
+    name: str
     score: TokenLogprob | None
 
 
@@ -174,7 +176,7 @@ class Choice:
         elif self._body.stream:
             certain = len(text) - max(map(len, stops), default=1) + 1  # the rest may be the start of a stop
             if certain > self._sent.characters:
-                self.pending.emit(self._delta(text, certain))
+                self.pending.emit(self._delta(text, certain, is_last=False))
 
     def _finish(self, output: Output) -> None:
         if not self.is_wanted:
@@ -185,7 +187,8 @@ class Choice:
         is_cut = self._ran_out and end is None and not (calls and self._takes_one_call)
         reason: Reason = "length" if is_cut else "tool_calls" if calls else "stop"
         self._is_finished = True
-        self.pending.emit(self._delta(text, end)._replace(reason=reason, vector=output.vector, calls=calls))
+        delta = self._delta(text, end, is_last=True)
+        self.pending.emit(delta._replace(reason=reason, vector=output.vector, calls=calls))
 
     def _calls(self, output: Output) -> Sequence[ToolCall]:
         """Only a call's opening can be forced, so the request fails if the model has not made it a demanded one."""
@@ -200,35 +203,41 @@ class Choice:
             raise ApiError(400, message, param="tool_choice", code="tool_use_failed")
         return calls
 
-    def _delta(self, text: str, end: int | None) -> Delta:
+    def _delta(self, text: str, end: int | None, *, is_last: bool) -> Delta:
         """Returns what is unsent of the text up to `end`, and the tokens that begin there."""
         sent, body = self._sent, self._body
-        new, tokens = text[sent.characters : end], self._tokens(text, end)[sent.tokens :]
+        new, tokens = text[sent.characters : end], self._tokens(text, end, is_last=is_last)[sent.tokens :]
         sent.characters, sent.tokens = sent.characters + len(new), sent.tokens + len(tokens)
         if isinstance(body, CompletionRequest) and body.echo and not sent.has_echo:
             new, tokens, sent.has_echo = self._prompt_text + new, self._prompt_tokens() + tokens, True
         return Delta(self._index, new, None, self.size, None if self._served.options.top_logprobs is None else tokens)
 
-    def _tokens(self, text: str, end: int | None) -> list[ScoredToken]:
+    def _tokens(self, text: str, end: int | None, *, is_last: bool) -> list[ScoredToken]:
         if self._last is None or not (scores := self._last.search.best.logprobs):
             return []
         if not isinstance(self._body, CompletionRequest):  # a message has no end token, and a completion does
             scores = scores[: len(self._last.search.best.tokens)]
-        offsets = self._served.texts.offsets((each.token for each in scores), text)
+        # The prompt's last space may have been left for the first token to begin with.
+        owed = " " if self._last.job.prompt.banned_first and self._prompt_text.endswith(" ") else ""
+        places = self._served.texts.placed((each.token for each in scores), owed + text)
+        settled = places if is_last else takewhile(lambda place: not place.may_grow, places)
         return [
-            ScoredToken(each.token, len(self._prompt_text) + offset, each)
-            for each, offset in zip(scores, offsets, strict=True)
-            if end is None or offset < end
+            ScoredToken(each.token, len(self._prompt_text) - len(owed) + place.offset, place.name, each)
+            for each, place in zip(scores, settled, strict=False)
+            if end is None or place.offset < len(owed) + end
         ]
 
     def _prompt_tokens(self) -> list[ScoredToken]:
-        """Leaves out a start token that the client did not send, so that the tokens line up with its own."""
+        """Leaves out the special tokens that the client did not send, so that the tokens line up with its own."""
         if self._last is None or not self._last.options.scores_prompt:
             return []
-        texts, ids, scores = self._served.texts, list(self._last.job.prompt.ids), self._last.prompt_logprobs
-        if texts.is_special(ids[0]) and not self._prompt_text.startswith(texts.text(ids[:1])):
-            ids, scores = ids[1:], scores[1:]
-        return list(map(ScoredToken, ids, texts.offsets(ids, self._prompt_text), [None, *scores]))
+        texts, ids = self._served.texts, self._last.job.prompt.ids
+        own = texts.unframed(ids, self._prompt_text)
+        places, scores = texts.placed(ids[own], self._prompt_text), [None, *self._last.prompt_logprobs[own]]
+        return [
+            ScoredToken(token, place.offset, place.name, score)
+            for token, place, score in zip(ids[own], places, scores, strict=False)
+        ]
 
     @cached_property
     def _prompt_text(self) -> str:

@@ -7,12 +7,10 @@ from accel_train.data.records import Record
 from accel_train.data.tokens.encoding import Encoder, PromptTokens, encode_prompt
 from accel_train.generation.decoding import Job
 from accel_train.generation.predictor import Predictor
-from accel_train.generation.prompt import as_prompt
+from accel_train.generation.prompt import Continuation, Prompt, as_prompt
 from accel_train.inference.dry_run import DryRunPredictor
 from accel_train.models.kinds import ModelKind, end_ids
 from accel_train.tasks.base import Task, overrides
-
-_CONTEXT_TOKENS = 32
 
 
 def raw_record(prompt: str | list[int], place: str) -> Record:
@@ -27,22 +25,22 @@ class RawCompletion:
         self._task, self._dry_run, self._encoder = task, dry_run, encoder
 
     def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> list[str]:
-        tokens = [self._tokens(record.values["prompt"]) for record in inputs]
-        outputs = predictor.generate([as_prompt(each, self._encoder) for each in tokens], self._end_ids, [])
-        return list(map(self._continuation, tokens, outputs))
+        prompts, continuations = predictor.once(self._prompts, inputs, predictor.generation.max_new_tokens > 0)
+        outputs = predictor.generate(prompts, self._end_ids, [])
+        return list(map(Continuation.text, continuations, outputs))
 
-    def _tokens(self, prompt: object) -> PromptTokens:
+    def _prompts(self, inputs: Sequence[Record], is_continued: bool) -> tuple[list[Prompt], list[Continuation]]:
+        tokens = [self._tokens(record.values["prompt"], is_continued) for record in inputs]
+        continued = tokens if self._task.kind is ModelKind.CAUSAL else [each._replace(ids=[]) for each in tokens]
+        prompts = [as_prompt(each, self._encoder) for each in tokens]
+        return prompts, [Continuation(each, self._encoder) for each in continued]
+
+    def _tokens(self, prompt: object, is_continued: bool) -> PromptTokens:
         if isinstance(prompt, list):
             return PromptTokens(prompt, owes_space=False)
-        ids, owes_space = encode_prompt(self._encoder.backend, str(prompt))
+        text, encoder = str(prompt), self._encoder
+        ids, owes_space = encode_prompt(encoder.backend, text) if is_continued else (encoder.ids(text), False)
         return PromptTokens(ids if ids[: len(self._start)] == self._start else self._start + ids, owes_space)
-
-    def _continuation(self, prompt: PromptTokens, new: list[int]) -> str:
-        """Decodes the prompt's end too, since some tokenizers drop the space that a text begins with."""
-        before = prompt.ids[-_CONTEXT_TOKENS:] if self._task.kind is ModelKind.CAUSAL else []
-        text, known = self._encoder.text(before + new), self._encoder.text(before)
-        known = known if text.startswith(known) else known.rstrip("\ufffd")  # the output completes a character
-        return text[len(known) :].removeprefix(" " * prompt.owes_space)
 
     @cached_property
     def _start(self) -> list[int]:

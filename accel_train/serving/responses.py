@@ -67,17 +67,17 @@ class ResponseBuilder:
         return {"index": index, **whole} if self._body.stream else whole
 
     def _text_logprobs(self, tokens: Sequence[ScoredToken]) -> dict[str, Any]:
-        def top(score: TokenLogprob) -> dict[str, float]:
+        def top(score: TokenLogprob, name: str) -> dict[str, float]:
             """Holds the chosen token too. Where two tokens are spelled alike, the likelier stays."""
             named: dict[str, float] = {}
             for token, logprob in [*score.top, score[:2]]:
-                named.setdefault(self._texts.name(token), logprob)
+                named.setdefault(name if token == score.token else self._texts.name(token), logprob)
             return named
 
         return {
-            "tokens": [self._texts.name(each.token) for each in tokens],
+            "tokens": [each.name for each in tokens],
             "token_logprobs": [each.score and each.score.logprob for each in tokens],
-            "top_logprobs": [each.score and top(each.score) for each in tokens],
+            "top_logprobs": [each.score and top(each.score, each.name) for each in tokens],
             "text_offset": [each.offset for each in tokens],
         }
 

@@ -17,7 +17,7 @@ from accel_train.data.records import Column, Record
 from accel_train.data.tokens.cache import TokenCache
 from accel_train.data.tokens.encoding import PromptTokens, encode_prompt
 from accel_train.errors import UserError
-from accel_train.generation.prompt import as_prompt
+from accel_train.generation.prompt import Continuation, Prompt, as_prompt
 from accel_train.models.kinds import ModelKind, end_ids
 from accel_train.registry import TASKS
 from accel_train.tasks.base import Task
@@ -95,23 +95,23 @@ class CausalLanguageModelling(Task[CausalOptions, Blocks]):
         """Returns what follows each input, up to the end of its document."""
         ends = list(dict.fromkeys([self.token_id("eos"), *end_ids(self.config)]))
         never = {self.tokenizer.bos_token_id, self.tokenizer.unk_token_id, self.tokenizer.pad_token_id} - {*ends, None}
-        texts = list(map(self._prompt_tokens, inputs))
-        prompts = [as_prompt(each._replace(ids=[self._start, *each.ids]), self.encoder) for each in texts]
-        outputs = predictor.generate(prompts, ends, sorted(never))
-        # Decoded together with its prompt, since some tokenizers drop the space that a text begins with.
-        return [
-            self.encoder.text(ids + new).removeprefix(self.encoder.text(ids)).removeprefix(" " * owes_space)
-            for (ids, owes_space), new in zip(texts, outputs, strict=True)
-        ]
+        prompts, continuations = predictor.once(self._prompts, inputs, predictor.generation.max_new_tokens > 0)
+        return list(map(Continuation.text, continuations, predictor.generate(prompts, ends, sorted(never))))
 
     def usage(self) -> str:
         start = self.tokenizer.convert_ids_to_tokens(self._start)
         return f"Begin a prompt with `{start}`. A document ends at `{self.tokenizer.eos_token}`."
 
-    def _prompt_tokens(self, record: Record) -> PromptTokens:
+    def _prompts(self, inputs: Sequence[Record], is_continued: bool) -> tuple[list[Prompt], list[Continuation]]:
+        """A text that is only scored keeps its last space, since no token follows to begin with it."""
+        texts = [self._prompt_tokens(record, is_continued) for record in inputs]
+        prompts = [as_prompt(each._replace(ids=[self._start, *each.ids]), self.encoder) for each in texts]
+        return prompts, [Continuation(each, self.encoder) for each in texts]
+
+    def _prompt_tokens(self, record: Record, is_continued: bool) -> PromptTokens:
         """Returns a prompt's tokens without any start token. An end token stays, as a part of what is continued."""
         text = record.values["text"]
-        if isinstance(text, str) and text[-1:].isspace():
+        if is_continued and isinstance(text, str) and text[-1:].isspace():
             ids, owes_space = encode_prompt(self.encoder.backend, text)
         else:
             [ids], owes_space = self.encoder.column([record], "text", markers=()).tolist(), False

@@ -26,6 +26,7 @@ from accel_train.data.hashing import Ints
 from accel_train.data.ragged import Ragged
 from accel_train.data.records import BadRecord, Record, Schema
 from accel_train.data.tokens.cache import TokenCache
+from accel_train.data.tokens.encoding import PromptTokens
 from accel_train.files import expanded
 from accel_train.generation.prompt import as_prompt
 from accel_train.metrics.calls import call_scorer
@@ -210,13 +211,16 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
         return chat.as_input()
 
     def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> list[Output]:
-        asked = list(map(Chat.of, inputs))
-        chats = [self._tokens.prompt(self._template.prompt(chat)) for chat in asked]
-        whole = Ragged.of([each.ids for each in chats])
+        asked, chats, whole = predictor.once(self._prompt_tokens, inputs)
         rows = _shortened(whole, predictor.cut(whole, self.data.max_length).lengths).tolist()
         prompts = [as_prompt(chat._replace(ids=ids), self.encoder) for chat, ids in zip(chats, rows, strict=True)]
         outputs = predictor.generate(prompts, self._end_ids, [])
         return [self._output(ids, chat) for ids, chat in zip(outputs, asked, strict=True)]
+
+    def _prompt_tokens(self, inputs: Sequence[Record]) -> tuple[list[Chat], list[PromptTokens], Ragged]:
+        asked = list(map(Chat.of, inputs))
+        chats = [self._tokens.prompt(self._template.prompt(chat)) for chat in asked]
+        return asked, chats, Ragged.of([each.ids for each in chats])
 
     def _output(self, ids: list[int], chat: Chat) -> Output:
         """Special tokens that mark calls are shown only in a text that has a call, or tries to."""

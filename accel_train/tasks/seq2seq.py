@@ -101,7 +101,8 @@ class Seq2Seq(Task[Seq2SeqOptions, WholeRecords]):
         return self.copies(inputs, "source")
 
     def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> list[str]:
-        sources = self._frame.around(predictor.cut(self._sources(inputs), self.data.max_length - self._frame.size))
+        whole = predictor.once(self._sources, inputs)
+        sources = self._frame.around(predictor.cut(whole, self.data.max_length - self._frame.size))
         outputs = predictor.generate(list(map(Prompt, sources.tolist())), [self.token_id("eos")], [])
         return [self.encoder.text(ids).strip() for ids in outputs]
 

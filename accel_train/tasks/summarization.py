@@ -126,7 +126,7 @@ class Summarization(Task[SummarizationOptions, WholeRecords]):
         return self.copies(inputs, "source")
 
     def predict(self, predictor: Predictor, inputs: Sequence[Record]) -> list[str]:
-        articles = predictor.cut(self._column(inputs, "source"), self.data.max_length - 1)
+        articles = predictor.cut(predictor.once(self._column, inputs, "source"), self.data.max_length - 1)
         tokens, positions, in_summary = self._laid_out(articles, Ragged.repeated([], len(inputs)))
         sides = self._sides(in_summary)
         types = [None] * len(inputs) if sides is None else tokens.like(sides).tolist()

@@ -56,6 +56,13 @@ def test_each_answer_follows_the_history_as_in_generate(chat, trained):
     assert "generation.max_new_tokens=4" in result.stderr
 
 
+def test_each_message_is_tokenised_once(chat, monkeypatch):
+    texts, prompt = [], ChatTokenizer.prompt
+    monkeypatch.setattr(ChatTokenizer, "prompt", lambda self, text: (texts.append(text), prompt(self, text))[1])
+    chat("Count.\nAgain.\n", *ROOMY, "generation.min_new_tokens=4")
+    assert ["Again." in text for text in texts if "Count." in text] == [False, True]
+
+
 def test_commands_start_afresh_and_leave(chat, asked):
     chat("one\n/new\n/usr is two\n/system Be kind.\nthree\n/new\nfour\n/exit\nfive\n", *ROOMY)
     assert asked == [["one"], ["/usr is two"], ["Be kind.", "three"], ["Be kind.", "four"]]

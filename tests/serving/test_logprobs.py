@@ -1,5 +1,6 @@
 import json
 import shutil
+from itertools import accumulate
 from pathlib import Path
 
 import openai
@@ -55,6 +56,37 @@ def test_a_text_is_scored_with_no_new_token_and_its_tokens_are_placed_in_it(serv
     assert got.token_logprobs == [None, *(pytest.approx(each, abs=1e-4) for each in expected.tolist()[1:])]
     assert got.text_offset == [start for start, _ in encoded.offset_mapping]
     assert "bytes:\\xe6" in got.tokens
+
+
+@pytest.mark.parametrize("name", ["llama", "chat", "summaries"])
+@pytest.mark.parametrize("new", [0, 3])
+def test_echoed_tokens_join_to_the_text_and_begin_at_their_offsets(served, trained, name, new):
+    tokenizer = AutoTokenizer.from_pretrained(trained(name).model)
+    prompts = ["The sky, then", "<|endoftext|>the", "<|endoftext|><|endoftext|>the<|endoftext|>", "the sky ", "a\n\n"]
+    prompts = prompts[:1] if name == "summaries" else prompts  # its tokenizer has no token for a space
+    [word] = tokenizer.encode(" a", add_special_tokens=False)
+    options = {"max_tokens": new, "temperature": 0, "logit_bias": {word: 100}, "echo": True, "logprobs": 0}
+    for prompt in prompts:
+        [choice] = served(name).complete(prompt, **options).choices
+        got = choice.logprobs
+        assert choice.text.startswith(prompt)
+        assert "".join(got.tokens) == choice.text
+        assert got.text_offset == list(accumulate(map(len, got.tokens[:-1]), initial=0))
+        assert all(top[token] == own for token, own, top, _ in list(zip(*map(vars(got).get, FIELDS), strict=True))[1:])
+        chunks = served(name).complete(prompt, **options, stream=True)
+        assert [token for chunk in chunks for token in chunk.choices[0].logprobs.tokens] == got.tokens
+
+
+def test_a_prompts_last_space_is_scored_alone_or_with_the_next_word(served, trained):
+    server, folder = served("llama"), trained("llama").model
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    ids, [space], [word] = map(tokenizer.encode, ("the sky", " ", " a"))
+    expected = stock_logprobs(folder, [tokenizer.eos_token_id, *ids])[-1]
+    for token, new, echo in ((space, 0, True), (word, 1, True), (word, 1, False)):
+        options = {"max_tokens": new, "logit_bias": {word: 100}, "echo": echo, "logprobs": 0}
+        got = server.complete("the sky ", **options).choices[0].logprobs
+        assert (got.tokens[-1], got.text_offset[-1]) == (tokenizer.decode(token), 7)
+        assert got.token_logprobs[-1] == pytest.approx(expected[token].item(), abs=1e-4)
 
 
 @pytest.mark.parametrize(("name", "echo"), [("gpt2", True), ("gpt2", False), ("t5", False), ("summaries", True)])
@@ -167,7 +199,9 @@ def test_sentencepiece_tokens_keep_their_spaces_and_bytes():
     texts = TokenTexts(Encoder(PreTrainedTokenizerFast(tokenizer_object=backend), parse_special_tokens=True))
     ids = backend.encode("aéb b").ids
     assert list(map(texts.name, ids)) == [" a", "bytes:\\xc3", "bytes:\\xa9", "b", " b"]
-    assert list(texts.offsets(ids, "aéb b")) == [0, 1, 1, 2, 3]
+    places = list(texts.placed(ids, "aéb b"))
+    assert [each.offset for each in places] == [0, 1, 1, 2, 3]
+    assert [each.name for each in places] == ["a", "bytes:\\xc3", "bytes:\\xa9", "b", " b"]
 
 
 @pytest.mark.slow

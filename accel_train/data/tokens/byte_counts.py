@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from accel_train.data.hashing import Ints
+from accel_train.data.tokens.token_bytes import TokenBytes
 
-_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _UNSPACED = "\u0e00-\u0e7f\u2e80-\u30ff\u3400-\u9fff\uff00-\uffef"  # Thai, Chinese and Japanese
 _JOINS_LEFT = re.compile(rf"[-.,;:!?%)\]}}'\u2019\u201d/_{_UNSPACED}]")
 _JOINS_RIGHT = re.compile(rf"[-$#@(\[{{'\"\u2018\u2019\u201c/_{_UNSPACED}]")
@@ -34,8 +34,8 @@ class ByteCounter:
         backend = self._backend = tokenizer.backend_tokenizer
         self._added, self._special = backend.get_added_tokens_decoder(), set(tokenizer.all_special_ids)
         self._special |= {number for number, token in self._added.items() if token.special}
-        self._is_byte_level = backend.decoder is not None and backend.decoder.decode(["Ã©"]) == "é"
-        self._space = "Ġ" if self._is_byte_level else "▁"
+        self._bytes = TokenBytes(backend)
+        self._space = "Ġ" if self._bytes.is_byte_level else "▁"
         self._prefix = getattr(backend.model, "continuing_subword_prefix", None) or ""
         self._suffix = getattr(backend.model, "end_of_word_suffix", None) or ""
         probe = "".join(tokenizer.tokenize("a a")).replace(self._space, " ")
@@ -54,13 +54,11 @@ class ByteCounter:
         if piece is None or token in self._special:
             return _Spelling(False, 0, False, False)
         if token in self._added:
-            bare = piece if self._is_byte_level else piece.replace(self._space, " ")
+            bare = piece if self._bytes.is_byte_level else piece.replace(self._space, " ")
             size = len(bare.encode())
-        elif not self._is_byte_level and _BYTE.fullmatch(piece):
-            bare, size = piece, 1
         else:
             bare = piece.removeprefix(self._prefix).removesuffix(self._suffix).replace(self._space, " ")
-            size = len(bare) if self._is_byte_level else len(bare.encode())
+            size = len(self._bytes.of_symbols(bare))
         if self._drops_spaces:
             begins_word = not (self._prefix and piece.startswith(self._prefix))
             ends_word = piece.endswith(self._suffix) or token in self._added

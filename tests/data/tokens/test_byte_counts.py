@@ -5,6 +5,9 @@ import pytest
 import transformers as tf
 
 from accel_train.data.tokens.byte_counts import ByteCounter
+from accel_train.data.tokens.encoding import Encoder, PromptTokens
+from accel_train.data.tokens.token_bytes import TokenBytes
+from accel_train.generation.prompt import Continuation
 
 LATIN = "The naïve café (a well-known one) isn't unbelievably far, says Zoë."
 JAPANESE = "今日は良い天気ですね。カタカナも、書きます。"
@@ -28,6 +31,22 @@ KINDS = {
     "wordpiece": lambda: trained(tf.BertTokenizer(do_lower_case=False), size=110),
     "suffix": lambda: trained(tf.OpenAIGPTTokenizer(), size=110),
 }
+
+
+@pytest.mark.parametrize("kind", ["byte level", "byte fallback"])
+def test_the_tokens_bytes_join_to_the_text(kind):
+    tokenizer, text = KINDS[kind](), f"{UNSEEN} \ufffd{JAPANESE}"
+    ids, decoded = tokenizer.encode(text, add_special_tokens=False), TokenBytes(tokenizer.backend_tokenizer)
+    assert b"".join(map(decoded.after, [None, *ids], ids)) == text.encode()
+    assert b"".join(map(decoded.within_text, ids)).removeprefix(b" ") == text.encode()
+
+
+@pytest.mark.parametrize("last", ["", "a", "aa"])
+def test_a_continuation_is_whole_wherever_the_prompts_characters_are_cut(last):
+    encoder = Encoder(with_byte_fallback(), parse_special_tokens=False)
+    prompt = encoder.ids("한" * 20 + last)
+    new = encoder.ids("한" * 20 + last + "글 a")[len(prompt) :]
+    assert Continuation(PromptTokens(prompt, owes_space=False), encoder).text(new) == "글 a"
 
 
 @pytest.mark.quick
