@@ -20,7 +20,6 @@ from accel_train.gc_tuning import reduced_gc
 from accel_train.inference.saved_model import SavedModel
 from accel_train.runs.folder import RunFolder
 
-_DATA = ("data.train", "data.validation", "data.test")
 _MODELS = ("RUN", "model.name", "tokenizer.name")
 
 checkpoint_option = click.option("--checkpoint", metavar="best|last|STEP", help="Other weights than the final ones.")
@@ -105,7 +104,7 @@ def _reads(key: str, name: str, output: Path) -> bool:
         return output.exists() and output.samefile(source)
     if key in _MODELS:  # no file of a model is JSON lines, so earlier predictions beside it may be replaced
         return output.exists() and output.suffix != ".jsonl" and output.parent.resolve() == source.resolve()
-    if key not in _DATA or "://" in name.removeprefix("file://"):
+    if key not in DATA_KEYS or "://" in name.removeprefix("file://"):
         return False
     if output.parent.resolve() == source.resolve() or output.absolute().match(str(source.absolute())):
         return True

@@ -17,11 +17,11 @@ from accel_train.cli.common import (
 from accel_train.cli.harness import harness_options
 from accel_train.errors import UserError
 from accel_train.files import expanded, write_output
-from accel_train.inference.comparing import compare
 from accel_train.inference.evaluate import evaluate
 from accel_train.inference.harness import Benchmark, find_benchmarked, score_benchmark
 from accel_train.inference.predictions import SUFFIXES, write_predictions
 from accel_train.inference.saved_model import find_saved_model
+from accel_train.inference.significance import compare
 from accel_train.tracking.scores import say_scores
 
 

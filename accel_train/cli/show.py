@@ -86,6 +86,8 @@ def status(run: Path) -> None:
     for card in read_scorecards(folder.scores) if state == "finished" else ():
         for sentence in verdicts(card):
             print(printable(sentence))
+    if folder.awaits_verdict():
+        print("Its baselines have not been scored yet.")
     raise SystemExit(state != "finished")
 
 

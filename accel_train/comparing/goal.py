@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 from accel_train.errors import UserError
-from accel_train.metrics.scorers import LOWER_IS_BETTER
+from accel_train.metrics.scorers import sign_of
 
 _SIGNS = {"min": -1, "max": 1}
 
@@ -34,7 +34,7 @@ class Goal(NamedTuple):
 
     @property
     def sign(self) -> int:
-        return self.told or (-1 if self.name in LOWER_IS_BETTER or self.name.endswith("_loss") else 1)
+        return self.told or sign_of(self.metric)
 
     def merit(self, scores: Mapping[str, Any]) -> float | None:
         """Returns the score with the sign that makes higher better, or None if there is no finite one."""

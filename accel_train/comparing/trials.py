@@ -5,12 +5,10 @@ import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from accel_train.comparing.goal import Goal
 from accel_train.comparing.space import Combination
 from accel_train.config.identity import short_hash
-from accel_train.config.keys import dotted
 from accel_train.config.recipes import read_words
 from accel_train.config.resolving import RunRequest, resolve
 from accel_train.config.settings import Settings
@@ -19,12 +17,10 @@ from accel_train.data.corpus import Corpus, find_corpus
 from accel_train.errors import UserError
 from accel_train.files import expanded, fingerprint
 from accel_train.gc_tuning import reduced_gc
-from accel_train.metrics.scorers import LOWER_IS_BETTER
-from accel_train.models.kinds import ModelKind
+from accel_train.plan.yardstick import Yardstick
 from accel_train.registry import METRICS, TASKS
 from accel_train.runs.folder import RunFolder
 from accel_train.runs.naming import base_digests, folder_of, identity_of, name_of_run
-from accel_train.tasks.base import has_own_loss, overrides
 from accel_train.training.command import shown_words
 
 _VALIDATIONS = 8
@@ -48,16 +44,6 @@ class Trial:
     @property
     def label(self) -> str:
         return shlex.join(f"{key}={value}" for key, value in self.tried.items())
-
-
-@dataclass(frozen=True)
-class _Yardstick:
-    """Holds what a trial's validation scores depend on, besides the model."""
-
-    records: str
-    tokenizer: str | None
-    """It is None where the loss is not by token."""
-    of_the_loss: dict[str, Any]
 
 
 def plan_trials(words: Sequence[str], combinations: Sequence[Combination], goal: Goal) -> list[Trial]:
@@ -85,7 +71,7 @@ def plan_trials(words: Sequence[str], combinations: Sequence[Combination], goal:
                 "training. To compare ways to decode or to score, give them to `accel-train eval RUN`."
             )
         yardsticks.append(yardstick)
-    _check_comparable(yardsticks, goal)
+    _check_comparable(corpora, yardsticks, goal)
     planned = list(trials.values())
     if "eval.every" not in requests[0].typed and any("eval.every" in read_words(each.words)[0] for each in planned):
         say(f"Each trial is validated about {_VALIDATIONS} times, to find poor ones early. To choose, give eval.every.")
@@ -114,7 +100,7 @@ def _refuse_unfit(settings: Settings, goal: Goal) -> None:
     is_foreign = TASKS.plugin_of(settings.task.name) or any(
         name not in METRICS.names() or METRICS.plugin_of(name) for name in metrics
     )
-    if is_foreign and not (goal.told or goal.name in LOWER_IS_BETTER or _HIGHER_IS_BETTER.fullmatch(goal.name)):
+    if is_foreign and not (goal.told or goal.sign < 0 or _HIGHER_IS_BETTER.fullmatch(goal.name)):
         raise UserError(f"Which way is {goal.metric} better? Give --best {goal.metric}:min or {goal.metric}:max.")
 
 
@@ -127,7 +113,7 @@ def _blamed_on(tried: dict[str, str]) -> Iterator[None]:
         raise UserError(*(f"With {label}: {problem}" for problem in error.problems)) from None
 
 
-def _planned(words: list[str], tried: dict[str, str], request: RunRequest, corpus: Corpus) -> tuple[Trial, _Yardstick]:
+def _planned(words: list[str], tried: dict[str, str], request: RunRequest, corpus: Corpus) -> tuple[Trial, Yardstick]:
     with reduced_gc():
         from accel_train.models.transformers_log import warnings_relayed
         from accel_train.optim.schedules import Schedule
@@ -140,24 +126,17 @@ def _planned(words: list[str], tried: dict[str, str], request: RunRequest, corpu
         plan = make_plan(settings, corpus)
     if (validation := plan.stages[-1].validation) is None:
         raise UserError("There are no validation records to choose by. Give data.validation or a validation_fraction.")
-    total, task = plan.sampler.total_steps, validation.task
+    total = plan.sampler.total_steps
     placed, folder = _placed(request, corpus)
     every = settings.eval.every
     usual = plan.sampler.epochs if every == "epoch" else every and total / every
     if usual < _VALIDATIONS and "eval.every" not in request.typed and not settings.train.early_stopping:
         placed.append(f"eval.every={max(1, total // _VALIDATIONS)}")
+    if settings.data.stratify and "data.stratify" not in request.typed:  # or it might resume an unstratified run
+        placed.append("data.stratify=true")
     assert isinstance(settings.schedule, Schedule)
     trial = Trial([*words, *placed], tried, folder, settings, total, settings.schedule.warmup_steps(total))
-
-    is_by_token = task.kind in (ModelKind.MASKED, ModelKind.CAUSAL, ModelKind.SEQ2SEQ) and not has_own_loss(task)
-    of_the_loss = dotted(task.options.model_dump(mode="json"), "task.")
-    if is_by_token:
-        of_the_loss |= {f"data.{key}": getattr(task.data, key) for key in ("max_length", "max_target_length")}
-    if overrides(task, "step_loss"):
-        of_the_loss["train.batch_size"] = plan.stages[-1].settings.train.batch_size
-    records = corpus.key("validation") if corpus.is_held_out("validation") else corpus.digests["validation"]
-    tokenizer = fingerprint(plan.spec.tokenizer.get_vocab()) if is_by_token else None
-    return trial, _Yardstick(fingerprint(records), tokenizer, of_the_loss)
+    return trial, Yardstick.of(validation, plan.stages[-1].settings)
 
 
 def _placed(request: RunRequest, corpus: Corpus) -> tuple[list[str], RunFolder]:
@@ -173,19 +152,26 @@ def _placed(request: RunRequest, corpus: Corpus) -> tuple[list[str], RunFolder]:
     return [f"name={name}", f"output_dir={path}"], RunFolder(path)
 
 
-def _check_comparable(yardsticks: Sequence[_Yardstick], goal: Goal) -> None:
-    if len({each.records for each in yardsticks}) > 1:
+def _check_comparable(corpora: Sequence[Corpus], yardsticks: Sequence[Yardstick], goal: Goal) -> None:
+    held = (
+        each.key("validation") if each.is_held_out("validation") else each.digests["validation"] for each in corpora
+    )
+    if len(set(map(fingerprint, held))) > 1:
         raise UserError(
             "The trials would be validated on different records, so their scores would not compare. "
             "Give them all the same data.validation=FILE."
+        )
+    if len({each.skipped for each in yardsticks}) > 1:
+        raise UserError(
+            "The trials would skip different validation records as too long, so their scores would not compare. "
+            "Add data.on_too_long=truncate."
         )
     if goal.name in _BY_TOKEN and len({each.tokenizer for each in yardsticks}) > 1:
         raise UserError(
             f"{goal.metric} is by token, and the trials have different tokenizers, so it would not compare. "
             "Choose by eval/bits_per_byte for a decoder, or by a score of the outputs, such as eval/chrf."
         )
-    first = yardsticks[0].of_the_loss
-    keys = {key for each in yardsticks for key, value in each.of_the_loss.items() if first.get(key) != value}
+    keys = {key for each in yardsticks for key in each.differing(yardsticks[0])}
     if keys and (goal.name in ("loss", "perplexity") or (goal.name in _BY_TOKEN and yardsticks[0].tokenizer)):
         warn(
             f"The trials differ in {' and '.join(sorted(keys))}, which may change what {goal.metric} measures: "

@@ -38,9 +38,11 @@ def write_held_out(folder: Path, sources: Sequence[Callable[[], Iterator[Record]
 
 
 def _lowest_of_each(hashes: Bits, strata: Ints, fraction: float) -> NDArray[np.bool_]:
-    """Copies share a hash, and so a side: those that would overrun their class's share are trained on."""
+    """Copies share a hash, so they count as one record, and stay on one side."""
+    hashes, firsts, copies = np.unique(hashes, return_index=True, return_inverse=True)
+    strata = strata[firsts]
     strata = np.where(np.bincount(strata)[strata] < _SMALLEST_CLASS, -1, strata)
     _, strata, sizes = np.unique(strata, return_inverse=True, return_counts=True)
     wanted = np.maximum(np.rint(fraction * sizes), sizes >= _SMALLEST_CLASS).astype(np.int64).clip(max=sizes - 1)
     limits = hashes[np.lexsort((hashes, strata))][sizes.cumsum() - sizes + wanted]
-    return hashes < limits[strata]
+    return (hashes < limits[strata])[copies]

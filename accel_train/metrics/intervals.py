@@ -7,6 +7,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from accel_train.data.hashing import sample
+
 Row = TypeVar("Row")
 Score = Callable[[Sequence[Row]], Mapping[str, float]]
 
@@ -20,7 +22,7 @@ _NEVER_NEGATIVE = ("loss", "bits_per_byte", "mae", "cer", "wer")
 
 
 class Estimate(NamedTuple):
-    """It is a score, with a value for each group. Those vary as if the score were their mean."""
+    """It is a score, with a value for each group. Those vary as the terms of a mean with its error would."""
 
     value: float
     by_group: np.ndarray
@@ -33,6 +35,8 @@ class Estimate(NamedTuple):
         """Pairs the groups, so that what makes a record hard for both sides cancels."""
         if len(self.by_group) == len(other.by_group):
             return Estimate(self.value - other.value, self.by_group - other.by_group)
+        if 0 in (self._error, other._error):
+            return Estimate(self.value - other.value, (self if other._error == 0 else other).by_group)
         fewer, more = sorted([self, other], key=lambda each: len(each.by_group))
         spread = np.arange(len(fewer.by_group), dtype=float)  # with no pairs, any values do that have both errors
         return Estimate(self.value - other.value, spread * math.hypot(fewer._error, more._error) / _error(spread))
@@ -45,6 +49,8 @@ class Estimate(NamedTuple):
         """Keeps it to what the metric can be. A share gets Wilson's, which has a width even if all rows are right."""
         value, error, name = self.value, self._error, metric.rpartition("/")[2]
         if _SHARE.search(name) and 0 <= value <= 1 and error >= 0:
+            if len(self._defined) < len(self.by_group):  # it is a share of only some rows, at least one a group
+                rows = len(self._defined)
             variance = value * (1 - value)
             inverse = self._t**2 * (error**2 / variance if variance else 1 / rows)
             half = math.sqrt(variance * inverse + inverse**2 / 4)
@@ -64,17 +70,31 @@ class Estimate(NamedTuple):
 
     @property
     def _t(self) -> float:
-        return float(np.interp(1 / max(1, len(self._defined) - 1), [1 / each for each in _T_95], [*_T_95.values()]))
+        """Has Satterthwaite's degrees of freedom, which are few if a few groups make most of the spread."""
+        count, freedom = len(self._defined), max(1.0, len(self._defined) - 1)
+        if 0 < self._error < math.inf:
+            kurtosis = np.mean(((self._defined - self._defined.mean()) / self._defined.std()) ** 4)
+            freedom = min(freedom, 2 * count / (kurtosis - (count - 3) / (count - 1)))
+        return float(np.interp(1 / freedom, [1 / each for each in _T_95], [*_T_95.values()]))
 
 
-def jackknife(score: Score[Row], rows: Sequence[Row], groups: Sequence[int]) -> dict[str, Estimate]:
-    """Leaves out each group in turn. It suits any metric, and scores the rows once for each group."""
-    whole, count = score(rows), len(set(groups))
-    left = _scores_by_group(score, rows, groups, inside=False)
-    return {
-        name: Estimate(value, np.array([count * value - (count - 1) * each.get(name, np.nan) for each in left]))
-        for name, value in whole.items()
-    }
+def jackknife(
+    score: Score[Row], rows: Sequence[Row], groups: Sequence[int], most: int | None = None
+) -> dict[str, Estimate]:
+    """Leaves out each group in turn, which suits any metric. The spread is found on `most` rows, and scaled to all.
+
+    A score that hangs on one group, as the AUC of a class with one record does, gets no interval.
+    """
+    whole, kept = score(rows), sample(len(rows), most, 0).tolist()
+    shrinking, groups = math.sqrt(len(kept) / max(1, len(rows))), [groups[at] for at in kept]
+    left = _scores_by_group(score, [rows[at] for at in kept], groups, inside=False)
+
+    def by_group(name: str) -> np.ndarray:
+        values = np.array([each.get(name, np.nan) for each in left])
+        return shrinking * (len(left) - 1) * (values.mean() - values) if left else values
+
+    with np.errstate(invalid="ignore"):
+        return {name: Estimate(value, by_group(name)) for name, value in whole.items()}
 
 
 def batch_means(score: Score[Row], rows: Sequence[Row], groups: Sequence[int]) -> dict[str, Estimate]:

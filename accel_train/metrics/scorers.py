@@ -30,6 +30,12 @@ LOWER_IS_BETTER = {
 _SAMPLE = (["the cat sat on a mat", "it rained all day"], ["the cat sat on the mat", "it rained all night"])
 
 
+def sign_of(metric: str) -> int:
+    """Returns the factor that makes a higher value of the metric the better one."""
+    name = metric.rpartition("/")[2]
+    return -1 if name in LOWER_IS_BETTER or name.endswith("_loss") else 1
+
+
 def load_metric(name: str, **options: Any) -> Scorer:
     """Returns a scorer for a registered metric, or else for what `evaluate.load` finds, with `options` bound."""
     if name in METRICS.names():

@@ -95,6 +95,15 @@ class RunFolder:
         step = self.metadata().get("extends_from")
         return self.checkpoints.path(step) if step in self.checkpoints.steps() else None
 
+    def results(self, *, has_adapter: bool) -> list[Path]:
+        """Returns the folders that a finished run has written."""
+        return [self.model, self.adapter] if has_adapter else [self.model]
+
+    def awaits_verdict(self) -> bool:
+        """Returns whether the run has finished, and was stopped before it had scored its baselines."""
+        metadata = self.metadata()
+        return metadata.get("status") == "finished" and metadata.get("judged") is False
+
     def scores_at(self, step: int) -> dict[str, float]:
         """Returns a step's validation scores. Test scores are left out, as they may be of an earlier step's weights."""
         rows = (row for row in self.metrics if row["step"] == step)

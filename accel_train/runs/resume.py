@@ -14,7 +14,7 @@ from accel_train.console import say
 from accel_train.data.corpus import Corpus
 from accel_train.errors import UserError
 from accel_train.runs.checkpoints import Totals, TrainState, find_damage, saved_state
-from accel_train.runs.folder import SETTINGS_FILE, RunFolder
+from accel_train.runs.folder import RunFolder
 from accel_train.runs.naming import folder_of, identity_of
 
 _FIXED_IN_A_BRANCH = ("model", "tokenizer", "task.name", "optimizer.name")
@@ -44,7 +44,7 @@ class StartingPoint:
 
 def began_in_0_1(request: RunRequest, corpus: Corpus) -> bool:
     """Returns whether these settings resume an unfinished run that read other data in 0.1: `corpus.as_in_0_1`."""
-    for folder, saved in _unfinished_runs(request.settings):
+    for folder, saved in _runs(request.settings):
         if _is_of_0_1(saved, request.settings, corpus) and corpus.as_in_0_1 is not corpus:
             say(
                 f"{folder} began in release 0.1, and goes on with the files and columns that it read then. "
@@ -59,7 +59,7 @@ def resumed_lr(request: RunRequest, corpus: Corpus) -> float | None:
     settings, rate = request.settings, request.unraised_rate
     if rate is None:
         return None
-    runs, unraised = dict(_unfinished_runs(settings)), settings.replacing(optimizer={"lr": rate})
+    runs, unraised = dict(_runs(settings)), settings.replacing(optimizer={"lr": rate})
     begun = [folder for folder, saved in runs.items() if _is_of_0_1(saved, unraised, corpus)]
     if not begun or any(not differences(saved, identity_of(settings, corpus)) for saved in runs.values()):
         return None
@@ -68,7 +68,7 @@ def resumed_lr(request: RunRequest, corpus: Corpus) -> float | None:
 
 
 def began_unstratified(request: RunRequest, corpus: Corpus) -> bool:
-    """Returns whether these settings mean, or branch from, a run from before a recipe stratified its held-out records.
+    """Returns whether these settings mean, or branch from, a run that differs in not stratifying as the recipe does.
 
     It keeps its split, or it would be validated on records that it has been trained on.
     """
@@ -76,23 +76,18 @@ def began_unstratified(request: RunRequest, corpus: Corpus) -> bool:
     if not settings.data.stratify or "data.stratify" in request.typed or settings.resume == "restart":
         return False
     if parent := settings.branches_from:
-        return _lacks_stratify(RunFolder(parent).config) or _lacks_stratify(parent / SETTINGS_FILE)
-    plain = settings.replacing(data={"stratify": False})
+        checkpoint = _checkpoint_of(parent)
+        return not find_damage(checkpoint) and "data.stratify" not in saved_state(checkpoint).identity
+    runs, plain = dict(_runs(settings, finished_too=True)), settings.replacing(data={"stratify": False})
     unraised = plain.replacing(optimizer={"lr": request.unraised_rate or plain.optimizer.lr})
-    for folder in map(RunFolder, _candidate_folders(settings)):
-        with suppress(UserError, OSError, KeyError):  # another run's damage is no concern of this one
-            saved = folder.metadata()["identity"]
-            if "data.stratify" in saved or not _lacks_stratify(folder.config):
-                continue
-            is_of_0_1 = any(_is_of_0_1(saved, each, corpus) for each in (plain, unraised))
-            if is_of_0_1 or not differences(saved, identity_of(plain, corpus)):
-                return True
+    if any(not differences(saved, identity_of(settings, corpus)) for saved in runs.values()):
+        return False
+    for folder, saved in runs.items():
+        is_of_0_1 = any(_is_of_0_1(saved, each, corpus) for each in (plain, unraised))
+        if is_of_0_1 or not differences(saved, identity_of(plain, corpus)):
+            say(f"{folder} began with data.stratify=false, and keeps that. For a new run, add data.stratify=true.")
+            return True
     return False
-
-
-def _lacks_stratify(file: Path) -> bool:
-    """A run's files list every setting that its release had."""
-    return file.is_file() and b"\n  stratify:" not in file.read_bytes()
 
 
 def _refuse_starting_again(folder: RunFolder) -> None:
@@ -185,10 +180,10 @@ def _is_of_0_1(saved: Identity, settings: Settings, corpus: Corpus) -> bool:
     return False
 
 
-def _unfinished_runs(settings: Settings) -> Iterator[tuple[Path, Identity]]:
+def _runs(settings: Settings, *, finished_too: bool = False) -> Iterator[tuple[Path, Identity]]:
     for folder in _candidate_folders(settings) if settings.resume == "auto" else ():
         with suppress(UserError, OSError):  # another run's damage is no concern of this one
-            if (metadata := RunFolder(folder).metadata()) and metadata.get("status") != "finished":
+            if (metadata := RunFolder(folder).metadata()) and (finished_too or metadata.get("status") != "finished"):
                 yield folder, metadata["identity"]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -192,11 +192,22 @@ class InstructionTuning(Task[ChatOptions, WholeRecords]):
 
     def scorers(self) -> list[Scorer]:
         """Scores the calls, if the records that it has made examples of have tools or calls."""
-        if not any(self._uses_tools(record) for cache in self._caches for record in cache.records()):
+        if not self._has_tools:
             return []
         if not self._call_format:
             warn("The calls that this chat template writes cannot be read back, so they stay text and are not scored.")
         return [call_scorer(self._call_format)] if self._call_format else []
+
+    def judged_by(self, metrics: Collection[str]) -> Sequence[str]:
+        deciding = [name for name in ("loss", "call_accuracy") if name in metrics]
+        return deciding or super().judged_by([name for name in metrics if name != "no_call_accuracy"])
+
+    def trivial_outputs(self, inputs: Sequence[Record]) -> dict[str, list[str]]:
+        return {"never calling a tool": [""] * len(inputs)} if self._has_tools and self._call_format else {}
+
+    @property
+    def _has_tools(self) -> bool:
+        return any(self._uses_tools(record) for cache in self._caches for record in cache.records())
 
     def conversation(
         self, messages: Sequence[Mapping[str, Any]], place: str, tools: Sequence[Mapping[str, Any]] = ()

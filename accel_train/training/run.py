@@ -65,6 +65,9 @@ def _has_work(request: RunRequest, identity: Identity, folder: RunFolder) -> boo
     folder.check_belongs_to(identity, request.settings.branches_from)
     if folder.metadata().get("status") != "finished" or _has_lost_its_model(request, folder):
         return True
+    if folder.awaits_verdict() and folder.checkpoints.steps():
+        say("This run has finished, and only its baselines are left to score.")
+        return True
     say(f"This run has already finished; its model is in {folder.model}. To redo it, add resume=restart.")
     note(folder, request)
     if "notes" in request.typed:
@@ -76,7 +79,7 @@ def _has_work(request: RunRequest, identity: Identity, folder: RunFolder) -> boo
 
 def _has_lost_its_model(request: RunRequest, folder: RunFolder) -> bool:
     """A finished run that has lost it resumes at its last checkpoint, where only finishing is left."""
-    for path in [folder.model, *([folder.adapter] if request.settings.model.lora.rank else [])]:
+    for path in folder.results(has_adapter=bool(request.settings.model.lora.rank)):
         if fault := find_model_damage(path):
             say(
                 f"This run has finished, but {path} has to be written again: {fault}. {manual_edit_hint(path)}".rstrip()

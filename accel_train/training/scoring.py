@@ -29,6 +29,8 @@ from accel_train.training.objective import Features, Objective, Sums, add_up, ch
 SAMPLES_KEPT = 8
 KEY = 0
 """It does not come from the seed, so that every run is scored on the same examples, with the same masks."""
+_MOST_JACKKNIFED, _MOST_RANKED = 10_000, 1000
+"""Outputs are scored once for each group, so an interval takes only so many. Retrieval costs their square."""
 _IS_TEXT, _TEXT_LOSS, _BYTES = "_is_text", "_text_loss", "_bytes"
 
 Tallies = Mapping[tuple[int, int], Counts]
@@ -135,7 +137,9 @@ class Scoring:
         of_counts = jackknife(self._of_counts, [*tallies.items()], [group for _, group in tallies]) if tallies else {}
         places = np.searchsorted(self.asked, [each.number for each in predictions])
         groups = (permute(places, len(self.asked), KEY) % GROUPS).tolist()
-        of_outputs = batch_means(self._of_texts, predictions, groups) | jackknife(self._of_outputs, predictions, groups)
+        most = _MOST_RANKED if self.dataset.task.kind is ModelKind.EMBEDDER else _MOST_JACKKNIFED
+        of_outputs = batch_means(self._of_texts, predictions, groups)
+        of_outputs |= jackknife(self._of_outputs, predictions, groups, most)
         return Estimates(*({key: each[key] for key in each if not is_detail(key)} for each in (of_counts, of_outputs)))
 
     def _steps(self, source: Dataset) -> list[Ints]:

@@ -17,7 +17,7 @@ from accel_train.distributed.hardware import Hardware
 from accel_train.distributed.parallelize import launched_backend, parallelize, replicate_frozen
 from accel_train.distributed.world import World
 from accel_train.errors import RunError, UserError, suggest
-from accel_train.metrics.scorers import LOWER_IS_BETTER
+from accel_train.metrics.scorers import sign_of
 from accel_train.models.networks.base import Distillation
 from accel_train.models.weights import read_tensors
 from accel_train.optim.schedules import Schedule
@@ -26,6 +26,7 @@ from accel_train.plan.plan import Plan, make_plan
 from accel_train.plan.summary import describe_plan
 from accel_train.runs.checkpoints import Best, TrainState, require_best, saved_state
 from accel_train.runs.folder import RunFolder
+from accel_train.runs.integrity import find_model_damage
 from accel_train.runs.resume import StartingPoint
 from accel_train.tasks.base import has_own_loss
 from accel_train.tracking.progress import ProgressDisplay, describe_metrics, describe_sample
@@ -95,6 +96,9 @@ class Trainer:
         self._best_by = self._best_metric(needed="checkpoint.best" in request.typed)
         self._latest: dict[str, Evaluation] = {}
         """They are by split. A run ends with a validation, so when it is judged they are of its last weights."""
+        self._has_model = world.on_main(
+            lambda: settings.resume != "restart" and folder.awaits_verdict() and not _has_lost_files(folder, settings)
+        )
         self._meter = Meter(state, world)
         self._recorder = Recorder(name, folder, request, state, is_main=world.is_main)
         self._logger = Logger(settings, state, self._meter, self._recorder, world, backend.hardware)
@@ -210,8 +214,11 @@ class Trainer:
                 say(f"test: {describe_metrics(tested)}")
                 scores |= tested
                 self._recorder.metrics(tested)
-            write_adapter(folder.adapter, self._backend)  # first, since merging fails if the base has gone
-            write_final_model(folder.model, settings, self._backend, self._name, chosen, scores)
+            if not self._has_model:
+                write_adapter(folder.adapter, self._backend)  # first, since merging fails if the base has gone
+                write_final_model(folder.model, settings, self._backend, self._name, chosen, scores)
+        if self._evaluator:
+            self._world.on_main(lambda: folder.record(judged=False))
         return scores, chosen.stage
 
     def _load_best(self) -> TrainState:
@@ -304,6 +311,10 @@ class Trainer:
         return is_over and not self._state.unvalidated
 
 
+def _has_lost_files(folder: RunFolder, settings: Settings) -> bool:
+    return any(map(find_model_damage, folder.results(has_adapter=bool(settings.model.lora.rank))))
+
+
 def _plan_run(settings: Settings, corpus: Corpus, world: World, start: StartingPoint) -> Plan:
     """Makes the plan, and notes in the state what of it a resumed run has to keep."""
     if settings.model.trust_remote_code:
@@ -349,7 +360,7 @@ def _warn_of_cooldown(start: StartingPoint, own: int | None) -> None:
 
 
 def _note_score(state: TrainState, metric: str, score: float) -> None:
-    sign = -1 if metric.rpartition("/")[2] in LOWER_IS_BETTER else 1
+    sign = sign_of(metric)
     if math.isfinite(score) and (state.best is None or sign * score > sign * state.best.value):
         state.best, state.unimproved = Best(step=state.step, value=score), 0
     else:

@@ -1,4 +1,3 @@
-import re
 from collections import Counter
 from pathlib import Path
 
@@ -7,7 +6,6 @@ from support import cli, json_lines, refusal, train, write_lines
 
 from accel_train.config.resolving import resolve
 from accel_train.data.corpus import find_corpus
-from accel_train.files import file_digest
 
 SIZES = {"usual": 900, "some": 85, "rare": 12, "lone": 1}
 
@@ -41,22 +39,23 @@ def test_copies_stay_on_one_side(deduplicate):
     assert len(trained + held) == sum(SIZES.values()) * (1 if deduplicate else 3)
 
 
+def test_an_oversampled_class_still_gets_a_record():
+    every = rows()
+    held = split(write_lines("a.jsonl", every + 4 * [each for each in every if each["label"] == "rare"]))[1]
+    assert Counter(label for _, label in held)["rare"] == 5
+
+
 def test_scores_are_held_out_as_one_class():
     scored = [{"text": f"Text {n}", "label": n / 7} for n in range(500)]
     assert len(split(write_lines("a.jsonl", scored))[1]) == 10
 
 
-def test_a_run_from_before_keeps_its_split(job):
-    settings = job("labels") | {"data.validation_fraction": 0.3, "train.stop_after": 1}
-    run = train("run", settings | {"data.stratify": False})
-    assert "data.stratify was" in refusal("train", **settings, output_dir="run")
-    saved, manifest = (run.folder / "checkpoints/step-000001" / name for name in ("accel_train.yaml", "manifest.json"))
-    digest = file_digest(saved)
-    for file in (run.folder / "config.yaml", saved):
-        file.write_text(re.sub(r"\n  stratify: .*", "", file.read_text()))
-    manifest.write_text(manifest.read_text().replace(digest, file_digest(saved)))
-    settings["train.stop_after"] = None
-    train("branch", settings | {"resume": run.folder / "checkpoints/step-000001"})
+def test_an_unstratified_run_keeps_its_split_through_resumes_and_branches(job):
+    settings = job("labels") | {"data.validation_fraction": 0.3}
+    train("run", settings | {"data.stratify": False, "train.stop_after": 1})
+    assert "data.stratify was" in refusal("train", "data.stratify=true", **settings, output_dir="run")
+    train("run", settings | {"train.stop_after": 2})
+    train("branch", settings | {"resume": "run/checkpoints/step-000002"})
     assert train("run", settings).facts["status"] == "finished"
     train("new", settings)
     for name in ("run", "branch", "new"):

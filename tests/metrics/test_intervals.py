@@ -38,6 +38,27 @@ def test_one_group_gives_no_interval():
     assert np.isnan(jackknife(mean, [1, 0], [0, 0])["mean"].bounded_interval("accuracy", 2)).all()
 
 
+def test_a_score_that_hangs_on_one_row_has_no_interval():
+    def of_positives(rows):
+        return mean(found) if (found := [each for each in rows if each]) else {}
+
+    assert np.isnan(jackknife(of_positives, [0.7] + [0] * 59, np.arange(60) % GROUPS)["mean"].interval()).all()
+
+
+def test_a_perfect_share_of_some_rows_counts_only_those():
+    def of_calls(rows):
+        return {"call_accuracy": 1.0 if any(rows) else np.nan}
+
+    estimate = batch_means(of_calls, [1] * 10 + [0] * 190, np.arange(200) % GROUPS)["call_accuracy"]
+    assert estimate.bounded_interval("call_accuracy", 200)[0] == pytest.approx(10 / (10 + 2.262**2), abs=1e-3)
+
+
+def test_a_sample_of_the_rows_gives_the_width_of_all():
+    rows = np.random.default_rng(0).normal(size=9000).tolist()
+    low, high = jackknife(mean, rows, np.arange(9000) % GROUPS, most=900)["mean"].interval()
+    assert ((low + high) / 2, (high - low) / 2) == (pytest.approx(np.mean(rows)), pytest.approx(0.0215, rel=0.3))
+
+
 def test_pairs_show_a_difference_that_the_two_intervals_hide():
     hardness = np.random.default_rng(0).normal(size=20)
     one, other = (jackknife(mean, each, range(20))["mean"] for each in (hardness + 0.01, hardness))

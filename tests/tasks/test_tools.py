@@ -282,6 +282,9 @@ def test_a_model_learns_to_call_and_is_scored_on_it_only_where_the_data_has_tool
     settings = sft(model, *({"messages": row, "tools": WEATHER} for row in rows)) | {"data.validation": "chats.jsonl"}
     run = train("run", settings | {"train.epochs": 120, "optimizer.lr": 0.01, "generation.max_new_tokens": 120})
     assert [run.values(f"eval/{name}_accuracy") for name in ("call", "call_name", "no_call")] == [[1], [1], [1]]
+    [card] = json.loads((run.folder / "scores.json").read_text())
+    assert card["scores"]["call_accuracy"]["baselines"]["never calling a tool"]["value"] == 0
+    assert len(card["worst"]) == len(rows)
 
     calls = [each["function"] for each in CHAT[1]["tool_calls"]]
     outputs = json_lines(cli("generate", "run", "--json", "--input", "chats.jsonl").stdout)

@@ -13,6 +13,7 @@ import torch
 from support import cli, json_lines, launch, load, mean_loss, one_epoch, refusal, train, write_lines
 
 from accel_train.metrics.scorers import chrf
+from accel_train.training.evaluation import Interrupted
 from accel_train.training.judging import judge
 
 FAST = {"optimizer.name": "adamw", "optimizer.lr": 3e-3, "train.batch_size": 16, "eval.generate_examples": 50}
@@ -132,6 +133,45 @@ def test_an_exported_model_is_set_beside_frequencies_that_have_not_seen_their_ow
     assert name == "word frequencies of these records"
     assert loss["value"] == pytest.approx(math.log(load("model").config.vocab_size))
     assert "only from a run's own folder" in said.stderr
+
+
+def test_one_example_cannot_show_a_gain(job):
+    run = train("run", job("llama") | {"data.validation": write_lines("b.txt", ["the value of the class"])})
+    assert {"the base model", "word frequencies"} == set(run.facts["no_better_than"])
+
+
+def test_the_same_command_completes_an_interrupted_verdict(job, monkeypatch):
+    def interrupted(*_):
+        raise Interrupted
+
+    settings = with_validation(job, "bert")
+    with monkeypatch.context() as patch:
+        patch.setattr(judge, "load_starting_weights", interrupted)
+        written = (train("run", settings).model / "model.safetensors").stat().st_mtime_ns
+    assert "have not been scored yet" in cli("status", "run").stdout
+    run = train("run", settings)
+    assert (run.model / "model.safetensors").stat().st_mtime_ns == written
+    assert list(baselines("run", "loss")) == ["word frequencies", "the base model"]
+    assert len(run.values("eval/loss")) == 1
+    assert "already finished" in train("run", settings).messages
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "values", "compared"),
+    [
+        ("embeddings", "train.batch_size", (4, 8), {"loss", "recall_at_10", "ndcg_at_10"}),
+        ("embeddings", "task.scale", (5, 20), {"recall_at_10", "ndcg_at_10"}),
+        ("t5", "data.max_target_length", (4, 16), {"chrf"}),
+    ],
+)
+def test_equal_weights_never_differ_by_more_than_noise(job, name, key, values, compared):
+    settings = with_validation(job, name, **{"optimizer.lr": 0, "train.steps": 1, "eval.baselines": False})
+    settings |= {"eval.generate_examples": 12, **({"generation.max_new_tokens": 2} if name == "t5" else {})}
+    for folder, value in zip("ab", values, strict=True):
+        train(folder, settings | {key: value})
+    results = json.loads(cli("eval", "a", "b").stdout)
+    assert {metric[5:] for metric in results if not metric.startswith(("eval/rouge", "eval/exact"))} == compared
+    assert not any(each["better"] for each in results.values())
 
 
 def test_a_denoiser_has_to_beat_copying_its_source(job):

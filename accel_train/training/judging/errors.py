@@ -4,6 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -30,20 +32,24 @@ _TOKENS_AT_ONCE = 1 << 20
 def every_record(evaluator: Evaluator, evaluation: Evaluation, corpus: Corpus) -> list[dict[str, Any]]:
     """Returns a row for each question of each record of the data set, in their order."""
     numbers = np.arange(evaluation.scoring.record_count)
-    return _rows(evaluator, evaluation, corpus, numbers, record_losses(evaluator, evaluation.scoring, numbers))
+    losses = record_losses(evaluator, evaluation.scoring, numbers)
+    return [row for _, row in _rows(evaluator, evaluation, corpus, numbers, losses)]
 
 
 def worst_records(evaluator: Evaluator, evaluation: Evaluation, corpus: Corpus) -> list[dict[str, Any]]:
-    """Returns the rows with the highest loss, among as many records as outputs may be made for."""
+    """Returns a row for each of the records with the highest loss, among as many as outputs are made for."""
     scoring = evaluation.scoring
     numbers = scoring.asked
     if not scoring.scores_outputs:
         numbers = sample(scoring.record_count, scoring.settings.eval.generate_examples, KEY)
     losses = record_losses(evaluator, scoring, numbers, _EXAMPLES_OF_A_LONG_RECORD)
     worst = np.array(sorted(sorted(losses, key=losses.__getitem__)[-_WORST_KEPT:]), np.int64)
-    rows = sorted(_rows(evaluator, evaluation, corpus, worst, losses), key=lambda row: -row["loss"])
+    rows = []
+    for _, turns in groupby(_rows(evaluator, evaluation, corpus, worst, losses), itemgetter(0)):
+        rows.append(min((row for _, row in turns), key=lambda row: row["output"] == row["reference"]))  # a wrong one
+    rows.sort(key=lambda row: -row["loss"])
     texts = ("place", "input", "output", "reference")
-    return [{key: _abridged(str(row[key])) for key in texts} | {"loss": row["loss"]} for row in rows[:_WORST_KEPT]]
+    return [{key: _abridged(str(row[key])) for key in texts} | {"loss": row["loss"]} for row in rows]
 
 
 def record_losses(evaluator: Evaluator, scoring: Scoring, numbers: Ints, most: int | None = None) -> dict[int, float]:
@@ -102,7 +108,7 @@ def _chunks(examples: Iterable[tuple[int, Batch]]) -> Iterator[list[tuple[int, B
 
 def _rows(
     evaluator: Evaluator, evaluation: Evaluation, corpus: Corpus, numbers: Ints, losses: dict[int, float]
-) -> list[dict[str, Any]]:
+) -> list[tuple[int, dict[str, Any]]]:
     scoring, wanted = evaluation.scoring, set(numbers.tolist())
     predictions = [each for each in evaluation.predictions if each.number in wanted]
     predictions += evaluator.predictions(scoring, np.setdiff1d(numbers, scoring.asked))
@@ -112,7 +118,7 @@ def _rows(
         place = current(each.record.place)
         return {"place": place, **each.as_texts(), "loss": losses.get(each.number), **each.output.as_json()}
 
-    return [row(each) for each in sorted(predictions, key=lambda each: each.number)]
+    return [(each.number, row(each)) for each in sorted(predictions, key=lambda each: each.number)]
 
 
 def _abridged(text: str) -> str:

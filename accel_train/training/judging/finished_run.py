@@ -1,6 +1,5 @@
 """Judges the model of a run that has finished, and keeps the verdict in its folder."""
 
-import shlex
 from collections.abc import Mapping
 
 from accel_train.console import say
@@ -42,5 +41,7 @@ def judge_run(
             prior = world.on_main(lambda: attempted(None, "The frequencies of the targets", keep_prior))
             cards = judge(evaluator, scored, plan.corpus, prior, folder, with_worst=True)
             world.on_main(lambda: attempted(None, f"The baselines in {folder.path}", lambda: keep(cards)))
+        world.on_main(lambda: attempted(None, f"The baselines in {folder.path}", lambda: folder.record(judged=True)))
     except Interrupted:
-        say(f"The baselines are left out. To score them: accel-train eval {shlex.quote(str(folder.path))}")
+        again = "run the same command" if evaluator.settings.checkpoint.keep != 0 else "use `accel-train eval`"
+        say(f"The baselines are left out. To score them, {again}.")

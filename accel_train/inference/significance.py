@@ -7,6 +7,7 @@ import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from accel_train.console import say
@@ -16,7 +17,8 @@ from accel_train.errors import UserError
 from accel_train.inference.evaluate import evaluate, scored_corpus, scored_split
 from accel_train.inference.saved_model import SavedModel
 from accel_train.metrics.intervals import Estimate
-from accel_train.metrics.scorers import LOWER_IS_BETTER
+from accel_train.metrics.scorers import sign_of
+from accel_train.plan.yardstick import Yardstick
 from accel_train.runs.scorecard import Interval, Score
 from accel_train.tracking.progress import is_minor
 from accel_train.tracking.scores import say_table, scored_on, with_interval
@@ -24,16 +26,15 @@ from accel_train.tracking.scores import say_table, scored_on, with_interval
 if TYPE_CHECKING:
     from accel_train.tasks.base import Task
 
-_IN_ANY_TOKENS = {"bits_per_byte"}
-
 
 class _Side(NamedTuple):
     name: str
     task: Task
     estimates: dict[str, Estimate]
     scores: dict[str, Score]
-    per_token: set[str]
-    """These metrics mean something else under another tokenizer."""
+    yardstick: Yardstick
+    of_the_loss: set[str]
+    """These metrics come from the loss's pass, rather than from outputs."""
 
 
 def compare(models: Mapping[str, SavedModel]) -> dict[str, dict[str, Any]]:
@@ -44,21 +45,38 @@ def compare(models: Mapping[str, SavedModel]) -> dict[str, dict[str, Any]]:
             f"{name} is for the task {saved.settings.task.name} and {other_name} for {other.settings.task.name}, so "
             "their scores do not compare. Score each alone."
         )
-    settings = other.request.settings.model_copy(update={"eval": saved.settings.eval})  # which chooses the sample
-    other = replace(other, request=replace(other.request, settings=settings))
+    settings, lengths = saved.settings, attrgetter("data.max_length", "data.max_target_length", "data.on_too_long")
+    alike = {"eval": dict(settings.eval), "train": {"batch_size": settings.train.batch_size}}
+    if lengths(settings) != lengths(other.settings):  # or each would skip records of its own
+        alike["data"] = {"on_too_long": "truncate"}
+    saved, other = (_with(each, alike) for each in (saved, other))
     split, corpora = scored_split(saved), [scored_corpus(saved), scored_corpus(other)]
     if len({_content(corpus, saved) for corpus in corpora}) > 1:
         raise UserError(f"{name} and {other_name} have different {split} records. Give both the same: data.test=FILE.")
     first, second = _scored(name, saved, corpora[0]), _scored(other_name, other, corpora[1])
-    shared = [metric for metric in first.estimates if metric in second.estimates]
-    if first.task.encoder.key != second.task.encoder.key and (left_out := [m for m in shared if m in first.per_token]):
-        say(f"The tokenizers differ, so these scores do not compare and are left out: {', '.join(left_out)}.")
-        shared = [metric for metric in shared if metric not in left_out]
+    shared = _comparable(first, second)
     if not shared:
-        raise UserError("These models have no score that compares. Score each alone.")
+        raise UserError(
+            "These models have no score that compares. Give both the same value of that, or score each alone."
+        )
     results = {metric: _compared(metric, first, second) for metric in shared}
     _say(results, first, second, split)
     return {f"{'test' if split == 'test' else 'eval'}/{metric}": each for metric, each in results.items()}
+
+
+def _with(saved: SavedModel, groups: Mapping[str, Mapping[str, Any]]) -> SavedModel:
+    return replace(saved, request=replace(saved.request, settings=saved.request.settings.replacing(**groups)))
+
+
+def _comparable(first: _Side, second: _Side) -> list[str]:
+    """Returns the metrics that measure the same thing on both sides, and says which do not."""
+    one, other = first.yardstick, second.yardstick
+    causes = sorted(one.differing(other)) + ["the tokenizer"] * (one.tokenizer != other.tokenizer)
+    unitless = {"reward_accuracy", *(["bits_per_byte"] if one.cut == other.cut else [])}
+    shared = [metric for metric in first.estimates if metric in second.estimates]
+    if left_out := [metric for metric in shared if causes and metric in first.of_the_loss - unitless]:
+        say(f"The runs differ in {' and '.join(causes)}, so these do not compare: {', '.join(left_out)}.")
+    return [metric for metric in shared if metric not in left_out]
 
 
 def _content(corpus: Corpus, saved: SavedModel) -> bytes:
@@ -69,19 +87,19 @@ def _content(corpus: Corpus, saved: SavedModel) -> bytes:
 def _scored(name: str, saved: SavedModel, corpus: Corpus) -> _Side:
     gc.collect()  # or the other model, which has cycles, may still hold its device
     evaluation = evaluate(saved, corpus).evaluation
-    from accel_train.training.judging.judge import estimates_of, scores_of
+    from accel_train.training.judging.verdict import estimates_of, scores_of
 
-    task, own = evaluation.scoring.dataset.task, estimates_of(evaluation)
-    per_token = own.of_counts.keys() - _IN_ANY_TOKENS if "perplexity" in own.of_counts else set()
-    return _Side(name, task, own.all, scores_of(evaluation.scoring, own, {}), per_token)
+    dataset, own = evaluation.scoring.dataset, estimates_of(evaluation)
+    scores, yardstick = scores_of(evaluation.scoring, own, {}), Yardstick.of(dataset, saved.settings)
+    return _Side(name, dataset.task, own.all, scores, yardstick, own.of_counts.keys() - own.of_outputs.keys())
 
 
 def _compared(metric: str, first: _Side, second: _Side) -> dict[str, Any]:
     difference = second.estimates[metric].minus(first.estimates[metric])
     low, high = difference.interval()
-    higher = second if low > 0 else first if high < 0 else None
-    lower = higher and (first if higher is second else second)
-    better = lower if metric.rpartition("/")[2] in LOWER_IS_BETTER else higher
+    better = None
+    if low > 0 or high < 0:
+        better = second if sign_of(metric) * difference.value > 0 else first
     if math.isclose(first.estimates[metric].value, second.estimates[metric].value, rel_tol=1e-6):  # only rounding
         better = None
     return {
