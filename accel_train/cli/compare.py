@@ -84,6 +84,8 @@ def sweep(words: tuple[str, ...], tried: tuple[str, ...], best: str, trials: int
         raise RunError(f"No trial finished with a score for {goal.metric}. The messages above say why.")
     values = shlex.join(f"{key}={value}" for key, value in scored[0].settings.items())
     say(f"The best is {values}, with {goal.metric} {figure(scored[0].metrics[goal.metric] or 0.0)}.", style="bold")
+    if unbeaten := scored[0].no_better_than:
+        say(f"Even that one is no better than {' or '.join(unbeaten)}.", style="bold yellow")
     if len(scored) > 1:
         both = shlex.join(row.folder for row in scored[:2])
         say(f"To see whether its lead is more than noise: accel-train eval {both}")

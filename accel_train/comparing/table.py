@@ -14,7 +14,7 @@ from accel_train.comparing.listing import Row
 from accel_train.console import figure, printable
 from accel_train.metrics.classes import is_detail
 
-_HEADLINES = ("rougeL", "spearman", "ndcg_at_10", "bits_per_byte", "f1", "accuracy", "f1_macro")
+_HEADLINES = ("rougeL", "spearman", "ndcg_at_10", "bits_per_byte", "f1", "f1_macro", "accuracy")
 """Beside its loss, a run is shown with the first of these that it has."""
 _MOST_SCORE_COLUMNS, _MOST_SETTINGS, _MOST_OF_A_NOTE = 4, 6, 200
 _GAP, _INDENT = "  ", "    "

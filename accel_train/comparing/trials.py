@@ -1,6 +1,5 @@
 """Turns a sweep's combinations into trials, and refuses the sweep unless all can train and their scores compare."""
 
-import re
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from accel_train.data.corpus import Corpus, find_corpus
 from accel_train.errors import UserError
 from accel_train.files import expanded, fingerprint
 from accel_train.gc_tuning import reduced_gc
+from accel_train.metrics.scorers import has_known_sign
 from accel_train.plan.yardstick import Yardstick
 from accel_train.registry import METRICS, TASKS
 from accel_train.runs.folder import RunFolder
@@ -26,7 +26,6 @@ from accel_train.training.command import shown_words
 _VALIDATIONS = 8
 """A trial is validated at least about this often, or its curve would tell nothing before its end."""
 _BY_TOKEN = ("loss", "perplexity", "accuracy")
-_HIGHER_IS_BETTER = re.compile(r"accuracy|f1(_.*)?|precision|recall|auc|bleu|rouge.*|chrf|exact_match|pearson|spearman")
 
 
 @dataclass(frozen=True)
@@ -100,7 +99,7 @@ def _refuse_unfit(settings: Settings, goal: Goal) -> None:
     is_foreign = TASKS.plugin_of(settings.task.name) or any(
         name not in METRICS.names() or METRICS.plugin_of(name) for name in metrics
     )
-    if is_foreign and not (goal.told or goal.sign < 0 or _HIGHER_IS_BETTER.fullmatch(goal.name)):
+    if is_foreign and not (goal.told or has_known_sign(goal.metric)):
         raise UserError(f"Which way is {goal.metric} better? Give --best {goal.metric}:min or {goal.metric}:max.")
 
 

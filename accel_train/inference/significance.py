@@ -17,8 +17,9 @@ from accel_train.errors import UserError
 from accel_train.inference.evaluate import evaluate, scored_corpus, scored_split
 from accel_train.inference.saved_model import SavedModel
 from accel_train.metrics.intervals import Estimate
-from accel_train.metrics.scorers import sign_of
+from accel_train.metrics.scorers import has_known_sign, sign_of
 from accel_train.plan.yardstick import Yardstick
+from accel_train.runs.folder import run_of
 from accel_train.runs.scorecard import Interval, Score
 from accel_train.tracking.progress import is_minor
 from accel_train.tracking.scores import say_table, scored_on, with_interval
@@ -43,7 +44,7 @@ def compare(models: Mapping[str, SavedModel]) -> dict[str, dict[str, Any]]:
     if saved.settings.task.name != other.settings.task.name:
         raise UserError(
             f"{name} is for the task {saved.settings.task.name} and {other_name} for {other.settings.task.name}, so "
-            "their scores do not compare. Score each alone."
+            "their scores do not compare. To score both on one task, give each one's model/ folder, and recipe=NAME."
         )
     settings, lengths = saved.settings, attrgetter("data.max_length", "data.max_target_length", "data.on_too_long")
     alike = {"eval": dict(settings.eval), "train": {"batch_size": settings.train.batch_size}}
@@ -61,6 +62,10 @@ def compare(models: Mapping[str, SavedModel]) -> dict[str, dict[str, Any]]:
         )
     results = {metric: _compared(metric, first, second) for metric in shared}
     _say(results, first, second, split)
+    for each, model in models.items():
+        run = run_of(model.folder) if model.folder and model.folder.name == "model" else None
+        if run and run.exists() and (unbeaten := run.metadata().get("no_better_than")):
+            say(f"{each} ended its run no better than {' or '.join(unbeaten)}.", style="bold yellow")
     return {f"{'test' if split == 'test' else 'eval'}/{metric}": each for metric, each in results.items()}
 
 
@@ -98,7 +103,7 @@ def _compared(metric: str, first: _Side, second: _Side) -> dict[str, Any]:
     difference = second.estimates[metric].minus(first.estimates[metric])
     low, high = difference.interval()
     better = None
-    if low > 0 or high < 0:
+    if (low > 0 or high < 0) and (has_known_sign(metric) or metric in first.task.judged_by(first.estimates)):
         better = second if sign_of(metric) * difference.value > 0 else first
     if math.isclose(first.estimates[metric].value, second.estimates[metric].value, rel_tol=1e-6):  # only rounding
         better = None
@@ -111,14 +116,17 @@ def _compared(metric: str, first: _Side, second: _Side) -> dict[str, Any]:
 
 
 def _say(results: Mapping[str, Mapping[str, Any]], first: _Side, second: _Side, split: str) -> None:
-    deciding = first.task.judged_by(results) or list(results)[:1]
-    say(f"Scores on {scored_on(first.scores[deciding[0]], split)}, with 95% intervals:", style="bold")
+    deciding = first.task.judged_by(results)
+    say(
+        f"Scores on {scored_on(first.scores[next(iter(deciding or results))], split)}, with 95% intervals:",
+        style="bold",
+    )
     rows = [
         [
             metric,
             *map(with_interval, [first.scores[metric].model, second.scores[metric].model]),
             with_interval(Interval(**each["difference"])),
-            each["better"] or "within noise",
+            each["better"] or ("within noise" if has_known_sign(metric) or metric in deciding else ""),
         ]
         for metric, each in results.items()
         if not is_minor(metric)

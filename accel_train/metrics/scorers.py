@@ -1,5 +1,6 @@
 """Turns a metric's name into a function that scores outputs. The built-in ones, unlike the Hub's, work offline."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
@@ -27,13 +28,22 @@ LOWER_IS_BETTER = {
 }
 """These are the scores whose best value is their lowest."""
 
+_AN_ERROR = re.compile(r"(.+_)?(loss|error|r?mse|mae|mape|nll)")
+_A_MERIT = re.compile(
+    r"(.+_)?accuracy|(f1|precision|recall|ndcg)(_.*)?|auc|(sacre)?bleu|rouge.*|chrf|exact_match|pearson|spearman"
+)
 _SAMPLE = (["the cat sat on a mat", "it rained all day"], ["the cat sat on the mat", "it rained all night"])
 
 
 def sign_of(metric: str) -> int:
     """Returns the factor that makes a higher value of the metric the better one."""
     name = metric.rpartition("/")[2]
-    return -1 if name in LOWER_IS_BETTER or name.endswith("_loss") else 1
+    return -1 if name in LOWER_IS_BETTER or _AN_ERROR.fullmatch(name) else 1
+
+
+def has_known_sign(metric: str) -> bool:
+    """Tells whether its name says which way is better. Otherwise `sign_of` only supposes that higher is."""
+    return sign_of(metric) < 0 or bool(_A_MERIT.fullmatch(metric.rpartition("/")[2]))
 
 
 def load_metric(name: str, **options: Any) -> Scorer:

@@ -26,7 +26,7 @@ from accel_train.data.tokens.cache import TokenCache
 from accel_train.data.tokens.encoding import Encoder
 from accel_train.errors import UserError
 from accel_train.metrics.priors import Prior
-from accel_train.metrics.scorers import Scorer
+from accel_train.metrics.scorers import Scorer, has_known_sign
 from accel_train.models.kinds import ModelKind
 from accel_train.tasks.outputs import Output
 
@@ -117,7 +117,8 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
 
     def describe(self, corpus: Corpus) -> dict[str, str]:
         """Returns the task's own lines of the plan, as a dict from heading to text."""
-        return {"classes": ", ".join(self.config.id2label.values())} if self.kind.has_labels else {}
+        has_classes = self.kind.has_labels and self.config.num_labels > 1
+        return {"classes": ", ".join(self.config.id2label.values())} if has_classes else {}
 
     def markers(self) -> list[int]:
         """Returns the ids of the special tokens that the task writes, so that any untrained ones get trained."""
@@ -222,11 +223,17 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         return []
 
     def judged_by(self, metrics: Collection[str]) -> Sequence[str]:
-        """Names the metrics in which a model has to beat a baseline, out of those that both have."""
-        return ["loss"] if "loss" in metrics else list(metrics)[:1]
+        """Names the metrics in which a model has to beat a baseline, out of those that both have.
+
+        By default that is the loss, or else the first whose name says which way is better.
+        """
+        return ["loss"] if "loss" in metrics else list(filter(has_known_sign, metrics))[:1]
 
     def trivial_outputs(self, inputs: Sequence[Record]) -> Mapping[str, Sequence[str | Output]]:
-        """Returns baselines that need no model: a dict from each one's name to its output for every input."""
+        """Returns baselines that need no model: a dict from each one's name to its output for every input.
+
+        They are scored by `score_outputs` and `eval.metrics`, so the task needs one of those.
+        """
         return {}
 
     def prior(self, targets: np.ndarray) -> Prior:

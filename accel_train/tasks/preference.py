@@ -130,7 +130,8 @@ class PreferenceTuning(InstructionTuning):
         return losses.sum(), {f"reward_{name}": each for name, each in rewards.items()}
 
     def _chat(self, record: Record) -> Chat:
-        return compared_chats(record)[0]
+        """An input for `predict` is a plain chat."""
+        return compared_chats(record)[0] if self.reference in record.values else super()._chat(record)
 
     def _uses_tools(self, record: Record) -> bool:
         return any(chat.uses_tools for chat in compared_chats(record))

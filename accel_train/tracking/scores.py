@@ -1,6 +1,7 @@
 """Words a scorecard, for the terminal and for the report."""
 
 import math
+import shlex
 from collections.abc import Sequence
 from itertools import groupby
 from operator import itemgetter
@@ -51,7 +52,17 @@ def verdicts(card: Scorecard) -> list[str]:
         sentences.append(
             f"This model is no better than {each.baseline}, {extent}: its {each.metric} is {own}, against {other}."
         )
+    if _ranks_well_and_chooses_badly(card) and (curve := card.precision_recall):
+        sentences.append(
+            f"Its auc shows that it does rank the records. Try the threshold {shlex.quote(curve.setting)}, "
+            "or train with task.class_weights=balanced."
+        )
     return sentences
+
+
+def _ranks_well_and_chooses_badly(card: Scorecard) -> bool:
+    auc, failed = card.scores.get("auc"), {each.metric for each in card.no_better_than}
+    return card.split == "validation" and failed == {"f1_macro"} and bool(auc and (auc.model.low or 0) > 0.5)
 
 
 def scored_on(score: Score, split: str) -> str:

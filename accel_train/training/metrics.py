@@ -78,7 +78,7 @@ class Meter:
         cause = "The rate is probably too high: lower optimizer.lr, or lengthen schedule.warmup."
         if self._state.precision == "fp16":
             cause = "The model probably overflows fp16: try train.precision=bf16 or fp32, or a lower optimizer.lr."
-        raise Diverged(f"At step {info.step.number} {fault}. {cause} The checkpoints from before it are kept.")
+        raise Diverged(f"At step {info.step.number} {fault}. {cause} Any checkpoints from before it are kept.")
 
 
 class Logger:

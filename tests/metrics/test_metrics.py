@@ -10,7 +10,14 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from accel_train.errors import UserError
 from accel_train.metrics.rouge import first_words, sentence_lines, words
-from accel_train.metrics.scorers import LOWER_IS_BETTER, class_scores, edit_distance, load_metric
+from accel_train.metrics.scorers import (
+    LOWER_IS_BETTER,
+    class_scores,
+    edit_distance,
+    has_known_sign,
+    load_metric,
+    sign_of,
+)
 from accel_train.registry import METRICS
 
 pytestmark = pytest.mark.quick
@@ -137,6 +144,12 @@ def test_lines_are_not_split_further():
 )
 def test_known_values(name, outputs, references, expected):
     assert load_metric(name)(outputs, references) == pytest.approx({name: expected})
+
+
+def test_a_metric_s_name_says_which_way_is_better():
+    signs = {"eval/rmse": -1, "abs_error": -1, "eval/news/loss": -1, "call_accuracy": 1, "ndcg_at_10": 1}
+    assert {name: sign_of(name) * has_known_sign(name) for name in signs} == signs
+    assert not has_known_sign("reward_rejected")
 
 
 def test_a_confusion_matrix_is_scored_over_the_classes_in_use():

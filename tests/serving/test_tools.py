@@ -58,7 +58,7 @@ def ask(tmp_path_factory):
         assert summary(streamed) == summary(whole)
         return streamed if options.get("user") == "streams" else whole
 
-    choice.end_id = load(run.model).config.eos_token_id
+    choice.model, choice.end_id = run.model, load(run.model).config.eos_token_id
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("no_proxy", "127.0.0.1")
         with serving(run.folder) as server:
@@ -86,6 +86,15 @@ def test_several_calls_follow_a_text_unless_only_one_is_wanted(ask):
     assert len({each.id for each in both.message.tool_calls}) == 2
     first = ask([user("Both, please!")], parallel_tool_calls=False)
     assert summary(first) == ("Let me look.", [("weather", "Oslo")], "tool_calls")
+
+
+def test_a_model_that_was_then_tuned_on_preferences_still_calls(ask):
+    pairs = write_lines("pairs.jsonl", [{"prompt": "Hi", "chosen": "Hello.", "rejected": "It is cold."}])
+    settings = {"recipe": "dpo", "model.name": ask.model, "data.train": pairs, "data.max_length": 600}
+    run = train("run", settings | {"data.validation_fraction": 0, "train.steps": 1, "train.batch_size": 1})
+    with serving(run.folder) as server:
+        answer = server.client.chat.completions.create(model=server.name, messages=[user("Weather?")], tools=TOOLS)
+    assert summary(answer.choices[0]) == (None, [("weather", "Oslo")], "tool_calls")
 
 
 def test_tool_choice_is_honoured(ask):

@@ -83,6 +83,7 @@ def test_a_good_model_is_not_and_beats_a_poor_one_by_more_than_noise(remarks):
     assert json.loads(result.stdout)["eval/loss"]["better"] == "good"
     assert "By f1_macro, good is better" in result.stderr
     assert "within noise" in cli("eval", "good", "good/model").stderr.splitlines()[-1]
+    assert "poor ended its run no better than the commonest class" in result.stderr
 
 
 def test_runs_are_compared_only_on_the_same_records_and_in_the_same_units(job, trained):
@@ -133,6 +134,20 @@ def test_an_exported_model_is_set_beside_frequencies_that_have_not_seen_their_ow
     assert name == "word frequencies of these records"
     assert loss["value"] == pytest.approx(math.log(load("model").config.vocab_size))
     assert "only from a run's own folder" in said.stderr
+
+
+def test_a_gain_that_is_real_and_negligible_is_none(job):
+    run = train("run", with_validation(job, "llama", **{"optimizer.lr": 1e-5}))
+    assert card("run")["scores"]["loss"]["model"]["value"] < baselines("run", "loss")["the base model"]
+    assert "no better than the base model, on" in run.messages
+
+
+def test_a_dpo_model_is_compared_with_its_parent_on_chats(trained):
+    chats = write_lines("b.jsonl", [{"prompt": "Count to 2.", "response": "1 1"}])
+    models = [trained(name).model for name in ("chat", "preferences")]
+    assert "recipe=NAME" in refusal("eval", *models, f"data.test={chats}")
+    words = ["recipe=sft", f"data.test={chats}", "data.max_length=64", "generation.max_new_tokens=1"]
+    assert "test/loss" in json.loads(cli("eval", *models, *words).stdout)
 
 
 def test_one_example_cannot_show_a_gain(job):
@@ -262,8 +277,9 @@ def test_text_stays_text_in_a_spreadsheet_and_in_the_report(job):
 
 
 def test_the_reports_threshold_gives_its_precision_and_recall(remarks):
-    train("run", remarks(True) | {"train.steps": 6})
+    run = train("run", remarks(True) | {"train.steps": 6})
     curve = card("run")["precision_recall"]
+    assert f"Try the threshold {curve['setting']}" in run.messages
     cli("report", "run")
     assert curve["setting"] in Path("report.html").read_text()
     before, after = (json.loads(cli("eval", "run", *words).stdout) for words in ([], [curve["setting"]]))

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from accel_train.console import warn
 from accel_train.data.batch import Batch
 from accel_train.data.hashing import Ints, sample
 from accel_train.data.records import Record
@@ -95,10 +96,14 @@ def _of_prior(scoring: Scoring, network: Network) -> Estimates:
 
 def _trivial_outputs(evaluation: Evaluation) -> dict[str, Sequence[str | Output]]:
     scoring, predictions, task = evaluation.scoring, evaluation.predictions, evaluation.scoring.dataset.task
-    if not (scoring.scores_outputs and predictions):
+    if not predictions:
         return {}
     records = {each.number: each.record for each in predictions}.values()
     outputs = dict(task.trivial_outputs([given for record in records for given, _ in task.questions(record)]))
+    if not scoring.scores_outputs:
+        if outputs:
+            warn(f"No metric scores outputs, so {' and '.join(outputs)} is left out. Give the task score_outputs.")
+        return {}
     [(commonest, count)] = Counter(each.reference for each in predictions).most_common(1)
     if task.reads("generation.") and count >= max(2, _COMMON * len(predictions)):
         outputs["the commonest answer"] = [commonest] * len(predictions)

@@ -14,6 +14,8 @@ from accel_train.training.evaluation import Evaluation
 from accel_train.training.scoring import Estimates, Prediction, Scoring
 
 STARTS = ("the untrained model", "the base model")
+NEGLIGIBLE = 1e-3
+"""A lead of under this share of a score is none. Paired records can show one that is far smaller to be real."""
 _CURVE_POINTS = 200
 
 
@@ -39,8 +41,8 @@ def _shortfall(
     """
     shared = [metric for metric in own if metric in other and np.isfinite(other[metric].value)]
     leads = {metric: _lead(metric, own[metric], other[metric]) for metric in scoring.dataset.task.judged_by(shared)}
-    behind = [metric for metric, each in leads.items() if not each.value > 0]
-    unclear = [metric for metric, each in leads.items() if not each.interval()[0] > 0]
+    behind = [metric for metric, each in leads.items() if not each.value > NEGLIGIBLE * abs(other[metric].value)]
+    unclear = [metric for metric, each in leads.items() if metric in behind or not each.interval()[0] > 0]
     if baseline in STARTS and len(unclear) < len(leads):
         behind = unclear = [metric for metric in behind if leads[metric].interval()[1] < 0]
     return Shortfall(baseline=baseline, metric=(behind or unclear)[0], within_noise=not behind) if unclear else None
