@@ -36,6 +36,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from accel_train.kernels import triton_norm
 from accel_train.kernels.switches import Kernels, using_kernels
 
 META, CUDA = torch.device("meta"), torch.device("cuda", 0)
@@ -47,6 +48,7 @@ PROPERTIES = DeviceProperties(
 )  # fmt: skip
 _WITHOUT_A_DEVICE = {"joint_graph_constant_folding": False, "shape_padding": False, "force_disable_caches": True}
 """The first two of inductor's passes would run kernels."""
+_ENTERED_AS_THEY_RUN = "None", "mm", "product", "attention", "add_norm"
 _TENSORS_PER_LAUNCH, _ELEMENTS_PER_LAUNCH = 36, 320 * 65536
 """These are the limits of one launch of an operation on lists of tensors."""
 
@@ -96,6 +98,8 @@ class Ledger(TorchDispatchMode):
             self._enter_product(name, args, _bytes(_tensors(args) + written), in_place=result is args[0])
         elif "attention" in name:
             self._enter_attention(name, args, _bytes(read + written))
+        elif name.startswith("add_norm"):
+            self._enter_norm(name, args, _bytes(read + written))
         elif self.heading and read + written and not (operation.is_view or _is_free(name)):
             touched = _touched(name, args, read, written)
             self.logit_bytes += _bytes([each for each in touched if self._holds_logits(each)])
@@ -115,6 +119,13 @@ class Ledger(TorchDispatchMode):
             if not args[4]:  # a second kernel reads the product and the GELU's input, and overwrites the first
                 self.enter("element-wise", "GELU's gradient and its sums", 3 * args[2].nbytes)
             self.enter("element-wise", "partial sums", 2 * 4 * math.ceil(len(a) / 128) * b.shape[1])
+
+    def _enter_norm(self, name: str, args: Any, moved: int) -> None:
+        self.enter("element-wise", name, moved)
+        if name.endswith("backward"):
+            rows, width = args[0].shape
+            sums = 3 * width * triton_norm.bands(rows, width, PROPERTIES.multi_processor_count)
+            self.enter("element-wise", "partial sums", 2 * 4 * sums)
 
     def _enter_attention(self, name: str, args: Any, moved: int) -> None:
         is_backward = "backward" in name
@@ -152,13 +163,13 @@ class Ledger(TorchDispatchMode):
 def as_on_an_h100(*, triton_products: bool = False) -> Iterator[None]:
     """Makes `meta` take the kernels that CUDA would. Whether it takes Triton's products, only a device can measure."""
     with ExitStack() as changes:
-        changes.enter_context(using_kernels(META, Kernels(True, True, True, True, True)))
+        changes.enter_context(using_kernels(META, Kernels(*[True] * len(Kernels._fields))))
         changes.enter_context(
             mock.patch("accel_train.kernels.triton_gelu.is_faster_in_one", return_value=triton_products)
         )
         changes.enter_context(mock.patch.object(F, "scaled_dot_product_attention", _biased_attention))
-        changes.enter_context(mock.patch.object(F, "dropout", _dropout))
-        changes.enter_context(mock.patch.object(F, "layer_norm", _layer_norm))
+        changes.enter_context(mock.patch.object(torch._VF, "dropout", _dropout))
+        changes.enter_context(mock.patch.object(torch, "layer_norm", _layer_norm))
         for module, kind in [("torch.utils._foreach_utils", "foreach"), ("torch.optim.optimizer", "fused")]:
             changes.enter_context(mock.patch(f"{module}._get_{kind}_kernels_supported_devices", return_value=["meta"]))
         yield
@@ -172,14 +183,14 @@ def _biased_attention(q: Tensor, k: Tensor, v: Tensor, *others: Any, **options: 
     return torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, bias, True, rate, causal, **options)[0]
 
 
-def _dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+def _dropout(x: Tensor, p: float, training: bool) -> Tensor:
     """CUDA has one kernel for it, where other devices take three."""
     return torch.native_dropout(x, p, True)[0] if p and training else x
 
 
-def _layer_norm(x: Tensor, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
+def _layer_norm(x: Tensor, shape: Any, weight: Any, *others: Any) -> Tensor:
     """CUDA's autocast casts its input to fp32, unless the caller has turned that off and cast the weights."""
-    return torch.layer_norm(x.to(weight.dtype) if x.is_meta and weight is not None else x, shape, weight, bias, eps)
+    return torch._VF.layer_norm(x.to(weight.dtype) if x.is_meta and weight is not None else x, shape, weight, *others)
 
 
 def _fused_kernels(part: fx.GraphModule, is_backward: bool) -> list[tuple[str, int]]:
@@ -201,7 +212,7 @@ def _fused_kernels(part: fx.GraphModule, is_backward: bool) -> list[tuple[str, i
 def _kernels(node: scheduler.BaseSchedulerNode) -> Iterator[tuple[str, int]]:
     if node.is_extern():
         name = str(getattr(node.node, "op_overload", None) or getattr(node.node, "python_kernel_name", None))
-        if not any(word in name for word in ("None", "mm", "product", "attention")):  # which are entered as they run
+        if not any(word in name for word in _ENTERED_AS_THEY_RUN):
             yield name, node.get_read_write_buffers_sizes()
     elif not isinstance(node, scheduler.NopKernelSchedulerNode):
         targets = (str(each.target) for one in node.get_nodes() for each in one.node.get_origins())

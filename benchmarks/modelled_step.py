@@ -156,7 +156,7 @@ def main() -> None:
     for name, own in results.items():
         cells = [name, f"{own['launches']:,}", f"{round(own['tokens_per_second'], -3):,.0f}"]
         cells += [
-            *(f"{own[each]:.0%}" for each in shares),
+            *(f"{own[each]:.1%}" for each in shares),
             f"{own['bytes_per_logit']:.1f}",
             f"{own['memory_ratio']:.3f}",
         ]

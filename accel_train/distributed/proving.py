@@ -22,6 +22,7 @@ _NAMES = {
     "fused_loss": "The fused loss",
     "fp32_products": "Writing products straight to fp32",
     "fused_gelu": "GELU's fused gradient",
+    "fused_norm": "The fused LayerNorm",
 }
 
 
@@ -38,7 +39,8 @@ def prove_device(network: Network, kind: ModelKind, world: World, hardware: Hard
 def prove_kernels(network: Network, world: World, hardware: Hardware) -> None:
     """Chooses them for this whole process. A padded network calls none of them."""
     device = hardware.device
-    work = Workload.of(network.model.config, device, hardware.dtype)
+    widths = (each.normalized_shape[-1] for each in network.modules() if isinstance(each, torch.nn.LayerNorm))
+    work = Workload.of(network.model.config, device, hardware.dtype)._replace(norm_width=max(widths, default=0))
     drop_flash_3()
     checks = {} if network.pads else dict(kernel_checks(work))
     offers = world.gather(list(checks))  # the nodes' GPUs may differ

@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import attention as torch_attention
+from torch.nn import functional as F
 
 from accel_train.kernels.attention import AttentionConfig, attend, suits_flash
 from accel_train.kernels.cross_entropy import OutputLayer, Teacher, linear_cross_entropy, linear_log_probs
 from accel_train.kernels.layout import plan_layout
 from accel_train.kernels.matmul import fp32_product
-from accel_train.kernels.switches import Kernels, using_kernels
+from accel_train.kernels.switches import Kernels, kernels_on, using_kernels
 
 _LENGTHS = np.array([2, 150, 7, 19])
 _TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}
@@ -39,6 +40,8 @@ class Workload(NamedTuple):
     cap: float | None
     has_bias: bool
     has_gelu: bool
+    norm_width: int = 0
+    """It is that of the model's widest LayerNorm, if it has any."""
 
     @classmethod
     def of(cls, config: Any, device: torch.device, dtype: torch.dtype) -> "Workload":
@@ -69,6 +72,8 @@ def kernel_checks(work: Workload) -> Iterator[tuple[str, Callable[[], None]]]:
         yield "fp32_products", partial(_check_fp32_products, work)
     if generation >= 8 and work.dtype != torch.float32 and work.has_gelu:
         yield "fused_gelu", partial(_check_fused_gelu, work)
+    if generation >= 8 and work.dtype == torch.bfloat16 and work.norm_width:
+        yield "fused_norm", partial(_check_fused_norm, work)
 
 
 def halves_stream(device: torch.device, dtype: torch.dtype) -> bool:
@@ -149,6 +154,24 @@ def _check_fused_gelu(work: Workload) -> None:
             got = gelu_backward_product(*(each.to(work.device) for each in (grad, laid_out, x)), approximate, in_one)
             for ours, theirs in zip(got, (wanted, wanted.sum(0)), strict=True):
                 _require_close(ours.float().cpu(), theirs, _TOLERANCE[work.dtype])
+
+
+def _check_fused_norm(work: Workload) -> None:
+    from accel_train.kernels.triton_norm import LEVELS, WIDEST, add_norm
+
+    rows, width, rate = 65, min(work.norm_width, WIDEST), 0.25
+    seed, ones = torch.tensor([2**40 + 1], device=work.device), torch.ones(rows, width, device=work.device)
+    fused = partial(add_norm, seed=seed, dropped=int(rate * LEVELS), eps=0.1)
+    keep = fused(ones, 0 * ones, ones[0], ones[0])[1].cpu() > 0
+    if not abs(float(keep.float().mean()) - (1 - rate)) <= 3 / keep.numel() ** 0.5:
+        raise Mismatch("it drops out at another rate")
+
+    def normed(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        if kernels_on(x.device).fused_norm:
+            return fused(x, residual, weight.float(), bias.float())[0]
+        return F.layer_norm(x * keep / (1 - rate) + residual, [width], weight, bias, 0.1)
+
+    _compare(work, Kernels(fused_norm=True), normed, [(rows, width), (rows, width), (width,), (width,)])
 
 
 def _compare(

@@ -79,15 +79,21 @@ def fp32_product(a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, working: Tensor | None = None, *, transposed: bool = False
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    working: Tensor | None = None,
+    working_bias: Tensor | None = None,
+    *,
+    transposed: bool = False,
 ) -> Tensor:
-    """Computes `F.linear`. `working` is the weight in half precision, and a `transposed` one is [inputs, outputs]."""
+    """Computes `F.linear`. Working copies are in half precision, and a `transposed` weight is [inputs, outputs]."""
     dtype = compute_dtype(x)
     if working is not None and working.dtype != dtype:  # the model has turned autocast off for this layer
-        working = None
+        working = working_bias = None
     if working is None and not transposed and (dtype != torch.float32 or not _suits_onednn(x, weight)):
         return F.linear(x, weight, bias)
-    rows = _Linear.apply(x.reshape(-1, x.shape[-1]).to(dtype), weight, bias, working, transposed)
+    rows = _Linear.apply(x.reshape(-1, x.shape[-1]).to(dtype), weight, bias, working, working_bias, transposed)
     return rows.view(*x.shape[:-1], rows.shape[-1])
 
 
@@ -96,9 +102,15 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, working: Tensor | None, transposed: bool
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        working: Tensor | None,
+        working_bias: Tensor | None,
+        transposed: bool,
     ) -> Tensor:
-        kept = weight if working is None else working
+        kept, bias = weight if working is None else working, bias if working_bias is None else working_bias
         ctx.save_for_backward(x, kept)
         ctx.transposed, ctx.wants_fp32 = transposed, weight.dtype == torch.float32
         matrix = kept.to(x.dtype)
@@ -115,7 +127,7 @@ class _Linear(torch.autograd.Function):
         if for_weight:  # in the weight's own layout, or accumulating it would transpose it
             multiply = fp32_product if ctx.wants_fp32 and kernels_on(x.device).fp32_products else product
             d_weight = multiply(x.T, grad.T) if ctx.transposed else multiply(grad.T, x.T)
-        return d_x, d_weight, grad.sum(0) if for_bias else None, None, None
+        return d_x, d_weight, grad.sum(0) if for_bias else None, None, None, None
 
 
 def _is_autocast(x: Tensor) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import cache, partial, reduce
 from itertools import accumulate, pairwise
 from operator import getitem
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -17,34 +18,45 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import CheckpointPolicy
 
 from accel_train.kernels.matmul import no_autocast
+from accel_train.kernels.substitutions import fuse_add_norms, sort_gradients_of_embeddings
 from accel_train.kernels.switches import Kernels
 
 aten = torch.ops.aten
 _CAST = torch.ops.prims.convert_element_type.default
 _RESHAPES = (aten.view.default, aten.reshape.default)
 _VIEWS = (*_RESHAPES, aten.permute.default, aten.unsqueeze.default)
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.addmm_.default)
+_FLASH_BACKWARD, _NORM_BACKWARD = "aten._flash_attention_backward.default", "accel_train.add_norm_backward.default"
 
 
 @cache  # blocks share compiled code only if their options are the same objects
 def rewriting_options(kernels: Kernels) -> dict[str, Any]:
     """Returns the options with which inductor applies them."""
+    last = split_concatenations, skip_sums_of_keys, add_in_products, accumulate_in_place
     return {
-        "joint_custom_pre_pass": _Rewrites(save_inputs_of_norms, *[fuse_gelu_backward] * kernels.fused_gelu),
-        "post_grad_custom_post_pass": _Rewrites(split_concatenations, add_in_products, accumulate_in_place),
+        "pre_grad_custom_pass": _Rewrites(
+            *[fuse_add_norms] * kernels.fused_norm, sort_gradients_of_embeddings, is_functional=False
+        ),
+        "joint_custom_pre_pass": _Rewrites(
+            save_inputs_of_norms, take_sums_from_norms, *[fuse_gelu_backward] * kernels.fused_gelu
+        ),
+        "post_grad_custom_post_pass": _Rewrites(*last),
     }
 
 
 class _Rewrites(CustomGraphPass):
-    def __init__(self, *rewrites: Callable[[fx.Graph], None]) -> None:
-        self._rewrites = rewrites
+    def __init__(self, *rewrites: Callable[[fx.Graph], None], is_functional: bool = True) -> None:
+        self._rewrites, self._is_functional = rewrites, is_functional
 
     def __call__(self, graph: fx.Graph) -> None:
         for rewrite in self._rewrites:
             rewrite(graph)
-            graph.eliminate_dead_code()
+            if self._is_functional:  # or a call that nothing reads may still change a tensor
+                graph.eliminate_dead_code()
 
     def uuid(self) -> bytes:
-        return get_hash_for_files((__file__,), " ".join(each.__name__ for each in self._rewrites))
+        sources = tuple(sorted(map(str, Path(__file__).parent.glob("*.py"))))  # with the operators that they bring in
+        return get_hash_for_files(sources, " ".join(each.__name__ for each in self._rewrites))
 
 
 def save_inputs_of_norms(graph: fx.Graph) -> None:
@@ -53,6 +65,14 @@ def save_inputs_of_norms(graph: fx.Graph) -> None:
         x = _source(statistic.all_input_nodes[0], _CAST, aten.pow.Tensor_Scalar)
         if x.target is aten.add.Tensor and x.meta.get("partitioner_tag") == "is_forward":
             x.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)  # unless the block is checkpointed
+
+
+def take_sums_from_norms(graph: fx.Graph) -> None:
+    """Takes the gradient of the bias before a fused norm from that norm's kernel, which has summed it on the way."""
+    for gradient in [node for node in graph.nodes if _is_output(node, _NORM_BACKWARD, 0, 1)]:
+        call, [kernel] = partial(_call, gradient), gradient.all_input_nodes
+        if gradient.args[1] == 0 or not kernel.args[-1]:  # without dropout, both terms have the same gradient
+            _replace_sums(_reshaped(gradient), call(aten.select.int, call(getitem, kernel, 2), 0, 2))
 
 
 def fuse_gelu_backward(graph: fx.Graph) -> None:
@@ -73,9 +93,7 @@ def fuse_gelu_backward(graph: fx.Graph) -> None:
         call = partial(_call, rows)
         x = call(aten.view.default, x, [-1, shape[1]])
         both = call(torch.ops.accel_train.gelu_backward_product.default, *product.args, x, approximate, in_one)
-        for total in filter(_sums_rows, list(rows.users)):
-            sums = call(_CAST, call(getitem, both, 1), _value(total).dtype)
-            total.replace_all_uses_with(call(aten.view.default, sums, [1] * (_value(total).ndim - 1) + [-1]))
+        _replace_sums(rows, call(getitem, both, 1))
         rows.replace_all_uses_with(call(getitem, both, 0))
 
 
@@ -105,6 +123,15 @@ def split_concatenations(graph: fx.Graph) -> None:
             user.replace_all_uses_with(result)
 
 
+def skip_sums_of_keys(graph: fx.Graph) -> None:
+    """A bias on the keys adds the same to all of a query's scores, which softmax ignores. So its gradient is zero."""
+    for total in filter(_sums_rows, list(graph.nodes)):
+        rows = total.all_input_nodes[0]
+        keys = _source(rows, *_VIEWS)
+        if _is_output(keys, _FLASH_BACKWARD, 1) and statically_known_true(_value(keys).size(0) == _value(rows).size(0)):
+            total.update_arg(0, _call(total, aten.slice.Tensor, rows, 0, 0, 0))  # a sum of no rows
+
+
 def add_in_products(graph: fx.Graph) -> None:
     """Leaves a sum with a product to the product, where the other term needs no kernel of its own to be written."""
     for total in _calls(graph, aten.add.Tensor):
@@ -112,11 +139,11 @@ def add_in_products(graph: fx.Graph) -> None:
         if len(terms) != 2 or total.kwargs or not all(_is_like(each, total) for each in terms):
             continue
         for term, other in (terms[::-1], terms):
-            product, call = _own_product(term), partial(_call, total)
-            if not product or product.kwargs:
+            product, call = _own_buffer(term), partial(_call, total)
+            if not product or product.target not in _PRODUCTS or product.kwargs:
                 continue
             *bias, a, b = product.args
-            is_at_hand = (_is_pointwise(other) and len(other.users) > 1) or (_own_product(other) and not bias)
+            is_at_hand = (_is_pointwise(other) and len(other.users) > 1) or (_own_buffer(other) and not bias)
             is_plain = isinstance(width := _value(b).shape[1], int) and all(_value(each).ndim == 1 for each in bias)
             if not (is_at_hand and is_plain):
                 continue
@@ -133,7 +160,7 @@ def accumulate_in_place(graph: fx.Graph) -> None:
         start = product.all_input_nodes[0]
         if not _is_like(start, product) or start in product.args[1:]:
             continue
-        if (earlier := _own_product(start)) and _is_like(earlier, product):
+        if (earlier := _own_buffer(start)) and _is_like(earlier, product):
             product.update_arg(0, earlier)
         elif _is_pointwise(_source(start, *_RESHAPES)):  # whose kernel then writes this copy
             product.update_arg(0, _call(product, aten.clone.default, start))
@@ -171,11 +198,27 @@ def _reshaped(node: fx.Node) -> fx.Node:
     return _reshaped(user) if user and len(node.users) == 1 and user.target in _RESHAPES else node
 
 
-def _own_product(node: fx.Node) -> fx.Node | None:
-    """Returns the product of which this is a reshape, if each has a single reader."""
-    product = _source(node, *_RESHAPES)
-    is_product = product.target in (aten.mm.default, aten.addmm.default, aten.addmm_.default)
-    return product if is_product and _reshaped(product) is node and len(node.users) == 1 else None
+def _own_buffer(node: fx.Node) -> fx.Node | None:
+    """Returns the product or the fused norm's gradient of which this is a reshape, if each has a single reader."""
+    buffer = _source(node, *_RESHAPES)
+    is_written = buffer.target in _PRODUCTS or _is_output(buffer, _NORM_BACKWARD, 0, 1)
+    return buffer if is_written and _reshaped(buffer) is node and len(node.users) == 1 else None
+
+
+def _is_output(node: fx.Node, operator: str, *numbers: int) -> bool:
+    """It goes by name, since an operator of ours exists only once its kernel is imported."""
+    return node.target is getitem and node.args[1] in numbers and str(node.all_input_nodes[0].target) == operator
+
+
+def _replace_sums(rows: fx.Node, sums: fx.Node) -> None:
+    """Gives the sum of a matrix's rows, which is at hand in fp32, to those that would make it or cast it."""
+    if not statically_known_true(sym_eq(_value(rows).shape[1:], _value(sums).shape)):
+        return
+    for total in filter(_sums_rows, list(rows.users)):
+        reader, *others = _reshaped(total).users
+        last = reader if not others and reader.target is _CAST and _value(reader).ndim == 1 else total
+        result = sums if _value(last).dtype == torch.float32 else _call(last, _CAST, sums, _value(last).dtype)
+        last.replace_all_uses_with(_call(last, aten.view.default, result, [1] * (_value(last).ndim - 1) + [-1]))
 
 
 def _decomposed(operator: Any, argument: fx.Node) -> list[fx.Node]:

@@ -18,6 +18,8 @@ class Kernels(NamedTuple):
     """A product of half-precision matrices is written straight to fp32."""
     fused_gelu: bool = False
     """A compiled block takes GELU's gradient and sums it for the bias in one kernel."""
+    fused_norm: bool = False
+    """A compiled block takes dropout, the residual sum and a LayerNorm of that sum in one kernel each way."""
 
 
 _NONE = Kernels()

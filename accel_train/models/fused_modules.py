@@ -27,18 +27,20 @@ class FastLinear(nn.Linear):
     """Multiplies with the faster library, or by the weight's working copy if it has one."""
 
     working: Tensor | None
+    working_bias: Tensor | None
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias, self.working)
+        return linear(x, self.weight, self.bias, self.working, self.working_bias)
 
 
 class FastConv1D(Conv1D):
     """Does the same for GPT-2's linear layer, whose weight is transposed."""
 
     working: Tensor | None
+    working_bias: Tensor | None
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias, self.working, transposed=True)
+        return linear(x, self.weight, self.bias, self.working, self.working_bias, transposed=True)
 
 
 class FastLayerNorm(nn.LayerNorm):
@@ -64,7 +66,7 @@ class FusedRMSNorm(nn.Module):
 
 
 class WorkingWeights:
-    """Gives the fast linear layers their matrices in half precision, cast once a step and not in every pass."""
+    """Gives the fast linear layers their parameters in half precision, cast once a step and not in every pass."""
 
     def __init__(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
         head = model.get_output_embeddings()
@@ -73,12 +75,14 @@ class WorkingWeights:
         self._layers = [each for each in layers if each.weight.dtype != dtype]
         for layer in self._layers:
             layer.working = layer.weight.detach().to(dtype)
+            layer.working_bias = None if layer.bias is None else layer.bias.detach().to(dtype)
 
     @torch.no_grad()
     def refresh(self, *, frozen_too: bool = False) -> None:
-        layers: list[Any] = [each for each in self._layers if frozen_too or each.weight.requires_grad]
-        if layers:
-            torch._foreach_copy_([each.working for each in layers], [each.weight for each in layers])
+        pairs: list[Any] = [(each.working, each.weight) for each in self._layers]
+        pairs += [(each.working_bias, each.bias) for each in self._layers if each.bias is not None]
+        if pairs := [(copy, own) for copy, own in pairs if frozen_too or own.requires_grad]:
+            torch._foreach_copy_([copy for copy, _ in pairs], [own for _, own in pairs])
 
 
 _SUBCLASSES = {nn.Dropout: FastDropout, nn.Linear: FastLinear, Conv1D: FastConv1D, nn.LayerNorm: FastLayerNorm}
@@ -92,6 +96,7 @@ def fuse_modules(model: nn.Module) -> None:
                 child.__class__ = _SUBCLASSES[type(child)]
                 if isinstance(child, FastLinear | FastConv1D):
                     child.register_buffer("working", None, persistent=False)
+                    child.register_buffer("working_bias", None, persistent=False)
             elif type(child) is NewGELUActivation:  # the same formula, in one operation instead of eight
                 setattr(parent, name, nn.GELU(approximate="tanh"))
             elif _is_plain_rms_norm(child):

@@ -59,6 +59,13 @@ def blocks_of(module: nn.Module) -> list[nn.Module]:
     return [block for child in module.children() for block in blocks_of(child)]
 
 
+def embedder_of(model: PreTrainedModel) -> nn.Module | None:
+    """Returns the module that holds the tokens' embeddings apart from the blocks, as BERT's does with their norm."""
+    table = model.get_input_embeddings()
+    holders = (each for each in model.modules() if table in each.children() and not blocks_of(each))
+    return next(holders, None) if blocks_of(model) else None
+
+
 def parameter_roles(model: PreTrainedModel, kind: ModelKind) -> dict[str, Role]:
     """Returns each parameter's role by its name. An adapter's are those of the layer that it adapts."""
 

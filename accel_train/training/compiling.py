@@ -95,9 +95,7 @@ class Compiler:
         self._failed = False
 
     def apply(self, network: Network, *, graphs: bool, rewrites: Kernels | None = None) -> None:
-        if graphs:
-            network.prepare_for_graphs()
-        network.compile_blocks(partial(self._with_fallback, network, rewrites))
+        _compile(network, partial(self._with_fallback, network, rewrites), graphs=graphs, rewrites=rewrites)
 
     def compiled(self, plain: Forward, *, graphs: bool, rewrites: Kernels | None = None) -> Forward:
         """Compiles for any sizes from the start, so that a resumed run finds the same code in the cache.
@@ -145,6 +143,16 @@ class Compiler:
             return plain(*arguments, **options)
 
         return forward
+
+
+def _compile(
+    network: Network, compiled: Callable[[Forward], Forward], *, graphs: bool, rewrites: Kernels | None
+) -> None:
+    if graphs:
+        network.prepare_for_graphs()
+    elif rewrites:  # which keep the tables' gradients from being added up atomically
+        network.compile_embedder(compiled)
+    network.compile_blocks(compiled)
 
 
 def _forecast(plan: Plan, backend: Backend, limits: Sequence[MicroBatchLimit]) -> tuple[bool, bool, bool]:
@@ -200,9 +208,8 @@ def _fault(
     def compile_small(network: Network) -> None:
         if backend.working_weights:
             WorkingWeights(network.model, backend.hardware.dtype)
-        if graphs:
-            network.prepare_for_graphs()
-        network.compile_blocks(partial(compiler.compiled, graphs=graphs, rewrites=rewrites))
+        compiled = partial(compiler.compiled, graphs=graphs, rewrites=rewrites)
+        _compile(network, compiled, graphs=graphs, rewrites=rewrites)
 
     tried = partial(check.changed, compile_small, passes=4 if graphs else 1, strictly=rewrites is not None)
     fault = fault_on_any_rank(backend.world, tried)

@@ -9,7 +9,7 @@ from support import assert_same_run, assert_trains_as_plain_pytorch, load, train
 from accel_train.distributed import proving
 from accel_train.distributed.hardware import Hardware
 from accel_train.distributed.world import World
-from accel_train.kernels import checks, triton_gelu, triton_softmax
+from accel_train.kernels import checks, triton_gelu, triton_norm, triton_softmax
 from accel_train.kernels.switches import Kernels, kernels_on
 from accel_train.models import fast_path
 from accel_train.models.fused_modules import WorkingWeights
@@ -32,7 +32,7 @@ def assert_near(run, exact):
     [
         ("llama", "bf16", 9, ALL_BUT_PADDED),
         ("bert", "fp16", 7, Kernels(fused_loss=True, fp32_products=True)),
-        ("gpt2", "bf16", 8, ALL_BUT_PADDED._replace(fused_gelu=True)),
+        ("gpt2", "bf16", 8, ALL_BUT_PADDED._replace(fused_gelu=True, fused_norm=True)),
         ("t5", "bf16", 9, Kernels(True, True, True, True, True)),
     ],
 )
@@ -138,6 +138,25 @@ def test_a_wrong_gradient_of_gelu_is_turned_off_alone(network, monkeypatch, caps
     assert "GELU's fused gradient is turned off" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("spoiled", ["add_norm", "add_norm_backward"])
+def test_a_norm_that_draws_a_wrong_mask_is_turned_off_alone(network, monkeypatch, capsys, spoiled):
+    def at_another_rate(*arguments, **options):
+        if options:
+            return right(*arguments, **options | {"dropped": options["dropped"] // 2})
+        return right(*arguments[:-1], arguments[-1] // 2)
+
+    right = getattr(triton_norm, spoiled)
+    monkeypatch.setattr(triton_norm, spoiled, at_another_rate)
+    monkeypatch.setattr(checks, "_check_fused_loss", lambda _: None)
+    network.model.model.norm = torch.nn.LayerNorm(32)
+    with as_a_gpu(), World() as world:
+        proving.prove_kernels(network, world, Hardware(CPU, "bf16"))
+        assert kernels_on(CPU) == ALL_BUT_PADDED
+    reason = "it drops out at another rate" if spoiled == "add_norm" else "its result is off"
+    messages = " ".join(capsys.readouterr().err.split())
+    assert f"The fused LayerNorm is turned off, since it failed its check here: {reason}" in messages
+
+
 @pytest.fixture
 def network(tiny):
     model = load(tiny("llama"))
@@ -180,9 +199,9 @@ def test_working_weights_that_fail_their_check_are_not_used(job, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("own", [{}, {"model.lora.rank": 4}])
-def test_working_weights_follow_each_step_and_a_resume(job, own):
-    settings = job("llama", dropout=0.1) | own | {"train.precision": "bf16", "train.steps": 4, "optimizer.lr": 0.3}
+@pytest.mark.parametrize(("name", "own"), [("gpt2", {}), ("llama", {"model.lora.rank": 4})])
+def test_working_weights_follow_each_step_and_a_resume(job, name, own):
+    settings = job(name, dropout=0.1) | own | {"train.precision": "bf16", "train.steps": 4, "optimizer.lr": 0.3}
     whole = train("whole", settings)
     train("resumed", settings | {"train.stop_after": 2})
     assert_same_run(train("resumed", settings), whole)

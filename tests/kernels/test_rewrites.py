@@ -1,6 +1,8 @@
 """What a GPU's compiled blocks do differently, under real inductor and Triton's interpreter."""
 
 import copy
+from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -20,18 +22,18 @@ from accel_train.models.fused_modules import WorkingWeights
 from accel_train.models.kinds import ModelKind
 from accel_train.models.networks.padded import Padded
 from accel_train.models.small_copy import EXAMPLES, made_up_batch, small_copy
-from accel_train.training.compiling import Compiler
+from accel_train.training.compiling import Compiler, _compile
 
 CPU, aten = torch.device("cpu"), torch.ops.aten
-KERNELS = Kernels(flash_attention=True, padded_attention=True, fused_gelu=True)
+KERNELS = Kernels(flash_attention=True, padded_attention=True, fused_gelu=True, fused_norm=True)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "kind", "in_one", "sums_in_place"),
-    [("gpt2", ModelKind.CAUSAL, False, 3), ("bert", ModelKind.MASKED, True, 5)],
+    ("name", "kind", "in_one", "sums_in_place", "norms", "tables"),
+    [("gpt2", ModelKind.CAUSAL, False, 3, 0, 0), ("bert", ModelKind.MASKED, True, 4, 2, 3)],
 )
-def test_rewritten_blocks_give_the_stock_gradients(tiny, monkeypatch, name, kind, in_one, sums_in_place):
+def test_rewritten_blocks_give_the_stock_gradients(tiny, monkeypatch, name, kind, in_one, sums_in_place, norms, tables):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", default_cache_dir())
     monkeypatch.setattr(triton_gelu, "is_faster_in_one", lambda *_: in_one)
     torch._dynamo.reset()
@@ -39,22 +41,54 @@ def test_rewritten_blocks_give_the_stock_gradients(tiny, monkeypatch, name, kind
     model, batches = small_copy(load(tiny(name))), [made_up_batch(kind), made_up_batch(kind, EXAMPLES[1:])]
     wanted = _gradients(Padded(copy.deepcopy(model)), kind, batches)
     network = choose_network(model, kind, True)(model, fused=True)
+    options = {"graphs": False, "rewrites": KERNELS}
     network.cast_stream(torch.bfloat16)
     WorkingWeights(model, torch.bfloat16)
-    network.compile_blocks(lambda plain: Compiler({}, required=True).compiled(plain, graphs=False, rewrites=KERNELS))
+    _compile(network, partial(Compiler({}, required=True).compiled, **options), **options)
     with as_a_gpu():
         use_kernels(CPU, KERNELS)
         _gradients(network, kind, batches[:1], CPU, torch.bfloat16)
         with torch.profiler.profile() as profile:
             got = _gradients(network, kind, batches[1:], CPU, torch.bfloat16)
 
-    calls, blocks = {each.key: each.count for each in profile.key_averages()}, len(network.blocks)
+    calls, blocks = Counter({each.key: each.count for each in profile.key_averages()}), len(network.blocks)
     assert (calls["accel_train::gelu_backward_product"], calls["aten::addmm_"]) == (blocks, sums_in_place * blocks)
-    assert counters["stats"]["unique_graphs"] == 1
+    assert (calls["accel_train::add_norm_backward"], calls["accel_train::embedding_backward"]) == (
+        norms * blocks,
+        tables,
+    )
+    assert (counters["stats"]["unique_graphs"], dict(counters["graph_break"])) == (1 + bool(tables), {})
     assert not counters["aot_autograd"]["autograd_cache_bypass"] + counters["inductor"]["fxgraph_cache_bypass"]
     noise = 1e-2 * torch.nn.utils.get_total_norm(wanted.values())  # some are zero but for rounding
     for parameter, gradient in wanted.items():
         assert (got[parameter] - gradient).norm() <= 0.05 * (gradient.norm() + noise), parameter
+    with network.stock() as stock:
+        assert not any("forward" in vars(each) for each in stock.modules())
+
+
+def test_t5_looks_up_both_sides_at_once_with_the_stock_gradients(tiny):
+    kind, model = ModelKind.SEQ2SEQ, small_copy(load(tiny("t5")))
+    wanted = _gradients(Padded(copy.deepcopy(model)), kind, [made_up_batch(kind)])
+    network, lookups = choose_network(model, kind, True)(model, fused=True), []
+    network.cast_stream(torch.float32)
+    for table in {model.encoder.embed_tokens, model.decoder.embed_tokens}:
+        table.register_forward_hook(lambda *_: lookups.append(True))
+    torch.testing.assert_close(_gradients(network, kind, [made_up_batch(kind)]), wanted, rtol=1e-3, atol=1e-3)
+    assert len(lookups) == 1
+
+
+@pytest.mark.parametrize("padding", [None, 2, -1])
+def test_a_compiled_table_has_the_plain_gradient(padding):
+    def backend(graph, _inputs):
+        rewriting_options(KERNELS)["pre_grad_custom_pass"](graph.graph)
+        assert F.embedding not in [node.target for node in graph.graph.nodes]
+        graph.recompile()
+        return graph
+
+    torch._dynamo.reset()
+    table, ids, probe = torch.randn(5, 3, requires_grad=True), torch.tensor([[4, 2, 0, 2]]), torch.randn(1, 4, 3)
+    lookups = (torch.compile(lambda *given: F.embedding(*given), backend=backend), F.embedding)
+    torch.testing.assert_close(*(torch.autograd.grad(each(ids, table, padding), table, probe) for each in lookups))
 
 
 def joined_and_read(x, w, *_):

@@ -9,7 +9,7 @@ import pytest
 BUILD = """
 import triton
 from triton.backends.compiler import GPUTarget
-from accel_train.kernels import triton_gelu as gelu, triton_softmax as softmax
+from accel_train.kernels import triton_gelu as gelu, triton_norm as norm, triton_softmax as softmax
 
 def build(kernel, generation, types, constants, *wanted):
     options = {name: constants.pop(name) for name in ("num_warps", "num_stages", "maxnreg") if name in constants}
@@ -36,6 +36,11 @@ gpt2 = sizes | {"width_stride": 1, "inner_stride": 768, "TANH": True}
 build(gelu._kernel, 90, types, bert | gelu._WITH_PRODUCT, "wgmma", "cp.async")
 build(gelu._kernel, 80, types, gpt2 | gelu._WITH_PRODUCT, "mma", "cp.async")
 build(gelu._kernel, 90, types, gpt2 | gelu._ALONE | {"grad": None, "weight": None})
+
+types = ["*bf16", "*bf16", "*fp32", "*fp32", "*i64", "*bf16", "*bf16", "*fp32", "i32", "fp32"]
+for kernel in (norm._forward, norm._backward):
+    build(kernel, 90, types, norm._constants(768, 6554))
+    build(kernel, 80, types, norm._constants(norm.WIDEST, 0) | {"seed": None})
 """
 
 
@@ -43,4 +48,4 @@ build(gelu._kernel, 90, types, gpt2 | gelu._ALONE | {"grad": None, "weight": Non
 def test_the_kernels_build_for_an_h100_an_a100_and_a_t4_with_wide_loads(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     built = subprocess.run([sys.executable, "-c", BUILD], env=environment, capture_output=True, text=True)
-    assert built.stdout == "True []\n" * 8, built.stderr
+    assert built.stdout == "True []\n" * 12, built.stderr

@@ -11,10 +11,11 @@ pytestmark = pytest.mark.gpu
 JOBS = ["bert", "gpt2", "llama", "summaries", "t5"]
 
 
-def test_every_kernel_passes_its_check(job):
-    run = train("run", job("t5", dropout=0.1) | {"train.precision": "bf16"})
+@pytest.mark.parametrize(("name", "needless"), [("t5", "fused_norm"), ("bert", "padded_attention")])
+def test_every_kernel_passes_its_check(job, name, needless):
+    run = train("run", job(name, dropout=0.1) | {"train.precision": "bf16"})
     assert "turned off" not in run.messages
-    assert kernels_on(torch.device("cuda")) == Kernels(True, True, True, True, True)
+    assert kernels_on(torch.device("cuda")) == Kernels(*(each != needless for each in Kernels._fields))
 
 
 @pytest.mark.parametrize("name", JOBS)

@@ -29,7 +29,7 @@ from accel_train.kernels.matmul import linear
 from accel_train.models.freezing import rows_folded, weight_of
 from accel_train.models.fused_modules import fuse_modules
 from accel_train.models.networks.buckets import in_buckets
-from accel_train.models.structure import blocks_of, first_position, logit_scale
+from accel_train.models.structure import blocks_of, embedder_of, first_position, logit_scale
 
 Forward = Callable[..., Any]
 
@@ -100,6 +100,7 @@ class Network(nn.Module):
         self._logit_scale = logit_scale(model.config)
         self._forwards: dict[nn.Module, Forward] = {}
         self._compiler: Callable[[Forward], Forward] | None = None
+        self._embedders: list[nn.Module] = []
         self._checkpointing: dict[str, Any] | None = None
         self._stream_dtype: torch.dtype | None = None
 
@@ -195,6 +196,12 @@ class Network(nn.Module):
         self._compiler = compiler
         self._wrap_blocks()
 
+    def compile_embedder(self, compiler: Callable[[Forward], Forward]) -> None:
+        """Compiles what makes the first block's input, where one module does. Its tensors would all be in fp32."""
+        if embedder := embedder_of(self.model):
+            embedder.forward = compiler(partial(self._into_stream, embedder.forward))
+            self._embedders = [embedder]
+
     def prepare_for_graphs(self) -> None:
         """Readies it for blocks that are replayed as CUDA graphs."""
         self.replays_graphs, self.may_share_prefixes = True, False  # the distinct tokens would fill no bucket
@@ -208,13 +215,14 @@ class Network(nn.Module):
     @contextmanager
     def stock(self) -> Iterator[PreTrainedModel]:
         """Yields the model with its own forward pass, for decoding and saving."""
-        forwards = {block: vars(block).pop("forward") for block in self.blocks if "forward" in vars(block)}
+        changed = (each for each in (*self.blocks, *self._embedders) if "forward" in vars(each))
+        forwards = {module: vars(module).pop("forward") for module in changed}
         try:
             with rows_folded(self.model):
                 yield self.model
         finally:
-            for block, forward in forwards.items():
-                block.forward = forward
+            for module, forward in forwards.items():
+                module.forward = forward
 
     def _run_as(self, block: nn.Module, forward: Forward) -> None:
         """Replaces only its `forward`, so that the hooks of a sharding backend still run."""
@@ -231,6 +239,10 @@ class Network(nn.Module):
 
     def _on_stream(self, forward: Forward, x: Tensor, *arguments: Any, **options: Any) -> Any:
         return forward(x.to(self._stream_dtype), *arguments, **options)
+
+    def _into_stream(self, forward: Forward, *arguments: Any, **options: Any) -> Any:
+        x = forward(*arguments, **options)
+        return x.to(self._stream_dtype) if isinstance(x, Tensor) else x
 
     def _before_head(self, inputs: Inputs) -> tuple[Tensor, OutputLayer]:
         """Returns what the output layer reads, and that layer. A scale on the logits is applied to both instead."""

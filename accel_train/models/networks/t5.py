@@ -1,5 +1,6 @@
 """The T5 family has a flat forward pass of ours, since the stock one would build a [tokens, tokens] bias."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -56,15 +57,22 @@ class T5(Network):
 
     def _decoded(self, inputs: Inputs) -> Tensor:
         given, encoder, decoder = inputs.arguments, self.model.encoder, self.model.decoder
-        memory = _stack(encoder, given["source"], given["within_source"], self._stream_dtype)
+        source, target = self._embedded(given["source"], given["target"])
+        memory = _stack(encoder, source, given["within_source"])
         across = _pattern(decoder, given["across"], compute_dtype(memory))
-        hidden = _stack(decoder, given["target"], given["within_target"], self._stream_dtype, memory, across)
+        hidden = _stack(decoder, target, given["within_target"], memory, across)
         return hidden.index_select(0, inputs.rows)
 
+    def _embedded(self, source: Tensor, target: Tensor) -> Sequence[Tensor]:
+        """A GPU looks up both sides at once, since each lookup's gradient is as large as the whole table."""
+        first, second, dtype = self.model.encoder.embed_tokens, self.model.decoder.embed_tokens, self._stream_dtype
+        if dtype and type(first) is type(second) is nn.Embedding and first.weight is second.weight:
+            return first(torch.cat([source, target])).to(dtype).split([len(source), len(target)])
+        return first(source).to(dtype), second(target).to(dtype)
 
-def _stack(stack: Any, ids: Tensor, layout: Layout, dtype: torch.dtype | None, *across: Any) -> Tensor:
-    """Takes [tokens] to [tokens, width]."""
-    x = stack.dropout(stack.embed_tokens(ids).to(dtype))
+
+def _stack(stack: Any, embedded: Tensor, layout: Layout, *across: Any) -> Tensor:
+    x = stack.dropout(embedded)  # [tokens, width]
     bias = _first_attention(stack).compute_bias(layout.keys.longest, layout.keys.longest)[0].contiguous()
     within = _pattern(stack, layout, compute_dtype(x), causal=stack.is_decoder, bias=bias)
     for block in stack.block:
