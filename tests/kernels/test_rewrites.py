@@ -62,6 +62,7 @@ def test_rewritten_blocks_give_the_stock_gradients(tiny, monkeypatch, name, kind
     noise = 1e-2 * torch.nn.utils.get_total_norm(wanted.values())  # some are zero but for rounding
     for parameter, gradient in wanted.items():
         assert (got[parameter] - gradient).norm() <= 0.05 * (gradient.norm() + noise), parameter
+    assert [each for each in got if not got[each].any()] == [each for each in got if each.endswith("key.bias")]
     with network.stock() as stock:
         assert not any("forward" in vars(each) for each in stock.modules())
 

@@ -197,7 +197,7 @@ class Network(nn.Module):
         self._wrap_blocks()
 
     def compile_embedder(self, compiler: Callable[[Forward], Forward]) -> None:
-        """Compiles what makes the first block's input, where one module does. Its tensors would all be in fp32."""
+        """Compiles what makes the first block's input, if one module does. Plain, it makes many passes in fp32."""
         if embedder := embedder_of(self.model):
             embedder.forward = compiler(partial(self._into_stream, embedder.forward))
             self._embedders = [embedder]
