@@ -7,14 +7,14 @@ import random
 import statistics
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
 import click
 import httpx
-from common import describe, seconds
+from common import describe
 
 from accel_train.generation.predictor import Predictor
 from accel_train.inference.generate import find_generator
@@ -29,19 +29,29 @@ PROMPT, BATCH, CHOICES = "The history of the city begins with", 32, 128
 @contextmanager
 def client_of(saved: SavedModel) -> Iterator[httpx.Client]:
     with listen("127.0.0.1", 0) as listener, model_server(saved, None, None) as server:
-        threading.Thread(target=server.run, args=[[listener]], daemon=True).start()
+        thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
+        thread.start()
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
         with httpx.Client(base_url=url, timeout=None, trust_env=False) as client:
             yield client
         server.should_exit = True
+        thread.join()
 
 
 @click.command(help=__doc__)
 @click.argument("run")
 @click.argument("words", nargs=-1)
-@click.option("--tokens", default=48, help="The most in an answer. No answer ends before its limit.")
+@click.option("--tokens", default=16, help="The most in an answer. No answer ends before its limit.")
 @click.option("--rounds", default=3)
-def main(run: str, words: tuple[str, ...], tokens: int, rounds: int) -> None:
+@click.option("--cpu-time", is_flag=True, help="Count this process's own time, for one thread on a shared machine.")
+def main(run: str, words: tuple[str, ...], tokens: int, rounds: int, cpu_time: bool) -> None:
+    clock = time.process_time if cpu_time else time.perf_counter
+
+    def seconds(work: Callable[[], object]) -> float:
+        started = clock()
+        work()
+        return clock() - started
+
     lengths = [f"generation.{end}_new_tokens={tokens}" for end in ("min", "max")]
     saved = find_generator(run, [*words, *lengths], None)
     backend = load_model(saved)
