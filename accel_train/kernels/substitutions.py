@@ -71,10 +71,9 @@ def _suits_fused_norm(norm: fx.Node, widest: int) -> bool:
     total, shape, *parameters, _ = _arguments(norm).values()
     if total.target is not operator.add or len(total.users) != 1 or [each.target for each in norm.users] != ["to"]:
         return False
-    is_half = _value(total).dtype == torch.bfloat16 and all(
-        _is_like(each, total) for each in (*total.args, *norm.users)
-    )
-    if not (is_half and len(shape) == 1 and all(each and each.op == "placeholder" for each in parameters)):
+    is_plain = len(shape) == 1 and all(each and each.op == "placeholder" for each in parameters)
+    is_plain = is_plain and all(_is_like(each, total) for each in (*total.args, *norm.users))
+    if not is_plain or _value(total).dtype != torch.bfloat16:
         return False
     # Inductor does better where it can make the terms on the way: a table's rows, or the sums of a frozen layer's LoRA.
     gains = _value(parameters[0]).requires_grad and all(each.target is not F.embedding for each in total.args)

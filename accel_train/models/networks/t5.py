@@ -67,7 +67,8 @@ class T5(Network):
         """A GPU looks up both sides at once, since each lookup's gradient is as large as the whole table."""
         first, second, dtype = self.model.encoder.embed_tokens, self.model.decoder.embed_tokens, self._stream_dtype
         if dtype and type(first) is type(second) is nn.Embedding and first.weight is second.weight:
-            return first(torch.cat([source, target])).to(dtype).split([len(source), len(target)])
+            sides = first(torch.cat([source, target])).split([len(source), len(target)])
+            return [each.to(dtype, copy=True) for each in sides]  # a block would be compiled again for a view
         return first(source).to(dtype), second(target).to(dtype)
 
 
