@@ -2,6 +2,7 @@ import functools
 import gc
 import os
 import shutil
+import signal
 import sys
 
 import hypothesis
@@ -20,6 +21,7 @@ os.environ.update(
 )
 if not shutil.which("nvidia-smi"):
     os.environ["TRITON_INTERPRET"] = "1"  # read as Triton is imported
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background inherits it as ignored
 gc.set_threshold(100_000)  # or importing the libraries sets off one collection after another
 pytest.register_assert_rewrite("launches", "support")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
