@@ -48,7 +48,7 @@ PROPERTIES = DeviceProperties(
 )  # fmt: skip
 _WITHOUT_A_DEVICE = {"joint_graph_constant_folding": False, "shape_padding": False, "force_disable_caches": True}
 """The first two of inductor's passes would run kernels."""
-_ENTERED_AS_THEY_RUN = "None", "mm", "product", "attention", "add_norm"
+_ENTERED_AS_THEY_RUN = "None", "mm", "product", "attention", "add_norm", "embedding_backward"
 _TENSORS_PER_LAUNCH, _ELEMENTS_PER_LAUNCH = 36, 320 * 65536
 """These are the limits of one launch of an operation on lists of tensors."""
 
@@ -100,6 +100,8 @@ class Ledger(TorchDispatchMode):
             self._enter_attention(name, args, _bytes(read + written))
         elif name.startswith("add_norm"):
             self._enter_norm(name, args, _bytes(read + written))
+        elif name in ("embedding_backward", "embedding_dense_backward"):
+            self._enter_table_gradient(args[1].numel(), *result.shape, _bytes(read + written))
         elif self.heading and read + written and not (operation.is_view or _is_free(name)):
             touched = _touched(name, args, read, written)
             self.logit_bytes += _bytes([each for each in touched if self._holds_logits(each)])
@@ -112,6 +114,10 @@ class Ledger(TorchDispatchMode):
 
     def _enter_product(self, name: str, args: Any, moved: int, *, in_place: bool) -> None:
         a, b = args[name.startswith("addmm") :][:2]
+        if b.shape[1] == 1:  # a weighted sum, which is all reading
+            self.logit_bytes += a.nbytes * self._holds_logits(a.T)
+            self.enter("element-wise", "product with a vector", moved)
+            return
         self.enter("products", name, moved, 2 * a.numel() * b.shape[1] / FLOPS["products"])
         if name == "addmm" and args[0].ndim == 2 and not in_place:  # only a vector is added without a copy
             self.enter("element-wise", "copy for addmm", 2 * args[0].nbytes)
@@ -119,6 +125,13 @@ class Ledger(TorchDispatchMode):
             if not args[4]:  # a second kernel reads the product and the GELU's input, and overwrites the first
                 self.enter("element-wise", "GELU's gradient and its sums", 3 * args[2].nbytes)
             self.enter("element-wise", "partial sums", 2 * 4 * math.ceil(len(a) / 128) * b.shape[1])
+
+    def _enter_table_gradient(self, ids: int, rows: int, width: int, moved: int) -> None:
+        """For many ids, CUDA sorts them, and adds up partial sums in fp32: one for each ten, and each distinct one."""
+        self.enter("element-wise", "embedding_backward", moved)
+        if ids > 3072:
+            self.enter("element-wise", "sorting ids", 0, launches=11)
+            self.enter("element-wise", "partial sums", 2 * 4 * width * (ids // 10 + min(ids, rows)))
 
     def _enter_norm(self, name: str, args: Any, moved: int) -> None:
         self.enter("element-wise", name, moved)

@@ -130,10 +130,16 @@ def _check_fused_loss(work: Workload) -> None:
         weights = torch.linspace(0.2, 1, labels, device=hidden.device)
         teacher = Teacher(hidden.detach().flip(0), layer._replace(weight=layer.weight.detach()), 0.5, 2.0)
         sums = [linear_cross_entropy(hidden, layer, targets, weights, each)[None] for each in (None, teacher)]
-        layers = layer, layer._replace(bias=bias.detach())  # a bias with no gradient lets it take one pass
-        return torch.cat([*sums, *(linear_log_probs(hidden, each, targets) for each in layers)])
+        return torch.cat([*sums, linear_log_probs(hidden, layer, targets)])
+
+    def with_spikes(hidden: Tensor, weight: Tensor) -> Tensor:
+        spikes = torch.zeros(size)  # far above the targets' logits, so that a row is rescaled in each block
+        spikes[[100, 8500]] = torch.tensor([32.0, 64.0])
+        layer = OutputLayer(weight / 8, spikes.to(weight), work.cap)
+        return linear_log_probs(hidden, layer, torch.arange(labels, device=hidden.device) * 2250)
 
     _compare(work, Kernels(fused_loss=True), losses, [(labels, width), (size, width), (size,)])
+    _compare(work, Kernels(fused_loss=True), with_spikes, [(labels, width), (size, width)])
 
 
 def _check_fp32_products(work: Workload) -> None:
@@ -141,6 +147,8 @@ def _check_fp32_products(work: Workload) -> None:
     with using_kernels(work.device, Kernels(fp32_products=True)):
         own = a.to(work.device), b.to(work.device)
         twice = fp32_product(*own, total=fp32_product(*own))
+        with_a_vector = fp32_product(own[0].T.contiguous().T, own[1][:1])  # as a bias's gradient is taken
+    _require_close(with_a_vector.cpu(), a.float() @ b[:1].float().T, _TOLERANCE[torch.float32])
     _require_close(twice.cpu(), 2 * a.float() @ b.float().T, _TOLERANCE[torch.float32])
 
 
@@ -157,9 +165,10 @@ def _check_fused_gelu(work: Workload) -> None:
 
 
 def _check_fused_norm(work: Workload) -> None:
-    from accel_train.kernels.triton_norm import LEVELS, WIDEST, add_norm
+    from accel_train.kernels.triton_norm import LEVELS, WIDEST, add_norm, add_norm_backward, bands, cores_of
 
-    rows, width, rate = 65, min(work.norm_width, WIDEST), 0.25
+    width, rate = min(work.norm_width, WIDEST), 0.25
+    rows = 1 + 4 * bands(2**30, width, cores_of(work.device))  # each program of the backward pass takes several turns
     seed, ones = torch.tensor([2**40 + 1], device=work.device), torch.ones(rows, width, device=work.device)
     fused = partial(add_norm, seed=seed, dropped=int(rate * LEVELS), eps=0.1)
     keep = fused(ones, 0 * ones, ones[0], ones[0])[1].cpu() > 0
@@ -172,6 +181,9 @@ def _check_fused_norm(work: Workload) -> None:
         return F.layer_norm(x * keep / (1 - rate) + residual, [width], weight, bias, 0.1)
 
     _compare(work, Kernels(fused_norm=True), normed, [(rows, width), (rows, width), (width,), (width,)])
+    x, grad = (each.to(work.device, work.dtype) for each in _random([(rows, width)] * 2))
+    d_x, _, sums = add_norm_backward(grad, *fused(x, x, ones[0], ones[0])[1:], ones[0], seed, int(rate * LEVELS))
+    _require_close(sums[2].cpu(), d_x.float().sum(0).cpu(), _TOLERANCE[work.dtype])
 
 
 def _compare(

@@ -138,7 +138,7 @@ class _Head:
         """Returns the loss, and `gain` times its gradients for `hidden`, the weight and the bias."""
         losses, shares = torch.empty_like(targets, dtype=torch.float32), weights * self.gain
         # The softmax's divisor can go on the narrow side of each product, which spares a pass over the logits.
-        divides_late = self._is_fused and self.weight.dtype != torch.float16 and not teacher and not needed[2]
+        divides_late = self._is_fused and self.weight.dtype != torch.float16 and not teacher
         d_hidden = torch.empty_like(hidden, dtype=hidden.dtype if divides_late else torch.float32)
         d_weight = d_bias = None
         teachers_head = teacher and teacher.layer and _Head(teacher.layer, self.weight.dtype)
@@ -160,7 +160,9 @@ class _Head:
                 d_hidden[chunk] = fp32_product(logits, self.weight.T)
             if needed[1]:
                 d_weight = fp32_product(logits.T, rows.T, d_weight)
-            if needed[2]:
+            if needed[2] and divides_late:
+                d_bias = fp32_product(logits.T, factors.T.to(logits.dtype))[:, 0] + (0 if d_bias is None else d_bias)
+            elif needed[2]:
                 d_bias = logits.sum(0, dtype=torch.float32) + (0 if d_bias is None else d_bias)
             del logits
         unpadded = (each if each is None else _first_rows(each, self.size) for each in (d_weight, d_bias))

@@ -46,15 +46,18 @@ def add_norm_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the gradients of `x` and the residual, and [3, width]: the weight's, the bias's, and the first's sum."""
     rows, width = total.shape
-    cores = torch.cuda.get_device_properties(grad.device).multi_processor_count if grad.is_cuda else 1
     d_x, d_residual = total.new_empty(total.shape), total.new_empty(total.shape)
-    sums = moments.new_empty(bands(rows, width, cores), 3, width)
+    sums = moments.new_empty(bands(rows, width, cores_of(grad.device)), 3, width)
     _backward[(len(sums),)](
         *(each.contiguous() for each in (grad, total, moments, weight)),
         *(seed, d_x, d_residual, sums, rows),
         **_constants(width, dropped),
     )
     return d_x, d_residual, sums.sum(0)
+
+
+def cores_of(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
 def bands(rows: int, width: int, cores: int) -> int:

@@ -1,6 +1,7 @@
 """Decides whether a run's blocks go through `torch.compile`, and whether they are replayed as CUDA graphs.
 
-It goes by the plan and the device, never by a clock, so that a resumed run decides the same.
+It goes by the plan and the device, never by a clock, so that a resumed run decides the same. Only the tuning of
+single kernels is timed, which changes their rounding, and is kept in the cache.
 """
 
 import os
@@ -92,7 +93,7 @@ class Compiler:
         self.asks_for_graphs = self.is_inductor and bool(self._options.get(_GRAPHS))
         if "triton.mix_order_reduction_non_strict_mode" in list_options():  # or it compiles again as batches grow
             self._options |= {"triton.mix_order_reduction_non_strict_mode": True}
-        self._failed = False
+        self._failed = self._rewrites_failed = False
 
     def apply(self, network: Network, *, graphs: bool, rewrites: Kernels | None = None) -> None:
         _compile(network, partial(self._with_fallback, network, rewrites), graphs=graphs, rewrites=rewrites)
@@ -132,14 +133,22 @@ class Compiler:
     def _with_fallback(self, network: Network, rewrites: Kernels | None, plain: Forward) -> Forward:
         from torch._dynamo.exc import TorchDynamoException
 
-        compiled = self.compiled(plain, graphs=network.replays_graphs, rewrites=rewrites)
+        compiled = {
+            each: self.compiled(plain, graphs=network.replays_graphs, rewrites=each) for each in {rewrites, None}
+        }
 
         def forward(*arguments: Any, **options: Any) -> Any:
-            if network.training and not self._failed:  # validation is too short to repay variants of its own
+            while network.training and not self._failed:  # validation is too short to repay variants of its own
+                tried = None if self._rewrites_failed else rewrites
                 try:
-                    return compiled(*arguments, **options)
+                    return compiled[tried](*arguments, **options)
                 except TorchDynamoException as error:
-                    self.give_up(" ".join(str(error).partition("\n\n")[0].split())[:300] or first_line(error))
+                    reason = " ".join(str(error).partition("\n\n")[0].split())[:300] or first_line(error)
+                    if tried and not self._signalled():  # the check's small copy need not have had this graph
+                        self._rewrites_failed = True
+                        warn(f"Rewrites of compiled layers are turned off: {reason}.")
+                    else:
+                        self.give_up(reason)
             return plain(*arguments, **options)
 
         return forward

@@ -14,9 +14,9 @@ from support import ROOT
 @pytest.mark.parametrize(
     ("words", "launches", "element_wise", "tokens_per_second"),
     [
-        ("gpt2", 650, 0.225, 552_000),
-        ("bert", 560, 0.25, 775_000),
-        ("bert --triton-products", 560, 0.20, 830_000),
+        ("gpt2", 674, 0.225, 552_000),
+        ("bert", 596, 0.25, 775_000),
+        ("bert --triton-products", 596, 0.20, 830_000),
         ("t5", 1400, 0.25, 485_000),
         ("t5-short", 1499, 0.25, 110_000),
         ("qwen3", 1500, 0.19, 89_000),

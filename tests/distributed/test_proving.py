@@ -5,8 +5,10 @@ import pytest
 import torch
 from gpu_stand_ins import as_a_gpu
 from support import assert_same_run, assert_trains_as_plain_pytorch, load, train
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from accel_train.distributed import proving
+from accel_train.distributed.backend import Backend, TorchBackend
 from accel_train.distributed.hardware import Hardware
 from accel_train.distributed.world import World
 from accel_train.kernels import checks, triton_gelu, triton_norm, triton_softmax
@@ -44,6 +46,32 @@ def test_a_run_on_a_generations_kernels_stays_near_fp32(job, name, precision, ge
         assert kernels_on(CPU) == expected
     assert "turned off" not in run.messages
     assert_near(run, exact)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["bert", "llama", "t5"])
+def test_a_steps_passes_read_no_value_back_from_the_device(job, name, monkeypatch):
+    """A CPU's optimizer reads its counters, so only `tests/training/test_gpu.py` can hold a whole step to this."""
+    reads, forward, backward = [], Backend.forward, TorchBackend.backward
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, _types, args=(), kwargs=None):
+            reads.append(operation._schema.name in ("aten::_local_scalar_dense", "aten::nonzero"))
+            return operation(*args, **kwargs or {})
+
+    def watched(method):
+        def run(*arguments):
+            with Watch():
+                return method(*arguments)
+
+        return run
+
+    monkeypatch.setattr(Backend, "forward", watched(forward))
+    monkeypatch.setattr(TorchBackend, "backward", watched(backward))
+    with as_a_gpu():
+        train("run", job(name) | BRIEF | {"train.precision": "bf16", "train.steps": 1})
+    assert len(reads) > 100
+    assert not any(reads)
 
 
 @pytest.mark.slow

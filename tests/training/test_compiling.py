@@ -21,6 +21,7 @@ from support import (
     words,
     write_lines,
 )
+from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.utils import counters
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
@@ -131,6 +132,22 @@ def test_graphs_or_rewrites_that_fail_their_check_are_left_out_alone(monkeypatch
     assert applied == expected
     assert warning in messages
     assert " ".join(messages.split()).count("it is wrong") == bool(warning)
+
+
+def test_rewrites_that_fail_only_in_the_run_leave_the_blocks_compiled(monkeypatch, capsys):
+    def compiled(plain, *, graphs, rewrites):
+        def forward(x):
+            if rewrites:
+                raise TorchDynamoException("no such pattern")
+            return f"compiled {plain(x)}"
+
+        return forward
+
+    compiler = compiling.Compiler({}, required=True)
+    monkeypatch.setattr(compiler, "compiled", compiled)
+    blocks = [compiler._with_fallback(Mock(training=True), Kernels(), str) for _ in range(2)]
+    assert [block(1) for block in blocks] == ["compiled 1"] * 2
+    assert capsys.readouterr().err.count("turned off: no such pattern") == 1
 
 
 def gradients_on_a_gpus_branches(model, kind, lengths, compiler=None, checkpointing=False):

@@ -68,6 +68,12 @@ def test_compiled_blocks_and_their_graphs_follow_the_plain_ones(job, monkeypatch
     assert compiled.values("train/grad_norm") == pytest.approx(plain.values("train/grad_norm"), rel=0.05)
 
 
+def test_a_compiled_t5_with_relu_follows_the_plain_one(job):
+    settings = job("t5") | {"model.pretrained": False, "model.config.feed_forward_proj": "relu"}
+    plain, compiled = (train(f"run-{each}", settings | {"train.compile": each}) for each in (False, True))
+    assert compiled.values("train/grad_norm") == pytest.approx(plain.values("train/grad_norm"), rel=0.01)
+
+
 def test_compiled_and_checkpointed_dropout_resumes_exactly(job):
     settings = job("gpt2", dropout=0.1) | {"train.precision": "bf16", "train.compile": True}
     settings |= {"train.gradient_checkpointing": True}
