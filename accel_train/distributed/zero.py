@@ -238,6 +238,12 @@ class ZeRO3(ZeRO):
         return super().saved_weights()
 
     @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        with super().evaluating():
+            yield
+        self._zero.empty_partition_cache()  # with no backward pass, the last layers would stay gathered
+
+    @contextmanager
     def predicting(self) -> Iterator[Network]:
         self._zero.empty_partition_cache()  # DeepSpeed refuses to gather what it has gathered already
         with super().predicting() as network:

@@ -27,7 +27,10 @@ def load_starting_weights(
     if settings.model.quantize and not spec.base:
         quantize_frozen(packed := spec.build_stock().requires_grad_(False))
         weights = round_tripped(packed, weights)
-    backend.load(weights)
+    if spec.base:  # whose frozen weights are in place
+        trained_names = {name for name, each in backend.network.model.named_parameters() if each.requires_grad}
+        weights = (each for each in weights if each[0] in trained_names)
+    backend.load(weights, partial=spec.base is not None)
 
 
 def _starting_spec(settings: Settings, trained: ModelSpec, run: RunFolder, corpus: Corpus | None) -> ModelSpec:

@@ -1,8 +1,10 @@
 import os
 import pty
+import select
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 from click.testing import CliRunner
@@ -116,9 +118,11 @@ def test_in_a_terminal_without_the_serve_extra(trained):
     command = [sys.executable, "-c", script, "chat", trained("chat").folder, "generation.max_new_tokens=100000"]
     ours, its = pty.openpty()
 
-    def read_until(text):
-        seen = b""
-        while text not in seen:
+    def read_until(text, least=0):
+        seen, deadline = b"", time.monotonic() + PATIENCE
+        while text not in seen or len(seen) < least:
+            assert select.select([ours], [], [], max(0, deadline - time.monotonic()))[0], seen
+            assert time.monotonic() < deadline, seen[:200]
             seen += os.read(ours, 4096)
 
     with subprocess.Popen([*command, "generation.min_new_tokens=100000"], stdin=its, stdout=its, stderr=its) as process:
@@ -128,8 +132,7 @@ def test_in_a_terminal_without_the_serve_extra(trained):
             os.write(ours, b"word " * 100 + b"\n")
             read_until(b"Shorten it")
             os.write(ours, b"Count\\\nto three.\n")
-            read_until(b"three.\r\n")
-            os.read(ours, 1)  # the answer has begun
+            read_until(b"three.", least=300)  # far more than the prompts and the echoes, so the answer has begun
             process.send_signal(signal.SIGINT)
             read_until(b"The answer was stopped")
             os.write(ours, b"/exit\n")

@@ -110,7 +110,8 @@ def keys(value):
 @pytest.mark.slow
 @pytest.mark.usefixtures("_tiny_models")
 @pytest.mark.parametrize("page", ["tutorial-classify", "tutorial-chat", "tutorial-pretrain", "plugins"])
-def test_its_commands_work_and_print_what_it_shows(page):
+def test_its_commands_work_and_print_what_it_shows(page, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")  # as wide as the pages
     port, checked = str(free_port()), 0
     with ExitStack() as servers:
         for command, shown in steps((ROOT / f"docs/{page}.md").read_text("utf-8")):

@@ -148,7 +148,7 @@ def test_validation_gives_each_classs_scores_and_the_report_draws_them_as_text(j
     assert "confusion" not in run.messages + (run.model / "README.md").read_text()
     cli("report", "run", "--output", "out.html")
     page = Path("out.html").read_text()
-    assert (page.count('class="cell"'), page.count('class="bar"'), page.count("<b>a/b")) == (9, 9, 0)
+    assert (page.count('class="cell'), page.count('class="bar"'), page.count("<b>a/b")) == (9, 9, 0)
 
 
 def test_ties_are_ranked_as_usual():
