@@ -38,6 +38,8 @@ def test_mixed_precision_is_real_and_close(job, precision):
 @pytest.mark.parametrize(("name", "expected"), [("bert", ["fp16"]), ("t5", ["bf16", "fp32"])])
 def test_auto_takes_the_launchers_precision_but_never_gives_t5_fp16(job, monkeypatch, name, expected):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp16")
+    # Or this process would take all the cores for good, and later tests would round otherwise than a launched run.
+    monkeypatch.setattr("accel_train.distributed.launcher.chose_one_thread", lambda: False)
     assert train("run", job(name) | {"train.precision": "auto"}).facts["precision"] in expected
 
 
