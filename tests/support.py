@@ -204,6 +204,15 @@ def roughened(model):
     return model
 
 
+def llama_with(tokenizer, shape, folder):
+    """Saves a random model of that folder's shape, with room for the tokenizer's added tokens."""
+    tokenizer.save_pretrained(folder)
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.from_pretrained(shape, vocab_size=len(tokenizer))
+    roughened(transformers.LlamaForCausalLM(config)).save_pretrained(folder)
+    return folder
+
+
 def label_logits(model, example):
     """Returns the logits at an example's labels, and those labels. It goes unpadded through the stock model."""
     inputs = {key: torch.tensor([value]) for key, value in example.items()}

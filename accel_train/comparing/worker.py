@@ -20,11 +20,10 @@ from accel_train.config.settings import TrainSettings
 from accel_train.console import redact_diagnostics, say
 from accel_train.errors import RunError, UserError
 from accel_train.runs.folder import RunFolder
-from accel_train.training.stopping import Stopper
+from accel_train.training.stopping import STOP_SIGNALS, Stopper
 
 DIVERGED = 3
 """This is the exit status of a trial that would diverge again if it were resumed."""
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ class Workers:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        heard = [number for number in _SIGNALS if signal.getsignal(number) is not signal.SIG_IGN]  # as under nohup
+        heard = [number for number in STOP_SIGNALS if signal.getsignal(number) is not signal.SIG_IGN]  # as under nohup
         previous = {number: signal.signal(number, self._pass_on) for number in heard}
         try:
             yield

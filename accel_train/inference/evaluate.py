@@ -12,7 +12,7 @@ from accel_train.errors import UserError
 from accel_train.gc_tuning import reduced_gc
 from accel_train.inference.saved_model import SavedModel
 from accel_train.registry import TASKS
-from accel_train.runs.folder import RunFolder, run_of
+from accel_train.runs.folder import RunFolder
 from accel_train.runs.scorecard import Scorecard
 
 if TYPE_CHECKING:
@@ -40,11 +40,11 @@ class Evaluated:
         """It has to come last, since the starting model takes this one's place."""
         from accel_train.training.judging.judge import judge
 
-        run = run_of(self.saved.folder) if self.saved.folder else None
-        run = run if run and run.exists() else None
-        if self.saved.folder and not run and self.saved.settings.eval.baselines:  # its base may be anyone's, and huge
+        run, has_baselines = self.saved.run, self.saved.settings.eval.baselines
+        if self.saved.folder and not run and has_baselines:  # its base may be anyone's, and huge
             say("The starting model is scored only from a run's own folder.")
-        cards = judge(self.evaluator, [self.evaluation], self.corpus, self._prior(run), run, with_worst=with_worst)
+        prior = self._prior(run) if has_baselines else None
+        cards = judge(self.evaluator, [self.evaluation], self.corpus, prior, run, with_worst=with_worst)
         return cards[0] if cards else None
 
     def _prior(self, run: RunFolder | None) -> Prior | None:

@@ -46,6 +46,11 @@ class SavedModel:
         """These are the settings of the stage that the weights are from."""
         return self.request.settings.as_saved_in(self.request.saved_in_stage)
 
+    @property
+    def run(self) -> RunFolder | None:
+        """This is the run that the weights lie in, if they lie in one."""
+        return run if self.folder and (run := run_of(self.folder)).exists() else None
+
     def warn_of(self, idle: tuple[str, ...], where: str) -> None:
         """Warns that each typed key with one of the prefixes in `idle` has no effect."""
         for key in sorted(key for key in self.request.typed if key.startswith(idle)):

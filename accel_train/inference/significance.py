@@ -19,7 +19,6 @@ from accel_train.inference.saved_model import SavedModel
 from accel_train.metrics.intervals import Estimate
 from accel_train.metrics.scorers import has_known_sign, sign_of
 from accel_train.plan.yardstick import Yardstick
-from accel_train.runs.folder import run_of
 from accel_train.runs.scorecard import Interval, Score
 from accel_train.tracking.progress import is_minor
 from accel_train.tracking.scores import say_table, scored_on, with_interval
@@ -63,8 +62,8 @@ def compare(models: Mapping[str, SavedModel]) -> dict[str, dict[str, Any]]:
     results = {metric: _compared(metric, first, second) for metric in shared}
     _say(results, first, second, split)
     for each, model in models.items():
-        run = run_of(model.folder) if model.folder and model.folder.name == "model" else None
-        if run and run.exists() and (unbeaten := run.metadata().get("no_better_than")):
+        run = model.run if model.folder and model.folder.name == "model" else None
+        if run and (unbeaten := run.metadata().get("no_better_than")):
             say(f"{each} ended its run no better than {' or '.join(unbeaten)}.", style="bold yellow")
     return {f"{'test' if split == 'test' else 'eval'}/{metric}": each for metric, each in results.items()}
 
@@ -77,7 +76,7 @@ def _comparable(first: _Side, second: _Side) -> list[str]:
     """Returns the metrics that measure the same thing on both sides, and says which do not."""
     one, other = first.yardstick, second.yardstick
     causes = sorted(one.differing(other)) + ["the tokenizer"] * (one.tokenizer != other.tokenizer)
-    unitless = {"reward_accuracy", *(["bits_per_byte"] if one.cut == other.cut else [])}
+    unitless = {*first.task.chance, *(["bits_per_byte"] if one.cut == other.cut else [])}  # on a fixed scale
     shared = [metric for metric in first.estimates if metric in second.estimates]
     if left_out := [metric for metric in shared if causes and metric in first.of_the_loss - unitless]:
         say(f"The runs differ in {' and '.join(causes)}, so these do not compare: {', '.join(left_out)}.")

@@ -80,11 +80,12 @@ def began_unstratified(request: RunRequest, corpus: Corpus) -> bool:
         return not find_damage(checkpoint) and "data.stratify" not in saved_state(checkpoint).identity
     runs, plain = dict(_runs(settings, finished_too=True)), settings.replacing(data={"stratify": False})
     unraised = plain.replacing(optimizer={"lr": request.unraised_rate or plain.optimizer.lr})
-    if any(not differences(saved, identity_of(settings, corpus)) for saved in runs.values()):
+    stratified, unstratified = (identity_of(each, corpus) for each in (settings, plain))
+    if any(not differences(saved, stratified) for saved in runs.values()):
         return False
     for folder, saved in runs.items():
         is_of_0_1 = any(_is_of_0_1(saved, each, corpus) for each in (plain, unraised))
-        if is_of_0_1 or not differences(saved, identity_of(plain, corpus)):
+        if is_of_0_1 or not differences(saved, unstratified):
             say(f"{folder} began with data.stratify=false, and keeps that. For a new run, add data.stratify=true.")
             return True
     return False

@@ -14,7 +14,7 @@ from accel_train.distributed import launcher
 from accel_train.distributed.watchdog import holding_back
 from accel_train.errors import DISK_FULL
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 
 class Stopper:
@@ -55,7 +55,7 @@ class Stopper:
     def listening(self) -> Iterator[None]:
         on_main_thread = threading.current_thread() is threading.main_thread()
         unheard = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else []  # as under nohup
-        heard = [number for number in _SIGNALS if on_main_thread and number not in unheard]
+        heard = [number for number in STOP_SIGNALS if on_main_thread and number not in unheard]
         previous = {number: signal.signal(number, self._note) for number in heard}
         try:
             with holding_back(parent) if heard and (parent := launcher.suspendable_id()) else nullcontext():

@@ -7,17 +7,16 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 import pytest
-import torch
 import transformers
 from support import (
     assert_trains_as_plain_pytorch,
     cli,
     json_lines,
+    llama_with,
     load,
     mean_loss,
     one_epoch,
     refusal,
-    roughened,
     train,
     write_lines,
 )
@@ -65,11 +64,7 @@ def model(tiny, tmp_path_factory):
     tokenizer.add_tokens(["<|open|>", "<|close|>"], special_tokens=True)
     tokenizer.add_tokens(["<think>", "</think>"])
     tokenizer.chat_template = PLAIN
-    tokenizer.save_pretrained(folder)
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.from_pretrained(tiny("llama"), vocab_size=len(tokenizer))
-    roughened(transformers.LlamaForCausalLM(config)).save_pretrained(folder)
-    return folder
+    return llama_with(tokenizer, tiny("llama"), folder)
 
 
 @pytest.fixture(scope="module")

@@ -4,9 +4,8 @@ import re
 from pathlib import Path
 
 import pytest
-import torch
 import transformers
-from support import cli, json_lines, one_epoch, roughened, train, write_lines
+from support import cli, json_lines, llama_with, one_epoch, train, write_lines
 
 from accel_train.config.resolving import resolve
 from accel_train.data.chat.calls import CallFormat
@@ -99,11 +98,7 @@ def model(tiny, tmp_path_factory):
     folder, tokenizer = tmp_path_factory.mktemp("chat"), transformers.AutoTokenizer.from_pretrained(tiny("llama"))
     tokenizer.add_tokens(MARKERS, special_tokens=True)
     tokenizer.chat_template = template()
-    tokenizer.save_pretrained(folder)
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.from_pretrained(tiny("llama"), vocab_size=len(tokenizer))
-    roughened(transformers.LlamaForCausalLM(config)).save_pretrained(folder)
-    return folder
+    return llama_with(tokenizer, tiny("llama"), folder)
 
 
 @pytest.fixture(scope="module")
