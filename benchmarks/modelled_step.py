@@ -102,9 +102,12 @@ def counted_step(plan: Plan, batch: Batch, world: World) -> Ledger:
     def compile_for_h100(forward: Any, **options: Any) -> Any:
         return real_compile(forward, **options | {"backend": ledger.backend})
 
+    compiler = Compiler({}, required=True)
     with mock.patch.object(torch, "compile", compile_for_h100):
-        Compiler({}, required=True).apply(backend.network, graphs=False, rewrites=kernels_on(META))
+        compiler.apply(backend.network, graphs=False, rewrites=kernels_on(META))
     take_step(plan, backend, batch)  # which compiles, and lays out the optimizer's state
+    if compiler.rewrites_failed:
+        raise SystemExit("The rewrites did not compile, so these would be the counts of another step.")
     ledger.accounts.clear()
     ledger.by_kernel.clear()
     with ledger:

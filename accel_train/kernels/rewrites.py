@@ -13,6 +13,7 @@ from typing import Any, cast
 import torch
 from torch import fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.lowering import make_fallback
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import CheckpointPolicy
@@ -27,6 +28,9 @@ _RESHAPES = (aten.view.default, aten.reshape.default)
 _VIEWS = (*_RESHAPES, aten.permute.default, aten.unsqueeze.default)
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.addmm_.default)
 _FLASH_BACKWARD, _NORM_BACKWARD = "aten._flash_attention_backward.default", "accel_train.add_norm_backward.default"
+
+# Left to meet this operator by itself, inductor refuses it wherever the variable CI is set.
+make_fallback(aten.addmm_.default, warn=False)
 
 
 @cache  # blocks share compiled code only if their options are the same objects

@@ -93,7 +93,7 @@ class Compiler:
         self.asks_for_graphs = self.is_inductor and bool(self._options.get(_GRAPHS))
         if "triton.mix_order_reduction_non_strict_mode" in list_options():  # or it compiles again as batches grow
             self._options |= {"triton.mix_order_reduction_non_strict_mode": True}
-        self._failed = self._rewrites_failed = False
+        self._failed = self.rewrites_failed = False
 
     def apply(self, network: Network, *, graphs: bool, rewrites: Kernels | None = None) -> None:
         _compile(network, partial(self._with_fallback, network, rewrites), graphs=graphs, rewrites=rewrites)
@@ -139,13 +139,13 @@ class Compiler:
 
         def forward(*arguments: Any, **options: Any) -> Any:
             while network.training and not self._failed:  # validation is too short to repay variants of its own
-                tried = None if self._rewrites_failed else rewrites
+                tried = None if self.rewrites_failed else rewrites
                 try:
                     return compiled[tried](*arguments, **options)
                 except TorchDynamoException as error:
                     reason = " ".join(str(error).partition("\n\n")[0].split())[:300] or first_line(error)
                     if tried and not self._signalled():  # the check's small copy need not have had this graph
-                        self._rewrites_failed = True
+                        self.rewrites_failed = True
                         warn(f"Rewrites of compiled layers are turned off: {reason}.")
                     else:
                         self.give_up(reason)

@@ -35,6 +35,7 @@ KERNELS = Kernels(flash_attention=True, padded_attention=True, fused_gelu=True, 
 )
 def test_rewritten_blocks_give_the_stock_gradients(tiny, monkeypatch, name, kind, in_one, sums_in_place, norms, tables):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", default_cache_dir())
+    monkeypatch.setenv("CI", "true")  # under which inductor refuses more than it does elsewhere
     monkeypatch.setattr(triton_gelu, "is_faster_in_one", lambda *_: in_one)
     torch._dynamo.reset()
     counters.clear()
