@@ -43,6 +43,14 @@ def macro_auc(scores: np.ndarray, is_right: np.ndarray) -> Mapping[str, float]:
     return {"auc": float(np.mean(areas))} if areas else {}
 
 
+def effective_sizes(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Returns, for the means over classes, how many records they are worth: Kish's effective sample size."""
+    supports = [size for key, size in metrics.items() if is_detail(key) and key.endswith("/support") and size]
+    if not supports:
+        return {}
+    return dict.fromkeys(["auc", "f1_macro"], len(supports) ** 2 / sum(1 / each for each in supports))
+
+
 def _scores(hits: int, guesses: int, support: int) -> dict[str, float]:
     return {
         "precision": hits / max(1, guesses),

@@ -14,6 +14,7 @@ Score = Callable[[Sequence[Row]], Mapping[str, float]]
 
 GROUPS = 30
 """The rows are dealt into this many. More would steady an interval's width, and each costs a pass or a scoring."""
+_Z_95 = 1.96
 _T_95 = {30: 2.042, 15: 2.131, 10: 2.228, 7: 2.365, 5: 2.571, 4: 2.776, 3: 3.182, 2: 4.303, 1: 12.706}
 """These are Student's t by degrees of freedom. Between them it is linear in their inverse."""
 _SHARE = re.compile(r"accuracy|f1|precision|recall|auc|rouge|chrf|exact_match|ndcg")
@@ -45,7 +46,7 @@ class Estimate(NamedTuple):
         """Returns the 95% interval, which is NaN with fewer than two groups."""
         return self.value - self._t * self._error, self.value + self._t * self._error
 
-    def bounded_interval(self, metric: str, rows: int) -> tuple[float, float]:
+    def bounded_interval(self, metric: str, rows: float) -> tuple[float, float]:
         """Keeps it to what the metric can be. A share gets Wilson's, which has a width even if all rows are right."""
         value, error, name = self.value, self._error, metric.rpartition("/")[2]
         if _SHARE.search(name) and 0 <= value <= 1 and error >= 0:
@@ -53,6 +54,8 @@ class Estimate(NamedTuple):
                 rows = len(self._defined)
             variance = value * (1 - value)
             inverse = self._t**2 * (error**2 / variance if variance else 1 / rows)
+            if name == "auc" and error:  # a rare class's few records often agree by chance, which hides their spread
+                inverse = max(inverse, _Z_95**2 / rows)
             half = math.sqrt(variance * inverse + inverse**2 / 4)
             low, high = ((value + inverse / 2 + each) / (1 + inverse) for each in (-half, half))
             return max(0.0, min(low, value)), min(1.0, max(high, value))

@@ -1,7 +1,10 @@
+from statistics import NormalDist
+
 import numpy as np
 import pytest
 
 from accel_train.data.ragged import Ragged
+from accel_train.metrics.classes import effective_sizes, macro_auc
 from accel_train.metrics.intervals import GROUPS, Estimate, batch_means, jackknife
 from accel_train.metrics.priors import Prior, tf_idf
 from accel_train.metrics.ranking import precision_recall
@@ -79,3 +82,21 @@ def test_unseen_targets_take_little_from_the_seen():
 def test_a_rare_word_makes_texts_closer_than_a_common_one():
     vectors = tf_idf(Ragged.of([[1, 2], [1, 3], [4, 2], [1, 5], []]))
     assert vectors[0] @ vectors[2] > vectors[0] @ vectors[1] > vectors[1] @ vectors[2] == 0
+
+
+@pytest.mark.parametrize(("positives", "truth"), [(2, 0.95), (3, 0.8)])
+def test_the_interval_of_an_auc_holds_the_truth_with_a_rare_class(positives, truth):
+    def area(rows):
+        return macro_auc(scores[rows, None], is_positive[rows, None])
+
+    random, is_positive, held = np.random.default_rng(0), np.arange(60) < positives, []
+    [size, _] = effective_sizes({"class/a/support": positives, "class/b/support": 60 - positives}).values()
+    for _ in range(100):
+        scores = random.normal(size=60) + 2**0.5 * NormalDist().inv_cdf(truth) * is_positive
+        low, high = jackknife(area, range(60), np.arange(60) % GROUPS)["auc"].bounded_interval("auc", size)
+        held.append(low <= truth <= high)
+    assert np.mean(held) >= 0.95
+
+
+def test_an_auc_of_tied_scores_is_certain():
+    assert Estimate.exact(0.5).bounded_interval("auc", 8) == (0.5, 0.5)

@@ -75,6 +75,8 @@ def test_one_class_for_all_is_called_no_better_than_that_everywhere(remarks):
 def test_a_good_model_is_not_and_beats_a_poor_one_by_more_than_noise(remarks):
     good = train("good", remarks(True))
     assert "no better" not in good.messages + cli("status", "good").stdout
+    for metric in ("auc", "f1_macro"):  # 10 and 90 records are worth 36, not 100
+        assert card("good")["scores"][metric]["model"]["low"] == pytest.approx(36 / (36 + 2.045**2), abs=1e-3)
     train("poor", remarks(True) | {"train.steps": 2})
     result = cli("eval", "poor", "good")
     accuracy = json.loads(result.stdout)["eval/accuracy"]
