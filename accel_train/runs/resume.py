@@ -75,9 +75,6 @@ def began_unstratified(request: RunRequest, corpus: Corpus) -> bool:
     settings = request.settings
     if not settings.data.stratify or "data.stratify" in request.typed or settings.resume == "restart":
         return False
-    if parent := settings.branches_from:
-        checkpoint = _checkpoint_of(parent)
-        return not find_damage(checkpoint) and "data.stratify" not in saved_state(checkpoint).identity
     runs, plain = dict(_runs(settings, finished_too=True)), settings.replacing(data={"stratify": False})
     unraised = plain.replacing(optimizer={"lr": request.unraised_rate or plain.optimizer.lr})
     stratified, unstratified = (identity_of(each, corpus) for each in (settings, plain))
@@ -88,6 +85,9 @@ def began_unstratified(request: RunRequest, corpus: Corpus) -> bool:
         if is_of_0_1 or not differences(saved, unstratified):
             say(f"{folder} began with data.stratify=false, and keeps that. For a new run, add data.stratify=true.")
             return True
+    if parent := settings.branches_from:
+        with suppress(OSError, ValueError, KeyError, TypeError):  # which is reported when the branch starts
+            return "data.stratify" not in saved_state(_checkpoint_of(parent)).identity
     return False
 
 
@@ -182,9 +182,13 @@ def _is_of_0_1(saved: Identity, settings: Settings, corpus: Corpus) -> bool:
 
 
 def _runs(settings: Settings, *, finished_too: bool = False) -> Iterator[tuple[Path, Identity]]:
-    for folder in _candidate_folders(settings) if settings.resume == "auto" else ():
+    """Yields the stored runs that this command might resume."""
+    parent = settings.branches_from
+    for folder in _candidate_folders(settings) if settings.resume != "restart" else ():
         with suppress(UserError, OSError):  # another run's damage is no concern of this one
-            if (metadata := RunFolder(folder).metadata()) and (finished_too or metadata.get("status") != "finished"):
+            metadata = RunFolder(folder).metadata()
+            has_its_parent = not parent or metadata.get("branched_from") == str(parent)
+            if metadata and has_its_parent and (finished_too or metadata.get("status") != "finished"):
                 yield folder, metadata["identity"]
 
 

@@ -1,3 +1,4 @@
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -64,3 +65,14 @@ def test_an_unstratified_run_keeps_its_split_through_resumes_and_branches(job):
         [row["place"] for row in json_lines(Path(f"{n}.jsonl").read_text())] for n in ("run", "branch", "new")
     )
     assert old == branch != new
+
+
+@pytest.mark.parametrize("stratify", [False, True])
+def test_a_branch_resumes_when_its_parents_checkpoints_are_gone(job, stratify):
+    settings = job("labels") | {"data.validation_fraction": 0.3, "schedule.name": "wsd", "train.steps": 5}
+    train("run", settings | {"data.stratify": stratify})
+    longer = settings | {"resume": "run", "train.steps": 10}
+    train("branch", longer | {"train.stop_after": 7})
+    shutil.rmtree("run/checkpoints")
+    facts = train("branch", longer).facts
+    assert (facts["status"], "data.stratify" in facts["identity"]) == ("finished", stratify)
