@@ -131,8 +131,6 @@ def _planned(words: list[str], tried: dict[str, str], request: RunRequest, corpu
     usual = plan.sampler.epochs if every == "epoch" else every and total / every
     if usual < _VALIDATIONS and "eval.every" not in request.typed and not settings.train.early_stopping:
         placed.append(f"eval.every={max(1, total // _VALIDATIONS)}")
-    if settings.data.stratify and "data.stratify" not in request.typed:  # or it might resume an unstratified run
-        placed.append("data.stratify=true")
     assert isinstance(settings.schedule, Schedule)
     trial = Trial([*words, *placed], tried, folder, settings, total, settings.schedule.warmup_steps(total))
     return trial, Yardstick.of(validation, plan.stages[-1].settings)

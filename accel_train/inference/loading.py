@@ -17,8 +17,10 @@ from accel_train.registry import TASKS
 def load_model(saved: SavedModel) -> Backend:
     relay_warnings()
     settings, world = saved.settings, World()
+    task = TASKS[settings.task.name]
+    saved.warn_of(tuple(f"task.{option}" for option in task.training_options), "on a model that is already trained")
     if saved.folder:
-        spec = ModelSpec.saved(saved.folder, TASKS[settings.task.name].kind, settings.model)
+        spec = ModelSpec.saved(saved.folder, task.kind, settings.model)
         _apply_typed_options(spec, settings, saved.request.typed)
     else:
         spec = new_spec(settings, None)

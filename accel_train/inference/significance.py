@@ -45,6 +45,7 @@ def compare(models: Mapping[str, SavedModel]) -> dict[str, dict[str, Any]]:
             f"{name} is for the task {saved.settings.task.name} and {other_name} for {other.settings.task.name}, so "
             "their scores do not compare. To score both on one task, give each one's model/ folder, and recipe=NAME."
         )
+    saved.warn_of(("eval.baselines",), "when two runs are compared, which are each other's baseline")
     settings, lengths = saved.settings, attrgetter("data.max_length", "data.max_target_length", "data.on_too_long")
     alike = {"eval": dict(settings.eval), "train": {"batch_size": settings.train.batch_size}}
     if lengths(settings) != lengths(other.settings):  # or each would skip records of its own

@@ -11,6 +11,7 @@ from rich.filesize import decimal
 
 from accel_train.config.resolving import RunRequest
 from accel_train.config.scaling import Scale
+from accel_train.config.settings import Settings
 from accel_train.console import abbreviated, counted, printable, say, terminal, warn
 from accel_train.data.corpus import SPLITS, Corpus
 from accel_train.data.file_choice import total_bytes
@@ -222,13 +223,7 @@ def _warn_of_settings(plan: Plan, request: RunRequest) -> None:
     for split in SPLITS[1:]:
         if shared := corpus.also_trained_on(split):
             warn(f"{shared[0]} is in data.{split} and in data.train, so its scores will flatter the model.")
-    if (group := settings.data.group_field) and (settings.data.validation or not settings.data.validation_fraction):
-        reason = "data.validation is given" if settings.data.validation else "data.validation_fraction=0"
-        warn(f"data.group_field={group} has no effect: {reason}, so no record is held out.")
-    if "tokenizer.max_records" in request.typed and not settings.tokenizer.vocab_size:
-        warn("tokenizer.max_records has no effect: without tokenizer.vocab_size, no tokenizer is trained.")
-    if "model.revision" in request.typed and not settings.model.name:
-        warn("model.revision has no effect without model.name.")
+    _warn_of_idle_settings(settings, request.typed)
     if (warmup := settings.schedule.warmup) > (steps := plan.sampler.total_steps):
         warn(f"schedule.warmup={warmup:.0f} outlasts the run's {counted(steps, 'step')}, so the rate never peaks.")
     rest = 1 - sum(stage.share or 0 for stage in stages[:-1])
@@ -236,6 +231,24 @@ def _warn_of_settings(plan: Plan, request: RunRequest) -> None:
         say(f"The last stage, {stages[-1].name}, takes the rest: a share of {rest:.3g}, not {share}.")
     if settings.model.pretrained and request.for_pretrained:
         say(f"This recipe's settings suit random weights. For a pretrained model, see recipe={request.for_pretrained}.")
+
+
+def _warn_of_idle_settings(settings: Settings, typed: frozenset[str]) -> None:
+    data, asks_for_strata = settings.data, settings.data.stratify and "data.stratify" in typed
+    if data.validation or not data.validation_fraction:
+        reason = "data.validation is given" if data.validation else "data.validation_fraction=0"
+        if data.group_field:
+            warn(f"data.group_field={data.group_field} has no effect: {reason}, so no record is held out.")
+        if asks_for_strata:
+            warn(f"data.stratify has no effect: {reason}, so no record is held out.")
+    elif asks_for_strata and data.group_field:
+        warn("data.stratify has no effect with data.group_field, since a group is held out whole.")
+    if "data.all_files" in typed and not settings.train.tokens:
+        warn("data.all_files has no effect: without train.tokens, every file is read.")
+    if "tokenizer.max_records" in typed and not settings.tokenizer.vocab_size:
+        warn("tokenizer.max_records has no effect: without tokenizer.vocab_size, no tokenizer is trained.")
+    if "model.revision" in typed and not settings.model.name:
+        warn("model.revision has no effect without model.name.")
 
 
 class Changes(NamedTuple):

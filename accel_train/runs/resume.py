@@ -75,6 +75,8 @@ def began_unstratified(request: RunRequest, corpus: Corpus) -> bool:
     settings = request.settings
     if not settings.data.stratify or "data.stratify" in request.typed or settings.resume == "restart":
         return False
+    if request.sweep:  # whose trials have to share one split
+        return False
     runs, plain = dict(_runs(settings, finished_too=True)), settings.replacing(data={"stratify": False})
     unraised = plain.replacing(optimizer={"lr": request.unraised_rate or plain.optimizer.lr})
     stratified, unstratified = (identity_of(each, corpus) for each in (settings, plain))

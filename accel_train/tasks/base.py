@@ -78,6 +78,8 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
     """Outputs are compared with this column, and the other columns are the input. A task gives this or `question`."""
     validation_options: ClassVar[Mapping[str, Any]] = {}
     """These `task.*` values hold whenever the model is scored, so that scores compare across stages and runs."""
+    training_options: ClassVar[tuple[str, ...]] = ()
+    """These `task.*` options act only in training, so a user who gives one to a trained model is told."""
     chance: ClassVar[Mapping[str, float]] = {}
     """This maps metrics to the scores that random guessing would get, which a model has to beat."""
 

@@ -89,6 +89,7 @@ class Classification(Task[ClassificationOptions, WholeRecords]):
     sample = "labels.jsonl"
     reference = "label"
     validation_options: ClassVar = {"class_weights": None}
+    training_options = ("labels", "problem_type", "class_weights")
 
     def customise(self, corpus: Corpus | None) -> None:
         """Puts the labels, and whether texts come in pairs, into the config, so that they stay with the model."""

@@ -53,6 +53,7 @@ class TokenClassification(Task[TaggingOptions, WindowedRecords]):
     schema = TAGGED_TEXT
     sample = "tags.conll"
     reference = "label"
+    training_options = ("labels",)
 
     @classmethod
     def reads(cls, key: str) -> bool:

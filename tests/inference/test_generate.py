@@ -58,3 +58,13 @@ def test_a_model_beside_another_programs_run_json_is_a_model(job, trained):
     words = ("--prompt", "a", "generation.max_new_tokens=2")
     assert cli("generate", "theirs", *words).stdout == cli("generate", trained("gpt2").folder, *words).stdout
     assert train("run", job("gpt2") | {"model.name": "theirs", "train.steps": 1}).facts["status"] == "finished"
+
+
+@pytest.mark.parametrize("name", ["labels", "tags"])
+def test_labels_that_are_given_to_a_trained_model_are_pointed_out(trained, name):
+    plain, relabelled = (
+        cli("generate", trained(name).folder, "--prompt", "a", *each) for each in ([], ["task.labels=x,y"])
+    )
+    assert plain.stdout == relabelled.stdout
+    assert "no effect" not in plain.stderr
+    assert "task.labels has no effect on a model that is already trained" in relabelled.stderr

@@ -14,7 +14,22 @@ def test_a_group_that_splits_nothing_is_pointed_out(job, validation):
     assert "no effect" not in cli("prepare", **settings | {"data.validation_fraction": 0.3}).stderr
 
 
-@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("key", "beside"),
+    [
+        ("data.stratify", {"data.validation_fraction": 0}),
+        ("data.stratify", {"data.group_field": "ward"}),
+        ("data.all_files", {}),
+    ],
+)
+def test_a_setting_that_another_leaves_idle_is_pointed_out(job, key, beside):
+    write_lines("a.jsonl", [{"text": f"the value {n}", "label": n % 2, "ward": n} for n in range(20)])
+    settings = job("labels") | {"data.train": "a.jsonl", "data.validation_fraction": 0.3}
+    assert f"{key} has no effect" in cli("prepare", **settings | beside | {key: True}).stderr
+    assert "no effect" not in cli("prepare", **settings | beside).stderr
+    assert "no effect" not in cli("prepare", **settings | {"data.stratify": True}).stderr
+
+
 @pytest.mark.quick
 def test_preview_counts_changed_text_duplicates_and_leaks(job):
     write_lines("train.txt", ["the value", "The Value", "the value", "a class", "a class", "a 頭"])

@@ -84,7 +84,9 @@ def test_a_good_model_is_not_and_beats_a_poor_one_by_more_than_noise(remarks):
     assert 0 < accuracy["difference"]["low"] < 0.1 < accuracy["difference"]["high"]
     assert json.loads(result.stdout)["eval/loss"]["better"] == "good"
     assert "By f1_macro, good is better" in result.stderr
-    assert "within noise" in cli("eval", "good", "good/model").stderr.splitlines()[-1]
+    said = cli("eval", "good", "good/model", "eval.baselines=true").stderr
+    assert "eval.baselines has no effect" in said
+    assert "within noise" in said.splitlines()[-1]
     assert "poor ended its run no better than the commonest class" in result.stderr
 
 
