@@ -231,6 +231,10 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
         """
         return ["loss"] if "loss" in metrics else list(filter(has_known_sign, metrics))[:1]
 
+    def threshold_setting(self, label: str, threshold: float) -> str | None:
+        """Returns the setting that gives this one of two classes above that probability, if the task has one."""
+        return None
+
     def trivial_outputs(self, inputs: Sequence[Record]) -> Mapping[str, Sequence[str | Output]]:
         """Returns baselines that need no model: a dict from each one's name to its output for every input.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -175,6 +176,13 @@ class Classification(Task[ClassificationOptions, WholeRecords]):
     def judged_by(self, metrics: Collection[str]) -> Sequence[str]:
         """One class for all has a high accuracy, and random guesses beat its F1. Neither ranks the records."""
         return [name for name in ("f1_macro", "auc" if "auc" in metrics else "loss") if name in metrics]
+
+    def threshold_setting(self, label: str, threshold: float) -> str | None:
+        if not hasattr(self.options, "threshold"):  # a plugin's subclass may have options of its own
+            return None
+        if re.fullmatch(r"[\w -]+", label):  # which can be part of a key
+            return f"task.threshold.{label}={threshold}"
+        return f"task.threshold={threshold if label == self._problem.classes[1] else round(1 - threshold, 15)}"
 
     def prior(self, targets: np.ndarray) -> Prior:
         if isinstance(problem := self._problem, SingleLabel):

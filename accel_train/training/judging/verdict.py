@@ -1,6 +1,5 @@
 """Sets a model's scores beside its baselines', and says which of those it has not beaten."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from accel_train.metrics.intervals import Estimate
 from accel_train.metrics.ranking import precision_recall
 from accel_train.metrics.scorers import sign_of
 from accel_train.runs.scorecard import Interval, PrecisionRecall, Score, Scorecard, Shortfall
+from accel_train.tasks.base import Task
 from accel_train.training.evaluation import Evaluation
 from accel_train.training.scoring import Estimates, Prediction, Scoring
 
@@ -21,14 +21,13 @@ _CURVE_POINTS = 200
 
 def scorecard(evaluation: Evaluation, baselines: Mapping[str, Estimates], worst: list[dict[str, Any]]) -> Scorecard:
     scoring, own = evaluation.scoring, estimates_of(evaluation)
-    takes_threshold = "threshold" in type(scoring.dataset.task.options).model_fields
     shortfalls = (_shortfall(scoring, own.all, name, each.all) for name, each in baselines.items())
     return Scorecard(
         split=scoring.dataset.split,
         scores=scores_of(scoring, own, baselines),
         no_better_than=list(filter(None, shortfalls)),
         worst=worst,
-        precision_recall=_curve(evaluation.predictions) if takes_threshold else None,
+        precision_recall=_curve(scoring.dataset.task, evaluation.predictions),
     )
 
 
@@ -77,8 +76,8 @@ def _interval(estimate: Estimate, metric: str, rows: float) -> Interval:
     return Interval(value=estimate.value, low=low, high=high)
 
 
-def _curve(predictions: Sequence[Prediction]) -> PrecisionRecall | None:
-    """Returns that of the rarer of two classes, if each record has one of them and both occur."""
+def _curve(task: Task, predictions: Sequence[Prediction]) -> PrecisionRecall | None:
+    """Returns that of the rarer of two classes, if each record has one, both occur, and the task takes a threshold."""
     references, classes = [each.reference for each in predictions], predictions and predictions[0].output.scores
     if not classes or len(classes) != 2 or set(references) != set(classes):
         return None
@@ -90,7 +89,6 @@ def _curve(predictions: Sequence[Prediction]) -> PrecisionRecall | None:
     roundings = (round(best[0], digits) for digits in range(2, 18))
     best[0] = next((each for each in roundings if (chances > each).sum() == (chances > best[0]).sum()), best[0])
     shown = points[np.unique(np.linspace(0, len(points) - 1, _CURVE_POINTS).round().astype(int))]
-    setting = f"task.threshold.{label}={best[0]}"
-    if not re.fullmatch(r"[\w -]+", label):  # which could not be part of a key
-        setting = f"task.threshold={best[0] if label == list(classes)[1] else round(1 - best[0], 15)}"
+    if (setting := task.threshold_setting(label, best[0])) is None:
+        return None
     return PrecisionRecall(label=label, points=shown.round(6).tolist(), best=best, setting=setting)
