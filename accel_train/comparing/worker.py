@@ -5,8 +5,8 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -20,7 +20,7 @@ from accel_train.config.settings import TrainSettings
 from accel_train.console import redact_diagnostics, say
 from accel_train.errors import RunError, UserError
 from accel_train.runs.folder import RunFolder
-from accel_train.training.stopping import STOP_SIGNALS, Stopper
+from accel_train.training.stopping import Stopper, handling_stop_signals
 
 DIVERGED = 3
 """This is the exit status of a trial that would diverge again if it were resumed."""
@@ -61,15 +61,8 @@ class Workers:
         self._process: BaseProcess | None = None
         self.signalled = False
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        heard = [number for number in STOP_SIGNALS if signal.getsignal(number) is not signal.SIG_IGN]  # as under nohup
-        previous = {number: signal.signal(number, self._pass_on) for number in heard}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+    def listening(self) -> AbstractContextManager[None]:
+        return handling_stop_signals(self._pass_on)
 
     def train(self, words: Sequence[str], referee: Referee) -> int:
         """Returns the exit status, which is negative if a signal killed the process."""

@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from types import FrameType
 
@@ -14,7 +14,18 @@ from accel_train.distributed import launcher
 from accel_train.distributed.watchdog import holding_back
 from accel_train.errors import DISK_FULL
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+
+@contextmanager
+def handling_stop_signals(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    heard = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
+        heard.append(signal.SIGHUP)
+    previous = {number: signal.signal(number, handler) for number in heard}
+    try:
+        yield
+    finally:
+        for number, before in previous.items():
+            signal.signal(number, before)
 
 
 class Stopper:
@@ -53,16 +64,12 @@ class Stopper:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        unheard = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else []  # as under nohup
-        heard = [number for number in STOP_SIGNALS if on_main_thread and number not in unheard]
-        previous = {number: signal.signal(number, self._note) for number in heard}
-        try:
-            with holding_back(parent) if heard and (parent := launcher.suspendable_id()) else nullcontext():
-                yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+        if threading.current_thread() is not threading.main_thread():  # which alone can hear signals
+            yield
+            return
+        parent = launcher.suspendable_id()
+        with handling_stop_signals(self._note), holding_back(parent) if parent else nullcontext():
+            yield
 
     def _note(self, number: int, _frame: FrameType | None) -> None:
         # A second Ctrl-C gives up on saving. The first may come twice at once: the launcher passes it on as well.
