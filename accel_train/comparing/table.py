@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import NamedTuple, TextIO
 
 from rich.cells import cell_len, chop_cells
 
 from accel_train.comparing.listing import Row
+from accel_train.config.keys import as_typed
 from accel_train.console import figure, printable
 from accel_train.metrics.classes import is_detail
 
@@ -103,7 +104,7 @@ def _remarks(row: Row) -> Iterator[str]:
     if len(settings) > _MOST_SETTINGS:  # those that were typed say the most
         keys = sorted((key for key in settings if settings[key] is not None), key=lambda key: not _was_typed(key, row))
         settings = {key: settings[key] for key in keys}
-    yield from (_line(f"{key}={_typed(settings[key])}") for key in list(settings)[:_MOST_SETTINGS])
+    yield from (_line(f"{key}={as_typed(settings[key])}") for key in list(settings)[:_MOST_SETTINGS])
     if len(settings) > _MOST_SETTINGS:
         yield f"and {len(settings) - _MOST_SETTINGS} more"
     if row.notes:
@@ -125,12 +126,6 @@ def _wrapped(parts: Sequence[str], width: int) -> list[str]:
             else:
                 lines += chop_cells(word, width)
     return [line for line in lines if line]
-
-
-def _typed(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{','.join(map(_typed, value))}]"
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _line(text: str) -> str:

@@ -16,6 +16,7 @@ FAMILIES = {"task": TASKS, "optimizer": OPTIMIZERS, "schedule": SCHEDULES}
 
 _LIST_ITEM = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)'|([^,]*://[^/\s:]*:[^/]*@[^,]*?|[^,]+?))\s*(?:,|$)""")
 """An item is quoted, or else goes up to a comma that is not in a URL's password."""
+_BARE_ITEM = re.compile(r"""[^\s,'"]([^,]*[^\s,])?""")
 _WITH_QUERY = re.compile(r"https?://\S*\?\S*")
 _MORE_QUERY = re.compile(r"[^\s./&]*|(?:(?!://)[^\s&])*&\S*")
 """This matches a bare word, or one that goes on to other parameters."""
@@ -79,6 +80,16 @@ def read_value(value: Any, annotation: Any) -> Any:
     if kinds & {list, dict} and value is None and NoneType not in kinds:
         return [] if list in kinds else {}
     return value
+
+
+def as_typed(value: Any) -> str:
+    """Returns the text that gives a setting this value on the command line."""
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        items = (item if _BARE_ITEM.fullmatch(item) else f"'{item}'" if '"' in item else f'"{item}"' for item in value)
+        return f"[{','.join(items)}]"
+    if value is None or isinstance(value, bool | list | dict):
+        return json.dumps(_guess(value), ensure_ascii=False, separators=(",", ":"))
+    return str(value)
 
 
 def _split(text: str) -> list[str]:

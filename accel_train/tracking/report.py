@@ -1,6 +1,5 @@
 """Renders the report: one HTML page of the curves, scores, samples and settings of some runs."""
 
-import json
 import math
 import shlex
 from array import array
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from accel_train.config.keys import as_typed
 from accel_train.console import figure, printable
 from accel_train.metrics.classes import is_detail
 from accel_train.runs.scorecard import PrecisionRecall, Scorecard
@@ -111,7 +111,7 @@ def render(runs: Sequence[History]) -> str:
     templates.filters |= {"figure": figure, "short": short, "path": _path, "quoted": shlex.quote}
     templates.filters |= {"tables": tables, "verdicts": verdicts, "trade_off": _trade_off}
     keys = dict.fromkeys(key for run in runs for key in run.settings)
-    settings = {key: [_typed(run.settings[key]) if key in run.settings else "" for run in runs] for key in keys}
+    settings = {key: [as_typed(run.settings[key]) if key in run.settings else "" for run in runs] for key in keys}
     page = templates.get_template("report.html").render(
         runs=runs,
         frame=FRAME,
@@ -141,10 +141,6 @@ def _trade_off(curve: PrecisionRecall) -> Chart:
 
 def _path(points: Sequence[tuple[float, float]]) -> str:
     return " ".join(f"{x:g},{y:g}" for x, y in points)
-
-
-def _typed(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _spread(samples: Iterable[dict[str, Any]]) -> dict[int, list[dict[str, Any]]]:

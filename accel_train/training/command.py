@@ -1,8 +1,6 @@
 """Writes down the command that starts a run, with no secret in it and fit for a shell. This needs no torch."""
 
-import json
 import os
-import re
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
@@ -12,14 +10,12 @@ from typing import Any
 
 import psutil
 
-from accel_train.config.keys import read_value
+from accel_train.config.keys import as_typed
 from accel_train.config.privacy import without_secrets
 from accel_train.config.recipes import Layer, read_words
 from accel_train.config.settings import Settings
 from accel_train.distributed import launcher
 from accel_train.urls import redacted
-
-_BARE_ITEM = re.compile(r"""[^\s,'"]([^,]*[^\s,])?""")
 
 
 def command_of(words: Sequence[str], settings: Settings) -> str:
@@ -34,28 +30,19 @@ def shown_words(words: Sequence[str], settings: Settings) -> list[str]:
     for key, word in last.items():
         (typed, _, text), value = word.partition("="), _at(tree, key)
         hidden = without_secrets(value, key)  # only the setting's type tells a list of URLs from a sentence
-        shown.append(f"{typed}={_as_typed(hidden) if hidden != value else without_secrets(text, key)}")
+        shown.append(f"{typed}={as_typed(hidden) if hidden != value else without_secrets(text, key)}")
     return shown
 
 
 def words_of(layer: Layer) -> list[str]:
     """Returns the words for settings that were given in Python."""
-    return [f"{key}={_as_typed(given.value)}" for key, given in layer.items()]
+    return [f"{key}={as_typed(given.value)}" for key, given in layer.items()]
 
 
 def _at(tree: Any, key: str) -> Any:
     for name in key.split("."):
         tree = tree.get(name) if isinstance(tree, Mapping) else None
     return tree
-
-
-def _as_typed(value: Any) -> str:
-    if not isinstance(value, list | dict):
-        return "null" if value is None else str(value)
-    if isinstance(value, dict) or not all(isinstance(item, str) for item in value):
-        return json.dumps(read_value(value, Any), ensure_ascii=False)
-    items = (item if _BARE_ITEM.fullmatch(item) else f"'{item}'" if '"' in item else f'"{item}"' for item in value)
-    return f"[{','.join(items)}]"
 
 
 def _launcher_words() -> list[str]:

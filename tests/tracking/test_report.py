@@ -103,7 +103,7 @@ def test_text_stays_text_and_credentials_stay_out(report):
     assert (page.locator("img, i").count(), page.locator("script").count()) == (0, 1)
     assert page.locator(".samples .text").all_text_contents() == [MARKUP, "日本語\n\\x1b[2J\\ud800", "<!--"]
     assert page.locator("figcaption").inner_text() == page.locator("#runs small").inner_text() == MARKUP
-    assert cells(page, "#settings")[1:] == [["data.train", '["s3://***@bucket/a"]'], ["task.prefix", MARKUP]]
+    assert cells(page, "#settings")[1:] == [["data.train", "[s3://***@bucket/a]"], ["task.prefix", MARKUP]]
 
 
 @pytest.mark.browser

@@ -67,7 +67,7 @@ def test_notes_change_on_a_finished_run_and_stay_in_its_run_json(job, monkeypatc
     [
         ("data.train=https://me:hunter@host/a.txt", "data.train=[https://***@host/a.txt]"),
         ("data.train=[a.txt,https://host/b.txt?grant=hunter]", "data.train=[a.txt,https://host/b.txt?***]"),
-        ('model.config.remote={"api_key":"hunter"}', 'model.config.remote={"api_key": "***"}'),
+        ('model.config.remote={"api_key":"hunter"}', 'model.config.remote={"api_key":"***"}'),
         ("--model.config.hf_token=hunter", "--model.config.hf_token=***"),
         ("notes=from a, b; password=hunter", "notes=from a, b; password=***"),
         ("optimizer.lr=1e-4", "optimizer.lr=1e-4"),
