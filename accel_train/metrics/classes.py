@@ -6,6 +6,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import numpy as np
 
+from accel_train.metrics.intervals import Estimate
 from accel_train.metrics.ranking import auc
 
 _MOST_DETAILED, _MOST_IN_A_MATRIX = 500, 20
@@ -43,12 +44,17 @@ def macro_auc(scores: np.ndarray, is_right: np.ndarray) -> Mapping[str, float]:
     return {"auc": float(np.mean(areas))} if areas else {}
 
 
-def effective_sizes(metrics: Mapping[str, float]) -> dict[str, float]:
-    """Returns, for the means over classes, how many records they are worth: Kish's effective sample size."""
-    supports = [size for key, size in metrics.items() if is_detail(key) and key.endswith("/support") and size]
-    if not supports:
-        return {}
-    return dict.fromkeys(["auc", "f1_macro"], len(supports) ** 2 / sum(1 / each for each in supports))
+def limited_by_rare_classes(estimates: Mapping[str, Estimate]) -> dict[str, Estimate]:
+    """Gives the means over classes Kish's effective sample size, and Satterthwaite's degrees of freedom."""
+    supports = (each.value for key, each in estimates.items() if is_detail(key) and key.endswith("/support"))
+    if not len(counts := np.array([each for each in supports if each])):
+        return dict(estimates)
+    variance = (1 / counts).sum()
+    size, freedom = len(counts) ** 2 / variance, variance**2 / (1 / counts**2 / (counts - 1).clip(1)).sum()
+    return {
+        key: each._replace(size=size, freedom=freedom) if key in ("auc", "f1_macro") else each
+        for key, each in estimates.items()
+    }
 
 
 def _scores(hits: int, guesses: int, support: int) -> dict[str, float]:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -27,6 +28,10 @@ class Estimate(NamedTuple):
 
     value: float
     by_group: np.ndarray
+    size: float = math.inf
+    """It is worth at most this many rows."""
+    freedom: float = math.inf
+    """Its spread has at most these degrees of freedom, however even the groups look."""
 
     @classmethod
     def exact(cls, value: float) -> "Estimate":
@@ -34,17 +39,19 @@ class Estimate(NamedTuple):
 
     def minus(self, other: "Estimate") -> "Estimate":
         """Pairs the groups, so that what makes a record hard for both sides cancels."""
+        difference = partial(Estimate, self.value - other.value, freedom=min(self.freedom, other.freedom))
         if len(self.by_group) == len(other.by_group):
-            return Estimate(self.value - other.value, self.by_group - other.by_group)
+            return difference(self.by_group - other.by_group)
         if 0 in (self._error, other._error):
-            return Estimate(self.value - other.value, (self if other._error == 0 else other).by_group)
+            return difference((self if other._error == 0 else other).by_group)
         fewer, more = sorted([self, other], key=lambda each: len(each.by_group))
         spread = np.arange(len(fewer.by_group), dtype=float)  # with no pairs, any values do that have both errors
-        return Estimate(self.value - other.value, spread * math.hypot(fewer._error, more._error) / _error(spread))
+        return difference(spread * math.hypot(fewer._error, more._error) / _error(spread))
 
     def interval(self) -> tuple[float, float]:
         """Returns the 95% interval, which is NaN with fewer than two groups."""
-        return self.value - self._t * self._error, self.value + self._t * self._error
+        half = max(self._t, _student(self.freedom)) * self._error
+        return self.value - half, self.value + half
 
     def bounded_interval(self, metric: str, rows: float) -> tuple[float, float]:
         """Keeps it to what the metric can be. A share gets Wilson's, which has a width even if all rows are right."""
@@ -52,7 +59,7 @@ class Estimate(NamedTuple):
         if _SHARE.search(name) and 0 <= value <= 1 and error >= 0:
             if len(self._defined) < len(self.by_group):  # it is a share of only some rows, at least one a group
                 rows = len(self._defined)
-            variance = value * (1 - value)
+            rows, variance = min(rows, self.size), value * (1 - value)
             inverse = self._t**2 * (error**2 / variance if variance else 1 / rows)
             if name == "auc" and error:  # a rare class's few records often agree by chance, which hides their spread
                 inverse = max(inverse, _Z_95**2 / rows)
@@ -78,7 +85,7 @@ class Estimate(NamedTuple):
         if 0 < self._error < math.inf:
             kurtosis = np.mean(((self._defined - self._defined.mean()) / self._defined.std()) ** 4)
             freedom = min(freedom, 2 * count / (kurtosis - (count - 3) / (count - 1)))
-        return float(np.interp(1 / freedom, [1 / each for each in _T_95], [*_T_95.values()]))
+        return _student(freedom)
 
 
 def jackknife(
@@ -119,6 +126,10 @@ def _scores_by_group(
             return {}
 
     return [part(group) for group in sorted(set(groups))] if len(set(groups)) > 1 else []
+
+
+def _student(freedom: float) -> float:
+    return float(np.interp(1 / freedom, [1 / each for each in _T_95], [*_T_95.values()]))
 
 
 def _error(values: np.ndarray) -> float:

@@ -16,7 +16,7 @@ from accel_train.data.hashing import Ints, permute, sample
 from accel_train.data.records import Record
 from accel_train.data.tokens.byte_counts import ByteCounter
 from accel_train.errors import UserError
-from accel_train.metrics.classes import effective_sizes, is_detail
+from accel_train.metrics.classes import is_detail, limited_by_rare_classes
 from accel_train.metrics.intervals import GROUPS, Estimate, batch_means, jackknife
 from accel_train.metrics.scorers import Scorer
 from accel_train.models.kinds import ModelKind
@@ -139,9 +139,8 @@ class Scoring:
         groups = (permute(places, len(self.asked), KEY) % GROUPS).tolist()
         most = _MOST_RANKED if self.dataset.task.kind is ModelKind.EMBEDDER else _MOST_JACKKNIFED
         of_outputs = batch_means(self._of_texts, predictions, groups)
-        of_outputs |= jackknife(self._of_outputs, predictions, groups, most)
-        sizes = effective_sizes({name: each.value for name, each in of_outputs.items()})
-        return Estimates(_without_details(of_counts), _without_details(of_outputs), sizes)
+        of_outputs |= limited_by_rare_classes(jackknife(self._of_outputs, predictions, groups, most))
+        return Estimates(*({key: each[key] for key in each if not is_detail(key)} for each in (of_counts, of_outputs)))
 
     def _steps(self, source: Dataset) -> list[Ints]:
         """Mixes a file's neighbours, which may be alike. Blocks stay in order, so a document's fall in one group."""
@@ -197,8 +196,6 @@ class Estimates(NamedTuple):
 
     of_counts: dict[str, Estimate]
     of_outputs: dict[str, Estimate]
-    effective_sizes: Mapping[str, float] = {}
-    """These metrics rest on fewer records than were scored."""
 
     @property
     def all(self) -> dict[str, Estimate]:
@@ -231,10 +228,6 @@ def one_for_each_record(part: Part) -> WholeRecords | None:
     """Returns the part's examples, if no record makes more than one and none is made of several."""
     examples = part.examples
     return examples if type(examples) is WholeRecords or type(examples) is GroupedRecords else None
-
-
-def _without_details(estimates: Mapping[str, Estimate]) -> dict[str, Estimate]:
-    return {name: each for name, each in estimates.items() if not is_detail(name)}
 
 
 def _floats(metrics: Mapping[str, Any]) -> dict[str, float]:

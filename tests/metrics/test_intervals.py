@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from accel_train.data.ragged import Ragged
-from accel_train.metrics.classes import effective_sizes, macro_auc
+from accel_train.metrics.classes import limited_by_rare_classes, macro_auc
 from accel_train.metrics.intervals import GROUPS, Estimate, batch_means, jackknife
 from accel_train.metrics.priors import Prior, tf_idf
 from accel_train.metrics.ranking import precision_recall
@@ -84,18 +84,35 @@ def test_a_rare_word_makes_texts_closer_than_a_common_one():
     assert vectors[0] @ vectors[2] > vectors[0] @ vectors[1] > vectors[1] @ vectors[2] == 0
 
 
+def drawn_auc(random, positives, truth):
+    """The estimate from 60 records whose scores have this AUC in the long run."""
+    is_positive = np.arange(60) < positives
+    scores = random.normal(size=60) + 2**0.5 * NormalDist().inv_cdf(truth) * is_positive
+    found = jackknife(
+        lambda rows: macro_auc(scores[rows, None], is_positive[rows, None]), range(60), np.arange(60) % GROUPS
+    )
+    supports = {f"class/{name}/support": Estimate.exact(n) for name, n in [("a", positives), ("b", 60 - positives)]}
+    return limited_by_rare_classes(found | supports)["auc"]
+
+
 @pytest.mark.parametrize(("positives", "truth"), [(2, 0.95), (3, 0.8)])
 def test_the_interval_of_an_auc_holds_the_truth_with_a_rare_class(positives, truth):
-    def area(rows):
-        return macro_auc(scores[rows, None], is_positive[rows, None])
+    random = np.random.default_rng(0)
+    intervals = [drawn_auc(random, positives, truth).bounded_interval("auc", 60) for _ in range(100)]
+    assert np.mean([low <= truth <= high for low, high in intervals]) >= 0.95
 
-    random, is_positive, held = np.random.default_rng(0), np.arange(60) < positives, []
-    [size, _] = effective_sizes({"class/a/support": positives, "class/b/support": 60 - positives}).values()
-    for _ in range(100):
-        scores = random.normal(size=60) + 2**0.5 * NormalDist().inv_cdf(truth) * is_positive
-        low, high = jackknife(area, range(60), np.arange(60) % GROUPS)["auc"].bounded_interval("auc", size)
-        held.append(low <= truth <= high)
-    assert np.mean(held) >= 0.95
+
+def test_two_lucky_records_do_not_make_a_lead_in_auc():
+    random = np.random.default_rng(0)
+    guessers = [drawn_auc(random, 2, 0.5) for _ in range(200)]
+    for others in ([Estimate.exact(0.5)] * 200, guessers[::-1]):
+        assert np.mean([one.minus(other).interval()[0] > 0 for one, other in zip(guessers, others, strict=True)]) < 0.03
+
+
+def test_many_labels_to_a_record_do_not_count_as_more_records():
+    supports = {f"class/{name}/support": Estimate.exact(20) for name in range(10)}
+    perfect = limited_by_rare_classes(supports | {"f1_macro": Estimate.exact(1)})["f1_macro"]
+    assert perfect.bounded_interval("f1_macro", 40) == pytest.approx((40 / (40 + 2.045**2), 1), abs=1e-3)
 
 
 def test_an_auc_of_tied_scores_is_certain():

@@ -59,7 +59,7 @@ def scores_of(scoring: Scoring, own: Estimates, baselines: Mapping[str, Estimate
             records, examples = scoring.record_count, scoring.example_count
         elif metric not in own.of_outputs:
             records = scoring.example_count
-        rows = own.effective_sizes.get(metric, examples or records)
+        rows = examples or records
         beside = {name: _interval(each[metric], metric, rows) for name, each in others.items() if metric in each}
         model = _interval(estimate, metric, rows)
         scores[metric] = Score(model=model, baselines=beside, records=records, examples=examples)
@@ -71,7 +71,7 @@ def _lead(metric: str, one: Estimate, other: Estimate) -> Estimate:
     return one.minus(other) if sign_of(metric) > 0 else other.minus(one)
 
 
-def _interval(estimate: Estimate, metric: str, rows: float) -> Interval:
+def _interval(estimate: Estimate, metric: str, rows: int) -> Interval:
     low, high = estimate.bounded_interval(metric, rows)
     return Interval(value=estimate.value, low=low, high=high)
 
