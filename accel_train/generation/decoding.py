@@ -70,7 +70,7 @@ class Decoding:
 
 
 class DecodingBatch:
-    """Takes decodings forward together, a token a step. Between two steps any may be stopped, and others may join."""
+    """Takes decodings forward together, a token a step. Between two steps any may stop, and then others join."""
 
     def __init__(self, model: PreTrainedModel, decodings: Sequence[Decoding]) -> None:
         self.decodings, self._model = list(decodings), model

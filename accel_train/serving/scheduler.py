@@ -118,8 +118,7 @@ class Scheduler:
                 host.join(batch)
             except Exception as error:
                 self._retry_alone([*self._members(host), *own], error)
-        self._batches = joined
-        self.drop_unwanted()
+        self._batches = [batch for batch in joined if batch.is_running]
 
     def _takes(self, batch: DecodingBatch, group: list[Decoding]) -> bool:
         own = self._members(batch)

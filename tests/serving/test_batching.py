@@ -1,7 +1,9 @@
 """Waits are counted in the model's steps, never in time."""
 
+import json
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ from servers import during, serving, until
 from support import cli, json_lines, train
 
 from accel_train.generation import caches
+from accel_train.generation.decoding import DecodingBatch
 from accel_train.serving.scheduler import MAX_BATCHES, SAVED_READS, STEPS_PER_READ, Scheduler
 from accel_train.tasks.classification import Classification
 
@@ -123,6 +126,27 @@ def test_a_bad_request_never_fails_its_batch_mates(served, model):
     assert replies[1][1]["error"]["message"].startswith("prompt.1: the text has 0 gaps")
     assert model.batches[:4] == [1, 1, 2, 3]
     assert set(model.batches[4:]) == {1}
+
+
+def test_a_client_that_leaves_as_it_joins_a_batch_fails_no_other(served, model, monkeypatch):
+    server, join, staying = served("llama"), DecodingBatch.join, asking(6)
+
+    def joined_and_left(self, other):
+        join(self, other)
+        model.orders[1].is_open = False  # as when its socket closes
+
+    monkeypatch.setattr(DecodingBatch, "join", joined_and_left)
+    model.free.clear()
+    with ThreadPoolExecutor(1) as clients:
+        reply = clients.submit(server.call, "/v1/completions", staying)
+        until(lambda: model.batches)
+        leaving = HTTPConnection("127.0.0.1", server.port)
+        leaving.request("POST", "/v1/completions", json.dumps(asking(6, "a sea")))
+        until(lambda: len(model.orders) == 2)
+        model.free.set()
+    leaving.close()
+    assert not model.orders[1].is_open
+    assert_as_alone(server, [staying], [reply.result()])
 
 
 def test_a_large_request_for_labels_takes_turns_with_a_small_one(trained, model, monkeypatch):
