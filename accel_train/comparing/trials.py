@@ -21,6 +21,7 @@ from accel_train.plan.yardstick import Yardstick
 from accel_train.registry import METRICS, TASKS
 from accel_train.runs.folder import RunFolder
 from accel_train.runs.naming import base_digests, folder_of, identity_of, name_of_run
+from accel_train.runs.resume import has_unstratified_parent
 from accel_train.training.command import shown_words
 
 _VALIDATIONS = 8
@@ -50,10 +51,12 @@ def plan_trials(words: Sequence[str], combinations: Sequence[Combination], goal:
     if not goal.metric.startswith("eval/"):
         why = "would leave no honest test" if goal.metric.startswith("test/") else "is not of held-out records"
         raise UserError(f"Choosing by {goal.metric} {why}. Give a validation metric, as in --best eval/loss.")
-    for key in sorted(read_words(words)[0].keys() & combinations[0].keys()):
-        warn(f"{key} is tried, so the value that the settings give it is not used.")
     asked = [[*words, *(f"{key}={value}" for key, value in each.items())] for each in combinations]
     requests = _resolved(asked)
+    if any(map(has_unstratified_parent, requests)):  # or trials would be validated on records that it was trained on
+        return plan_trials([*words, "data.stratify=false"], combinations, goal)
+    for key in sorted(read_words(words)[0].keys() & combinations[0].keys()):
+        warn(f"{key} is tried, so the value that the settings give it is not used.")
     for request in requests:
         _refuse_unfit(request.settings, goal)
     corpora = [find_corpus(request.settings) for request in requests]

@@ -19,7 +19,6 @@ from accel_train.runs.naming import folder_of, identity_of
 
 _FIXED_IN_A_BRANCH = ("model", "tokenizer", "task.name", "optimizer.name")
 """These settings decide the shapes of a checkpoint's tensors, and the meaning of its ids."""
-_RESTART_HINT = "To start anew, add resume=restart."
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ def began_in_0_1(request: RunRequest, corpus: Corpus) -> bool:
         if _is_of_0_1(saved, request.settings, corpus) and corpus.as_in_0_1 is not corpus:
             say(
                 f"{folder} began in release 0.1, and goes on with the files and columns that it read then. "
-                + _RESTART_HINT
+                + _restart_hint(request.settings)
             )
             return True
     return False
@@ -63,7 +62,7 @@ def resumed_lr(request: RunRequest, corpus: Corpus) -> float | None:
     begun = [folder for folder, saved in runs.items() if _is_of_0_1(saved, unraised, corpus)]
     if not begun or any(not differences(saved, identity_of(settings, corpus)) for saved in runs.values()):
         return None
-    say(f"{begun[0]} began with optimizer.lr={rate:g}, and goes on with it. {_RESTART_HINT}")
+    say(f"{begun[0]} began with optimizer.lr={rate:g}, and goes on with it. {_restart_hint(settings)}")
     return rate
 
 
@@ -73,9 +72,7 @@ def began_unstratified(request: RunRequest, corpus: Corpus) -> bool:
     It keeps its split, or it would be validated on records that it has been trained on.
     """
     settings = request.settings
-    if not settings.data.stratify or "data.stratify" in request.typed or settings.resume == "restart":
-        return False
-    if request.sweep:  # whose trials have to share one split
+    if not _stratifies_unasked(request) or request.sweep:  # a sweep has chosen one split for all its trials
         return False
     runs, plain = dict(_runs(settings, finished_too=True)), settings.replacing(data={"stratify": False})
     unraised = plain.replacing(optimizer={"lr": request.unraised_rate or plain.optimizer.lr})
@@ -87,10 +84,23 @@ def began_unstratified(request: RunRequest, corpus: Corpus) -> bool:
         if is_of_0_1 or not differences(saved, unstratified):
             say(f"{folder} began with data.stratify=false, and keeps that. For a new run, add data.stratify=true.")
             return True
-    if parent := settings.branches_from:
-        with suppress(OSError, ValueError, KeyError, TypeError):  # which is reported when the branch starts
+    return has_unstratified_parent(request)
+
+
+def has_unstratified_parent(request: RunRequest) -> bool:
+    """Returns whether this is a branch that would stratify only because its recipe does, where its parent did not."""
+    if _stratifies_unasked(request) and (parent := request.settings.branches_from):
+        with suppress(UserError, OSError, ValueError, KeyError, TypeError):  # which is reported as the branch starts
             return "data.stratify" not in saved_state(_checkpoint_of(parent)).identity
     return False
+
+
+def _stratifies_unasked(request: RunRequest) -> bool:
+    return request.settings.data.stratify and "data.stratify" not in request.typed
+
+
+def _restart_hint(settings: Settings) -> str:
+    return f"To start anew, {'give another output_dir' if settings.branches_from else 'add resume=restart'}."
 
 
 def _refuse_starting_again(folder: RunFolder) -> None:

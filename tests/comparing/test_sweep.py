@@ -8,6 +8,9 @@ import pytest
 from filelock import FileLock
 from support import PATIENCE, Run, assert_same_run, cli, json_lines, kill, refusal, train, words, write_lines
 
+from accel_train.comparing.goal import Goal
+from accel_train.comparing.trials import plan_trials
+
 MISHAPS = """
 import os, signal, time
 from pathlib import Path
@@ -130,3 +133,11 @@ def test_a_sweep_that_cannot_work_is_refused_before_any_trial(settings, sample):
     assert "Which way is eval/edits better?" in refused("seed=1,2", "edits", **scored)
     assert "stop every trial short" in refused("seed=1,2", **{"train.stop_after": 2})
     assert not Path("runs").exists()
+
+
+def test_trials_that_branch_from_an_unstratified_run_keep_its_split(job):
+    settings = job("labels") | {"data.validation_fraction": 0.3, "schedule.name": "wsd", "train.steps": 5}
+    train("run", settings | {"data.stratify": False})
+    combinations = [{"train.steps": "8"}, {"train.steps": "9"}]
+    planned = plan_trials(words(settings | {"resume": "run"}), combinations, Goal("eval/loss"))
+    assert [trial.settings.data.stratify for trial in planned] == [False, False]
