@@ -139,8 +139,9 @@ class Scoring:
         groups = (permute(places, len(self.asked), KEY) % GROUPS).tolist()
         most = _MOST_RANKED if self.dataset.task.kind is ModelKind.EMBEDDER else _MOST_JACKKNIFED
         of_outputs = batch_means(self._of_texts, predictions, groups)
-        of_outputs |= limited_by_rare_classes(jackknife(self._of_outputs, predictions, groups, most))
-        return Estimates(*({key: each[key] for key in each if not is_detail(key)} for each in (of_counts, of_outputs)))
+        of_outputs |= jackknife(self._of_outputs, predictions, groups, most)
+        both = limited_by_rare_classes(of_counts | of_outputs)
+        return Estimates(*({key: both[key] for key in each if not is_detail(key)} for each in (of_counts, of_outputs)))
 
     def _steps(self, source: Dataset) -> list[Ints]:
         """Mixes a file's neighbours, which may be alike. Blocks stay in order, so a document's fall in one group."""
