@@ -15,7 +15,6 @@ Score = Callable[[Sequence[Row]], Mapping[str, float]]
 
 GROUPS = 30
 """The rows are dealt into this many. More would steady an interval's width, and each costs a pass or a scoring."""
-_Z_95 = 1.96
 _T_95 = {30: 2.042, 15: 2.131, 10: 2.228, 7: 2.365, 5: 2.571, 4: 2.776, 3: 3.182, 2: 4.303, 1: 12.706}
 """These are Student's t by degrees of freedom. Between them it is linear in their inverse."""
 _SHARE = re.compile(r"accuracy|f1|precision|recall|auc|rouge|chrf|exact_match|ndcg")
@@ -29,7 +28,7 @@ class Estimate(NamedTuple):
     value: float
     by_group: np.ndarray
     size: float = math.inf
-    """It is worth at most this many rows."""
+    """A share is worth at most this many rows, even if its groups agree by chance."""
     freedom: float = math.inf
     """Its spread has at most these degrees of freedom, however even the groups look."""
 
@@ -53,16 +52,15 @@ class Estimate(NamedTuple):
         half = max(self._t, _student(self.freedom)) * self._error
         return self.value - half, self.value + half
 
-    def bounded_interval(self, metric: str, rows: float) -> tuple[float, float]:
+    def bounded_interval(self, metric: str, rows: int) -> tuple[float, float]:
         """Keeps it to what the metric can be. A share gets Wilson's, which has a width even if all rows are right."""
         value, error, name = self.value, self._error, metric.rpartition("/")[2]
         if _SHARE.search(name) and 0 <= value <= 1 and error >= 0:
             if len(self._defined) < len(self.by_group):  # it is a share of only some rows, at least one a group
                 rows = len(self._defined)
-            rows, variance = min(rows, self.size), value * (1 - value)
-            inverse = self._t**2 * (error**2 / variance if variance else 1 / rows)
-            if name == "auc" and error:  # a rare class's few records often agree by chance, which hides their spread
-                inverse = max(inverse, _Z_95**2 / rows)
+            variance = value * (1 - value)
+            t = _student(max(1, len(self._defined) - 1))  # Wilson's form already allows for a few wrong rows
+            inverse = t**2 * max(error**2 / variance if variance else 1 / rows, 1 / self.size)
             half = math.sqrt(variance * inverse + inverse**2 / 4)
             low, high = ((value + inverse / 2 + each) / (1 + inverse) for each in (-half, half))
             return max(0.0, min(low, value)), min(1.0, max(high, value))

@@ -132,15 +132,18 @@ class Scoring:
         prefix = "test" if self.dataset.split == "test" else "eval"
         return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
-    def estimates(self, tallies: Tallies, predictions: Sequence[Prediction]) -> "Estimates":
-        """Returns the main metrics of whichever of the two there are. A record's predictions stay in one group."""
+    def estimates(self, tallies: Tallies, predictions: Sequence[Prediction], *, constant: bool = False) -> "Estimates":
+        """Returns the main metrics of whichever of the two there are. A record's predictions stay in one group.
+
+        A `constant` answer does as well on any record of a class, so a rare class leaves no doubt about it.
+        """
         of_counts = jackknife(self._of_counts, [*tallies.items()], [group for _, group in tallies]) if tallies else {}
         places = np.searchsorted(self.asked, [each.number for each in predictions])
         groups = (permute(places, len(self.asked), KEY) % GROUPS).tolist()
         most = _MOST_RANKED if self.dataset.task.kind is ModelKind.EMBEDDER else _MOST_JACKKNIFED
         of_outputs = batch_means(self._of_texts, predictions, groups)
         of_outputs |= jackknife(self._of_outputs, predictions, groups, most)
-        both = limited_by_rare_classes(of_counts | of_outputs)
+        both = of_counts | of_outputs if constant else limited_by_rare_classes(of_counts | of_outputs)
         return Estimates(*({key: both[key] for key in each if not is_detail(key)} for each in (of_counts, of_outputs)))
 
     def _steps(self, source: Dataset) -> list[Ints]:

@@ -115,5 +115,8 @@ def test_many_labels_to_a_record_do_not_count_as_more_records():
     assert perfect.bounded_interval("f1_macro", 40) == pytest.approx((40 / (40 + 2.045**2), 1), abs=1e-3)
 
 
-def test_an_auc_of_tied_scores_is_certain():
-    assert Estimate.exact(0.5).bounded_interval("auc", 8) == (0.5, 0.5)
+def test_fewer_mistakes_never_lower_the_interval_of_an_accuracy():
+    estimates = [jackknife(mean, np.arange(200) >= wrong, np.arange(200) % GROUPS)["mean"] for wrong in range(8)]
+    lows = [each.bounded_interval("accuracy", 200)[0] for each in estimates]
+    assert lows == sorted(lows, reverse=True)
+    assert lows[1] == pytest.approx(0.972, abs=3e-3)  # Wilson's for 199 of 200

@@ -67,6 +67,7 @@ def test_one_class_for_all_is_called_no_better_than_that_everywhere(remarks):
     assert (accuracy["records"], baselines("run", "accuracy")["the commonest class"]) == (100, 0.9)
     assert baselines("run", "loss")["the commonest class"] == pytest.approx(-0.9 * math.log(0.9) - 0.1 * math.log(0.1))
     assert "the commonest class" in run.facts["no_better_than"]
+    assert card("run")["scores"]["auc"]["baselines"]["the commonest class"] == {"value": 0.5, "low": 0.5, "high": 0.5}
     cli("report", "run")
     for text in (run.messages, cli("status", "run").stdout, cli("eval", "run").stderr, Path("report.html").read_text()):
         assert "no better than the commonest class, on 100 validation records: its f1_macro is 0.474" in text

@@ -91,7 +91,7 @@ def _of_prior(scoring: Scoring, network: Network) -> Estimates:
             for batch in _batches(source, indices)
         )
         labels = scoring.scores_outputs and task.kind.has_labels  # one token over and over is no text
-        return scoring.estimates(tallies, answered(scoring, scoring.asked, answer) if labels else [])
+        return scoring.estimates(tallies, answered(scoring, scoring.asked, answer) if labels else [], constant=True)
 
 
 def _trivial_outputs(evaluation: Evaluation) -> dict[str, Sequence[str | Output]]:
