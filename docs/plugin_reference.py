@@ -24,7 +24,7 @@ that are listed as internal may change in any release, so do not use or override
 FIRST = [plugin.Task, plugin.Column, plugin.Record, Encoder, Frame, plugin.Ragged, plugin.TokenCache, TokenColumn]
 INTERNAL = {
     "Task": "reads positions model_arguments sequence_losses scorers prior question_with_gap refuse_unread_text "
-    "require_length training_options threshold_setting",
+    "require_length training_options threshold_setting without_threshold",
     "Column": "key",
     "Record": "label_name",
     "Frame": "gaps gap_types text_types markers",

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast
 
 import numpy as np
 
@@ -234,6 +234,10 @@ class Task(ABC, Generic[OptionsT, ExamplesT]):
     def threshold_setting(self, label: str, threshold: float) -> str | None:
         """Returns the setting that gives this one of two classes above that probability, if the task has one."""
         return None
+
+    def without_threshold(self) -> Self:
+        """Returns the task as it is when no threshold is set."""
+        return self
 
     def trivial_outputs(self, inputs: Sequence[Record]) -> Mapping[str, Sequence[str | Output]]:
         """Returns baselines that need no model: a dict from each one's name to its output for every input.

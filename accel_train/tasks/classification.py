@@ -6,9 +6,10 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field, PositiveFloat, field_validator
@@ -183,6 +184,11 @@ class Classification(Task[ClassificationOptions, WholeRecords]):
         if re.fullmatch(r"[\w -]+", label):  # which can be part of a key
             return f"task.threshold.{label}={threshold}"
         return f"task.threshold={threshold if label == self._problem.classes[1] else round(1 - threshold, 15)}"
+
+    def without_threshold(self) -> Self:
+        plain = copy(self)
+        plain._problem = problem_of(self.config)(plain, is_listed=bool(self._listed), threshold=None)
+        return plain
 
     def prior(self, targets: np.ndarray) -> Prior:
         if isinstance(problem := self._problem, SingleLabel):

@@ -297,6 +297,8 @@ def test_the_reports_threshold_gives_its_precision_and_recall(remarks):
         "task.threshold=1": "rare",
     }.items():
         assert cli("generate", "run", "--prompt", "a", word).stdout == f"{label}\n"
+    said = cli("eval", "run", "task.threshold.rare=0.001").stderr  # under which every record is rare
+    assert "no better than the commonest class, on 100 validation records: its f1_macro is 0.091, against 0.474" in said
     assert "which is no class" in refusal("generate", "run", "--prompt", "a", "task.threshold.rar=0.2")
 
 

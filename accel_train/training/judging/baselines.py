@@ -4,6 +4,7 @@ import io
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -72,7 +73,8 @@ def trivial_baselines(evaluation: Evaluation, prior: Prior | None, skeleton: Pre
 
 
 def _of_prior(scoring: Scoring, network: Network) -> Estimates:
-    task = scoring.dataset.task
+    task = scoring.dataset.task.without_threshold()  # under which the commonest class might never be given
+    scoring = replace(scoring, dataset=replace(scoring.dataset, task=task))
 
     def counts(batch: Batch) -> Counts:
         marked, totals = scoring.with_totals(batch)
