@@ -9,6 +9,7 @@ from accel_train.config.keys import FAMILIES, family_member
 from accel_train.config.recipes import Layer, RawValue, Recipe, read_recipe, value_of
 from accel_train.config.settings import GenerationSettings, Settings
 from accel_train.files import shipped
+from accel_train.registry import TASKS
 
 LENGTH_KEYS = ("train.steps", "train.epochs", "train.tokens")
 EXCLUSIVE_KEYS = [LENGTH_KEYS, ("model.name", "model.type")]
@@ -89,13 +90,18 @@ def _displaced(merged: Layer, layer: Layer) -> list[str]:
         keys += ["model.pretrained", "model.revision"]
         if _truth(layer, "model.pretrained") is not False:
             keys += ["tokenizer.name", "tokenizer.vocab_size", "model.depth", "model.aspect_ratio", "model.init"]
-    if "task.name" in layer and value_of(layer, "task.name") != value_of(merged, "task.name"):
+    if "task.name" in layer and not _extends(value_of(layer, "task.name"), value_of(merged, "task.name")):
         keys.append("data.stratify")  # another task need have no classes
     for key in layer:  # `stages=null` takes every stage with it, and `stages.a.share=1` undoes that
         keys += [old for old in merged if old.startswith(f"{key}.") or key.startswith(f"{old}.")]
     for family in FAMILIES:
         keys += _foreign_options(family, merged, layer)
     return keys
+
+
+def _extends(task: Any, base: Any) -> bool:
+    known = TASKS.names()
+    return task == base or (task in known and base in known and issubclass(TASKS[task], TASKS[base]))
 
 
 def _foreign_options(family: str, merged: Layer, layer: Layer) -> list[str]:

@@ -390,6 +390,12 @@ def overrides(task: Task | type[Task], *methods: str) -> bool:
     return any(getattr(cls, name) is not getattr(Task, name) for name in methods)
 
 
+def has_standard_labels(task: Task) -> bool:
+    """Tells whether it batches classes or scores as for a standard loss, though it may have replaced that loss."""
+    parents = (each for each in type(task).__mro__ if issubclass(each, Task) and each.collate is type(task).collate)
+    return task.kind.has_labels and not overrides(task, "step_loss") and not all(map(has_own_loss, parents))
+
+
 def has_own_loss(task: Task | type[Task]) -> bool:
     cls = task if isinstance(task, type) else type(task)
     return cls.loss not in _STANDARD_LOSSES or overrides(cls, "step_loss")

@@ -1,5 +1,6 @@
 """The plugin in examples/contrastive, whose loss is taken on the whole step, and those in docs/plugins.md."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -93,3 +94,31 @@ def test_the_manuals_schedule_and_callback_work_as_written(job):
     run = train("run", job("labels") | own)
     assert run.values("train/lr")[:4] == pytest.approx([0.05 / step**0.5 for step in (1, 2, 3, 4)])
     assert run.facts["status"] == "stopped"
+
+
+def test_a_plugin_that_changes_only_the_loss_keeps_the_split_the_weights_and_the_trivial_answer(job):
+    source = re.search(r"```python\n(# smooth.py\n.*?)```", (ROOT / "docs/plugins.md").read_text(), re.DOTALL)[1]
+    Path("mine.py").write_text(source.replace("label_smoothing=0.1", "label_smoothing=0.0"))
+    settings = job("labels") | {"data.validation_fraction": 0.3, "task.class_weights.1": 3}
+    runs = train("own", settings), train("plugin", settings | {"plugins": "./mine.py", "task.name": "smooth"})
+    own, plugin = (json.loads((each.folder / "scores.json").read_text()) for each in runs)
+    assert runs[1].values("train/loss") == pytest.approx(runs[0].values("train/loss"))
+    for metric in ("loss", "f1_macro"):
+        wanted, got = (each[0]["scores"][metric]["baselines"]["the commonest class"] for each in (own, plugin))
+        assert got == pytest.approx(wanted)
+
+
+def test_a_loss_that_reads_hidden_states_says_that_it_has_no_trivial_answer(job):
+    Path("mine.py").write_text(
+        "from accel_train import plugin\n"
+        "@plugin.TASKS.register('small')\n"
+        "class Small(plugin.TASKS['classification']):\n"
+        "    def loss(self, network, inputs):\n"
+        "        loss, counts = super().loss(network, inputs)\n"
+        "        return loss + network.hidden(inputs).square().mean(1).sum(), counts\n"
+    )
+    run = train("run", job("labels") | {"plugins": "./mine.py", "task.name": "small", "data.validation_fraction": 0.3})
+    assert "so the commonest class is left out" in run.messages
+    assert list(json.loads((run.folder / "scores.json").read_text())[0]["scores"]["loss"]["baselines"]) == [
+        "the base model"
+    ]

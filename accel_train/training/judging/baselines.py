@@ -25,7 +25,7 @@ from accel_train.metrics.intervals import Estimate
 from accel_train.metrics.priors import Prior
 from accel_train.models.networks.base import Inputs, Network
 from accel_train.plan.dataset import Dataset
-from accel_train.tasks.base import Counts, has_own_loss
+from accel_train.tasks.base import Counts, has_own_loss, has_standard_labels
 from accel_train.tasks.outputs import Output, as_output
 from accel_train.training.evaluation import Evaluation, answered
 from accel_train.training.scoring import KEY, Estimates, Scoring, on_host, tallied
@@ -39,8 +39,8 @@ _COMMON = 0.05
 
 def find_prior(dataset: Dataset) -> Prior | None:
     """Counts the targets of a sample of the examples."""
-    if has_own_loss(dataset.task):  # whose targets may mean anything
-        return None
+    if has_own_loss(dataset.task) and not has_standard_labels(dataset.task):
+        return None  # its targets may mean anything, and a vocabulary's logits for so many examples would not fit
     size = len(dataset.examples)
     typical = dataset.examples.lengths(sample(size, 1000, KEY)).mean()
     indices = sample(size, 1 + int(_PRIOR_TOKENS / max(1, typical)), KEY)
@@ -63,7 +63,12 @@ def read_prior(file: Path) -> Prior | None:
 
 def trivial_baselines(evaluation: Evaluation, prior: Prior | None, skeleton: PreTrainedModel) -> dict[str, Estimates]:
     scoring, task = evaluation.scoring, evaluation.scoring.dataset.task
-    baselines = {prior.name: _of_prior(scoring, _Blind(skeleton, prior.logits))} if prior else {}
+    baselines = {}
+    if prior:
+        try:
+            baselines[prior.name] = _of_prior(scoring, _Blind(skeleton, prior.logits))
+        except NotImplementedError:
+            warn(f"The task's loss needs more of a model than its logits, so {prior.name} is left out.")
     for name, outputs in _trivial_outputs(evaluation).items():
         pairs = zip(evaluation.predictions, map(as_output, outputs), strict=True)
         baselines[name] = scoring.estimates({}, [each._replace(output=output) for each, output in pairs])
