@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from accel_train.kernels.attention import AttentionConfig, attend, suits_flash
 from accel_train.kernels.cross_entropy import OutputLayer, Teacher, linear_cross_entropy, linear_log_probs
+from accel_train.kernels.devices import multiprocessors
 from accel_train.kernels.layout import plan_layout
 from accel_train.kernels.matmul import fp32_product
 from accel_train.kernels.switches import Kernels, kernels_on, using_kernels
@@ -165,10 +166,10 @@ def _check_fused_gelu(work: Workload) -> None:
 
 
 def _check_fused_norm(work: Workload) -> None:
-    from accel_train.kernels.triton_norm import LEVELS, WIDEST, add_norm, add_norm_backward, bands, cores_of
+    from accel_train.kernels.triton_norm import LEVELS, WIDEST, add_norm, add_norm_backward, bands
 
     width, rate = min(work.norm_width, WIDEST), 0.25
-    rows = 1 + 4 * bands(2**30, width, cores_of(work.device))  # each program of the backward pass takes several turns
+    rows = 1 + 4 * bands(2**30, width, multiprocessors(work.device))  # so each backward program takes several turns
     seed, ones = torch.tensor([2**40 + 1], device=work.device), torch.ones(rows, width, device=work.device)
     fused = partial(add_norm, seed=seed, dropped=int(rate * LEVELS), eps=0.1)
     keep = fused(ones, 0 * ones, ones[0], ones[0])[1].cpu() > 0

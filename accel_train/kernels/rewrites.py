@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import CheckpointPolicy
 
 from accel_train.kernels.matmul import no_autocast
-from accel_train.kernels.substitutions import fuse_add_norms, sort_gradients_of_embeddings
+from accel_train.kernels.substitutions import are_alike, fuse_add_norms, sort_gradients_of_embeddings
 from accel_train.kernels.switches import Kernels
 
 aten = torch.ops.aten
@@ -249,5 +249,4 @@ def _is_pointwise(node: fx.Node) -> bool:
 
 
 def _is_like(node: fx.Node, other: fx.Node) -> bool:
-    a, b = _value(node), _value(other)
-    return isinstance(a, torch.Tensor) and a.dtype == b.dtype and statically_known_true(sym_eq(a.shape, b.shape))
+    return are_alike(_value(node), _value(other))

@@ -72,7 +72,7 @@ def _suits_fused_norm(norm: fx.Node, widest: int) -> bool:
     if total.target is not operator.add or len(total.users) != 1 or [each.target for each in norm.users] != ["to"]:
         return False
     is_plain = len(shape) == 1 and all(each and each.op == "placeholder" for each in parameters)
-    is_plain = is_plain and all(_is_like(each, total) for each in (*total.args, *norm.users))
+    is_plain = is_plain and all(are_alike(_value(each), _value(total)) for each in (*total.args, *norm.users))
     if not is_plain or _value(total).dtype != torch.bfloat16:
         return False
     # Inductor does better where it can make the terms on the way: a table's rows, or the sums of a frozen layer's LoRA.
@@ -98,6 +98,6 @@ def _value(node: Any) -> Any:
     return node.meta["example_value"] if isinstance(node, fx.Node) else node
 
 
-def _is_like(node: Any, other: fx.Node) -> bool:
-    a, b = _value(node), _value(other)
+def are_alike(a: object, b: Tensor) -> bool:
+    """Tells whether two traced values are tensors of one type that surely have one shape."""
     return isinstance(a, Tensor) and a.dtype == b.dtype and statically_known_true(sym_eq(a.shape, b.shape))

@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from accel_train.kernels.devices import multiprocessors
+
 WIDEST = 4096
 """A wider row would not stay in the registers."""
 LEVELS = 2**16
@@ -47,7 +49,7 @@ def add_norm_backward(
     """Returns the gradients of `x` and the residual, and [3, width]: the weight's, the bias's, and the first's sum."""
     rows, width = total.shape
     d_x, d_residual = total.new_empty(total.shape), total.new_empty(total.shape)
-    sums = moments.new_empty(bands(rows, width, cores_of(grad.device)), 3, width)
+    sums = moments.new_empty(bands(rows, width, multiprocessors(grad.device)), 3, width)
     _backward[(len(sums),)](
         *(each.contiguous() for each in (grad, total, moments, weight)),
         *(seed, d_x, d_residual, sums, rows),
@@ -56,13 +58,9 @@ def add_norm_backward(
     return d_x, d_residual, sums.sum(0)
 
 
-def cores_of(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
-
-
 def bands(rows: int, width: int, cores: int) -> int:
     """Returns how many programs share the backward pass, each with sums of its own: as many as run at once."""
-    return min(triton.cdiv(rows, _ROWS), cores * _WARPS_PER_CORE // _constants(width, 0)["num_warps"])
+    return min(triton.cdiv(rows, _ROWS), max(1, cores) * _WARPS_PER_CORE // _constants(width, 0)["num_warps"])
 
 
 def _constants(width: int, dropped: int) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from accel_train.distributed.backend import Backend
 from accel_train.distributed.proving import fault_on_any_rank
 from accel_train.errors import UserError, first_line
 from accel_train.files import Unwritable
+from accel_train.kernels.devices import multiprocessors
 from accel_train.kernels.switches import Kernels, kernels_on
 from accel_train.models.fast_path import DeviceCheck
 from accel_train.models.fused_modules import WorkingWeights
@@ -55,7 +56,7 @@ def compile_if_wanted(
         return
     hardware, world = backend.hardware, backend.world
     check = DeviceCheck(backend.network, backend.spec.kind, hardware.device, hardware.dtype)
-    is_checked = bool(_cores(hardware.device))
+    is_checked = bool(multiprocessors(hardware.device))
     if is_checked and fault_on_any_rank(world, check.prepare):
         say(
             "No small copy of this model runs, so compiling it cannot be checked." + " It is left off." * (not is_asked)
@@ -166,7 +167,7 @@ def _compile(
 
 def _forecast(plan: Plan, backend: Backend, limits: Sequence[MicroBatchLimit]) -> tuple[bool, bool, bool]:
     """Tells from the first micro-batch whether compiling would repay itself, and whether graphs would too, and fit."""
-    if not (cores := _cores(backend.hardware.device)):
+    if not (cores := multiprocessors(backend.hardware.device)):
         return False, False, False
     step = next(plan.sampler.steps())
     limit, dataset = limits[step.stage], plan.stages[step.stage].train
@@ -179,10 +180,6 @@ def _forecast(plan: Plan, backend: Backend, limits: Sequence[MicroBatchLimit]) -
     is_bound_by_launches = on_device < on_host and passes >= _FEWEST_PASSES_FOR_GRAPHS
     verdicts = passes * max(on_device, on_host) > _SECONDS_THAT_REPAY, is_bound_by_launches, has_room
     return backend.world.on_main(lambda: verdicts)
-
-
-def _cores(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 0
 
 
 def _can_replay(plan: Plan, backend: Backend) -> bool:

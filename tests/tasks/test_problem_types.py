@@ -149,6 +149,7 @@ def test_validation_gives_each_classs_scores_and_the_report_draws_them_as_text(j
     cli("report", "run", "--output", "out.html")
     page = Path("out.html").read_text()
     assert (page.count('class="cell'), page.count('class="bar"'), page.count("<b>a/b")) == (9, 9, 0)
+    assert page.count('class="cell wrong"') == 6
 
 
 def test_ties_are_ranked_as_usual():

@@ -94,7 +94,7 @@ def test_a_signal_that_ends_the_compiler_saves_the_run_and_is_no_failure(job, mo
 )
 def test_auto_compiles_a_run_that_repays_it_and_wants_graphs_if_launches_bind(job, monkeypatch, cores, steps, expected):
     verdicts, forecast = [], compiling._forecast
-    monkeypatch.setattr(compiling, "_cores", lambda _: cores)
+    monkeypatch.setattr(compiling, "multiprocessors", lambda _: cores)
     monkeypatch.setattr(compiling, "_forecast", lambda *given: verdicts.append(forecast(*given)) or (False,) * 3)
     train("run", job("bert") | {"train.steps": steps, "train.stop_after": 1})
     assert [each[:2] for each in verdicts] == [expected]
@@ -108,7 +108,7 @@ def test_a_gpu_uses_compiled_blocks_only_if_they_pass_the_check(job, monkeypatch
 
     torch._dynamo.register_backend(backend, name=f"right_{is_right}".lower())
     monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", f"right_{is_right}")
-    monkeypatch.setattr(compiling, "_cores", lambda _: 132)
+    monkeypatch.setattr(compiling, "multiprocessors", lambda _: 132)
     run = train("run", job("summaries"))
     assert ("Compiling failed: the gradients are off" in run.messages) != is_right
     assert_trains_as_plain_pytorch(run, job("summaries"))
@@ -204,7 +204,7 @@ def test_a_checkpointed_block_is_one_graph_too(tiny):
 @pytest.mark.parametrize(("setting", "is_compiled"), [("auto", False), (True, True)])
 def test_a_model_that_cannot_be_checked_is_compiled_only_on_request(job, monkeypatch, setting, is_compiled):
     applied = []
-    monkeypatch.setattr(compiling, "_cores", lambda _: 1e-9)
+    monkeypatch.setattr(compiling, "multiprocessors", lambda _: 1e-9)
     monkeypatch.setattr(compiling.Compiler, "apply", lambda *_, graphs: applied.append(graphs))
     monkeypatch.setattr(fast_path, "small_copy", lambda _: 1 / 0)
     run = train("run", job("bert") | {"train.compile": setting, "train.fast_path": False, "train.steps": 1})
